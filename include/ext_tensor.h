@@ -22,6 +22,7 @@
 #define EXT_MAX_NDIM 32
 
 #define EXT_API __attribute__((visibility("default")))
+#define EXT_HIDDEN __attribute__((visibility("hidden")))
 #define EXT_MUST_USE __attribute__((warn_unused_result))
 
 #ifdef __cplusplus
@@ -216,13 +217,21 @@ EXT_API struct DLManagedTensor *ext_tensor_to_legacy_dlpack(const ext_tensor *te
 
 /* ---- Calling an op by name (ext_tensor/ops.h has typed calls) ------------------------------- */
 
+/* Both live as long as the process: a library is never unloaded. */
 typedef struct ext_op ext_op;
+typedef struct ext_library ext_library;
 
-/* Finds "library.op", or a built-in op by its name alone. The op lives as long as the process. */
+/* Loads an op library, and checks its declarations. It takes the place of any earlier library of
+ * its name, whose ops keep their old code. A file that was built anew is loaded anew. */
+EXT_API const ext_library *ext_library_load(const char *path);
+EXT_API const char *ext_library_name(const ext_library *library);
+EXT_API const ext_op *ext_library_find(const ext_library *library, const char *name);
+
+/* Finds "library.op" in the latest library of that name, or a built-in op by its name alone. */
 EXT_API const ext_op *ext_op_find(const char *name);
 
 typedef enum ext_arg_kind {
-  EXT_ARG_TENSOR, /* const ext_tensor * */
+  EXT_ARG_TENSOR, /* const ext_tensor *; NULL leaves out an optional input */
   EXT_ARG_INT,    /* int64_t; also a bool or an ext_dtype */
   EXT_ARG_FLOAT,  /* double */
   EXT_ARG_STRING, /* const char *; also a choice or a dtype, by name */
@@ -269,9 +278,13 @@ static inline ext_arg ext_arg_list(const char *name, ext_arg_kind kind, int64_t 
   return arg;
 }
 
-/* Checks the arguments and runs the op. An entry of `outputs` that is NULL receives a new tensor,
- * and stays NULL on failure. Any other is written in place, and must have the result's shape, dtype
- * and place. On the GPU the work is queued, not awaited. */
+/* As an entry of `outputs`, skips an optional output. */
+#define EXT_UNWANTED ((ext_tensor *)1)
+
+/* Checks the arguments and runs the op. `outputs` has an entry for each output, and for each entry
+ * of one that is a list. One that is NULL receives a new tensor, and stays NULL on failure. Any
+ * other is written in place, and must have the result's shape, dtype and place. So is an input that
+ * is declared `mut`, despite the const. On the GPU the work is queued, not awaited. */
 EXT_API EXT_MUST_USE ext_status ext_op_call(const ext_op *op, int arg_count, const ext_arg *args,
                                             int output_count, ext_tensor **outputs);
 
@@ -281,16 +294,19 @@ EXT_API EXT_MUST_USE ext_status ext_op_call(const ext_op *op, int arg_count, con
 typedef struct ext_call ext_call;
 
 /* A kernel runs only on checked arguments, with its GPU made current and its outputs allocated.
- * Tensors arrive aligned to their element and, unless declared `strided`, contiguous. */
+ * Tensors arrive aligned to their element and, unless declared `strided`, contiguous. A CUDA error
+ * that it leaves behind fails the call. It must not throw. */
 typedef ext_status ext_kernel(ext_call *call);
 
 enum {
   /* Inputs broadcast to the shape of the one output, which keeps their layout and may be one of
    * them. Rank-0 CPU inputs go with any place. See ext_tensor/pointwise.h. */
   EXT_OP_POINTWISE = 1,
+  /* The same call may give other bits on another run. */
+  EXT_OP_NONDETERMINISTIC = 2,
 };
 
-/* The declaration, in the notation of docs/writing-ops.md. Any field may be left out. The order of
+/* The declaration, in the notation of docs/declarations.md. Any field may be left out. The order of
  * the fields is fixed, and grows only at the end. */
 typedef struct ext_op_def {
   const char *doc;
@@ -306,13 +322,13 @@ typedef struct ext_op_def {
 
 /* `EXT_OP(name) = {...};` declares an op and registers it as "<EXT_LIBRARY>.name" when its program
  * or library loads. Within the file, `name_op` is its `const ext_op *`. */
-#define EXT_OP(name)                                                                              \
-  extern __attribute__((visibility("hidden"))) const ext_op_def name##_op_def;                    \
-  __attribute__((unused)) static const ext_op *name##_op;                                         \
-  __attribute__((constructor(1000))) static void name##_op_register(void) {                       \
-    name##_op =                                                                                   \
-        ext_op_register(EXT_ABI_VERSION, EXT_LIBRARY, #name, &name##_op_def, sizeof(ext_op_def)); \
-  }                                                                                               \
+#define EXT_OP(name)                                                                 \
+  extern EXT_HIDDEN const ext_op_def name##_op_def;                                  \
+  __attribute__((unused)) static const ext_op *name##_op;                            \
+  __attribute__((constructor(1000))) static void name##_op_register(void) {          \
+    name##_op = ext_op_register(EXT_ABI_VERSION, EXT_LIBRARY, #name, &name##_op_def, \
+                                sizeof(ext_op_def), ext_take_cuda_error);            \
+  }                                                                                  \
   const ext_op_def name##_op_def
 
 #ifndef EXT_LIBRARY
@@ -326,28 +342,53 @@ typedef struct ext_op_def {
 #define EXT_GPU(kernel) NULL
 #endif
 
-/* What EXT_OP calls. Its arguments must live as long as the process. A mistake in the declaration
- * is reported by ext_op_find and ext_op_call. */
-EXT_API const ext_op *ext_op_register(int abi_version, const char *library, const char *name,
-                                      const ext_op_def *def, size_t def_size);
+/* Each library has a CUDA runtime of its own, whose last error only its own code can read. With no
+ * .cu file this has no definition, and its address is NULL. */
+EXT_HIDDEN __attribute__((weak)) const char *ext_take_cuda_error(void)
+#ifdef __CUDACC__
+{
+  cudaError_t error = cudaGetLastError();
+  return error == cudaSuccess ? NULL : cudaGetErrorString(error);
+}
+#else
+    ;
+#endif
 
-/* Arguments, by their declared names. A wrong name or kind gives 0 or NULL, and fails the call
- * whatever the kernel returns. */
+/* What EXT_OP calls. Its arguments must live as long as the process, and the last may be NULL. A
+ * mistake in the declaration is reported on loading, finding or calling the op. */
+EXT_API const ext_op *ext_op_register(int abi_version, const char *library, const char *name,
+                                      const ext_op_def *def, size_t def_size,
+                                      const char *(*take_cuda_error)(void));
+
+/* Arguments, by their declared names. An optional tensor that is absent or unwanted is NULL.
+ *
+ * A wrong name or kind fails the call, and leaves the kernel at once, by longjmp. Within a parallel
+ * loop it can't, and gives 0 or NULL. */
 EXT_API const ext_tensor *ext_input(ext_call *call, const char *name);
 EXT_API const ext_tensor *const *ext_inputs(ext_call *call, const char *name); /* a list */
-EXT_API ext_tensor *ext_output(ext_call *call, const char *name);
-EXT_API int64_t ext_dim(ext_call *call, const char *name); /* a named dim or list length */
+EXT_API ext_tensor *ext_output(ext_call *call, const char *name);         /* or a `mut` input */
+EXT_API ext_tensor *const *ext_outputs(ext_call *call, const char *name); /* a list of either */
+EXT_API int64_t ext_dim(ext_call *call, const char *name);    /* a named dim or list length */
+EXT_API ext_dtype ext_type(ext_call *call, const char *name); /* a variable of `.types` */
 EXT_API bool ext_attr_bool(ext_call *call, const char *name);
 EXT_API int64_t ext_attr_int(ext_call *call, const char *name); /* or a choice's position */
 EXT_API double ext_attr_float(ext_call *call, const char *name);
 EXT_API const char *ext_attr_string(ext_call *call, const char *name); /* or a choice's name */
 EXT_API ext_dtype ext_attr_dtype(ext_call *call, const char *name);
-EXT_API const int64_t *ext_attr_ints(ext_call *call, const char *name); /* or choices' positions */
+EXT_API const int64_t *ext_attr_ints(ext_call *call,
+                                     const char *name); /* or bools, choices, dtypes */
 EXT_API const double *ext_attr_floats(ext_call *call, const char *name);
+EXT_API const char *const *ext_attr_strings(ext_call *call, const char *name);
 
 /* Memory on the call's place, aligned to 64 bytes, for the length of the call. Ask on the thread
  * that entered the kernel. */
 EXT_API void *ext_scratch(ext_call *call, size_t bytes);
+
+/* What `make` gave, such as a cuBLAS handle. It is made once for each thread and place, and shared
+ * by the ops that pass the same `make`, which on failure calls ext_fail and gives NULL. `destroy`
+ * may be NULL. It runs when the thread ends, but not when the process does. */
+EXT_API void *ext_state(ext_call *call, void *(*make)(ext_call *call),
+                        void (*destroy)(void *state));
 
 /* Runs `body` on ranges that cover [0, count) once, on several threads if each can have `grain`
  * items. The ranges depend on the thread count, so results must not depend on them. Returns the

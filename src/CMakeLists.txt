@@ -11,7 +11,7 @@ include_directories(../include)
 add_library(ext_tensor SHARED)
 set_target_properties(ext_tensor PROPERTIES SOVERSION 0 LINK_DEPENDS "${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
 target_include_directories(ext_tensor INTERFACE "${PROJECT_SOURCE_DIR}/include")
-target_link_libraries(ext_tensor PRIVATE OpenMP::OpenMP_C m)
+target_link_libraries(ext_tensor PRIVATE OpenMP::OpenMP_C m ${CMAKE_DL_LIBS})
 target_link_options(ext_tensor PRIVATE
   "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map"
   "LINKER:-Bsymbolic-functions,--no-undefined,-z,nodelete")
@@ -47,15 +47,17 @@ ext_add_part(ext_runtime
   SOURCES
     base/cpu.c base/dtype.c base/error.c base/threads.c base/version.c
     cuda/place.c
-    loop/copy.c loop/plan.c loop/run_cpu.c loop/run_gpu.c
+    loop/copy.c loop/plan.c loop/run_cpu.c loop/run_gpu.c loop/sum.c
     tensor/copy.c tensor/data.c tensor/dlpack.c tensor/layout.c tensor/storage.c tensor/tensor.c
     tensor/view.c
     cast/cast.c cast/print.c
     dispatch/access.c dispatch/arguments.c dispatch/call.c dispatch/declaration.c dispatch/dims.c
-    dispatch/dtypes.c dispatch/extent.c dispatch/host.c dispatch/memory.c dispatch/pointwise.c
-    dispatch/registry.c dispatch/scanner.c dispatch/shape.c
+    dispatch/dtypes.c dispatch/extent.c dispatch/gradient.c dispatch/host.c dispatch/load.c
+    dispatch/memory.c dispatch/outputs.c dispatch/overlap.c dispatch/pointwise.c dispatch/registry.c
+    dispatch/scanner.c dispatch/shape.c dispatch/state.c
   PER_ISA loop/walk_cpu.c cast/cast_cpu.c
-  CUDA cuda/device.c cuda/fault.c cuda/memory.c cuda/retire.c loop/copy_gpu.cu cast/cast_gpu.cu
+  CUDA cuda/device.c cuda/fault.c cuda/memory.c cuda/retire.c loop/copy_gpu.cu loop/sum_gpu.cu
+    cast/cast_gpu.cu
   USES ext_internals OpenMP::OpenMP_C)
 if(EXT_CUDA)
   target_link_libraries(ext_runtime PRIVATE CUDA::cudart_static)

@@ -1,4 +1,5 @@
-// Small helpers for CUDA kernels: 16-byte packs, sums over lanes, dtype dispatch and bad values.
+// Small helpers for CUDA kernels: typed data, dispatch on dtype, 16-byte packs, sums and bad
+// values.
 #ifndef EXT_TENSOR_CUDA_CUH
 #define EXT_TENSOR_CUDA_CUH
 
@@ -15,6 +16,55 @@ constexpr bool is_half = std::is_same_v<T, ext_float16> || std::is_same_v<T, ext
 // The type in which kernels compute on T.
 template <class T>
 using computing = std::conditional_t<is_half<T>, float, T>;
+
+// The dtype of a C type.
+template <class T>
+constexpr ext_dtype dtype_of =
+    std::is_same_v<T, bool>             ? EXT_BOOL
+    : std::is_same_v<T, ext_float16>    ? EXT_FLOAT16
+    : std::is_same_v<T, ext_bfloat16>   ? EXT_BFLOAT16
+    : std::is_same_v<T, float>          ? EXT_FLOAT32
+    : std::is_same_v<T, double>         ? EXT_FLOAT64
+    : std::is_same_v<T, ext_complex64>  ? EXT_COMPLEX64
+    : std::is_same_v<T, ext_complex128> ? EXT_COMPLEX128
+    : std::is_integral_v<T>             ? ext_dtype((std::is_signed_v<T> ? EXT_INT8 : EXT_UINT8) +
+                                                    (sizeof(T) == 8 ? 3 : sizeof(T) / 2))
+                                        : EXT_NO_DTYPE;
+
+// A tensor's first element, or NULL for an absent tensor or one of another dtype.
+template <class T>
+const T *data(const ext_tensor *tensor) {
+  return tensor ? static_cast<const T *>(ext_tensor_strided_data(tensor, dtype_of<T>)) : nullptr;
+}
+
+template <class T>
+T *mutable_data(ext_tensor *tensor) {
+  if (!tensor) return nullptr;
+  return static_cast<T *>(ext_tensor_is_contiguous(tensor)
+                              ? ext_tensor_mutable_data(tensor, dtype_of<T>)
+                              : ext_tensor_mutable_strided_data(tensor, dtype_of<T>));
+}
+
+// From an element to its computing type, and back with one rounding.
+template <class T>
+__host__ __device__ computing<T> widen(T element) {
+  if constexpr (is_half<T>) {
+    return ext_float_at(&element, dtype_of<T>, 0);
+  } else {
+    return element;
+  }
+}
+
+template <class T>
+__host__ __device__ T narrow(computing<T> value) {
+  if constexpr (is_half<T>) {
+    T element;
+    ext_set_float_at(&element, dtype_of<T>, 0, value);
+    return element;
+  } else {
+    return value;
+  }
+}
 
 // N neighbouring elements, moved in accesses of up to 16 bytes. They stay packed in words until
 // `get`, so that nothing waits on a load before its values are needed.
@@ -56,15 +106,12 @@ struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) pack {
   __device__ computing<T> get(int i) const {
     if constexpr (std::is_same_v<T, ext_bfloat16> && N > 1) {
       return __uint_as_float(i % 2 ? words[i / 2] & 0xffff0000 : words[i / 2] << 16);
-    } else if constexpr (std::is_same_v<T, ext_bfloat16>) {
-      return ext_bfloat16_to_float(raw(i));
+
     } else if constexpr (std::is_same_v<T, ext_float16> && N > 1) {
       __half2 pair = reinterpret_cast<const __half2 &>(words[i / 2]);
       return i % 2 ? __high2float(pair) : __low2float(pair);
-    } else if constexpr (std::is_same_v<T, ext_float16>) {
-      return ext_float16_to_float(raw(i));
     } else {
-      return raw(i);
+      return widen(raw(i));
     }
   }
 
@@ -87,10 +134,8 @@ struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) pack {
   __device__ static pack from(const computing<T> (&values)[N]) {
     if constexpr (!is_half<T>) {
       return from_raw(values);
-    } else if constexpr (N == 1 && std::is_same_v<T, ext_float16>) {
-      return {{ext_float16_from_float(values[0])}};
     } else if constexpr (N == 1) {
-      return {{ext_bfloat16_from_float(values[0])}};
+      return {{narrow<T>(values[0])}};
     } else {
       pack result;
 #pragma unroll
@@ -120,16 +165,32 @@ __device__ T lane_sum(T value, int lanes = 32) {
   return value;
 }
 
-// Calls `f` with a zero of the C type of a float16, bfloat16, float32 or float64 dtype.
+// The sum over a block, given to all its threads, in a fixed order. They must all call it, and be
+// whole warps along x.
+template <class T>
+__device__ T block_sum(T value) {
+  __shared__ T of_warp[32];
+  value = lane_sum(value);
+  __syncthreads();  // an earlier sum may still be being read
+  if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = value;
+  __syncthreads();
+  return lane_sum(threadIdx.x % 32 < blockDim.x / 32 ? of_warp[threadIdx.x % 32] : T{});
+}
+
+// Gives the status of `f`, called with a zero of whichever of the types `dtype` names.
+template <class T, class... Others, class F>
+ext_status with_type(ext_dtype dtype, F f) {
+  if (dtype == dtype_of<T>) return f(T{});
+  if constexpr (sizeof...(Others) > 0) {
+    return with_type<Others...>(dtype, f);
+  } else {
+    return ext_fail(EXT_RUNTIME_ERROR, "it has no kernel for %s", ext_dtype_name(dtype));
+  }
+}
+
 template <class F>
 ext_status with_float_type(ext_dtype dtype, F f) {
-  switch (dtype) {
-    case EXT_FLOAT16: return f(ext_float16{});
-    case EXT_BFLOAT16: return f(ext_bfloat16{});
-    case EXT_FLOAT32: return f(float{});
-    case EXT_FLOAT64: return f(double{});
-    default: return ext_fail(EXT_WRONG_TYPE, "no kernel for %s", ext_dtype_name(dtype));
-  }
+  return with_type<ext_float16, ext_bfloat16, float, double>(dtype, f);
 }
 
 inline cudaStream_t stream_of(const ext_tensor *tensor) {

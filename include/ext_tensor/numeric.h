@@ -138,4 +138,30 @@ EXT_INLINE ext_bfloat16 ext_bfloat16_from_float(float value) {
   return result;
 }
 
+/* An entry of a float16, bfloat16 or float32 array. Storing rounds to nearest. */
+EXT_INLINE float ext_float_at(const void *array, ext_dtype dtype, int64_t position) {
+  if (dtype == EXT_FLOAT16) return ext_float16_to_float(((const ext_float16 *)array)[position]);
+  if (dtype == EXT_BFLOAT16) return ext_bfloat16_to_float(((const ext_bfloat16 *)array)[position]);
+  return ((const float *)array)[position];
+}
+
+EXT_INLINE void ext_set_float_at(void *array, ext_dtype dtype, int64_t position, float value) {
+  if (dtype == EXT_FLOAT16) {
+    ((ext_float16 *)array)[position] = ext_float16_from_float(value);
+  } else if (dtype == EXT_BFLOAT16) {
+    ((ext_bfloat16 *)array)[position] = ext_bfloat16_from_float(value);
+  } else {
+    ((float *)array)[position] = value;
+  }
+}
+
+/* Gives the status of `function(dtype, ...)`, with one of those three dtypes as a constant. An
+ * EXT_INLINE function is so compiled once for each, and its loops don't branch on the dtype. */
+#define EXT_DISPATCH_FLOAT(dtype, function, ...)                 \
+  ((dtype) == EXT_FLOAT32   ? function(EXT_FLOAT32, __VA_ARGS__) \
+   : (dtype) == EXT_FLOAT16 ? function(EXT_FLOAT16, __VA_ARGS__) \
+   : (dtype) == EXT_BFLOAT16                                     \
+       ? function(EXT_BFLOAT16, __VA_ARGS__)                     \
+       : ext_fail(EXT_RUNTIME_ERROR, "it has no kernel for %s", ext_dtype_name(dtype)))
+
 #endif

@@ -1,4 +1,4 @@
-// The GPU side of ext_tensor/pointwise.h:
+// The GPU side of ext_tensor/pointwise_loop.h:
 //
 //   return ext::pointwise<Out, X, Y>(call, functor);
 //
@@ -10,7 +10,7 @@
 #ifndef EXT_TENSOR_POINTWISE_CUH
 #define EXT_TENSOR_POINTWISE_CUH
 
-#include <ext_tensor/pointwise.h>
+#include <ext_tensor/pointwise_loop.h>
 
 #include <algorithm>
 #include <ext_tensor/cuda.cuh>
@@ -276,6 +276,13 @@ void launch(const ext_loop_piece *piece, const void *functor) {
 template <class Out, class... In, class F>
 ext_status pointwise(ext_call *call, const F &f) {
   return ext_pointwise_gpu(call, loop::launch<F, Out, In...>, &f);
+}
+
+// As ext_pointwise_grad_cpu. T is the type that the output's type variable has.
+template <class T, class... In, class F>
+ext_status pointwise_grad(ext_call *call, int output, const F &f) {
+  return ext_pointwise_grad_gpu(call, output, loop::launch<F, T, In...>,
+                                loop::launch<F, computing<T>, In...>, &f);
 }
 
 }  // namespace ext

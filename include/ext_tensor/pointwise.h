@@ -1,66 +1,30 @@
-/* The loop behind every op that has the flag EXT_OP_POINTWISE.
+/* A whole op in one line, for one to eight inputs:
  *
- * The op gives the arithmetic. The library does the broadcasting, strides, threads, and the
- * conversion of float16 and bfloat16 to float32 and back. See also pointwise_cpu.h and
- * pointwise.cuh.
+ *   EXT_POINTWISE(squared_error, (x, target), (x - target) * (x - target))
+ *   EXT_POINTWISE_GRAD(squared_error, (x, target), 2 * (x - target), 2 * (target - x))
+ *
+ * The op broadcasts, takes any strides and float16, bfloat16, float32 or float64, and runs on
+ * vector instructions, threads and the GPU. The second macro takes one partial derivative per
+ * input. Halves are computed in float32. pointwise_math.h has the functions that may be called.
+ *
+ * Of a C file, nvcc sees only these lines, after preprocessing, so a helper must be a macro. In a
+ * .cu file it may also be a template: the inputs are then of the type ext::real<T>.
  */
 #ifndef EXT_TENSOR_POINTWISE_H
 #define EXT_TENSOR_POINTWISE_H
 
-#include <ext_tensor.h>
+#include <ext_tensor/pointwise_stamp.h>
 
-EXT_BEGIN_C
+#define EXT_POINTWISE(name, inputs, expression)                                   \
+  EXT_ASSERT_(EXT_COUNT_ inputs <= 8, "EXT_POINTWISE takes one to eight inputs"); \
+  EXT_DEFINE_(name, OP, inputs, (expression),                                     \
+              #expression ", for each element. The inputs broadcast.", "result: T[*]")
 
-#define EXT_POINTWISE_MAX_INPUTS 8
-#define EXT_POINTWISE_LANES 64
-
-/* Computes `groups * EXT_POINTWISE_LANES` elements. Each array is dense and holds its tensor's
- * computing type, and `out` may be one of `in`. A short tail is padded by repeating an element, so
- * every element goes through the same vector code and no result depends on its position. */
-typedef ext_status ext_pointwise_body(int64_t groups, void *out, const void *const *in,
-                                      const void *context);
-
-typedef struct ext_pointwise_bodies {
-  ext_pointwise_body *computing;
-  /* May be NULL. Used in its place when every tensor has that dtype, on the halves as they are. */
-  ext_pointwise_body *float16, *bfloat16;
-} ext_pointwise_bodies;
-
-/* Runs a body over the call's inputs, in declared order, and its output. */
-EXT_API EXT_MUST_USE ext_status ext_pointwise_cpu(ext_call *call, ext_pointwise_bodies bodies,
-                                                  const void *context);
-
-/* ---- What the library hands to the kernel in pointwise.cuh; ops don't read it ---------------- */
-
-#define EXT_LOOP_DIMS 8
-
-typedef struct ext_loop_dim {
-  uint32_t size;
-  uint32_t multiplier, shift; /* n / size is (umulhi(n, multiplier) + n) >> shift, below 2^31 */
-  int32_t stride;
-} ext_loop_dim;
-
-/* How one operand maps the loop's flat index to an element. */
-typedef struct ext_loop_view {
-  void *data;
-  int64_t ndim;                     /* 0 if the operand is `value` */
-  uint64_t value[2];                /* in the computing type */
-  ext_loop_dim dims[EXT_LOOP_DIMS]; /* innermost first */
-} ext_loop_view;
-
-/* A part of the loop that is small enough for 32-bit indices. */
-typedef struct ext_loop_piece {
-  uint32_t size;
-  uint32_t row_length;        /* nonzero if an input is transposed: walk rows this long in tiles */
-  const ext_loop_view *views; /* the output, then the inputs */
-  void *stream;
-} ext_loop_piece;
-
-typedef void ext_loop_launcher(const ext_loop_piece *piece, const void *context);
-
-EXT_API EXT_MUST_USE ext_status ext_pointwise_gpu(ext_call *call, ext_loop_launcher *launch,
-                                                  const void *context);
-
-EXT_END_C
+#define EXT_POINTWISE_GRAD(name, inputs, ...)                                      \
+  EXT_ASSERT_(EXT_COUNT_ inputs == EXT_COUNT_(__VA_ARGS__),                        \
+              "EXT_POINTWISE_GRAD takes one derivative per input");                \
+  EXT_DEFINE_(name##_grad, GRAD, (EXT_LIST_ inputs, result_grad), (__VA_ARGS__),   \
+              "The gradient of " #name ", from the derivatives " #__VA_ARGS__ ".", \
+              EXT_JOINED_(EXT_GRADIENT_TEXT_, inputs))
 
 #endif

@@ -1,8 +1,9 @@
-/* Stamps out the bodies of ext_tensor/pointwise.h from an expression of `x`, `y` and `context`. */
+/* Stamps out the bodies of ext_tensor/pointwise_loop.h from an expression of `x`, `y` and
+ * `context`. */
 #ifndef EXT_TENSOR_POINTWISE_CPU_H
 #define EXT_TENSOR_POINTWISE_CPU_H
 
-#include <ext_tensor/pointwise.h>
+#include <ext_tensor/pointwise_loop.h>
 #include <ext_tensor/simd.h>
 
 /* Defines the body `name`, for any computing types. */

@@ -22,8 +22,10 @@ EXT_API ext_extent ext_extent_of(int64_t size);
 EXT_API ext_extent ext_extent_at(ext_call *call, const ext_tensor *input, int dim);
 EXT_API ext_extent ext_extent_product(ext_call *call, const ext_tensor *input, int first_dim);
 
-/* A result past 64 bits fails the call. */
+/* A result past 64 bits fails the call, as does a divisor below 1. Division rounds down. */
 EXT_API ext_extent ext_extent_add(ext_call *call, ext_extent a, ext_extent b);
+EXT_API ext_extent ext_extent_mul(ext_call *call, ext_extent a, ext_extent b);
+EXT_API ext_extent ext_extent_div(ext_call *call, ext_extent a, ext_extent b);
 
 /* Whether the two are known to be equal. Branch on this. */
 EXT_API bool ext_extent_same(ext_extent a, ext_extent b);
@@ -32,9 +34,11 @@ EXT_API bool ext_extent_same(ext_extent a, ext_extent b);
 EXT_API bool ext_extent_match(ext_call *call, ext_extent a, ext_extent b);
 EXT_API bool ext_extent_broadcast(ext_call *call, ext_extent a, ext_extent b, ext_extent *result);
 
-/* Gives the shape of an output that is declared with `*`. */
+/* Gives the shape of an output that is declared with `*`, or of one entry of a list of them. */
 EXT_API EXT_MUST_USE ext_status ext_set_output_shape(ext_call *call, const char *name, int ndim,
                                                      const ext_extent *shape);
+EXT_API EXT_MUST_USE ext_status ext_set_entry_shape(ext_call *call, const char *name, int64_t entry,
+                                                    int ndim, const ext_extent *shape);
 
 /* Shows an input to the kernel, and to a pointwise op's broadcasting, in another shape of the same
  * size. The caller's tensor is not changed. */

@@ -1,8 +1,7 @@
 """A small tensor runtime, and operators that take PyTorch, NumPy and CuPy tensors as they are."""
 
-from pathlib import Path
-
-from . import _core, ops
+from . import ops
+from ._build import build
 from ._core import (
     Tensor,
     __version__,
@@ -14,28 +13,24 @@ from ._core import (
     set_num_threads,
     synchronize,
 )
+from ._library import Library, load
+from ._paths import get_cmake_dir, get_include, get_library_dir
 
 __all__ = [
+    "Library",
     "Tensor",
     "__version__",
+    "build",
     "cpu_isa",
     "empty",
     "from_dlpack",
+    "get_cmake_dir",
     "get_include",
     "get_library_dir",
     "get_num_threads",
     "gpu_count",
+    "load",
     "ops",
     "set_num_threads",
     "synchronize",
 ]
-
-
-def get_include() -> str:
-    """The folder that holds ext_tensor.h."""
-    return str(Path(_core.__file__).with_name("include"))
-
-
-def get_library_dir() -> str:
-    """The folder in which -lext_tensor finds the library."""
-    return str(Path(_core.__file__).with_name("lib"))

@@ -25,6 +25,15 @@ const char *string_of(PyObject *object);
 
 /* ---- tensor.c ---- */
 
+typedef struct dim_list {
+  int ndim;
+  int64_t dims[EXT_MAX_NDIM];
+} dim_list;
+
+/* Converters for "O&", so they give 1 on success. */
+int parse_dims(PyObject *object, void *result);
+int parse_dtype(PyObject *object, void *result);
+
 int tensor_type_add(PyObject *module);
 PyObject *tensor_wrap(ext_tensor *tensor);   /* takes it over; NULL raises the last error */
 ext_tensor *tensor_unwrap(PyObject *object); /* NULL, with no exception, for other objects */
@@ -66,6 +75,14 @@ int torch_note_write(PyObject *object);
 
 /* ---- operand.c ---- */
 
+/* One output of a call, which may be a list. */
+typedef struct py_output {
+  PyObject *result;   /* a tensor, or a list of them and None; NULL for None */
+  ext_tensor **slots; /* NULL until `out` or the call says how many */
+  int64_t count;
+  ext_tensor *single;
+} py_output;
+
 /* What one call of an op holds. */
 typedef struct py_call {
   ext_host host; /* first, so that its callbacks can find the rest */
@@ -76,7 +93,7 @@ typedef struct py_call {
   ext_place gpu;
   void *previous_stream;
   PyThreadState *paused;
-  PyObject *results[MAX_PARAMS];
+  py_output *outputs;
 } py_call;
 
 /* Room for an operand that has no handle of its own. */
@@ -88,10 +105,43 @@ typedef struct operand {
 /* Steals `object`, which may be NULL with an exception set. */
 int call_keep(py_call *call, PyObject *object);
 
+/* Zeroed memory for the length of the call, or NULL. */
+void *call_memory(py_call *call, size_t bytes);
+
 /* The first operand on a GPU makes its framework's stream the current one, until the call ends. */
-ext_tensor *operand_read(py_call *call, PyObject *object, bool is_output, operand *room);
+ext_tensor *operand_read(py_call *call, PyObject *object, bool is_written, operand *room);
+
+/* ---- output.c ---- */
+
+/* Reads `out=`, with a room for each output. */
+int outputs_read(py_call *call, PyObject *out, operand *rooms);
+
+/* The host's callbacks. */
+ext_tensor **outputs_slots(ext_host *host, int output, int64_t count);
+ext_status outputs_allocate(ext_host *host, const ext_tensor *layout, int output, int64_t entry,
+                            void **data);
+
+/* What the call returns. */
+PyObject *outputs_pack(py_call *call);
 
 /* ---- op.c ---- */
 
-/* A list of the built-in ops, as builtin functions. */
-PyObject *make_builtin_ops(PyObject *module, PyObject *unused);
+/* function_of(op, module_name, doc): an op as a builtin function. */
+PyObject *function_of(PyObject *module, PyObject *args);
+
+/* ---- library.c ---- */
+
+PyObject *load_library(PyObject *module, PyObject *path);
+PyObject *describe_builtins(PyObject *module, PyObject *unused);
+const ext_op *op_of_capsule(PyObject *capsule);
+
+/* ---- watch.c ---- */
+
+/* The function that allocates for every call, scratch too. NULL unless this process checks ops. */
+extern PyObject *watcher;
+PyObject *watcher_allocate(const py_call *call, const ext_tensor *layout, int output, int64_t entry,
+                           void **data);
+
+PyObject *watch(PyObject *module, PyObject *args);
+PyObject *take_error(PyObject *module, PyObject *unused);
+PyObject *view_bytes(PyObject *module, PyObject *args);

@@ -98,6 +98,14 @@ static PyObject *cpu_isa(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused
   return PyUnicode_FromString(ext_isa_name(ext_cpu_isa()));
 }
 
+static PyObject *describe_gpu(PyObject *Py_UNUSED(module), PyObject *argument) {
+  int index, architecture;
+  ext_text name;
+  if (!PyArg_Parse(argument, "i", &index)) return NULL;
+  if (ext_host_describe_gpu(index, &name, &architecture) != EXT_OK) return raise_last_error();
+  return Py_BuildValue("si", name.chars, architecture);
+}
+
 static PyMethodDef functions[] = {
     {"from_dlpack", from_dlpack, METH_O,
      "from_dlpack(x, /)\n--\n\nA Tensor that shares the memory of x, which has __dlpack__ or is a "
@@ -113,7 +121,13 @@ static PyMethodDef functions[] = {
     {"gpu_count", gpu_count, METH_NOARGS, "gpu_count()\n--\n\nThe GPUs that this build can use."},
     {"cpu_isa", cpu_isa, METH_NOARGS,
      "cpu_isa()\n--\n\nThe instruction set in use: 'baseline', 'avx2' or 'avx512'."},
-    {"builtin_ops", make_builtin_ops, METH_NOARGS, NULL},
+    {"describe_gpu", describe_gpu, METH_O, NULL},
+    {"load_library", load_library, METH_O, NULL},
+    {"describe_builtins", describe_builtins, METH_NOARGS, NULL},
+    {"function_of", function_of, METH_VARARGS, NULL},
+    {"watch", watch, METH_VARARGS, NULL},
+    {"take_error", take_error, METH_NOARGS, NULL},
+    {"view_bytes", view_bytes, METH_VARARGS, NULL},
     {0},
 };
 
@@ -122,7 +136,8 @@ PyMODINIT_FUNC PyInit__core(void) {
                                    .m_size = -1, .m_methods = functions};
   PyObject *module = PyModule_Create(&definition);
   if (module && (tensor_type_add(module) < 0 ||
-                 PyModule_AddStringConstant(module, "__version__", ext_version()) < 0))
+                 PyModule_AddStringConstant(module, "__version__", ext_version()) < 0 ||
+                 PyModule_AddIntConstant(module, "ABI_VERSION", EXT_ABI_VERSION) < 0))
     Py_CLEAR(module);
   return module;
 }

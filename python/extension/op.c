@@ -5,17 +5,8 @@
 typedef struct py_op {
   const ext_op *op;
   PyMethodDef method;
-  char doc[2048];
+  PyObject *doc;
 } py_op;
-
-static ext_status allocate(ext_host *host, const ext_tensor *layout, int output, void **data) {
-  py_call *call = (py_call *)host;
-  PyObject *array = adapter_allocate(call->adapter, call->like, layout, data);
-  if (output != HOST_SCRATCH) call->results[output] = array;
-  if (array && (output != HOST_SCRATCH || call_keep(call, array) == 0)) return EXT_OK;
-  add_error_context(call->op->name, "the result", -1);
-  return ext_fail(EXT_OUT_OF_MEMORY, "the framework could not allocate");
-}
 
 static void release_lock(ext_host *host) { ((py_call *)host)->paused = PyEval_SaveThread(); }
 static void take_lock(ext_host *host) { PyEval_RestoreThread(((py_call *)host)->paused); }
@@ -58,12 +49,15 @@ static ext_arg_kind kind_of(const param *p) {
 
 static int read_value(py_call *call, const param *p, PyObject *object, operand *room,
                       param_value *value) {
-  if (p->kind == PARAM_DTYPE && !PyUnicode_Check(object)) {
-    object = call_helper("dtype_name", object);
+  const char *helper = p->kind == PARAM_DTYPE && !PyUnicode_Check(object) ? "dtype_name"
+                       : p->kind == PARAM_BOOL && !PyLong_Check(object)   ? "plain_number"
+                                                                          : NULL;
+  if (helper) {
+    object = call_helper(helper, object);
     if (call_keep(call, object) < 0) return -1;
   }
   switch (kind_of(p)) {
-    case EXT_ARG_TENSOR: value->tensor = operand_read(call, object, false, room); break;
+    case EXT_ARG_TENSOR: value->tensor = operand_read(call, object, p->mutated, room); break;
     case EXT_ARG_INT: value->integer = PyLong_AsLongLong(object); break;
     case EXT_ARG_FLOAT: value->real = PyFloat_AsDouble(object); break;
     case EXT_ARG_STRING: value->string = string_of(object); break;
@@ -84,10 +78,8 @@ static int read_list(py_call *call, const param *p, PyObject *object, ext_arg *a
   PyObject *items = PySequence_Tuple(object); /* which no other thread can change */
   if (call_keep(call, items) < 0) return -1;
   size_t count = (size_t)PyTuple_Size(items), rooms = p->kind == PARAM_INPUT ? count : 0;
-  PyObject *memory = PyByteArray_FromStringAndSize(
-      NULL, (Py_ssize_t)(rooms * sizeof(operand) + count * sizeof(param_value)));
-  if (call_keep(call, memory) < 0) return -1;
-  operand *room = (operand *)PyByteArray_AsString(memory);
+  operand *room = call_memory(call, rooms * sizeof(operand) + count * sizeof(param_value));
+  if (!room) return -1;
   param_value *values = (param_value *)(room + rooms);
   *arg = ext_arg_list(p->name, kind_of(p), (int64_t)count, values);
   for (*index = 0; *index < arg->count; ++*index) {
@@ -109,67 +101,42 @@ static int read_argument(py_call *call, const param *p, PyObject *object, operan
   return -1;
 }
 
-static int read_outputs(py_call *call, PyObject *out, int count, operand *rooms,
-                        ext_tensor **outputs) {
-  if (count != 1 && (!PyTuple_Check(out) || PyTuple_Size(out) != count)) {
-    PyErr_Format(PyExc_TypeError, "%s: out must be a tuple of %d tensors", call->op->name, count);
-    return -1;
-  }
-  for (int i = 0; i < count; i++) {
-    PyObject *object = count == 1 ? out : PyTuple_GetItem(out, i);
-    call->results[i] = Py_NewRef(object);
-    outputs[i] = operand_read(call, object, true, &rooms[i]);
-    /* Before the write, which may fail halfway. */
-    if (outputs[i] && (!adapter_is_torch(adapter_of(object)) || torch_note_write(object) == 0))
-      continue;
-    add_error_context(call->op->name, "out", count == 1 ? -1 : i);
-    return -1;
-  }
-  return 0;
-}
-
-static PyObject *pack_results(py_call *call, int count, ext_tensor **outputs) {
-  for (int i = 0; i < count; i++) {
-    if (!call->results[i]) call->results[i] = tensor_wrap(outputs[i]);
-  }
-  if (PyErr_Occurred()) return NULL;
-  if (count <= 1) return Py_NewRef(count ? call->results[0] : Py_None);
-  PyObject *tuple = PyTuple_New(count);
-  for (int i = 0; tuple && i < count; i++) PyTuple_SetItem(tuple, i, Py_NewRef(call->results[i]));
-  return tuple;
+/* The first tensor of `out=`, or whatever stands in its place. Borrowed. */
+static PyObject *first_of(PyObject *out) {
+  if (PyTuple_Check(out) && PyTuple_Size(out) > 0) out = PyTuple_GetItem(out, 0);
+  return PyList_Check(out) && PyList_Size(out) > 0 ? PyList_GetItem(out, 0) : out;
 }
 
 static PyObject *read_and_call(py_call *call, PyObject **given, PyObject *out) {
   const ext_op *op = call->op;
   operand rooms[MAX_PARAMS];
   ext_arg args[MAX_PARAMS];
-  ext_tensor *outputs[MAX_PARAMS];
-  int count = 0, output_count = op->param_count - op->arg_count;
-  for (int i = 0; i < output_count; i++) outputs[i] = NULL;
+  int count = 0;
 
   /* A framework will read its `out` on its own stream, so then that one is met first. */
-  PyObject *out_adapter = out ? adapter_of(out) : Py_None;
+  PyObject *out_adapter = out ? adapter_of(first_of(out)) : Py_None;
   if (!out_adapter) return NULL;
   bool out_first = out_adapter != Py_None;
-  if (out_first && read_outputs(call, out, output_count, rooms + op->arg_count, outputs) < 0)
-    return NULL;
+  if (out_first && outputs_read(call, out, rooms + op->arg_count) < 0) return NULL;
   for (int i = 0; i < op->arg_count; i++) {
-    if (!given[i]) continue;
+    if (!given[i] || (given[i] == Py_None && op->params[i].optional)) continue;
     if (read_argument(call, &op->params[i], given[i], &rooms[i], &args[count]) < 0) return NULL;
     if (count++ == i) args[i].name = NULL; /* it is in its place, so it needs no search */
   }
-  if (out && !out_first &&
-      read_outputs(call, out, output_count, rooms + op->arg_count, outputs) < 0)
-    return NULL;
+  if (out && !out_first && outputs_read(call, out, rooms + op->arg_count) < 0) return NULL;
 
-  call->host = (ext_host){call->adapter == Py_None ? NULL : allocate, release_lock, take_lock};
-  if (ext_host_call(&call->host, op, count, args, output_count, outputs) != EXT_OK)
-    return raise_last_error();
-  return pack_results(call, output_count, outputs);
+  call->host =
+      (ext_host){outputs_slots, call->adapter != Py_None || watcher ? outputs_allocate : NULL,
+                 release_lock, take_lock, .allocates_cpu_scratch = watcher != NULL};
+  return ext_host_call(&call->host, op, count, args) == EXT_OK ? outputs_pack(call)
+                                                               : raise_last_error();
 }
 
 static PyObject *call_op(PyObject *self, PyObject *const *args, Py_ssize_t count, PyObject *names) {
-  py_call call = {.op = ((py_op *)PyModule_GetState(self))->op, .adapter = Py_None};
+  py_output outputs[MAX_PARAMS];
+  py_call call = {
+      .op = ((py_op *)PyModule_GetState(self))->op, .adapter = Py_None, .outputs = outputs};
+  for (int i = 0; i < op_output_count(call.op); i++) outputs[i] = (py_output){0};
   PyObject *given[MAX_PARAMS], *out = NULL;
   if (match_arguments(call.op, args, count, names, given, &out) < 0) return NULL;
   PyObject *result = read_and_call(&call, given, out == Py_None ? NULL : out);
@@ -178,77 +145,28 @@ static PyObject *call_op(PyObject *self, PyObject *const *args, Py_ssize_t count
   PyErr_Fetch(&type, &error, &traceback);
   Py_XDECREF(call.kept);
   PyErr_Restore(type, error, traceback);
-  for (int i = 0; i < call.op->param_count - call.op->arg_count; i++) Py_XDECREF(call.results[i]);
+  for (int i = 0; i < op_output_count(call.op); i++) Py_XDECREF(outputs[i].result);
   if (call.on_gpu && ext_set_stream(call.gpu, call.previous_stream) != EXT_OK) Py_CLEAR(result);
   return result ? result : raise_last_error();
 }
 
-static PyObject *default_of(const param *p) {
-  param_value value = p->default_value;
-  switch (p->kind) {
-    case PARAM_BOOL: return PyBool_FromLong(value.integer != 0);
-    case PARAM_INT: return PyLong_FromLongLong(value.integer);
-    case PARAM_FLOAT: return PyFloat_FromDouble(value.real);
-    case PARAM_STRING: return PyUnicode_FromString(value.string);
-    case PARAM_DTYPE: return PyUnicode_FromString(ext_dtype_name((ext_dtype)value.integer));
-    default: return PyUnicode_FromString(choice_name(p, value.integer));
-  }
-}
+static void free_holder(void *holder) { Py_XDECREF(((py_op *)PyModule_GetState(holder))->doc); }
 
-/* The first line is where `inspect` finds a builtin's signature. */
-static PyObject *doc_of(const ext_op *op) {
-  PyObject *doc = PyUnicode_FromFormat("%s(", op->name);
-  for (int i = 0; doc && i < op->arg_count; i++) {
-    const param *p = &op->params[i];
-    PyObject *value = p->has_default ? default_of(p) : Py_NewRef(Py_None);
-    PyUnicode_AppendAndDel(
-        &doc,
-        value ? PyUnicode_FromFormat(p->has_default ? "%s=%R, " : "%s, ", p->name, value) : NULL);
-    Py_XDECREF(value);
-  }
-  if (!doc) return NULL;
-  PyUnicode_AppendAndDel(
-      &doc, PyUnicode_FromFormat("*, out=None)\n--\n\n%s\n", op->def.doc ? op->def.doc : ""));
-  const char *fields[][2] = {{"Inputs", op->def.inputs},
-                             {"Attributes", op->def.attrs},
-                             {"Outputs", op->def.outputs},
-                             {"Types", op->def.types}};
-  for (int i = 0; doc && i < 4; i++) {
-    if (fields[i][1])
-      PyUnicode_AppendAndDel(&doc, PyUnicode_FromFormat("\n%s: %s", fields[i][0], fields[i][1]));
-  }
-  return doc;
-}
-
-static PyObject *function_of(const ext_op *op, PyObject *module_name) {
-  static PyModuleDef holder = {PyModuleDef_HEAD_INIT, .m_name = "ext_tensor.ops",
-                               .m_size = sizeof(py_op)};
-  PyObject *doc = doc_of(op), *self = doc ? PyModule_Create(&holder) : NULL, *function = NULL;
-  const char *text = self ? string_of(doc) : NULL;
-  if (text) {
-    py_op *state = PyModule_GetState(self);
-    state->op = op;
-    snprintf(state->doc, sizeof state->doc, "%s", text);
-    state->method = (PyMethodDef){op->name, (PyCFunction)(void (*)(void))call_op,
-                                  METH_FASTCALL | METH_KEYWORDS, state->doc};
-    function = PyCFunction_NewEx(&state->method, self, module_name);
-  }
-  Py_XDECREF(self);
-  Py_XDECREF(doc);
+PyObject *function_of(PyObject *Py_UNUSED(module), PyObject *args) {
+  static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "ext_tensor.ops",
+                                   .m_size = sizeof(py_op), .m_free = free_holder};
+  PyObject *capsule, *module_name, *doc;
+  if (!PyArg_ParseTuple(args, "OUU", &capsule, &module_name, &doc)) return NULL;
+  const ext_op *op = op_of_capsule(capsule);
+  const char *text = op ? string_of(doc) : NULL;
+  PyObject *holder = text ? PyModule_Create(&definition) : NULL;
+  if (!holder) return NULL;
+  py_op *state = PyModule_GetState(holder);
+  *state =
+      (py_op){op,
+              {op->name, (PyCFunction)(void (*)(void))call_op, METH_FASTCALL | METH_KEYWORDS, text},
+              Py_NewRef(doc)};
+  PyObject *function = PyCFunction_NewEx(&state->method, holder, module_name);
+  Py_DECREF(holder);
   return function;
-}
-
-PyObject *make_builtin_ops(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused)) {
-  PyObject *module_name = PyUnicode_FromString("ext_tensor.ops"),
-           *functions = module_name ? PyList_New(0) : NULL;
-  for (const ext_op *op = ext_host_newest_op(); functions && op; op = op->older) {
-    if (strcmp(op->library, "ext_tensor") != 0) continue;
-    PyObject *function = op->mistake
-                             ? PyErr_Format(PyExc_RuntimeError, "%s: %s", op->name, op->mistake)
-                             : function_of(op, module_name);
-    if (!function || PyList_Append(functions, function) < 0) Py_CLEAR(functions);
-    Py_XDECREF(function);
-  }
-  Py_XDECREF(module_name);
-  return functions;
 }

@@ -9,6 +9,11 @@ int call_keep(py_call *call, PyObject *object) {
   return result;
 }
 
+void *call_memory(py_call *call, size_t bytes) {
+  PyObject *memory = PyByteArray_FromStringAndSize(NULL, (Py_ssize_t)bytes);
+  return call_keep(call, memory) < 0 ? NULL : memset(PyByteArray_AsString(memory), 0, bytes);
+}
+
 /* Results take the kind of the first tensor, but a CPU scalar gives way to a tensor on a GPU. */
 static int note_tensor(py_call *call, PyObject *object, PyObject *adapter, ext_place place) {
   if (call->like && (call->on_gpu || !place_is_gpu(place))) return 0;
@@ -65,11 +70,13 @@ static ext_tensor *import_foreign(py_call *call, PyObject *object) {
   return call_keep(call, imported) < 0 ? NULL : tensor_unwrap(imported);
 }
 
-static ext_tensor *read_torch(py_call *call, PyObject *object, PyObject *adapter, bool is_output,
+static ext_tensor *read_torch(py_call *call, PyObject *object, PyObject *adapter, bool is_written,
                               operand *room) {
   PyObject *resolved = NULL;
-  int failed = torch_borrow(object, &room->tensor, is_output ? NULL : &resolved);
+  int failed = torch_borrow(object, &room->tensor, is_written ? NULL : &resolved);
+  /* The version counts a write before it is made, as it may fail halfway. */
   if ((resolved && call_keep(call, resolved) < 0) || failed ||
+      (is_written && torch_note_write(object) < 0) ||
       note_tensor(call, object, adapter, room->tensor.place) < 0)
     return NULL;
   if (call->adapter == adapter || !place_is_gpu(room->tensor.place)) return &room->tensor;
@@ -88,14 +95,14 @@ static ext_tensor *read_producer(py_call *call, PyObject *object, PyObject *adap
                                                                                     : &room->tensor;
 }
 
-ext_tensor *operand_read(py_call *call, PyObject *object, bool is_output, operand *room) {
+ext_tensor *operand_read(py_call *call, PyObject *object, bool is_written, operand *room) {
   ext_tensor *own = tensor_unwrap(object);
   if (own) return note_tensor(call, object, Py_None, own->place) < 0 ? NULL : own;
   PyObject *adapter = adapter_of(object);
   if (!adapter) return NULL;
-  if (adapter_is_torch(adapter)) return read_torch(call, object, adapter, is_output, room);
+  if (adapter_is_torch(adapter)) return read_torch(call, object, adapter, is_written, room);
 
-  if (adapter == Py_None && !is_output && op_is_pointwise(call->op)) {
+  if (adapter == Py_None && !is_written && op_is_pointwise(call->op)) {
     if (is_number(object)) return read_number(object, room);
     PyObject *plain = call_helper("plain_number", object);
     if (call_keep(call, plain) < 0) return NULL;

@@ -34,7 +34,6 @@ static void dealloc(PyObject *self) {
   Py_DECREF(tensor_type);
 }
 
-/* The parsers are converters for "O&", so they give 1 on success. */
 static int parse_place(PyObject *object, void *place) {
   PyObject *number = call_helper("gpu_index", object);
   int index = -1;
@@ -44,7 +43,7 @@ static int parse_place(PyObject *object, void *place) {
   return parsed;
 }
 
-static int parse_dtype(PyObject *object, void *result) {
+int parse_dtype(PyObject *object, void *result) {
   PyObject *name = call_helper("dtype_name", object);
   const char *text = name ? string_of(name) : NULL;
   ext_dtype dtype = *(ext_dtype *)result = text ? ext_dtype_from_name(text) : EXT_NO_DTYPE;
@@ -53,13 +52,8 @@ static int parse_dtype(PyObject *object, void *result) {
   return dtype != EXT_NO_DTYPE;
 }
 
-typedef struct shape {
-  int ndim;
-  int64_t dims[EXT_MAX_NDIM];
-} shape;
-
-static int parse_shape(PyObject *object, void *result) {
-  shape *s = result;
+int parse_dims(PyObject *object, void *result) {
+  dim_list *s = result;
   PyObject *dims = PySequence_Check(object) ? PySequence_Tuple(object) : PyTuple_Pack(1, object);
   if (!dims) return 0;
   if (PyTuple_Size(dims) > EXT_MAX_NDIM)
@@ -74,10 +68,10 @@ static int parse_shape(PyObject *object, void *result) {
 
 PyObject *tensor_empty(PyObject *Py_UNUSED(module), PyObject *args, PyObject *kwargs) {
   static char *names[] = {"shape", "dtype", "place", NULL};
-  shape s;
+  dim_list s;
   ext_dtype dtype = EXT_FLOAT32;
   ext_place place = ext_cpu();
-  if (!PyArg_ParseTupleAndKeywords(args, kwargs, "O&|O&O&:empty", names, parse_shape, &s,
+  if (!PyArg_ParseTupleAndKeywords(args, kwargs, "O&|O&O&:empty", names, parse_dims, &s,
                                    parse_dtype, &dtype, parse_place, &place))
     return NULL;
   ext_tensor *tensor = ext_tensor_new(place, dtype, s.ndim, s.dims);
@@ -87,8 +81,8 @@ PyObject *tensor_empty(PyObject *Py_UNUSED(module), PyObject *args, PyObject *kw
 }
 
 static PyObject *reshape(PyObject *self, PyObject *argument) {
-  shape s;
-  if (!parse_shape(argument, &s)) return NULL;
+  dim_list s;
+  if (!parse_dims(argument, &s)) return NULL;
   const ext_tensor *tensor = tensor_unwrap(self);
   ext_tensor *view = ext_tensor_share(tensor);
   if (view && ext_tensor_reshape(view, s.ndim, s.dims) == EXT_OK) {

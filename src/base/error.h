@@ -12,6 +12,9 @@ enum { ERROR_CAPACITY = 1024 };
 /* Puts "<context>: " before this thread's latest message, and returns its status. */
 ext_status error_prefix(const char *context);
 
+/* How many failures this thread has recorded. */
+unsigned error_count(void);
+
 ext_status error_null(const char *function, const char *argument);
 ext_status error_no_memory(size_t bytes);
 

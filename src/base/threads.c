@@ -4,6 +4,7 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
+#include "base/cpu.h"
 #include "base/error.h"
 
 enum {
@@ -20,6 +21,8 @@ __attribute__((constructor)) static void set_up_threads(void) {
   thread_count = (int)ext_min(omp_get_max_threads(), MAX_THREADS);
   pthread_atfork(NULL, NULL, note_fork);
 }
+
+bool in_parallel_loop(void) { return omp_get_level() > 0; }
 
 int ext_num_threads(void) { return in_forked_child ? 1 : thread_count; }
 

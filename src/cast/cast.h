@@ -1,7 +1,7 @@
 /* What the cast's two devices offer. */
 #pragma once
 
-#include <ext_tensor/pointwise.h>
+#include <ext_tensor/pointwise_loop.h>
 
 EXT_BEGIN_C
 

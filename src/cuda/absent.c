@@ -14,6 +14,8 @@ static ext_status refuse(void) { return ext_fail(EXT_RUNTIME_ERROR, "%s", gpu_ab
 ext_status gpu_enter(int index, int *previous) { return refuse(); }
 void gpu_leave(int index, int previous) {}
 bool gpu_is_capturing(void *stream) { return false; }
+void *gpu_outside_capture(void *(*make)(ext_call *), ext_call *call) { return make(call); }
+ext_status gpu_describe(int index, ext_text *name, int *architecture) { return refuse(); }
 ext_status gpu_order(int index, void *stream, void *other) { return refuse(); }
 ext_status gpu_launch_status(void) { return refuse(); }
 ext_status gpu_check_if_asked(int index) { return refuse(); }

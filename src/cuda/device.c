@@ -55,6 +55,21 @@ bool gpu_is_capturing(void *stream) {
   return error == cudaErrorStreamCaptureImplicit || capture != cudaStreamCaptureStatusNone;
 }
 
+void *gpu_outside_capture(void *(*make)(ext_call *), ext_call *call) {
+  enum cudaStreamCaptureMode mode = cuda_relax_capture();
+  void *made = make(call);
+  cuda_restore_capture(mode);
+  return made;
+}
+
+ext_status gpu_describe(int index, ext_text *name, int *architecture) {
+  struct cudaDeviceProp properties;
+  EXT_TRY(cuda_status(cudaGetDeviceProperties(&properties, index), "describe the GPU"));
+  snprintf(name->chars, sizeof name->chars, "%s", properties.name);
+  *architecture = properties.major * 10 + properties.minor;
+  return EXT_OK;
+}
+
 static bool is_in_graph(void *stream) { return stream && gpu_is_capturing(stream); }
 
 static ext_status order_across(int index, void *stream, int other_index, void *other) {

@@ -3,6 +3,7 @@
 
 #include <ext_tensor.h>
 #include <ext_tensor/fault.h>
+#include <ext_tensor/shape.h>
 
 enum { MAX_GPUS = 64 };
 
@@ -26,6 +27,12 @@ ext_status gpu_enter(int index, int *previous);
 void gpu_leave(int index, int previous);
 
 bool gpu_is_capturing(void *stream);
+
+/* Calls `make` such that what CUDA forbids during a capture, allocation for one, is allowed. */
+void *gpu_outside_capture(void *(*make)(ext_call *), ext_call *call);
+
+/* A GPU's name, and its compute capability, such as 90. */
+ext_status gpu_describe(int index, ext_text *name, int *architecture);
 
 /* Makes later work on `stream` wait for earlier work on `other`. */
 ext_status gpu_order(int index, void *stream, void *other);

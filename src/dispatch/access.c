@@ -1,32 +1,51 @@
 /* What a kernel asks of its call. */
 #include <string.h>
 
+#include "base/cpu.h"
 #include "dispatch/call.h"
 
-void call_note_misuse(ext_call *call) {
-  if (!call || call->misuse != EXT_OK) return;
-  call->misuse = ext_last_status();
-  call->misuse_text.chars[0] = '\0';
-  text_append(&call->misuse_text, "%s", ext_last_error());
+void call_note_failure(ext_call *call) {
+  ext_status none = EXT_OK; /* threads of a parallel loop may fail at once */
+  if (!call || !__atomic_compare_exchange_n(&call->failure, &none, ext_last_status(), false,
+                                            __ATOMIC_RELAXED, __ATOMIC_RELAXED))
+    return;
+  call->failure_text.chars[0] = '\0';
+  text_append(&call->failure_text, "%s", ext_last_error());
+}
+
+ext_status call_abandon(ext_call *call) {
+  call_note_failure(call);
+  if (call && pthread_equal(call->thread, pthread_self()) && !in_parallel_loop())
+    longjmp(call->way_out, 1);
+  return ext_last_status();
 }
 
 ext_status call_enter_op(ext_call *call, ext_kernel *function) {
-  ext_status status = function(call);
-  return call->misuse == EXT_OK ? status : ext_fail(call->misuse, "%s", call->misuse_text.chars);
+  if (setjmp(call->way_out) == 0) {
+    unsigned failures = error_count();
+    ext_status status = function(call);
+    if (call->failure == EXT_OK && status != EXT_OK && error_count() == failures)
+      return ext_fail(status, "it gave the status %d with no message; return ext_fail(status, ...)",
+                      status);
+    if (call->failure == EXT_OK) return status;
+  }
+  return ext_fail(call->failure, "%s", call->failure_text.chars);
 }
 
 static void note_unknown(ext_call *call, const char *function, const char *name) {
   ext_fail(EXT_RUNTIME_ERROR,
            "%s asked for '%.64s', but the declaration has nothing of that name and kind", function,
            name ? name : "NULL");
-  call_note_misuse(call);
+  call_abandon(call);
 }
 
 int call_find(ext_call *call, const char *name, unsigned kinds, bool is_list,
               const char *function) {
   for (int i = 0; call && name && i < call->op->param_count; i++) {
     const param *p = &call->op->params[i];
-    if (kinds >> p->kind & 1 && p->is_list == is_list && strcmp(p->name, name) == 0) return i;
+    bool of_kind =
+        kinds >> p->kind & 1 || (p->mutated && call->shaped && kinds >> PARAM_OUTPUT & 1);
+    if (of_kind && p->is_list == is_list && strcmp(p->name, name) == 0) return i;
   }
   note_unknown(call, function, name);
   return NONE;
@@ -39,7 +58,9 @@ static param_value single(ext_call *call, const char *name, unsigned kinds, cons
 
 static const void *list(ext_call *call, const char *name, unsigned kinds, const char *function) {
   int index = call_find(call, name, kinds, true, function);
-  return index == NONE ? NULL : call->arguments[index].values;
+  if (!call || index == NONE) return NULL;
+  const argument *a = &call->arguments[index];
+  return a->count == 0 && call->op->params[index].optional ? NULL : a->values;
 }
 
 const ext_tensor *ext_input(ext_call *call, const char *name) {
@@ -50,9 +71,17 @@ const ext_tensor *const *ext_inputs(ext_call *call, const char *name) {
   return list(call, name, 1U << PARAM_INPUT, __func__);
 }
 
+/* A shape rule has no outputs yet. */
+static unsigned output_kinds(const ext_call *call) {
+  return call && call->shaped ? 1U << PARAM_OUTPUT : 0;
+}
+
 ext_tensor *ext_output(ext_call *call, const char *name) {
-  unsigned kinds = call && call->shaped ? 1U << PARAM_OUTPUT : 0; /* a shape rule has none yet */
-  return (ext_tensor *)single(call, name, kinds, __func__).tensor;
+  return (ext_tensor *)single(call, name, output_kinds(call), __func__).tensor;
+}
+
+ext_tensor *const *ext_outputs(ext_call *call, const char *name) {
+  return list(call, name, output_kinds(call), __func__);
 }
 
 bool ext_attr_bool(ext_call *call, const char *name) {
@@ -80,19 +109,36 @@ const char *ext_attr_string(ext_call *call, const char *name) {
 }
 
 const int64_t *ext_attr_ints(ext_call *call, const char *name) {
-  return list(call, name, 1U << PARAM_INT | 1U << PARAM_CHOICE | 1U << PARAM_BOOL, __func__);
+  return list(call, name,
+              1U << PARAM_INT | 1U << PARAM_CHOICE | 1U << PARAM_BOOL | 1U << PARAM_DTYPE,
+              __func__);
 }
 
 const double *ext_attr_floats(ext_call *call, const char *name) {
   return list(call, name, 1U << PARAM_FLOAT, __func__);
 }
 
+const char *const *ext_attr_strings(ext_call *call, const char *name) {
+  return list(call, name, 1U << PARAM_STRING, __func__);
+}
+
+/* Here and below, what only an absent input would give is 0. */
 int64_t ext_dim(ext_call *call, const char *name) {
   for (int i = 0; call && name && i < call->op->symbol_count; i++) {
-    if (strcmp(call->op->symbols[i], name) == 0) return call->symbols[i].value;
+    if (strcmp(call->op->symbols[i], name) == 0)
+      return call->symbols[i].from.param ? call->symbols[i].value : 0;
   }
   note_unknown(call, __func__, name);
   return 0;
+}
+
+ext_dtype ext_type(ext_call *call, const char *name) {
+  for (int i = 0; call && name && i < call->op->type_variable_count; i++) {
+    if (strcmp(call->op->type_variables[i].name, name) == 0)
+      return call->types[i].from.param ? call->types[i].dtype : EXT_NO_DTYPE;
+  }
+  note_unknown(call, __func__, name);
+  return EXT_NO_DTYPE;
 }
 
 ext_status ext_fault_sink_open(ext_call *call, ext_fault_describer *describe,

@@ -66,15 +66,27 @@ ext_status attribute_convert(const param *attribute, ext_arg_kind kind, param_va
   }
 }
 
+/* A kernel gets its own copy of the fields, so that it can't change the caller's handle. */
+static ext_status convert_tensor(ext_call *call, const param *input, param_value *value) {
+  const ext_tensor *given = value->tensor;
+  if (!given) return ext_fail(EXT_INVALID_ARGUMENT, "is NULL");
+  if (!given->data && !input->shape_only)
+    return ext_fail(EXT_INVALID_ARGUMENT,
+                    "is not allocated yet; call ext_tensor_mutable_data first");
+  if (!input->shape_only && !input->mutated) return EXT_OK;
+  if (input->mutated) EXT_TRY(tensor_check_writable(given, "is written in place, but"));
+
+  ext_tensor *own = call_copy_fields(call, given);
+  if (!own) return EXT_OUT_OF_MEMORY;
+  own->borrowed = true;
+  value->tensor = own;
+  return input->mutated ? EXT_OK
+                        : tensor_init(own, given->place, given->dtype, given->ndim, given->shape);
+}
+
 static ext_status convert_input(ext_call *call, const param *input, ext_arg_kind kind,
                                 param_value *value) {
-  if (kind == EXT_ARG_TENSOR) {
-    if (!value->tensor) return ext_fail(EXT_INVALID_ARGUMENT, "is NULL");
-    if (!value->tensor->data)
-      return ext_fail(EXT_INVALID_ARGUMENT,
-                      "is not allocated yet; call ext_tensor_mutable_data first");
-    return EXT_OK;
-  }
+  if (kind == EXT_ARG_TENSOR) return convert_tensor(call, input, value);
   if (kind == EXT_ARG_STRING || !op_is_pointwise(call->op)) return wrong_kind(input, kind);
   struct number {
     ext_tensor tensor;
@@ -94,11 +106,14 @@ static ext_status check_list(const param *p, const ext_arg *arg) {
     return ext_fail(EXT_WRONG_TYPE, "%s must %sbe a list", p->name, p->is_list ? "" : "not ");
   }
   if (!p->is_list) return EXT_OK;
-  int least = p->kind == PARAM_INPUT;
-  if (arg->count < least || arg->count > p->max_length) {
+  if (p->min_length == p->max_length && arg->count != p->max_length) {
+    return ext_fail(EXT_INVALID_ARGUMENT, "%s has %" PRId64 " entries, but must have %" PRId64,
+                    p->name, arg->count, p->max_length);
+  }
+  if (arg->count < p->min_length || arg->count > p->max_length) {
     return ext_fail(EXT_INVALID_ARGUMENT,
-                    "%s has %" PRId64 " entries, but must have from %d to %" PRId64, p->name,
-                    arg->count, least, p->max_length);
+                    "%s has %" PRId64 " entries, but must have from %" PRId64 " to %" PRId64,
+                    p->name, arg->count, p->min_length, p->max_length);
   }
   return arg->count > 0 && !arg->as.list ? ext_fail(EXT_INVALID_ARGUMENT, "%s is NULL", p->name)
                                          : EXT_OK;
@@ -110,6 +125,11 @@ static ext_status bind(ext_call *call, const param *p, const ext_arg *arg, argum
   if (to->values) return ext_fail(EXT_WRONG_TYPE, "%s is given twice", p->name);
   if ((unsigned)arg->kind > EXT_ARG_STRING)
     return ext_fail(EXT_WRONG_TYPE, "%s has the unknown kind %d", p->name, (int)arg->kind);
+  if (p->optional && (arg->is_list ? p->is_list && arg->count == 0
+                                   : arg->kind == EXT_ARG_TENSOR && !arg->as.tensor)) {
+    *to = (argument){.values = &to->single};
+    return EXT_OK;
+  }
   EXT_TRY(check_list(p, arg));
   to->count = p->is_list ? arg->count : 1;
   size_t bytes = (size_t)to->count * sizeof(param_value);
@@ -126,9 +146,8 @@ static ext_status bind(ext_call *call, const param *p, const ext_arg *arg, argum
 }
 
 static ext_status find_param(const ext_op *op, const char *name, int *index) {
-  for (*index = 0; *index < op->arg_count; ++*index) {
-    if (strcmp(op->params[*index].name, name) == 0) return EXT_OK;
-  }
+  *index = op_find_param(op, name, strlen(name));
+  if (*index != NONE && *index < op->arg_count) return EXT_OK;
   ext_text names = {""};
   for (int i = 0; i < op->arg_count; i++)
     text_append(&names, "%s%s", i ? ", " : "", op->params[i].name);
@@ -139,7 +158,7 @@ ext_status call_bind(ext_call *call, int arg_count, const ext_arg *args) {
   const ext_op *op = call->op;
   if (arg_count < 0 || (arg_count > 0 && !args))
     return ext_fail(EXT_INVALID_ARGUMENT, "args is NULL, or its count is negative");
-  for (int i = 0; i < op->param_count; i++) call->arguments[i].values = NULL;
+  for (int i = 0; i < op->arg_count; i++) call->arguments[i].values = NULL;
 
   for (int i = 0, index = 0; i < arg_count; i++, index++) {
     if (args[i].name) EXT_TRY(find_param(op, args[i].name, &index));
@@ -151,9 +170,11 @@ ext_status call_bind(ext_call *call, int arg_count, const ext_arg *args) {
   for (int i = 0; i < op->arg_count; i++) {
     argument *a = &call->arguments[i];
     if (a->values) continue;
-    if (!op->params[i].has_default)
-      return ext_fail(EXT_WRONG_TYPE, "the argument %s is missing", op->params[i].name);
-    *a = (argument){1, &a->single, op->params[i].default_value};
+    const param *p = &op->params[i];
+    if (!p->has_default && !p->optional)
+      return ext_fail(EXT_WRONG_TYPE, "the argument %s is missing", p->name);
+    *a = (argument){.count = p->default_count, .values = p->has_default ? p->defaults : &a->single};
+    if (p->has_default && !p->is_list) a->single = p->defaults[0];
   }
   return EXT_OK;
 }

@@ -1,12 +1,15 @@
 /* One call of an op, and the steps that it goes through. */
 #pragma once
 
+#include <pthread.h>
+#include <setjmp.h>
 #include <stdalign.h>
 
 #include "base/error.h"
 #include "dispatch/host.h"
 
-/* The values of a param: `count` of them, which for all but a list is the one in `single`. */
+/* The values of a param: `count` of them, which for all but a list is the one in `single`. An
+ * absent input has a count of 0. An absent or unwanted output is a NULL tensor. */
 typedef struct argument {
   int64_t count;
   param_value *values; /* NULL until given */
@@ -24,11 +27,15 @@ typedef struct call_block {
   void *gpu_data; /* scratch from our pool, to free with the block */
 } call_block;
 
+typedef struct call_result call_result; /* outputs.c */
+
 enum { CALL_ARENA_BYTES = 4096 }; /* enough that a call of a few tensors allocates nothing */
 
 struct ext_call {
   const ext_op *op;
   ext_host *host;
+  pthread_t thread;
+  bool paused; /* the host is */
   ext_place place;
   argument arguments[MAX_PARAMS];
 
@@ -45,10 +52,13 @@ struct ext_call {
     int ndim;
     const int64_t *shape;
   } shared_dims;
-  bool shaped; /* the shape rule has run */
+  bool shaped;                 /* the shape rule has run */
+  const ext_tensor *broadcast; /* has the shape of a pointwise loop */
+  call_result *results;
 
-  ext_status misuse; /* of an accessor, by the op */
-  ext_text misuse_text;
+  ext_status failure; /* of an accessor, which the op may not have passed on */
+  ext_text failure_text;
+  jmp_buf way_out; /* of the op */
 
   call_block *blocks;
   size_t arena_used;
@@ -61,16 +71,33 @@ ext_status call_check_places_and_dtypes(ext_call *call);                  /* dty
 ext_status call_check_dims(ext_call *call);                               /* dims.c */
 ext_status call_shape_outputs(ext_call *call);                            /* shape.c */
 
-/* The shape that a declaration without `*` gives to an output. */
+/* The kernel runs between the first two. */
+ext_status call_find_outputs(ext_call *call); /* outputs.c */
+ext_status call_finish_outputs(ext_call *call);
+void call_hand_over_outputs(ext_call *call, bool succeeded);
+
+ext_status call_check_overlaps(ext_call *call); /* overlap.c */
+
+/* "out", or "out for parts[3]". */
+ext_text call_out_label(const ext_call *call, origin output);
+
+/* Holds a tensor to its declared dims. */
+ext_status call_check_shape(ext_call *call, origin here, const ext_tensor *tensor);
+
+/* The shape that a declaration without `*` gives to an output. A `?` is 0. */
 ext_status call_declared_shape(ext_call *call, const param *output, int *ndim, int64_t *shape);
 
-/* The dtype that a declaration gives to an output. */
-ext_dtype call_declared_dtype(const ext_call *call, const param *output);
+/* The dtype of the param's type variable, or EXT_NO_DTYPE. */
+ext_dtype call_bound_dtype(const ext_call *call, const param *p);
 
 /* ---- memory.c: all of it lasts until call_free_memory ---- */
 
 void *call_allocate(ext_call *call, size_t bytes);
 ext_tensor *call_copy_fields(ext_call *call, const ext_tensor *tensor);
+
+/* The host's `allocate`, which a kernel may reach while the host is paused. */
+ext_status call_ask_host(ext_call *call, const ext_tensor *layout, int output, int64_t entry,
+                         void **data);
 
 /* A contiguous tensor in scratch memory, with `like`'s shape and dtype, and its values if asked. */
 ext_tensor *call_temporary(ext_call *call, const ext_tensor *like, bool copy_values);
@@ -82,14 +109,14 @@ void call_free_memory(ext_call *call);
 ext_status call_enter_op(ext_call *call, ext_kernel *function);
 
 /* Makes the call fail with this thread's latest error, whatever its kernel returns. */
-void call_note_misuse(ext_call *call);
+void call_note_failure(ext_call *call);
+
+/* The same for a mistake in the op, which is left at once where that is safe: it would go on with a
+ * NULL that it does not expect. */
+ext_status call_abandon(ext_call *call);
 
 /* The index of a param of one of `kinds`, a bit each; or NONE, and the call fails. */
 int call_find(ext_call *call, const char *name, unsigned kinds, bool is_list, const char *function);
 
 /* "x", or "xs[3]". */
 ext_text label_of(const param *p, int64_t index);
-
-static inline ext_tensor *call_output(ext_call *call, int index) {
-  return (ext_tensor *)call->arguments[index].single.tensor;
-}

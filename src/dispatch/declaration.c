@@ -1,15 +1,29 @@
-/* Parses the notation of docs/writing-ops.md, which has its grammar. */
-#include <ext_tensor/pointwise.h>
+/* Parses the notation of docs/declarations.md, which has its grammar. */
+#include <ext_tensor/pointwise_loop.h>
 #include <string.h>
 
 #include "dispatch/op.h"
 #include "dispatch/scanner.h"
 
+/* What every call has settled by the point that is being parsed, whichever inputs it leaves out. */
+typedef struct knowledge {
+  uint64_t symbols, type_variables; /* a bit each */
+  bool shared_dims;
+} knowledge;
+
 typedef struct parser {
   scanner scan;
   ext_op *op;
-  bool shared_dims_known;
+  knowledge known;
 } parser;
+
+int op_find_param(const ext_op *op, const char *name, size_t length) {
+  for (int i = 0; i < op->param_count; i++) {
+    if (strncmp(op->params[i].name, name, length) == 0 && op->params[i].name[length] == '\0')
+      return i;
+  }
+  return NONE;
+}
 
 static int find_type_variable(const ext_op *op, const char *name) {
   for (int i = 0; i < op->type_variable_count; i++) {
@@ -68,6 +82,11 @@ static ext_status parse_type_variable(parser *p) {
   return parse_dtypes(p, &op->type_variables[op->type_variable_count++].dtypes, NULL);
 }
 
+static ext_status fail_unknown(const parser *p, int symbol) {
+  return scan_fail(&p->scan, "nothing earlier gives a value to '%s' in every call",
+                   p->op->symbols[symbol]);
+}
+
 static ext_status parse_term(parser *p, dim_term *term) {
   do {
     int64_t number;
@@ -86,9 +105,8 @@ static ext_status parse_term(parser *p, dim_term *term) {
   return EXT_OK;
 }
 
-/* Symbols are numbered as they are met, so those from `known` on are new in this rule. */
 static ext_status parse_sum(parser *p, dim_rule *rule, int allowed_unknowns) {
-  int known = p->op->symbol_count, unknowns = 0;
+  uint64_t known = p->known.symbols;
   for (int sign = 1; sign != 0; sign = scan_mark(&p->scan, "+")   ? 1
                                        : scan_mark(&p->scan, "-") ? -1
                                                                   : 0) {
@@ -97,24 +115,32 @@ static ext_status parse_sum(parser *p, dim_rule *rule, int allowed_unknowns) {
     dim_term *term = &rule->terms[rule->term_count++];
     term->coefficient = sign;
     EXT_TRY(parse_term(p, term));
-    for (int i = 0; i < term->symbol_count; i++) unknowns += term->symbols[i] >= known;
+    for (int i = 0; i < term->symbol_count; i++) {
+      if (!(known >> term->symbols[i] & 1) && allowed_unknowns-- == 0)
+        return fail_unknown(p, term->symbols[i]);
+      p->known.symbols |= UINT64_C(1) << term->symbols[i];
+    }
   }
-  if (unknowns <= allowed_unknowns) return EXT_OK;
-  return scan_fail(&p->scan, "nothing earlier gives a value to '%s'",
-                   p->op->symbols[p->op->symbol_count - 1]);
+  return EXT_OK;
 }
 
 static ext_status parse_dim(parser *p, param *tensor) {
   if (tensor->rule_count == MAX_DIM_RULES)
     return scan_fail(&p->scan, "more than %d dims; use '...'", MAX_DIM_RULES);
   dim_rule *rule = &tensor->rules[tensor->rule_count++];
-  bool is_input = tensor->kind == PARAM_INPUT;
-  if (scan_mark(&p->scan, "?"))
-    return scan_fail(&p->scan, "'?' is reserved, and not supported yet");
+  /* A gradient's shape comes from its input, so its dims only check it, as an input's do. */
+  bool is_input = tensor->kind == PARAM_INPUT || tensor->gradient_of != NONE;
   rule->kind = scan_mark(&p->scan, "...")    ? DIM_SHARED
                : scan_mark(&p->scan, "*")    ? DIM_REST
+               : scan_mark(&p->scan, "?")    ? DIM_OPEN
                : scan_keyword(&p->scan, "_") ? DIM_ANY
                                              : DIM_SUM;
+  if (rule->kind == DIM_OPEN) {
+    tensor->is_open = true;
+    return is_input
+               ? scan_fail(&p->scan, "'?' is for an output whose size the kernel gives; use '_'")
+               : EXT_OK;
+  }
   if (rule->kind == DIM_SUM) return parse_sum(p, rule, is_input);
   if (rule->kind == DIM_ANY)
     return is_input ? EXT_OK : scan_fail(&p->scan, "an output's dim can't be '_'");
@@ -122,8 +148,8 @@ static ext_status parse_dim(parser *p, param *tensor) {
   if (tensor->variadic != NONE) return scan_fail(&p->scan, "a shape may have one '*' or '...'");
   tensor->variadic = tensor->rule_count - 1;
   if (rule->kind == DIM_SHARED) {
-    p->shared_dims_known |= is_input;
-    if (!p->shared_dims_known) return scan_fail(&p->scan, "no input has a '...'");
+    p->known.shared_dims |= is_input;
+    if (!p->known.shared_dims) return scan_fail(&p->scan, "no input has a '...' in every call");
   } else if (!is_input && !p->op->def.shape && !op_is_pointwise(p->op)) {
     return scan_fail(&p->scan, "an output with '*' needs a .shape callback");
   }
@@ -142,57 +168,115 @@ static ext_status parse_shape(parser *p, param *tensor) {
   return EXT_OK;
 }
 
-/* `name:`, and then `list(N)` or `list(N <= 64)` if it is there. */
-static ext_status parse_head(parser *p, param *to) {
-  ext_op *op = p->op;
-  *to = (param){.name = scan_name(&p->scan),
-                .symbol = NONE,
-                .type_variable = NONE,
-                .variadic = NONE,
-                .max_length = MAX_LIST_LENGTH};
-  if (!to->name) return scan_fail(&p->scan, "expected a name");
-  for (int i = 0; i < op->param_count; i++) {
-    if (strcmp(op->params[i].name, to->name) == 0)
-      return scan_fail(&p->scan, "'%s' is declared twice", to->name);
+/* Each name is a parameter in Python, and `out` is the caller's name for the outputs. */
+static ext_status check_argument_name(const parser *p, const char *name) {
+  static const char *const python_keywords[] = {
+      "False", "None",     "True",  "and",    "as",   "assert", "async",  "await",    "break",
+      "class", "continue", "def",   "del",    "elif", "else",   "except", "finally",  "for",
+      "from",  "global",   "if",    "import", "in",   "is",     "lambda", "nonlocal", "not",
+      "or",    "pass",     "raise", "return", "try",  "while",  "with",   "yield"};
+  for (size_t i = 0; i < sizeof python_keywords / sizeof *python_keywords; i++) {
+    if (strcmp(name, python_keywords[i]) == 0)
+      return scan_fail(&p->scan, "'%s' is a keyword in Python; choose another name", name);
   }
-  if (op->param_count == MAX_PARAMS)
-    return scan_fail(&p->scan, "more than %d inputs, attributes and outputs", MAX_PARAMS);
-  EXT_TRY(scan_expect(&p->scan, ":"));
-  to->is_list = scan_keyword(&p->scan, "list");
-  if (!to->is_list) return EXT_OK;
+  return strcmp(name, "out") == 0
+             ? scan_fail(&p->scan, "'out' is the caller's name for the outputs")
+             : EXT_OK;
+}
 
+static ext_status parse_length(parser *p, int64_t *length) {
+  if (scan_integer(&p->scan, length) && *length >= 1 && *length <= MAX_LIST_LENGTH) return EXT_OK;
+  return scan_fail(&p->scan, "expected a name for the list's length, or a limit from 1 to %d",
+                   MAX_LIST_LENGTH);
+}
+
+/* `(N)`, `(N <= 64)` or `(2)`. */
+static ext_status parse_list(parser *p, param *to) {
   EXT_TRY(scan_expect(&p->scan, "("));
   const char *length = scan_name(&p->scan);
-  if (!length) return scan_fail(&p->scan, "expected a name for the list's length");
-  EXT_TRY(use_symbol(p, length, &to->symbol));
-  if (scan_mark(&p->scan, "<=") && (!scan_integer(&p->scan, &to->max_length) ||
-                                    to->max_length < 1 || to->max_length > MAX_LIST_LENGTH)) {
-    return scan_fail(&p->scan, "expected a limit from 1 to %d", MAX_LIST_LENGTH);
+  if (!length) {
+    EXT_TRY(parse_length(p, &to->max_length));
+    to->min_length = to->max_length;
+    return scan_expect(&p->scan, ")");
   }
+  EXT_TRY(use_symbol(p, length, &to->symbol));
+  if (to->kind == PARAM_OUTPUT && to->gradient_of == NONE && !(p->known.symbols >> to->symbol & 1))
+    return fail_unknown(p, to->symbol);
+  p->known.symbols |= UINT64_C(1) << to->symbol;
+  to->min_length = to->kind == PARAM_INPUT;
+  if (scan_mark(&p->scan, "<=")) EXT_TRY(parse_length(p, &to->max_length));
   return scan_expect(&p->scan, ")");
 }
 
-static ext_status parse_tensor(parser *p, param_kind kind, param *tensor) {
-  EXT_TRY(parse_head(p, tensor));
-  tensor->kind = kind;
-  if (strcmp(tensor->name, "out") == 0 && kind == PARAM_INPUT)
-    return scan_fail(&p->scan, "'out' is the caller's name for the outputs");
-  tensor->strided = scan_keyword(&p->scan, "strided");
-  if (scan_keyword(&p->scan, "mut") || scan_keyword(&p->scan, "shape") ||
-      scan_keyword(&p->scan, "optional")) {
-    return scan_fail(&p->scan, "'mut', 'shape' and 'optional' are reserved, and not supported yet");
+/* `name:`, and then `list(...)` if it is there. */
+static ext_status parse_head(parser *p, param_kind kind, param *to) {
+  ext_op *op = p->op;
+  *to = (param){.kind = kind,
+                .column = (int)(p->scan.at - p->scan.text),
+                .symbol = NONE,
+                .gradient_of = NONE,
+                .type_variable = NONE,
+                .variadic = NONE,
+                .max_length = MAX_LIST_LENGTH};
+  to->name = scan_name(&p->scan);
+  if (!to->name) return scan_fail(&p->scan, "expected a name");
+  if (op_find_param(op, to->name, strlen(to->name)) != NONE)
+    return scan_fail(&p->scan, "'%s' is declared twice", to->name);
+  if (op->param_count == MAX_PARAMS)
+    return scan_fail(&p->scan, "more than %d inputs, attributes and outputs", MAX_PARAMS);
+  if (kind == PARAM_OUTPUT) {
+    int stem = op_find_param(op, to->name, gradient_stem(to->name));
+    if (stem < op->input_count) to->gradient_of = stem;
+  } else {
+    EXT_TRY(check_argument_name(p, to->name));
   }
+  EXT_TRY(scan_expect(&p->scan, ":"));
+  to->is_list = scan_keyword(&p->scan, "list");
+  return to->is_list ? parse_list(p, to) : EXT_OK;
+}
+
+static ext_status parse_qualifiers(parser *p, param *tensor) {
+  for (;;) {
+    bool *qualifier = scan_keyword(&p->scan, "strided")    ? &tensor->strided
+                      : scan_keyword(&p->scan, "optional") ? &tensor->optional
+                      : scan_keyword(&p->scan, "mut")      ? &tensor->mutated
+                      : scan_keyword(&p->scan, "shape")    ? &tensor->shape_only
+                                                           : NULL;
+    if (!qualifier) return EXT_OK;
+    *qualifier = true;
+    if (tensor->kind == PARAM_OUTPUT && (tensor->mutated || tensor->shape_only))
+      return scan_fail(&p->scan, "'mut' and 'shape' are for inputs");
+    if (tensor->mutated && tensor->shape_only)
+      return scan_fail(&p->scan, "an input can't be both 'mut' and 'shape'");
+  }
+}
+
+static ext_status parse_tensor(parser *p, param_kind kind, param *tensor) {
+  knowledge before = p->known;
+  EXT_TRY(parse_head(p, kind, tensor));
+  EXT_TRY(parse_qualifiers(p, tensor));
   EXT_TRY(parse_dtypes(p, &tensor->dtypes, &tensor->type_variable));
-  return parse_shape(p, tensor);
+  EXT_TRY(parse_shape(p, tensor));
+  if (kind == PARAM_OUTPUT || tensor->optional) {
+    p->known = before;
+  } else if (tensor->type_variable != NONE) {
+    p->known.type_variables |= UINT64_C(1) << tensor->type_variable;
+  }
+  return EXT_OK;
 }
 
 static ext_status parse_input(parser *p) {
   param input;
   EXT_TRY(parse_tensor(p, PARAM_INPUT, &input));
-  if (op_is_pointwise(p->op) && (input.is_list || p->op->input_count == EXT_POINTWISE_MAX_INPUTS)) {
-    return scan_fail(&p->scan, "a pointwise op takes up to %d inputs, and no lists",
-                     EXT_POINTWISE_MAX_INPUTS);
+  if (op_is_pointwise(p->op) &&
+      (input.is_list || input.optional || input.mutated || input.shape_only ||
+       p->op->input_count == EXT_POINTWISE_MAX_INPUTS)) {
+    return scan_fail(
+        &p->scan,
+        "a pointwise op takes up to %d inputs, and no lists, 'optional', 'mut' or 'shape'",
+        EXT_POINTWISE_MAX_INPUTS);
   }
+  p->op->mutates |= input.mutated;
   /* Attributes are parsed first, as dims may name them, but inputs stand first. */
   param *slot = &p->op->params[p->op->input_count++];
   memmove(slot + 1, slot, (size_t)(++p->op->param_count - p->op->input_count) * sizeof *slot);
@@ -200,20 +284,40 @@ static ext_status parse_input(parser *p) {
   return EXT_OK;
 }
 
+static ext_status check_gradient_output(const parser *p, const param *output) {
+  const param *input = &p->op->params[output->gradient_of];
+  if (output->is_list != input->is_list || output->dtypes != input->dtypes ||
+      output->type_variable != input->type_variable || (input->optional && !output->optional)) {
+    return scan_fail(
+        &p->scan, "'%s' takes after '%s', so it needs that input's dtypes, 'list' and 'optional'",
+        output->name, input->name);
+  }
+  return EXT_OK;
+}
+
 static ext_status parse_output(parser *p) {
+  ext_op *op = p->op;
   param output;
   EXT_TRY(parse_tensor(p, PARAM_OUTPUT, &output));
-  if (output.is_list) return scan_fail(&p->scan, "lists of outputs are not supported yet");
-  bool given = false;
-  for (int i = 0; i < p->op->arg_count; i++)
-    given |= p->op->params[i].type_variable == output.type_variable;
-  if (output.type_variable == NONE ? __builtin_popcountll(output.dtypes) != 1
-                                   : output.dtypes || !given) {
-    return scan_fail(&p->scan,
-                     "an output needs one dtype, or a type variable that an argument has");
+  if (output.gradient_of != NONE) {
+    EXT_TRY(check_gradient_output(p, &output));
+  } else if (output.type_variable == NONE
+                 ? __builtin_popcountll(output.dtypes) != 1
+                 : output.dtypes || !(p->known.type_variables >> output.type_variable & 1)) {
+    return scan_fail(
+        &p->scan,
+        "an output needs one dtype, or a type variable that an argument has in every call");
   }
-  output.strided |= op_is_pointwise(p->op);
-  p->op->params[p->op->param_count++] = output;
+  if (op_is_pointwise(op)) {
+    bool all_gradients =
+        output.gradient_of != NONE &&
+        (op->param_count == op->arg_count || op->params[op->arg_count].gradient_of != NONE);
+    if (output.is_list || output.is_open || (op->param_count > op->arg_count && !all_gradients))
+      return scan_fail(&p->scan, "a pointwise op has one output, or gradients, and no list or '?'");
+    output.strided = true;
+  }
+  op->has_output_list |= output.is_list;
+  op->params[op->param_count++] = output;
   return EXT_OK;
 }
 
@@ -237,11 +341,12 @@ static ext_status parse_choices(parser *p, param *attribute, const char *name) {
   }
 }
 
-static ext_status parse_default(parser *p, param *attribute) {
-  param_value *value = &attribute->default_value;
+static ext_status parse_value(parser *p, param *attribute) {
+  if (p->op->default_count == MAX_DEFAULTS)
+    return scan_fail(&p->scan, "more than %d default values", MAX_DEFAULTS);
+  param_value *value = &p->op->defaults[p->op->default_count++];
+  attribute->default_count++;
   bool found = false;
-  attribute->has_default = true;
-  if (attribute->is_list) return scan_fail(&p->scan, "a list can't have a default");
   switch (attribute->kind) {
     case PARAM_BOOL:
       value->integer = scan_keyword(&p->scan, "true");
@@ -258,15 +363,36 @@ static ext_status parse_default(parser *p, param *attribute) {
                : scan_fail(&p->scan, "expected a default that '%s' can hold", attribute->name);
 }
 
+static ext_status parse_default(parser *p, param *attribute) {
+  attribute->has_default = true;
+  attribute->defaults = &p->op->defaults[p->op->default_count];
+  if (attribute->is_list) {
+    EXT_TRY(scan_expect(&p->scan, "["));
+    while (!scan_mark(&p->scan, "]")) {
+      if (attribute->default_count > 0) EXT_TRY(scan_expect(&p->scan, ","));
+      EXT_TRY(parse_value(p, attribute));
+    }
+    if (attribute->default_count < attribute->min_length ||
+        attribute->default_count > attribute->max_length)
+      return scan_fail(&p->scan, "the default has a length that '%s' can't have", attribute->name);
+  } else {
+    EXT_TRY(parse_value(p, attribute));
+  }
+  for (int64_t i = 0; attribute->kind == PARAM_DTYPE && i < attribute->default_count; i++) {
+    if (!(p->op->type_variables[attribute->type_variable].dtypes &
+          dtype_bit((ext_dtype)attribute->defaults[i].integer)))
+      return scan_fail(&p->scan, "expected a default that '%s' can hold", attribute->name);
+  }
+  return EXT_OK;
+}
+
 static ext_status parse_attribute(parser *p) {
   static const char *const plain_kinds[] = {[PARAM_BOOL] = "bool",
                                             [PARAM_INT] = "int",
                                             [PARAM_FLOAT] = "float",
                                             [PARAM_STRING] = "string"};
   param attribute;
-  EXT_TRY(parse_head(p, &attribute));
-  if (strcmp(attribute.name, "out") == 0)
-    return scan_fail(&p->scan, "'out' is the caller's name for the outputs");
+  EXT_TRY(parse_head(p, PARAM_CHOICE, &attribute));
   const char *name = scan_name(&p->scan);
   if (!name) return scan_fail(&p->scan, "expected the attribute's type");
   attribute.type_variable = find_type_variable(p->op, name);
@@ -275,8 +401,12 @@ static ext_status parse_attribute(parser *p) {
     if (strcmp(name, plain_kinds[kind]) == 0) attribute.kind = kind;
   }
   if (attribute.kind == PARAM_CHOICE) EXT_TRY(parse_choices(p, &attribute, name));
-  if (attribute.kind == PARAM_INT && !attribute.is_list)
+  if (attribute.kind == PARAM_INT && !attribute.is_list) {
     EXT_TRY(use_symbol(p, attribute.name, &attribute.symbol));
+    p->known.symbols |= UINT64_C(1) << attribute.symbol;
+  }
+  if (attribute.kind == PARAM_DTYPE && !attribute.is_list)
+    p->known.type_variables |= UINT64_C(1) << attribute.type_variable;
   if (scan_mark(&p->scan, "=")) EXT_TRY(parse_default(p, &attribute));
   p->op->params[p->op->param_count++] = attribute;
   return EXT_OK;
@@ -307,7 +437,7 @@ ext_status declaration_parse(ext_op *op) {
   EXT_TRY(parse_field(&p, "inputs", op->def.inputs, ",", parse_input));
   op->arg_count = op->param_count;
   EXT_TRY(parse_field(&p, "outputs", op->def.outputs, ",", parse_output));
-  if (op_is_pointwise(op) && (op->input_count == 0 || op->param_count != op->arg_count + 1)) {
+  if (op_is_pointwise(op) && (op->input_count == 0 || op_output_count(op) == 0)) {
     return scan_fail(&p.scan, "a pointwise op has at least one input, and one output");
   }
   return EXT_OK;

@@ -77,7 +77,7 @@ static ext_status mismatch(const ext_call *call, origin here, const ext_tensor *
                   here.param->shape_text, known.chars);
 }
 
-static ext_status check_shape(ext_call *call, origin here, const ext_tensor *tensor) {
+ext_status call_check_shape(ext_call *call, origin here, const ext_tensor *tensor) {
   const param *p = here.param;
   int spare = tensor->ndim - p->rule_count + (p->variadic != NONE);
   if (spare < 0 || (spare > 0 && p->variadic == NONE)) return mismatch(call, here, tensor, NULL);
@@ -111,12 +111,14 @@ ext_status call_check_dims(ext_call *call) {
   call->shared_dims.from.param = NULL;
   for (int i = 0; i < op->symbol_count; i++) call->symbols[i].from.param = NULL;
   for (int i = 0; i < op->arg_count; i++) {
-    if (op->params[i].symbol != NONE)
+    bool absent = op->params[i].optional && call->arguments[i].count == 0;
+    if (op->params[i].symbol != NONE && !absent)
       EXT_TRY(check_own_symbol(call, &op->params[i], &call->arguments[i]));
   }
   for (int i = 0; i < op->input_count; i++) {
     for (int64_t k = 0; k < call->arguments[i].count; k++) {
-      EXT_TRY(check_shape(call, (origin){&op->params[i], k}, call->arguments[i].values[k].tensor));
+      EXT_TRY(
+          call_check_shape(call, (origin){&op->params[i], k}, call->arguments[i].values[k].tensor));
     }
   }
   return EXT_OK;

@@ -9,6 +9,8 @@ static bool is_scalar(const ext_call *call, const ext_tensor *tensor) {
   return op_is_pointwise(call->op) && tensor->ndim == 0 && !place_is_gpu(tensor->place);
 }
 
+/* An input of which only the shape is read gives the place if no other does, and may be anywhere.
+ */
 static ext_status check_places(ext_call *call) {
   origin first = {NULL, 0};
   call->place = ext_cpu();
@@ -16,8 +18,8 @@ static ext_status check_places(ext_call *call) {
     const param *p = &call->op->params[i];
     for (int64_t k = 0; k < call->arguments[i].count; k++) {
       const ext_tensor *tensor = call->arguments[i].values[k].tensor;
-      if (is_scalar(call, tensor)) continue;
-      if (!first.param) {
+      if (is_scalar(call, tensor) || (p->shape_only && first.param)) continue;
+      if (!first.param || first.param->shape_only) {
         first = (origin){p, k};
         call->place = tensor->place;
       } else if (!ext_place_equal(tensor->place, call->place)) {
@@ -31,14 +33,14 @@ static ext_status check_places(ext_call *call) {
   return EXT_OK;
 }
 
-static ext_dtype bound_dtype(const ext_call *call, const param *p) {
+ext_dtype call_bound_dtype(const ext_call *call, const param *p) {
   bool bound = p->type_variable != NONE && call->types[p->type_variable].from.param;
   return bound ? call->types[p->type_variable].dtype : EXT_NO_DTYPE;
 }
 
 static ext_status check_dtype(ext_call *call, const param *p, int64_t index, ext_dtype dtype) {
   int variable = p->type_variable;
-  ext_dtype bound = bound_dtype(call, p);
+  ext_dtype bound = call_bound_dtype(call, p);
   dtype_set open = variable != NONE && !bound ? call->op->type_variables[variable].dtypes : 0;
   if (open & dtype_bit(dtype)) {
     call->types[variable].from = (origin){p, index};
@@ -80,7 +82,7 @@ static bool holds(ext_dtype dtype, const void *element, const ext_tensor *number
 }
 
 static ext_status convert_number(ext_call *call, const param *p, param_value *value) {
-  ext_dtype dtype = ext_computing_dtype(bound_dtype(call, p));
+  ext_dtype dtype = ext_computing_dtype(call_bound_dtype(call, p));
   if (p->type_variable == NONE)
     dtype = (ext_dtype)(63 - __builtin_clzll(p->dtypes)); /* the widest */
   if (!dtype_is_valid(dtype))
@@ -124,7 +126,7 @@ ext_status call_check_places_and_dtypes(ext_call *call) {
 
   for (int i = 0; i < op->input_count; i++) {
     const ext_tensor *tensor = call->arguments[i].single.tensor;
-    bool stands_in = ext_computing_dtype(bound_dtype(call, &op->params[i])) == EXT_FLOAT32;
+    bool stands_in = ext_computing_dtype(call_bound_dtype(call, &op->params[i])) == EXT_FLOAT32;
     if (waits_for_others(call, tensor) && !tensor->is_number && !stands_in)
       EXT_TRY(check_dtype(call, &op->params[i], 0, EXT_FLOAT32));
   }
@@ -133,9 +135,4 @@ ext_status call_check_places_and_dtypes(ext_call *call) {
     if (value->tensor->is_number) EXT_TRY(convert_number(call, &op->params[i], value));
   }
   return EXT_OK;
-}
-
-ext_dtype call_declared_dtype(const ext_call *call, const param *output) {
-  return output->type_variable == NONE ? (ext_dtype)__builtin_ctzll(output->dtypes)
-                                       : bound_dtype(call, output);
 }

@@ -10,7 +10,7 @@ static bool has_dims(ext_call *call, const ext_tensor *input, int first, int cou
   if (input && first >= 0 && first + count <= input->ndim) return true;
   ext_fail(EXT_RUNTIME_ERROR, "its shape rule asked for dim %d of shape %s", first,
            ext_shape_text(input).chars);
-  call_note_misuse(call);
+  call_abandon(call);
   return false;
 }
 
@@ -25,13 +25,29 @@ ext_extent ext_extent_product(ext_call *call, const ext_tensor *input, int first
   return ext_extent_of(product);
 }
 
+static ext_extent refuse(ext_call *call, ext_extent a, char sign, ext_extent b,
+                         const char *problem) {
+  ext_fail(EXT_INVALID_ARGUMENT, "the size %" PRId64 " %c %" PRId64 " %s", a.opaque, sign, b.opaque,
+           problem);
+  call_note_failure(call);
+  return ext_extent_of(0);
+}
+
 ext_extent ext_extent_add(ext_call *call, ext_extent a, ext_extent b) {
   int64_t sum;
-  if (!__builtin_add_overflow(a.opaque, b.opaque, &sum)) return ext_extent_of(sum);
-  ext_fail(EXT_INVALID_ARGUMENT, "the size %" PRId64 " + %" PRId64 " overflows", a.opaque,
-           b.opaque);
-  call_note_misuse(call);
-  return ext_extent_of(0);
+  return __builtin_add_overflow(a.opaque, b.opaque, &sum) ? refuse(call, a, '+', b, "overflows")
+                                                          : ext_extent_of(sum);
+}
+
+ext_extent ext_extent_mul(ext_call *call, ext_extent a, ext_extent b) {
+  int64_t product;
+  return __builtin_mul_overflow(a.opaque, b.opaque, &product) ? refuse(call, a, '*', b, "overflows")
+                                                              : ext_extent_of(product);
+}
+
+ext_extent ext_extent_div(ext_call *call, ext_extent a, ext_extent b) {
+  if (b.opaque < 1) return refuse(call, a, '/', b, "has a divisor below 1");
+  return ext_extent_of(a.opaque / b.opaque - (a.opaque % b.opaque < 0));
 }
 
 bool ext_extent_same(ext_extent a, ext_extent b) { return a.opaque == b.opaque; }

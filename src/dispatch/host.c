@@ -14,3 +14,8 @@ ext_status ext_host_stream(ext_place place, void **stream) {
   *stream = place_stream(place);
   return EXT_OK;
 }
+
+ext_status ext_host_describe_gpu(int index, ext_text *name, int *architecture) {
+  EXT_TRY(place_check(ext_gpu(index)));
+  return gpu_describe(index, name, architecture);
+}

@@ -7,21 +7,29 @@
 
 enum { HOST_SCRATCH = -1 };
 
-/* What a host does for the length of one call. Any function may be NULL. */
+/* What a host does for the length of one call. Any function but the first may be NULL. */
 typedef struct ext_host {
-  /* Finds memory for `layout`, which is output number `output`, or HOST_SCRATCH on a GPU. The host
-   * keeps it, and that entry of `outputs` stays NULL. */
-  ext_status (*allocate)(struct ext_host *host, const ext_tensor *layout, int output, void **data);
-  /* Around long work on the CPU, during which `allocate` is not called. */
+  /* The `count` entries of output number `output`, as ext_op_call takes them; NULL on failure. It
+   * is asked once for each output, in order. */
+  ext_tensor **(*slots)(struct ext_host *host, int output, int64_t count);
+  /* Finds memory for `layout`, which is an entry of an output, or HOST_SCRATCH. The host keeps it,
+   * and that slot stays NULL. */
+  ext_status (*allocate)(struct ext_host *host, const ext_tensor *layout, int output, int64_t entry,
+                         void **data);
+  /* Around long work on the CPU, during which no other function is called. */
   void (*pause)(struct ext_host *host);
   void (*resume)(struct ext_host *host);
+  bool allocates_cpu_scratch; /* which otherwise comes from malloc, as that is quicker */
 } ext_host;
 
 EXT_API ext_status ext_host_call(ext_host *host, const ext_op *op, int arg_count,
-                                 const ext_arg *args, int output_count, ext_tensor **outputs);
+                                 const ext_arg *args);
+
+/* The latest library of a name, or NULL. */
+EXT_API const ext_library *ext_host_library(const char *name);
 
 /* Follow `older` for the rest. */
-EXT_API const ext_op *ext_host_newest_op(void);
+EXT_API const ext_op *ext_host_newest_op(const ext_library *library);
 
 /* Fill in a tensor that is valid while its source is, from a DLTensor or a versioned one. */
 EXT_API ext_status ext_host_borrow(ext_tensor *tensor, const void *dltensor);
@@ -30,3 +38,6 @@ EXT_API ext_status ext_host_borrow_versioned(ext_tensor *tensor,
 
 /* The current stream of a place, which is checked. */
 EXT_API ext_status ext_host_stream(ext_place place, void **stream);
+
+/* A GPU's name and compute capability. If there is no such GPU, the failure says why. */
+EXT_API ext_status ext_host_describe_gpu(int index, ext_text *name, int *architecture);

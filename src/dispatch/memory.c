@@ -24,14 +24,29 @@ void *call_allocate(ext_call *call, size_t bytes) {
   return call->arena + call->arena_used - bytes;
 }
 
-static void *allocate_on_gpu(ext_call *call, size_t bytes) {
-  if (call->host && call->host->allocate) {
+static ext_status check_thread(const ext_call *call) {
+  if (pthread_equal(call->thread, pthread_self())) return EXT_OK;
+  return ext_fail(EXT_RUNTIME_ERROR, "only the thread that entered a kernel may ask for memory");
+}
+
+ext_status call_ask_host(ext_call *call, const ext_tensor *layout, int output, int64_t entry,
+                         void **data) {
+  EXT_TRY(check_thread(call));
+  if (call->paused) call->host->resume(call->host);
+  ext_status status = call->host->allocate(call->host, layout, output, entry, data);
+  if (call->paused) call->host->pause(call->host);
+  return status;
+}
+
+static void *allocate_on_place(ext_call *call, size_t bytes) {
+  if (call->host->allocate && (place_is_gpu(call->place) || call->host->allocates_cpu_scratch)) {
     ext_tensor layout;
     void *data = NULL;
     int64_t size = bytes ? (int64_t)bytes : 1;
     if (tensor_init(&layout, call->place, EXT_UINT8, 1, &size) != EXT_OK) return NULL;
-    return call->host->allocate(call->host, &layout, HOST_SCRATCH, &data) == EXT_OK ? data : NULL;
+    return call_ask_host(call, &layout, HOST_SCRATCH, 0, &data) == EXT_OK ? data : NULL;
   }
+  if (!place_is_gpu(call->place)) return allocate_block(call, bytes);
   call_block *block = add_block(call, 0);
   if (!block) return NULL;
   return block->gpu_data = gpu_allocate(call->place.index, place_stream(call->place), bytes);
@@ -39,9 +54,8 @@ static void *allocate_on_gpu(ext_call *call, size_t bytes) {
 
 void *ext_scratch(ext_call *call, size_t bytes) {
   if (!call) return FAIL_NULL(EXT_INVALID_ARGUMENT, "%s: the call is NULL", __func__);
-  void *data =
-      place_is_gpu(call->place) ? allocate_on_gpu(call, bytes) : allocate_block(call, bytes);
-  if (!data) call_note_misuse(call);
+  void *data = check_thread(call) == EXT_OK ? allocate_on_place(call, bytes) : NULL;
+  if (!data) call_note_failure(call);
   return data;
 }
 
@@ -56,10 +70,11 @@ ext_tensor *call_temporary(ext_call *call, const ext_tensor *like, bool copy_val
   if (!temporary ||
       tensor_init(temporary, like->place, like->dtype, like->ndim, like->shape) != EXT_OK)
     return NULL;
-  size_t bytes = tensor_bytes(like);
   temporary->borrowed = true;
   temporary->data =
-      place_is_gpu(like->place) ? allocate_on_gpu(call, bytes) : allocate_block(call, bytes);
+      place_is_gpu(like->place) == place_is_gpu(call->place)
+          ? allocate_on_place(call, tensor_bytes(like))
+          : allocate_block(call, tensor_bytes(like)); /* a scalar that goes with a GPU */
   if (!temporary->data || (copy_values && tensor_copy(temporary, like) != EXT_OK)) return NULL;
   return temporary;
 }

@@ -14,6 +14,7 @@ enum {
   MAX_FACTORS = 3,
   MAX_CHOICES = 32,
   MAX_LIST_LENGTH = 4096,
+  MAX_DEFAULTS = 128, /* values, over all of an op's attributes */
   NONE = -1,
 };
 
@@ -37,6 +38,7 @@ typedef struct dim_term {
 typedef enum dim_kind {
   DIM_SUM,    /* of terms, such as `2 * D + 1` */
   DIM_ANY,    /* `_` */
+  DIM_OPEN,   /* `?`: the kernel gives it */
   DIM_REST,   /* `*`: any number of dims */
   DIM_SHARED, /* `...`: any number of dims, the same wherever it stands */
 } dim_kind;
@@ -63,9 +65,13 @@ typedef union param_value {
 typedef struct param {
   const char *name;
   param_kind kind;
-  bool is_list, strided, has_default;
-  int symbol; /* that a list's length, or an int attribute's value, gives; or NONE */
-  int64_t max_length;
+  int column; /* of its name, in its field */
+  bool is_list, has_default;
+  bool strided, optional, mutated, shape_only;
+  bool is_open; /* an output with a `?` */
+  int symbol;   /* that a list's length, or an int attribute's value, gives; or NONE */
+  int64_t min_length, max_length;
+  int gradient_of; /* the input that an output is named after, or NONE */
 
   int type_variable; /* or NONE */
   dtype_set dtypes;  /* allowed besides it */
@@ -77,15 +83,18 @@ typedef struct param {
 
   int choice_count;
   choice choices[MAX_CHOICES];
-  param_value default_value;
+  int64_t default_count;
+  param_value *defaults;
 } param;
 
 struct ext_op {
-  const char *library, *name;
+  const char *name;
   ext_op_def def;
+  const char *(*take_cuda_error)(void); /* may be NULL */
   const char *mistake; /* in the declaration; if there is one, the rest is not to be read */
-  const ext_op *older;
+  const ext_op *older; /* in its library */
 
+  bool mutates, has_output_list;
   int input_count, arg_count, param_count; /* params are inputs, then attributes, then outputs */
   int symbol_count, type_variable_count;
   const char *symbols[MAX_SYMBOLS];
@@ -94,17 +103,30 @@ struct ext_op {
     dtype_set dtypes;
   } type_variables[MAX_TYPE_VARIABLES];
   param params[MAX_PARAMS];
+  int default_count;
+  param_value defaults[MAX_DEFAULTS];
   char names[]; /* what the names above point into */
 };
 
 static inline bool param_is_tensor(const param *p) { return p->kind <= PARAM_OUTPUT; }
 static inline bool op_is_pointwise(const ext_op *op) { return op->def.flags & EXT_OP_POINTWISE; }
 
+static inline int op_output_count(const ext_op *op) { return op->param_count - op->arg_count; }
+
+/* The index of the param whose name is the first `length` characters of `name`, or NONE. */
+int op_find_param(const ext_op *op, const char *name, size_t length);
+
+/* The length of "x" in "x_grad", or 0 for a name with no such ending. */
+size_t gradient_stem(const char *name);
+
 /* The bytes that `names` needs. */
 size_t declaration_names_size(const ext_op_def *def);
 
 /* Fills in a zeroed op from its `def`. */
 ext_status declaration_parse(ext_op *op);
+
+/* Fails unless `gradient` takes only what `op` can give it, and gives gradients of its inputs. */
+ext_status declaration_check_gradient(const ext_op *gradient, const ext_op *op);
 
 /* Fails if the op is NULL, or its declaration has a mistake. */
 ext_status op_check_usable(const ext_op *op);

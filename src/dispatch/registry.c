@@ -1,23 +1,75 @@
-/* Every op that the process has loaded, newest first. None is ever removed. */
+#include "dispatch/registry.h"
+
+#include <dlfcn.h>
 #include <ext_tensor/numeric.h>
-#include <stdatomic.h>
+#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/error.h"
-#include "dispatch/host.h"
 
-static _Atomic(const ext_op *) newest;
+_Thread_local bool registry_on_hold;
+static pthread_mutex_t adding = PTHREAD_MUTEX_INITIALIZER; /* readers need no lock */
+static _Atomic(ext_library *) newest_library;
+static atomic_long ranks;
 
-const ext_op *ext_host_newest_op(void) { return newest; }
+ext_library *registry_newest_library(void) { return newest_library; }
+const ext_op *ext_host_newest_op(const ext_library *library) { return library->newest_op; }
+
+static const void *object_holding(const void *address) {
+  Dl_info info;
+  void *object = NULL;
+  return dladdr1(address, &info, &object, RTLD_DL_LINKMAP) ? object : NULL;
+}
+
+static ext_status add_op(ext_op *op, const char *name, const void *object, bool may_replace) {
+  pthread_mutex_lock(&adding);
+  ext_library *library = newest_library;
+  while (library && (library->object != object || strcmp(library->name, name) != 0))
+    library = library->older;
+  if (!library && (library = malloc(sizeof *library))) {
+    *library = (ext_library){name, object, NULL, may_replace ? ++ranks : 0, newest_library};
+    newest_library = library;
+  }
+  if (library) {
+    op->older = library->newest_op;
+    library->newest_op = op;
+  }
+  pthread_mutex_unlock(&adding);
+  return library ? EXT_OK : error_no_memory(sizeof *library);
+}
+
+/* Whether the declaration sets a field or a flag that is newer than this runtime. */
+static bool is_newer(const ext_op_def *known, const ext_op_def *def, size_t def_size) {
+  for (size_t i = sizeof *def; i < def_size; i++) {
+    if (((const char *)def)[i]) return true;
+  }
+  return known->flags & ~(uint64_t)(EXT_OP_POINTWISE | EXT_OP_NONDETERMINISTIC);
+}
+
+static ext_status read_declaration(ext_op *op, int abi_version, const ext_op_def *def,
+                                   size_t def_size) {
+  if (abi_version > EXT_ABI_VERSION) {
+    return ext_fail(EXT_RUNTIME_ERROR,
+                    "it was built for ABI %d, but this ext_tensor has ABI %d; upgrade ext_tensor",
+                    abi_version, EXT_ABI_VERSION);
+  }
+  if (is_newer(&op->def, def, def_size)) {
+    return ext_fail(EXT_RUNTIME_ERROR,
+                    "it sets a field, or a bit of .flags, that ext_tensor " EXT_VERSION
+                    " does not know; upgrade ext_tensor");
+  }
+  return declaration_parse(op);
+}
 
 const ext_op *ext_op_register(int abi_version, const char *library, const char *name,
-                              const ext_op_def *def, size_t def_size) {
+                              const ext_op_def *def, size_t def_size,
+                              const char *(*take_cuda_error)(void)) {
   if (!library || !name || !def)
     return FAIL_NULL(EXT_INVALID_ARGUMENT, "%s: an argument is NULL", __func__);
-  bool readable = abi_version <= EXT_ABI_VERSION;
   ext_op_def known = {0}; /* fields that an older library lacks stay zero */
-  if (readable) memcpy(&known, def, (size_t)ext_min((int64_t)def_size, sizeof known));
+  if (abi_version <= EXT_ABI_VERSION)
+    memcpy(&known, def, (size_t)ext_min((int64_t)def_size, sizeof known));
 
   size_t size = sizeof(ext_op) + declaration_names_size(&known);
   ext_op *op = calloc(1, size);
@@ -25,23 +77,19 @@ const ext_op *ext_op_register(int abi_version, const char *library, const char *
     error_no_memory(size);
     return NULL;
   }
-  op->library = library;
   op->name = name;
   op->def = known;
+  op->take_cuda_error = take_cuda_error;
+  const void *object = object_holding(library);
+  bool impostor = strcmp(library, EXT_LIBRARY) == 0 && object != object_holding(&ranks);
   ext_status status =
-      readable
-          ? declaration_parse(op)
-          : ext_fail(EXT_RUNTIME_ERROR,
-                     "it was built for ABI %d, but this ext_tensor has ABI %d; upgrade ext_tensor",
-                     abi_version, EXT_ABI_VERSION);
+      impostor ? ext_fail(EXT_RUNTIME_ERROR, "the library name '%s' is the built-in ops'", library)
+               : read_declaration(op, abi_version, def, def_size);
   if (status != EXT_OK) {
     op->mistake = strdup(ext_last_error());
     if (!op->mistake) op->mistake = "its declaration has a mistake";
   }
-  op->older = newest;
-  while (!atomic_compare_exchange_weak(&newest, &op->older, op)) {
-  }
-  return op;
+  return add_op(op, library, object, !registry_on_hold && !impostor) == EXT_OK ? op : NULL;
 }
 
 ext_status op_check_usable(const ext_op *op) {
@@ -49,17 +97,72 @@ ext_status op_check_usable(const ext_op *op) {
   return op->mistake ? ext_fail(EXT_RUNTIME_ERROR, "%s: %s", op->name, op->mistake) : EXT_OK;
 }
 
+static bool is_named(const char *name, const char *wanted, size_t length) {
+  return strncmp(name, wanted, length) == 0 && name[length] == '\0';
+}
+
+static const ext_op *find_op(const ext_library *library, const char *name, size_t length) {
+  const ext_op *op = library ? library->newest_op : NULL;
+  while (op && !is_named(op->name, name, length)) op = op->older;
+  return op;
+}
+
+static const ext_op *differentiated_by(const ext_library *library, const ext_op *op) {
+  size_t stem = gradient_stem(op->name);
+  return stem ? find_op(library, op->name, stem) : NULL;
+}
+
+/* A gradient can be checked only now, when the op that it belongs to is registered too. */
+static ext_status check_op(const ext_library *library, const ext_op *op) {
+  EXT_TRY(op_check_usable(op));
+  const ext_op *forward = differentiated_by(library, op);
+  if (!forward) return EXT_OK;
+  EXT_TRY(op_check_usable(forward));
+  if (differentiated_by(library, forward)) {
+    return ext_fail(EXT_RUNTIME_ERROR, "%s: %s is a gradient, and there are no second derivatives",
+                    op->name, forward->name);
+  }
+  return declaration_check_gradient(op, forward) == EXT_OK ? EXT_OK : error_prefix(op->name);
+}
+
+ext_status registry_promote(ext_library *library) {
+  for (const ext_op *op = library->newest_op; op; op = op->older) EXT_TRY(check_op(library, op));
+  library->rank = ++ranks;
+  return EXT_OK;
+}
+
+static const ext_library *find_library(const char *name, size_t length) {
+  const ext_library *latest = NULL;
+  for (const ext_library *each = newest_library; each; each = each->older) {
+    if (is_named(each->name, name, length) && (!latest || each->rank > latest->rank)) latest = each;
+  }
+  return latest;
+}
+
+const ext_library *ext_host_library(const char *name) { return find_library(name, strlen(name)); }
+
+const char *ext_library_name(const ext_library *library) {
+  if (!library) error_null(__func__, "the library");
+  return library ? library->name : NULL;
+}
+
+const ext_op *ext_library_find(const ext_library *library, const char *name) {
+  if (!library || !name)
+    return FAIL_NULL(EXT_INVALID_ARGUMENT, "%s: an argument is NULL", __func__);
+  const ext_op *op = find_op(library, name, strlen(name));
+  if (!op)
+    return FAIL_NULL(EXT_INVALID_ARGUMENT, "no op is named '%s.%.200s'", library->name, name);
+  return check_op(library, op) == EXT_OK ? op : NULL;
+}
+
 const ext_op *ext_op_find(const char *name) {
   if (!name) return FAIL_NULL(EXT_INVALID_ARGUMENT, "%s: name is NULL", __func__);
-  const char *dot = strrchr(name, '.');
-  const char *library = dot ? name : EXT_LIBRARY;
-  size_t length = dot ? (size_t)(dot - name) : strlen(EXT_LIBRARY);
-  for (const ext_op *op = newest; op; op = op->older) {
-    if (strncmp(op->library, library, length) == 0 && op->library[length] == '\0' &&
-        strcmp(op->name, dot ? dot + 1 : name) == 0) {
-      return op_check_usable(op) == EXT_OK ? op : NULL;
-    }
-  }
+  const char *dot = strrchr(name, '.'), *own = dot ? dot + 1 : name;
+  const ext_library *library =
+      dot ? find_library(name, (size_t)(dot - name)) : ext_host_library(EXT_LIBRARY);
+  if (find_op(library, own, strlen(own))) return ext_library_find(library, own);
   return FAIL_NULL(EXT_INVALID_ARGUMENT, "no op is named '%.200s'%s", name,
-                   dot ? "" : "; name one that is not built in as 'library.op'");
+                   !dot      ? "; name one that is not built in as 'library.op'"
+                   : library ? ""
+                             : ", as no library of that name is loaded");
 }

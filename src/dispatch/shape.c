@@ -1,5 +1,6 @@
-/* Describes each output: from its declaration, the op's shape rule, or broadcasting. */
+/* Describes each output: from its declaration, its input, the op's shape rule, or broadcasting. */
 #include <ext_tensor/numeric.h>
+#include <inttypes.h>
 
 #include "dispatch/call.h"
 
@@ -16,25 +17,47 @@ static ext_status read_shape(const ext_call *call, const char *function, int ndi
   return EXT_OK;
 }
 
-static ext_status describe_output(ext_call *call, int index, int ndim, const int64_t *shape) {
-  const param *p = &call->op->params[index];
+static ext_dtype declared_dtype(const ext_call *call, const param *output) {
+  return output->type_variable == NONE ? (ext_dtype)__builtin_ctzll(output->dtypes)
+                                       : call_bound_dtype(call, output);
+}
+
+static ext_tensor *describe(ext_call *call, int index, int64_t entry, ext_dtype dtype, int ndim,
+                            const int64_t *shape) {
   ext_tensor *output = call_allocate(call, sizeof *output);
-  if (!output) return EXT_OUT_OF_MEMORY;
-  if (tensor_init(output, call->place, call_declared_dtype(call, p), ndim, shape) != EXT_OK) {
-    return ext_fail(ext_last_status(), "for the output %s, %s", p->name, ext_last_error());
+  if (!output) return NULL;
+  if (tensor_init(output, call->place, dtype, ndim, shape) != EXT_OK) {
+    return FAIL_NULL(ext_last_status(), "for the output %s, %s",
+                     label_of(&call->op->params[index], entry).chars, ext_last_error());
   }
-  argument *a = &call->arguments[index];
-  *a = (argument){1, &a->single, {.tensor = output}};
-  return EXT_OK;
+  call->arguments[index].values[entry].tensor = output;
+  return output;
+}
+
+static ext_status set_shape(ext_call *call, const char *function, const char *name, bool is_list,
+                            int64_t entry, int ndim, const ext_extent *shape) {
+  int64_t numbers[EXT_MAX_NDIM];
+  int index = call_find(call, name, 1U << PARAM_OUTPUT, is_list, function);
+  if (index == NONE) return ext_last_status();
+  EXT_TRY(read_shape(call, function, ndim, shape, numbers));
+  const param *p = &call->op->params[index];
+  if (p->gradient_of != NONE || entry < 0 || entry >= call->arguments[index].count)
+    return ext_fail(EXT_RUNTIME_ERROR, "its shape rule can't give a shape to %s",
+                    label_of(p, entry).chars);
+  const ext_tensor *output = describe(call, index, entry, declared_dtype(call, p), ndim, numbers);
+  if (!output) return ext_last_status();
+  if (call_check_shape(call, (origin){p, entry}, output) == EXT_OK) return EXT_OK;
+  return ext_fail(EXT_RUNTIME_ERROR, "as its shape rule left it, %s", ext_last_error());
 }
 
 ext_status ext_set_output_shape(ext_call *call, const char *name, int ndim,
                                 const ext_extent *shape) {
-  int64_t numbers[EXT_MAX_NDIM];
-  int index = call_find(call, name, 1U << PARAM_OUTPUT, false, __func__);
-  if (index == NONE) return ext_last_status();
-  EXT_TRY(read_shape(call, __func__, ndim, shape, numbers));
-  return describe_output(call, index, ndim, numbers);
+  return set_shape(call, __func__, name, false, 0, ndim, shape);
+}
+
+ext_status ext_set_entry_shape(ext_call *call, const char *name, int64_t entry, int ndim,
+                               const ext_extent *shape) {
+  return set_shape(call, __func__, name, true, entry, ndim, shape);
 }
 
 ext_status ext_reshape_input(ext_call *call, const char *name, int ndim, const ext_extent *shape) {
@@ -44,6 +67,7 @@ ext_status ext_reshape_input(ext_call *call, const char *name, int ndim, const e
   EXT_TRY(read_shape(call, __func__, ndim, shape, numbers));
 
   const ext_tensor *input = call->arguments[index].single.tensor;
+  if (!input) return EXT_OK;
   ext_tensor *view = call_copy_fields(call, input);
   if (!view) return EXT_OUT_OF_MEMORY;
   EXT_TRY(layout_set_shape(view, ndim, numbers));
@@ -52,6 +76,9 @@ ext_status ext_reshape_input(ext_call *call, const char *name, int ndim, const e
                     ext_shape_text(input).chars, ext_shape_text(view).chars);
   }
   if (!layout_reshape(input, view)) {
+    if (call->op->params[index].mutated)
+      return ext_fail(EXT_INVALID_ARGUMENT, "%s is written in place, so it must be contiguous",
+                      name);
     view = call_temporary(call, input, true);
     if (!view) return ext_last_status();
     EXT_TRY(layout_set_shape(view, ndim, numbers));
@@ -83,29 +110,84 @@ static ext_status broadcast_inputs(ext_call *call, int *ndim, int64_t *shape) {
   return EXT_OK;
 }
 
-static ext_status shape_output(ext_call *call, int index) {
+static ext_status shape_pointwise(ext_call *call) {
+  int ndim = 0, index = call->op->arg_count;
+  int64_t shape[EXT_MAX_NDIM];
+  const param *p = &call->op->params[index];
+  EXT_TRY(broadcast_inputs(call, &ndim, shape));
+  if (p->gradient_of != NONE) {
+    ext_tensor *loop = call_allocate(call, sizeof *loop);
+    call->broadcast = loop;
+    return loop ? tensor_init(loop, call->place, EXT_FLOAT64, ndim, shape) : EXT_OUT_OF_MEMORY;
+  }
+  ext_tensor *output = describe(call, index, 0, declared_dtype(call, p), ndim, shape);
+  if (!output) return ext_last_status();
+  for (int i = 0; i < call->op->input_count; i++) {
+    if (layout_follow(output, call->arguments[i].single.tensor)) break;
+  }
+  call->broadcast = output;
+  return EXT_OK;
+}
+
+static ext_status shape_as_declared(ext_call *call, int index, int64_t entry) {
   const param *p = &call->op->params[index];
   int ndim = 0;
   int64_t shape[EXT_MAX_NDIM];
-  if (op_is_pointwise(call->op)) {
-    EXT_TRY(broadcast_inputs(call, &ndim, shape));
-    EXT_TRY(describe_output(call, index, ndim, shape));
-    for (int i = 0; i < call->op->input_count; i++) {
-      if (layout_follow(call_output(call, index), call->arguments[i].single.tensor)) break;
-    }
-    return EXT_OK;
-  }
-  if (call->arguments[index].values) return EXT_OK;
   if (p->variadic != NONE && p->rules[p->variadic].kind == DIM_REST) {
-    return ext_fail(EXT_RUNTIME_ERROR, "its shape rule gave no shape to the output %s", p->name);
+    return ext_fail(EXT_RUNTIME_ERROR, "its shape rule gave no shape to the output %s",
+                    label_of(p, entry).chars);
   }
   EXT_TRY(call_declared_shape(call, p, &ndim, shape));
-  return describe_output(call, index, ndim, shape);
+  return describe(call, index, entry, declared_dtype(call, p), ndim, shape) ? EXT_OK
+                                                                            : ext_last_status();
+}
+
+/* A gradient is shaped as its input was given, before a shape rule can reshape that. */
+static ext_status shape_gradient(ext_call *call, int index) {
+  const param *p = &call->op->params[index];
+  const argument *inputs = &call->arguments[p->gradient_of];
+  for (int64_t k = 0; k < inputs->count; k++) {
+    const ext_tensor *input = inputs->values[k].tensor;
+    ext_tensor *gradient = describe(call, index, k, input->dtype, input->ndim, input->shape);
+    if (!gradient) return ext_last_status();
+    EXT_TRY(call_check_shape(call, (origin){p, k}, gradient));
+    if (op_is_pointwise(call->op)) layout_follow(gradient, input);
+  }
+  return EXT_OK;
+}
+
+static ext_status make_entries(ext_call *call, int index) {
+  const param *p = &call->op->params[index];
+  argument *a = &call->arguments[index];
+  *a = (argument){.count = 1, .values = &a->single};
+  if (!p->is_list) return EXT_OK;
+  a->count = p->gradient_of != NONE ? call->arguments[p->gradient_of].count
+             : p->symbol != NONE    ? call->symbols[p->symbol].value
+                                    : p->max_length;
+  if (a->count < 0 || a->count > p->max_length) {
+    return ext_fail(EXT_INVALID_ARGUMENT,
+                    "the output %s would have %" PRId64 " entries, but may have from 0 to %" PRId64,
+                    p->name, a->count, p->max_length);
+  }
+  a->values = call_allocate(call, (size_t)a->count * sizeof *a->values);
+  if (!a->values) return EXT_OUT_OF_MEMORY;
+  memset(a->values, 0, (size_t)a->count * sizeof *a->values);
+  return EXT_OK;
 }
 
 ext_status call_shape_outputs(ext_call *call) {
-  if (call->op->def.shape) EXT_TRY(call_enter_op(call, call->op->def.shape));
+  const ext_op *op = call->op;
+  for (int i = op->arg_count; i < op->param_count; i++) {
+    EXT_TRY(make_entries(call, i));
+    if (op->params[i].gradient_of != NONE) EXT_TRY(shape_gradient(call, i));
+  }
+  if (op->def.shape) EXT_TRY(call_enter_op(call, op->def.shape));
   call->shaped = true;
-  for (int i = call->op->arg_count; i < call->op->param_count; i++) EXT_TRY(shape_output(call, i));
+  if (op_is_pointwise(op)) return shape_pointwise(call);
+  for (int i = op->arg_count; i < op->param_count; i++) {
+    for (int64_t k = 0; op->params[i].gradient_of == NONE && k < call->arguments[i].count; k++) {
+      if (!call->arguments[i].values[k].tensor) EXT_TRY(shape_as_declared(call, i, k));
+    }
+  }
   return EXT_OK;
 }

@@ -1,7 +1,7 @@
 /* A loop over operands of one broadcast shape, shared by copies, casts and pointwise ops. */
 #pragma once
 
-#include <ext_tensor/pointwise.h>
+#include <ext_tensor/pointwise_loop.h>
 
 enum {
   LOOP_MAX_NDIM = EXT_MAX_NDIM + 1, /* a copy of misaligned data adds a dim of bytes */

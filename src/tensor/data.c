@@ -47,12 +47,12 @@ const void *ext_tensor_data(const ext_tensor *tensor, ext_dtype expected) {
 static ext_status prepare_to_write(ext_tensor *tensor, ext_dtype dtype, ext_place place) {
   EXT_TRY(tensor_check_writable(tensor, "the tensor"));
   EXT_TRY(check_contiguous(tensor));
-  if (tensor->data && tensor->dtype == dtype && ext_place_equal(tensor->place, place))
-    return EXT_OK;
+  if (tensor->dtype == dtype && ext_place_equal(tensor->place, place))
+    return tensor->data ? EXT_OK : tensor_allocate(tensor);
 
   ext_tensor fresh;
   EXT_TRY(tensor_init(&fresh, place, dtype, tensor->ndim, tensor->shape));
-  if (tensor->borrowed) {
+  if (tensor->borrowed || tensor->lender) {
     return ext_fail(EXT_INVALID_ARGUMENT,
                     "the tensor borrows its memory, as %s on %s, so it can't become %s on %s",
                     ext_dtype_name(tensor->dtype), text_of_place(tensor->place).chars,

@@ -14,6 +14,7 @@ ext_status tensor_init(ext_tensor *tensor, ext_place place, ext_dtype dtype, int
   EXT_TRY(dtype_check(dtype));
   tensor->data = NULL;
   tensor->storage = NULL;
+  tensor->lender = NULL;
   tensor->place = place;
   tensor->dtype = dtype;
   tensor->borrowed = tensor->read_only = tensor->is_number = false;
@@ -57,6 +58,7 @@ ext_tensor *tensor_new_handle(const ext_tensor *fields) {
     return NULL;
   }
   tensor_assign(tensor, fields);
+  tensor->lender = NULL;
   storage_retain(tensor->storage);
   return tensor;
 }
@@ -70,6 +72,7 @@ bool tensor_is_aligned(const ext_tensor *tensor) {
 }
 
 ext_status tensor_allocate(ext_tensor *tensor) {
+  if (tensor->lender) return tensor->lender->lend(tensor->lender);
   storage *fresh = storage_allocate(tensor->place, tensor_bytes(tensor));
   if (!fresh) return ext_last_status();
   storage_release(tensor->storage);

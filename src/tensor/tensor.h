@@ -6,9 +6,15 @@
 #include "loop/loop.h"
 #include "tensor/storage.h"
 
+/* Gives memory to an op's output whose size only its kernel knows, once the kernel asks for it. */
+typedef struct tensor_lender {
+  ext_status (*lend)(struct tensor_lender *lender);
+} tensor_lender;
+
 struct ext_tensor {
   char *data;       /* the first element; NULL until allocated, and never for an empty tensor */
   storage *storage; /* NULL too for memory that a host lends for one call */
+  tensor_lender *lender; /* NULL for all but such an output */
   ext_place place;
   ext_dtype dtype;
   bool borrowed, read_only;

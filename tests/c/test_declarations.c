@@ -8,7 +8,7 @@ static const ext_op_def gives_1 = {.outputs = "y: int32[]", .cpu = write_1};
 static const ext_op_def gives_2 = {.outputs = "y: int32[]", .cpu = write_2};
 
 static const ext_op *declare(const char *library, const char *name, const ext_op_def *def) {
-  return ext_op_register(EXT_ABI_VERSION, library, name, def, sizeof *def);
+  return ext_op_register(EXT_ABI_VERSION, library, name, def, sizeof *def, NULL);
 }
 
 static ext_tensor *result_of(const ext_op *op) {
@@ -50,12 +50,12 @@ CPU_TEST(fields_past_the_size_of_an_older_declaration_are_not_read) {
   static const ext_op_def def = {
       .outputs = "y: int32[]", .cpu = write_1, .flags = EXT_OP_POINTWISE};
   EXPECT_VALUES(result_of(ext_op_register(EXT_ABI_VERSION, "main", "older", &def,
-                                          offsetof(ext_op_def, flags))),
+                                          offsetof(ext_op_def, flags), NULL)),
                 1);
 }
 
 CPU_TEST(an_op_from_a_newer_abi_asks_for_an_upgrade) {
-  ext_op_register(EXT_ABI_VERSION + 1, "main", "newer", &gives_1, sizeof gives_1);
+  ext_op_register(EXT_ABI_VERSION + 1, "main", "newer", &gives_1, sizeof gives_1, NULL);
   EXPECT_NULL(ext_op_find("main.newer"), EXT_RUNTIME_ERROR, "newer", "ABI", "upgrade");
 }
 
@@ -78,7 +78,7 @@ static const struct {
     {{.inputs = "x: float32[N], x: float32[N]"}, ".inputs", "'x' is declared twice"},
     {{.inputs = "x: float32[A * B]"}, ".inputs", "nothing earlier gives a value to 'B'"},
     {{.inputs = "x: float32[..., N, ...]"}, ".inputs", "one '*' or '...'"},
-    {{.inputs = "x: list(N <= 0) float32[]"}, ".inputs", "expected a limit"},
+    {{.inputs = "x: list(N <= 0) float32[]"}, ".inputs", "a limit from 1 to 4096"},
     {{.inputs = "out: float32[N]"}, ".inputs", "'out'"},
     {{.inputs = "x: T | U[N]", .types = "T: int8; U: int16"}, ".inputs", "two type variables"},
     {{.inputs = "x: list(N) float32[*]", .flags = EXT_OP_POINTWISE}, ".inputs", "no lists"},
@@ -93,7 +93,7 @@ static const struct {
     {{.attrs = "eps: float = tiny"}, ".attrs", "a default that 'eps' can hold"},
     {{.attrs = "mode: up | down = left"}, ".attrs", "a default that 'mode' can hold"},
     {{.attrs = "label: string = 'open"}, ".attrs", "a default that 'label' can hold"},
-    {{.attrs = "sizes: list(N) int = 1"}, ".attrs", "a list can't have a default"},
+    {{.attrs = "sizes: list(N) int = 1"}, ".attrs", "expected '['"},
     {{.types = "T: float32; T: int8"}, ".types", "'T' is declared twice"},
 };
 

@@ -1,5 +1,5 @@
 /* What a declaration does for a call. The ops here have CPU kernels, as a user's first ones do. */
-#include <ext_tensor/pointwise.h>
+#include <ext_tensor/pointwise_loop.h>
 #include <ext_tensor/shape.h>
 
 #include "support.h"
@@ -415,20 +415,20 @@ static const char *const slips[][2] = {
     {"ext_attr_ints", "'slip'"}, {"ext_attr_string", "'NULL'"},
 };
 
-static bool slip_gave_nothing;
+static bool went_on;
 
 static ext_status careless_cpu(ext_call *call) {
   switch (ext_attr_int(call, "slip")) {
-    case 0: slip_gave_nothing = !ext_input(call, "z"); break;
-    case 1: slip_gave_nothing = !ext_inputs(call, "x"); break;
-    case 2: slip_gave_nothing = !ext_output(call, "x"); break;
-    case 3: slip_gave_nothing = ext_dim(call, "M") == 0; break;
-    case 4: slip_gave_nothing = ext_attr_float(call, "slip") == 0; break;
-    case 5: slip_gave_nothing = ext_attr_int(call, "slop") == 0; break;
-    case 6: slip_gave_nothing = !ext_attr_ints(call, "slip"); break;
-    default: slip_gave_nothing = !ext_attr_string(call, NULL);
+    case 0: ext_input(call, "z"); break;
+    case 1: ext_inputs(call, "x"); break;
+    case 2: ext_output(call, "x"); break;
+    case 3: ext_dim(call, "M"); break;
+    case 4: ext_attr_float(call, "slip"); break;
+    case 5: ext_attr_int(call, "slop"); break;
+    case 6: ext_attr_ints(call, "slip"); break;
+    default: ext_attr_string(call, NULL);
   }
-  ext_input(call, "a later slip");
+  went_on = true;
   return write_zeros(call);
 }
 
@@ -437,11 +437,11 @@ EXT_OP(careless) = {.inputs = "x: float32[N]",
                     .outputs = "y: float32[N]",
                     .cpu = careless_cpu};
 
-TEST_ON(ON_CPU, the_first_misspelt_accessor_fails_the_call, COUNT(slips)) {
-  slip_gave_nothing = false;
+TEST_ON(ON_CPU, a_misspelt_accessor_leaves_the_kernel_and_fails_the_call, COUNT(slips)) {
+  went_on = false;
   EXPECT_NULL(apply(careless_op, ARGS(floats(SHAPE(2)), ext_arg_int(NULL, _i))), EXT_RUNTIME_ERROR,
               "careless: ", slips[_i][0], slips[_i][1]);
-  ck_assert(slip_gave_nothing);
+  ck_assert(!went_on);
 }
 
 static ext_status swapper_cpu(ext_call *call) {

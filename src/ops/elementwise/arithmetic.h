@@ -2,16 +2,9 @@
  * bits. Pass `fn` as a constant. */
 #pragma once
 
-#include <ext_tensor/numeric.h>
-#include <math.h>
+#include <ext_tensor/pointwise_math.h>
 
 #include "elementwise.h"
-
-#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && !defined(__CUDACC__)
-/* glibc has vector versions, within 4 ULP, but declares them only under -ffast-math. */
-__attribute__((simd("notinbranch"))) float powf(float, float);
-__attribute__((simd("notinbranch"))) double pow(double, double);
-#endif
 
 #define real float
 #define complex_number ext_complex64

@@ -1,0 +1,78 @@
+/* The loop behind every op that has the flag EXT_OP_POINTWISE.
+ *
+ * The op gives the arithmetic. The library does the broadcasting, strides, threads, and the
+ * conversion of float16 and bfloat16 to float32 and back. See also pointwise_cpu.h and
+ * pointwise.cuh.
+ */
+#ifndef EXT_TENSOR_POINTWISE_LOOP_H
+#define EXT_TENSOR_POINTWISE_LOOP_H
+
+#include <ext_tensor.h>
+
+EXT_BEGIN_C
+
+#define EXT_POINTWISE_MAX_INPUTS 9 /* eight, and the gradient of their result */
+#define EXT_POINTWISE_LANES 64
+
+/* Computes `groups * EXT_POINTWISE_LANES` elements. Each array is dense and holds its tensor's
+ * computing type, and `out` may be one of `in`. A short tail is padded by repeating an element, so
+ * every element goes through the same vector code and no result depends on its position. */
+typedef ext_status ext_pointwise_body(int64_t groups, void *out, const void *const *in,
+                                      const void *context);
+
+typedef struct ext_pointwise_bodies {
+  ext_pointwise_body *computing;
+  /* May be NULL. Used in its place when every tensor has that dtype, on the halves as they are. */
+  ext_pointwise_body *float16, *bfloat16;
+} ext_pointwise_bodies;
+
+/* Runs a body over the call's inputs, in declared order, and its output. */
+EXT_API EXT_MUST_USE ext_status ext_pointwise_cpu(ext_call *call, ext_pointwise_bodies bodies,
+                                                  const void *context);
+
+/* For an op whose outputs are all named `<input>_grad`. Runs a body for output number `output`, if
+ * it is wanted, and sums the results over the dims along which that input was broadcast. */
+EXT_API EXT_MUST_USE ext_status ext_pointwise_grad_cpu(ext_call *call, int output,
+                                                       ext_pointwise_body *body,
+                                                       const void *context);
+
+/* ---- What the library hands to the kernel in pointwise.cuh; ops don't read it ---------------- */
+
+#define EXT_LOOP_DIMS 8
+
+typedef struct ext_loop_dim {
+  uint32_t size;
+  uint32_t multiplier, shift; /* n / size is (umulhi(n, multiplier) + n) >> shift, below 2^31 */
+  int32_t stride;
+} ext_loop_dim;
+
+/* How one operand maps the loop's flat index to an element. */
+typedef struct ext_loop_view {
+  void *data;
+  int64_t ndim;                     /* 0 if the operand is `value` */
+  uint64_t value[2];                /* in the computing type */
+  ext_loop_dim dims[EXT_LOOP_DIMS]; /* innermost first */
+} ext_loop_view;
+
+/* A part of the loop that is small enough for 32-bit indices. */
+typedef struct ext_loop_piece {
+  uint32_t size;
+  uint32_t row_length;        /* nonzero if an input is transposed: walk rows this long in tiles */
+  const ext_loop_view *views; /* the output, then the inputs */
+  void *stream;
+} ext_loop_piece;
+
+typedef void ext_loop_launcher(const ext_loop_piece *piece, const void *context);
+
+EXT_API EXT_MUST_USE ext_status ext_pointwise_gpu(ext_call *call, ext_loop_launcher *launch,
+                                                  const void *context);
+
+/* `launch_unrounded` writes the computing type, so that a sum of halves is rounded once. */
+EXT_API EXT_MUST_USE ext_status ext_pointwise_grad_gpu(ext_call *call, int output,
+                                                       ext_loop_launcher *launch,
+                                                       ext_loop_launcher *launch_unrounded,
+                                                       const void *context);
+
+EXT_END_C
+
+#endif

@@ -1,0 +1,102 @@
+"""What to build, and with what: all that decides a library, but for the contents of its files."""
+
+import os
+import re
+import warnings
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from .. import _core, _library
+from .._paths import get_include, get_library_dir
+from . import toolchain
+
+LANGUAGES = {".c": "c", ".cc": "c++", ".cpp": "c++", ".cxx": "c++", ".cu": "cuda"}
+# nvcc hands its arguments to a shell.
+SHELL_CHARACTERS = re.compile(r"""[$`"'\\;&|<>()*?\n]""")
+
+
+class Recipe(NamedTuple):
+    name: str
+    sources: list[tuple[str, str]]  # each path, and its language
+    compilers: dict[str, list[str]]  # by language
+    host_flags: list[str]
+    cuda_flags: list[str]
+    link_flags: list[str]
+    flags: list[str]  # the user's, which come last
+
+    @classmethod
+    def of(
+        cls,
+        files: Sequence[_library.Path],
+        name: str | None,
+        flags: Iterable[str],
+        cuda_flags: Iterable[str],
+        cuda: bool | None,
+    ) -> "Recipe":
+        paths = list(dict.fromkeys(os.path.abspath(os.fsdecode(file)) for file in files))
+        if not paths:
+            raise ValueError("there is no source file to build")
+        sources = [(path, _language_of(path)) for path in paths]
+        name = _checked_name(identifier(Path(paths[0]).stem) if name is None else name)
+        flags, cuda_flags = _listed("flags", flags), _listed("cuda_flags", cuda_flags)
+        if unsafe := next(filter(SHELL_CHARACTERS.search, cuda_flags), None):
+            raise ValueError(
+                f"nvcc would hand {unsafe!r} of cuda_flags to a shell; pass -D and -I in flags"
+            )
+
+        cuda = _wants_cuda(sources) if cuda is None else cuda
+        sources = [source for source in sources if cuda or source[1] != "cuda"]
+        if not sources:
+            raise ValueError("every source is a .cu file, but cuda is off")
+        languages = {language for _, language in sources} | ({"cuda"} if cuda else set())
+        host_flags = [*toolchain.HOST_FLAGS, f"-I{get_include()}", f'-DEXT_LIBRARY="{name}"']
+        return cls(
+            name,
+            sources,
+            {language: toolchain.compiler(language) for language in sorted(languages)},
+            host_flags + ["-DEXT_WITH_CUDA"] * cuda,
+            [*toolchain.CUDA_FLAGS, *toolchain.architecture_flags(), *cuda_flags] if cuda else [],
+            [*toolchain.LINK_FLAGS, f"-L{get_library_dir()}"],
+            flags,
+        )
+
+
+def identifier(text: str) -> str:
+    """The nearest name that C and Python take: "my-ops" gives "my_ops"."""
+    return re.sub(r"\W|^(?=\d)", "_", text, flags=re.ASCII)
+
+
+def _checked_name(name: str) -> str:
+    if not (isinstance(name, str) and name.isascii() and name.isidentifier()):
+        raise ValueError(f"the library's name is {name!r}, but must be an identifier")
+    if name == "ext_tensor":
+        raise ValueError("the library name 'ext_tensor' is the built-in ops'; choose another")
+    return name
+
+
+def _listed(argument: str, flags: Iterable[str]) -> list[str]:
+    if isinstance(flags, str):
+        raise TypeError(f"{argument} is a str, but must be a list with one entry for each word")
+    return [os.fspath(flag) for flag in flags]
+
+
+def _language_of(path: str) -> str:
+    with open(path, "rb"):  # so that a missing file raises the usual error
+        suffix = Path(path).suffix
+    if suffix == ".C":
+        raise ValueError(f"{path} may be C or C++; rename it to end in .c or .cpp")
+    if suffix.lower() not in LANGUAGES:
+        raise ValueError(f"{path} is not a source file: it must end in {', '.join(LANGUAGES)}")
+    return LANGUAGES[suffix.lower()]
+
+
+def _wants_cuda(sources: list[tuple[str, str]]) -> bool:
+    cuda_files = [path for path, language in sources if language == "cuda"]
+    declares = re.compile(rb"^\s*EXT_(OP|POINTWISE|POINTWISE_GRAD)\s*\(", re.MULTILINE)
+    if len(cuda_files) == len(sources) or any(declares.search(Path(f).read_bytes()) for f in cuda_files):
+        return True
+    if _core.gpu_count() and not toolchain.find_compiler("cuda"):
+        warnings.warn(f"building for the CPU alone: {toolchain.MISSING['cuda']}", stacklevel=4)
+        return False
+    return _core.gpu_count() > 0

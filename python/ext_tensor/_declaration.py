@@ -1,0 +1,98 @@
+"""An op's declaration as the runtime parsed it, and the signature and text that follow from it."""
+
+import math
+from typing import Any, NamedTuple
+
+# A mark ("_", "?", "*" or "..."), or a sum of terms, each a number and the names it multiplies.
+Dim = str | list[tuple[int, list[str]]]
+
+_ANNOTATIONS = {"bool": "bool", "int": "int", "float": "float", "string": "str", "choice": "str"}
+
+
+class Param(NamedTuple):
+    name: str
+    kind: str  # input, output, bool, int, float, string, dtype or choice
+    is_list: bool
+    strided: bool
+    optional: bool
+    mutated: bool
+    shape_only: bool
+    symbol: str | None  # the dim that a list's length, or an int's value, gives
+    min_length: int
+    max_length: int
+    type_variable: str | None
+    dtypes: list[str]  # allowed besides the variable's
+    dims: list[Dim]
+    choices: list[str]
+    default: Any  # None if there is none
+
+    @property
+    def is_required(self) -> bool:
+        return self.default is None and not self.optional
+
+    @property
+    def annotation(self) -> str:
+        one = _ANNOTATIONS.get(self.kind, "Any")
+        if self.kind == "output":
+            return f"list[{one}]" if self.is_list else one
+        return f"Sequence[{one}]" + " | None" * self.optional if self.is_list else one
+
+
+class Declaration(NamedTuple):
+    handle: object
+    name: str
+    doc: str
+    fields: dict[str, str | None]  # the text of each, by its title
+    has_cpu: bool
+    has_gpu: bool
+    pointwise: bool
+    deterministic: bool
+    params: list[Param]
+    types: dict[str, list[str]]
+
+    @classmethod
+    def parse(cls, described: dict[str, Any]) -> "Declaration":
+        params = [Param(**param) for param in described["params"]]
+        return cls(**described | {"params": params, "types": dict(described["types"])})
+
+    @property
+    def arguments(self) -> list[Param]:
+        return [param for param in self.params if param.kind != "output"]
+
+    @property
+    def inputs(self) -> list[Param]:
+        return [param for param in self.params if param.kind == "input"]
+
+    @property
+    def outputs(self) -> list[Param]:
+        return [param for param in self.params if param.kind == "output"]
+
+    def signature(self, annotated: bool = False) -> str:
+        """As Python source. From a required argument after a default on, they go by keyword."""
+        parts: list[str] = []
+        for param in self.arguments:
+            if param.is_required and any("=" in part for part in parts) and "*" not in parts:
+                parts.append("*")
+            parts.append(param.name + (f": {param.annotation}" if annotated else ""))
+            if not param.is_required:
+                parts[-1] += (" = " if annotated else "=") + _source(param.default)
+        if self.outputs:
+            parts += ["*"] * ("*" not in parts) + ["out: Any = None" if annotated else "out=None"]
+        return f"{self.name}({', '.join(parts)})"
+
+    def description(self) -> str:
+        fields = "\n".join(f"{title}: {text}" for title, text in self.fields.items() if text)
+        return f"{self.doc}\n\n{fields}".strip()
+
+    def stub(self) -> str:
+        results = [output.annotation for output in self.outputs] or ["None"]
+        result = results[0] if len(results) == 1 else f"tuple[{', '.join(results)}]"
+        return f"def {self.signature(annotated=True)} -> {result}: ..."
+
+
+def _source(value: object) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_source, value))}]"
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value).replace("inf", "math.inf").replace("nan", "math.nan")
+    return ascii(value)  # inspect reads a builtin's signature as ASCII

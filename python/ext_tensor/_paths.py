@@ -1,0 +1,20 @@
+"""Where the wheel keeps what C programs and op libraries are built against."""
+
+from pathlib import Path
+
+from . import _core
+
+
+def get_include() -> str:
+    """The folder that holds ext_tensor.h."""
+    return str(Path(_core.__file__).with_name("include"))
+
+
+def get_library_dir() -> str:
+    """The folder in which -lext_tensor finds the library."""
+    return str(Path(_core.__file__).with_name("lib"))
+
+
+def get_cmake_dir() -> str:
+    """What to give CMake as ext_tensor_DIR."""
+    return str(Path(get_library_dir(), "cmake", "ext_tensor"))

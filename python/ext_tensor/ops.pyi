@@ -1,0 +1,46 @@
+# Written by `ext-tensor list --stub`.
+from collections.abc import Sequence
+from typing import Any
+
+def cast(x: Any, dtype: Any, *, out: Any = None) -> Any: ...
+def elementwise_add(x: Any, y: Any, axis: int = -1, *, out: Any = None) -> Any: ...
+def elementwise_div(x: Any, y: Any, axis: int = -1, *, out: Any = None) -> Any: ...
+def elementwise_max(x: Any, y: Any, axis: int = -1, *, out: Any = None) -> Any: ...
+def elementwise_min(x: Any, y: Any, axis: int = -1, *, out: Any = None) -> Any: ...
+def elementwise_mul(x: Any, y: Any, axis: int = -1, *, out: Any = None) -> Any: ...
+def elementwise_pow(x: Any, y: Any, axis: int = -1, *, out: Any = None) -> Any: ...
+def elementwise_sub(x: Any, y: Any, axis: int = -1, *, out: Any = None) -> Any: ...
+def emb_layernorm(
+    ids: Sequence[Any],
+    tables: Sequence[Any],
+    scale: Any,
+    bias: Any,
+    eps: float = 1e-05,
+    *,
+    out: Any = None,
+) -> Any: ...
+def prelu(
+    x: Any, alpha: Any, mode: str = "all", data_format: str = "NCHW", *, out: Any = None
+) -> Any: ...
+def quantized_elementwise(
+    x: Any,
+    y: Any,
+    fn: str,
+    x_scale: float,
+    y_scale: float,
+    out_scale: float,
+    axis: int = -1,
+    *,
+    out: Any = None,
+) -> Any: ...
+def sequence_pool(
+    x: Any, offsets: Any, pool_type: str = "average", pad_value: float = 0.0, *, out: Any = None
+) -> Any: ...
+def sequence_pool_concat(
+    xs: Sequence[Any],
+    offsets: Sequence[Any],
+    pool_types: Sequence[str],
+    pad_value: float = 0.0,
+    *,
+    out: Any = None,
+) -> Any: ...

@@ -1,0 +1,129 @@
+/* A call's outputs: those that `out=` gives or skips, and those that a framework allocates. */
+#include "extension.h"
+
+static const param *param_of(const py_call *call, int output) {
+  return &call->op->params[call->op->arg_count + output];
+}
+
+/* A list's result starts as all None. */
+static int make_slots(py_call *call, int output, int64_t count) {
+  py_output *o = &call->outputs[output];
+  o->count = count;
+  o->slots = &o->single;
+  if (!param_of(call, output)->is_list) return 0;
+  o->result = PyList_New(count);
+  for (int64_t k = 0; o->result && k < count; k++) PyList_SetItem(o->result, k, Py_NewRef(Py_None));
+  o->slots = o->result ? call_memory(call, (size_t)count * sizeof *o->slots) : NULL;
+  return o->slots ? 0 : -1;
+}
+
+/* Steals `tensor`. */
+static void set_result(py_call *call, int output, int64_t entry, PyObject *tensor) {
+  if (param_of(call, output)->is_list) {
+    PyList_SetItem(call->outputs[output].result, entry, tensor);
+  } else {
+    call->outputs[output].result = tensor;
+  }
+}
+
+static PyObject *result_at(const py_call *call, int output, int64_t entry) {
+  PyObject *result = call->outputs[output].result;
+  return param_of(call, output)->is_list ? PyList_GetItem(result, entry)
+         : result                        ? result
+                                         : Py_None;
+}
+
+static int read_entry(py_call *call, int output, int64_t entry, PyObject *object, operand *room) {
+  if (object == Py_None) return 0;
+  ext_tensor *tensor = object == Py_False ? EXT_UNWANTED : operand_read(call, object, true, room);
+  if (!tensor) return -1;
+  call->outputs[output].slots[entry] = tensor;
+  if (object != Py_False) set_result(call, output, entry, Py_NewRef(object));
+  return 0;
+}
+
+static int read_output(py_call *call, int output, PyObject *object, operand *room) {
+  const param *p = param_of(call, output);
+  if (!p->is_list)
+    return make_slots(call, output, 1) < 0 ? -1 : read_entry(call, output, 0, object, room);
+  call->outputs[output].single = object == Py_False ? EXT_UNWANTED : NULL; /* for every entry */
+  if (object == Py_None || object == Py_False) return 0;
+  if ((!PyList_Check(object) && !PyTuple_Check(object)) ||
+      PySequence_Size(object) > p->max_length) {
+    PyErr_Format(PyExc_TypeError, "%s is a list, of at most %lld tensors", p->name,
+                 (long long)p->max_length);
+    return -1;
+  }
+  PyObject *items = PySequence_Tuple(object);
+  if (call_keep(call, items) < 0 || make_slots(call, output, PyTuple_Size(items)) < 0) return -1;
+  operand *rooms = call_memory(call, (size_t)PyTuple_Size(items) * sizeof *rooms);
+  for (Py_ssize_t k = 0; rooms && k < PyTuple_Size(items); k++) {
+    if (read_entry(call, output, k, PyTuple_GetItem(items, k), &rooms[k]) < 0) return -1;
+  }
+  return rooms ? 0 : -1;
+}
+
+int outputs_read(py_call *call, PyObject *out, operand *rooms) {
+  int count = op_output_count(call->op);
+  if (count != 1 && (!PyTuple_Check(out) || PyTuple_Size(out) != count)) {
+    PyErr_Format(PyExc_TypeError, "%s: out must be a tuple of %d tensors", call->op->name, count);
+    return -1;
+  }
+  for (int i = 0; i < count; i++) {
+    if (read_output(call, i, count == 1 ? out : PyTuple_GetItem(out, i), &rooms[i]) == 0) continue;
+    add_error_context(call->op->name, "out", count == 1 ? -1 : i);
+    return -1;
+  }
+  return 0;
+}
+
+ext_tensor **outputs_slots(ext_host *host, int output, int64_t count) {
+  py_call *call = (py_call *)host;
+  py_output *o = &call->outputs[output];
+  if (!o->slots) {
+    if (make_slots(call, output, count) < 0)
+      return ext_fail(EXT_OUT_OF_MEMORY, "out of memory"), NULL;
+    for (int64_t k = 0; k < count; k++) o->slots[k] = o->single;
+  }
+  if (o->count == count) return o->slots;
+  ext_fail(EXT_INVALID_ARGUMENT, "out has %lld entries for %s, but the result has %lld",
+           (long long)o->count, param_of(call, output)->name, (long long)count);
+  return NULL;
+}
+
+ext_status outputs_allocate(ext_host *host, const ext_tensor *layout, int output, int64_t entry,
+                            void **data) {
+  py_call *call = (py_call *)host;
+  if (PyErr_Occurred()) return ext_fail(EXT_OUT_OF_MEMORY, "the framework could not allocate");
+  PyObject *array = watcher ? watcher_allocate(call, layout, output, entry, data)
+                            : adapter_allocate(call->adapter, call->like, layout, data);
+  if (array && output != HOST_SCRATCH) set_result(call, output, entry, array);
+  if (array && (output != HOST_SCRATCH || call_keep(call, array) == 0)) return EXT_OK;
+  add_error_context(call->op->name, "the result", -1);
+  return ext_fail(EXT_OUT_OF_MEMORY, "the framework could not allocate");
+}
+
+/* Wraps each handle that the library made, even after a failure, so that none is lost. */
+static void wrap_new_handles(py_call *call, int output) {
+  const py_output *o = &call->outputs[output];
+  for (int64_t k = 0; k < o->count; k++) {
+    if (!o->slots[k] || o->slots[k] == EXT_UNWANTED || result_at(call, output, k) != Py_None)
+      continue;
+    PyObject *tensor = tensor_wrap(o->slots[k]);
+    if (tensor) set_result(call, output, k, tensor);
+  }
+}
+
+static PyObject *new_result(const py_output *o) {
+  return Py_NewRef(o->result ? o->result : Py_None);
+}
+
+PyObject *outputs_pack(py_call *call) {
+  int count = op_output_count(call->op);
+  for (int i = 0; !call->host.allocate && i < count; i++) wrap_new_handles(call, i);
+  if (PyErr_Occurred()) return NULL;
+  if (count <= 1) return count ? new_result(call->outputs) : Py_NewRef(Py_None);
+  PyObject *tuple = PyTuple_New(count);
+  for (int i = 0; tuple && i < count; i++) PyTuple_SetItem(tuple, i, new_result(&call->outputs[i]));
+  return tuple;
+}

@@ -1,0 +1,153 @@
+/* Finds memory for the outputs: the caller's own, the host's, or ours. */
+#include "dispatch/call.h"
+
+/* An output as the caller will have it, while the kernel may be writing a temporary. */
+struct call_result {
+  tensor_lender lender; /* first, so that its callback can find the rest */
+  ext_call *call;
+  origin is;
+  ext_tensor *tensor;
+  ext_tensor **slot;
+  ext_tensor *made; /* a new handle, if the caller gave none and no host allocates */
+  call_result *next;
+};
+
+ext_text call_out_label(const ext_call *call, origin output) {
+  ext_text label = {"out"};
+  if (op_output_count(call->op) > 1 || output.param->is_list)
+    text_append(&label, " for %s", label_of(output.param, output.index).chars);
+  return label;
+}
+
+static ext_status adopt_given(call_result *r, ext_tensor *out) {
+  const ext_tensor *wanted = r->tensor;
+  ext_text label = call_out_label(r->call, r->is);
+  if (r->is.param->is_open) {
+    return ext_fail(EXT_INVALID_ARGUMENT, "%s can't be given, as only the kernel knows its size",
+                    label.chars);
+  }
+  if (out->dtype != wanted->dtype) {
+    return ext_fail(EXT_WRONG_TYPE, "%s is %s, but the result is %s", label.chars,
+                    ext_dtype_name(out->dtype), ext_dtype_name(wanted->dtype));
+  }
+  if (!layout_same_shape(out, wanted)) {
+    return ext_fail(EXT_INVALID_ARGUMENT, "%s has shape %s, but the result has %s", label.chars,
+                    ext_shape_text(out).chars, ext_shape_text(wanted).chars);
+  }
+  if (!ext_place_equal(out->place, wanted->place)) {
+    return ext_fail(EXT_INVALID_ARGUMENT, "%s is on %s, but the inputs are on %s", label.chars,
+                    text_of_place(out->place).chars, text_of_place(wanted->place).chars);
+  }
+  EXT_TRY(tensor_check_writable(out, label.chars));
+  if (!out->data) EXT_TRY(tensor_allocate(out));
+  tensor_assign(r->tensor, out);
+  r->tensor->borrowed = true;
+  return EXT_OK;
+}
+
+static ext_status allocate(call_result *r) {
+  ext_call *call = r->call;
+  if (call->host->allocate) {
+    void *data = NULL;
+    int output = (int)(r->is.param - call->op->params) - call->op->arg_count;
+    EXT_TRY(call_ask_host(call, r->tensor, output, r->is.index, &data));
+    return tensor_point_at(r->tensor, data, NULL);
+  }
+  r->made = tensor_new_handle(r->tensor);
+  if (!r->made) return EXT_OUT_OF_MEMORY;
+  EXT_TRY(tensor_allocate(r->made));
+  tensor_assign(r->tensor, r->made);
+  r->tensor->borrowed = true; /* so that a kernel can't swap it for memory that nobody will see */
+  return EXT_OK;
+}
+
+static ext_status check_open_shape(const call_result *r) {
+  if (call_check_shape(r->call, r->is, r->tensor) == EXT_OK) return EXT_OK;
+  return ext_fail(EXT_RUNTIME_ERROR, "as its kernel left it, %s", ext_last_error());
+}
+
+static ext_status lend(tensor_lender *lender) {
+  call_result *r = (call_result *)lender;
+  if (check_open_shape(r) != EXT_OK) return call_abandon(r->call);
+  if (allocate(r) == EXT_OK) return EXT_OK;
+  call_note_failure(r->call);
+  return ext_last_status();
+}
+
+static ext_status leave_open(call_result *r) {
+  if (place_is_gpu(r->call->place) && gpu_is_capturing(place_stream(r->call->place))) {
+    return ext_fail(EXT_RUNTIME_ERROR,
+                    "the size of %s depends on the data, so a CUDA graph can't capture it",
+                    r->is.param->name);
+  }
+  r->lender.lend = lend;
+  r->tensor->lender = &r->lender;
+  return EXT_OK;
+}
+
+static ext_status find_memory(ext_call *call, origin is, param_value *value, ext_tensor **slot) {
+  if (*slot == EXT_UNWANTED) {
+    value->tensor = NULL;
+    return is.param->optional
+               ? EXT_OK
+               : ext_fail(EXT_INVALID_ARGUMENT, "%s is not optional, so it can't be skipped",
+                          label_of(is.param, is.index).chars);
+  }
+  if (!value->tensor) {
+    return *slot ? ext_fail(EXT_INVALID_ARGUMENT, "%s is given, but its input is not",
+                            call_out_label(call, is).chars)
+                 : EXT_OK;
+  }
+  call_result *r = call_allocate(call, sizeof *r);
+  if (!r) return EXT_OUT_OF_MEMORY;
+  *r = (call_result){.call = call,
+                     .is = is,
+                     .tensor = (ext_tensor *)value->tensor,
+                     .slot = slot,
+                     .next = call->results};
+  call->results = r;
+  return *slot ? adopt_given(r, *slot) : is.param->is_open ? leave_open(r) : allocate(r);
+}
+
+ext_status call_find_outputs(ext_call *call) {
+  const ext_op *op = call->op;
+  bool may_overlap = op->mutates;
+  for (int i = op->arg_count; i < op->param_count; i++) {
+    argument *a = &call->arguments[i];
+    ext_tensor **slots = call->host->slots(call->host, i - op->arg_count, a->count);
+    if (!slots) return ext_last_status();
+    for (int64_t k = 0; k < a->count; k++) {
+      may_overlap |= slots[k] != NULL;
+      EXT_TRY(find_memory(call, (origin){&op->params[i], k}, &a->values[k], &slots[k]));
+    }
+  }
+  return may_overlap ? call_check_overlaps(call) : EXT_OK;
+}
+
+ext_status call_finish_outputs(ext_call *call) {
+  for (call_result *r = call->results; r; r = r->next) {
+    argument *a = &call->arguments[r->is.param - call->op->params];
+    ext_tensor *written = (ext_tensor *)a->values[r->is.index].tensor;
+    if (written != r->tensor) {
+      /* The kernel may have seen it in another shape. */
+      EXT_TRY(layout_set_shape(written, r->tensor->ndim, r->tensor->shape));
+      EXT_TRY(tensor_copy(r->tensor, written));
+    } else if (!written->data && written->size > 0) {
+      return ext_fail(
+          EXT_RUNTIME_ERROR,
+          "its kernel gave %s the shape %s, but never called ext_tensor_mutable_data on it",
+          label_of(r->is.param, r->is.index).chars, ext_shape_text(written).chars);
+    } else if (!written->data) {
+      EXT_TRY(check_open_shape(r));
+      EXT_TRY(allocate(r));
+    }
+  }
+  return EXT_OK;
+}
+
+void call_hand_over_outputs(ext_call *call, bool succeeded) {
+  for (call_result *r = call->results; r; r = r->next) {
+    if (!succeeded) ext_tensor_release(r->made);
+    if (succeeded && r->made) *r->slot = r->made;
+  }
+}

@@ -1,0 +1,23 @@
+/* The libraries that the process has, each with its ops. None is ever removed. */
+#pragma once
+
+#include <stdatomic.h>
+
+#include "dispatch/host.h"
+
+struct ext_library {
+  const char *name;
+  const void *object; /* the dynamic linker's record of the file that holds it, or NULL */
+  _Atomic(const ext_op *) newest_op;
+  atomic_long rank; /* of the libraries of one name, the highest is the one that is found */
+  struct ext_library *older;
+};
+
+/* While set, what this thread registers takes the place of no other library. */
+extern _Thread_local bool registry_on_hold;
+
+/* Follow `older` for the rest. */
+ext_library *registry_newest_library(void);
+
+/* Checks every declaration of a library, and then makes it the latest of its name. */
+ext_status registry_promote(ext_library *library);
