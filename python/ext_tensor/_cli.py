@@ -1,0 +1,170 @@
+"""Make, build, list and check ext_tensor op libraries."""
+
+import argparse
+import re
+import shlex
+import shutil
+import sys
+import textwrap
+import warnings
+from pathlib import Path
+
+from . import _core, _info, _library
+from ._build import build
+from ._library import Library, load
+
+CLEAN, FINDING, FAILED = 0, 1, 2
+
+
+def _library_of(args: argparse.Namespace) -> Library:
+    """The built-in ops if there is no file, a built library as it is, or else a build."""
+    if not args.files:
+        return _library.builtins
+    if len(args.files) == 1 and re.search(r"\.so(\.\d+)*$", args.files[0], re.IGNORECASE):
+        return load(args.files[0])
+    return build(
+        args.files,
+        name=args.name,
+        flags=shlex.split(args.flags),
+        cuda_flags=shlex.split(args.cuda_flags),
+        cuda=args.cuda,
+        verbose=args.verbose,
+    )
+
+
+def _new(args: argparse.Namespace) -> int:
+    from ._new import write_project
+
+    folder = write_project(Path(args.name))
+    print(f"Wrote {folder}. To install and test it:\n")
+    print(f"    cd {shlex.quote(str(folder))}\n    pip install '.[test]'\n    pytest")
+    return CLEAN
+
+
+def _build(args: argparse.Namespace) -> int:
+    library = _library_of(args)
+    path = Path(library.path)
+    if args.output:
+        target = args.output / f"lib{library.name}.so" if args.output.is_dir() else args.output
+        if target.is_file() and not target.read_bytes().startswith(b"\x7fELF"):
+            raise FileExistsError(f"{target} is there already, and is not a library")
+        # A process may have the old file loaded, so it is replaced and not written over.
+        path = Path(shutil.copy(path, target.with_name(f".{target.name}.partial"))).replace(target)
+    print(path)
+    return CLEAN
+
+
+def _list(args: argparse.Namespace) -> int:
+    library = _library_of(args)
+    ops = [library._declarations[name] for name in library.__all__]
+    if args.stub:
+        print("# Written by `ext-tensor list --stub`.")
+        body = "\n".join(op.stub() for op in ops)
+        imports = {"math.": "import math", "Sequence[": "from collections.abc import Sequence"}
+        print(*(line for use, line in imports.items() if use in body), sep="\n")
+        print(f"from typing import Any\n\n{body}")
+        return CLEAN
+    for op in ops:
+        devices = ", ".join(["cpu"] * op.has_cpu + ["cuda"] * op.has_gpu) or "no kernel"
+        print(f"{library.name}.{op.signature()}  [{devices}]")
+        print(textwrap.indent(op.description(), "    "), end="\n\n")
+    return CLEAN
+
+
+def _show_info(args: argparse.Namespace) -> int:
+    print(_info.SETTINGS[args.setting]() if args.setting else _info.report())
+    return CLEAN
+
+
+def _check(args: argparse.Namespace) -> int:
+    from ._check import check_library
+
+    library = _library_of(args)
+    hints = args.hints
+    if hints is None and args.files:
+        beside = Path(args.files[0]).with_name(f"{Path(args.files[0]).stem}_check.py")
+        hints = beside if beside.exists() else None
+    clean = check_library(library, args.op, hints, args.calls, args.seed, args.timeout)
+    return CLEAN if clean else FINDING
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
+    return int(text)
+
+
+def _add_sources(parser: argparse.ArgumentParser, required: bool) -> None:
+    kinds = ".c, .cpp and .cu files" + "; or a built library; by default the built-in ops" * (
+        not required
+    )
+    parser.add_argument("files", nargs="+" if required else "*", metavar="FILE", help=kinds)
+    group = parser.add_argument_group("building")
+    group.add_argument("--name", help="the library's name (default: the first file's stem)")
+    group.add_argument("--flags", default="", help="for every compiler, as --flags='-DN=4 -lm'")
+    group.add_argument("--cuda-flags", default="", metavar="FLAGS", help="for nvcc alone")
+    group.add_argument(
+        "--cuda", action=argparse.BooleanOptionalAction, help="default: if there is a GPU"
+    )
+    group.add_argument("--verbose", "-v", action="store_true", help="print each command")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="ext-tensor", description=__doc__)
+    parser.add_argument("--version", action="version", version=_core.__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    command = commands.add_parser("new", help="write a small project that pip can install")
+    command.add_argument("name", metavar="NAME", help="the folder, which also names the package")
+    command.set_defaults(run=_new)
+
+    command = commands.add_parser("build", help="build a library, and print its path")
+    command.add_argument("--output", "-o", type=Path, help="copy it to this file or folder")
+    _add_sources(command, required=True)
+    command.set_defaults(run=_build)
+
+    command = commands.add_parser("list", help="show a library's ops")
+    command.add_argument("--stub", action="store_true", help="as a .pyi file")
+    _add_sources(command, required=False)
+    command.set_defaults(run=_list)
+
+    command = commands.add_parser("info", help="show versions, devices, flags and what is missing")
+    one = command.add_mutually_exclusive_group()
+    for setting in _info.SETTINGS:
+        one.add_argument(
+            f"--{setting}", dest="setting", action="store_const", const=setting, help="only this"
+        )
+    command.set_defaults(run=_show_info)
+
+    command = commands.add_parser("check", help="look for bugs in a library's ops; 1 on a finding")
+    command.add_argument("--op", action="append", default=[], help="only this op; may be repeated")
+    command.add_argument(
+        "--hints",
+        type=Path,
+        metavar="FILE",
+        help="valid inputs and references (default: <stem>_check.py, if it is there)",
+    )
+    command.add_argument("--calls", type=_positive, default=100, help="for each op (default: 100)")
+    command.add_argument("--seed", type=_positive, default=1)
+    command.add_argument(
+        "--timeout",
+        type=_positive,
+        default=20,
+        metavar="SECONDS",
+        help="for one call (default: 20)",
+    )
+    _add_sources(command, required=False)
+    command.set_defaults(run=_check)
+    return parser
+
+
+def main() -> int:
+    args = _parser().parse_args()
+    warnings.formatwarning = lambda message, *_, **__: f"{message}\n"  # a compiler's, mostly
+    try:
+        return int(args.run(args))
+    except BrokenPipeError:
+        return CLEAN
+    except (OSError, RuntimeError, TypeError, ValueError) as error:
+        print(f"ext-tensor: {error}", file=sys.stderr)
+        return FAILED

@@ -1,0 +1,67 @@
+"""What `ext-tensor info` says."""
+
+import importlib.metadata
+import platform
+import re
+import shlex
+import subprocess
+from collections.abc import Callable
+
+from . import _core
+from ._build import toolchain
+from ._build.cache import cache_dir
+from ._paths import get_cmake_dir, get_include, get_library_dir
+
+SETTINGS: dict[str, Callable[[], str]] = {
+    "cflags": lambda: shlex.join([*toolchain.HOST_FLAGS, f"-I{get_include()}"]),
+    "libs": lambda: shlex.join(
+        [f"-L{get_library_dir()}", f"-Wl,-rpath,{get_library_dir()}", "-lext_tensor", "-lm"]
+    ),
+    "cmake-dir": get_cmake_dir,
+    "cache-dir": lambda: str(cache_dir()),
+}
+
+
+def _gpus() -> str:
+    try:
+        gpus = [_core.describe_gpu(index) for index in range(max(_core.gpu_count(), 1))]
+    except (RuntimeError, ValueError) as error:
+        rebuild = "built without CUDA" in str(error)
+        advice = "reinstall it where nvcc is on PATH" if rebuild else "nvidia-smi must list one"
+        return f"missing: {error}; for a GPU, {advice}"
+    return ", ".join(f"cuda:{i} {name} (sm_{number})" for i, (name, number) in enumerate(gpus))
+
+
+def _compiler(language: str) -> str:
+    try:
+        command = toolchain.compiler(language)
+    except RuntimeError as error:
+        return f"missing: {error}"
+    said = subprocess.run([*command, "--version"], capture_output=True, text=True).stdout
+    version = re.search(r"^.*\d+\.\d+\.\d+.*$", said, re.MULTILINE)
+    return f"{shlex.join(command)}: {version[0] if version else 'of no known version'}"
+
+
+def _package(name: str) -> str:
+    try:
+        return importlib.metadata.version(name)
+    except importlib.metadata.PackageNotFoundError:
+        return f"missing: pip install {name}"
+
+
+def report() -> str:
+    libc = " ".join(platform.libc_ver())
+    rows = {
+        "ext_tensor": f"{_core.__version__}, ABI {_core.ABI_VERSION}",
+        "Python": f"{platform.python_version()} on {platform.machine()}, {libc}",
+        "NumPy": _package("numpy"),
+        "PyTorch": _package("torch"),
+        "CPU": f"{_core.cpu_isa()}, {_core.get_num_threads()} threads",
+        "GPU": _gpus(),
+        "C compiler": _compiler("c"),
+        "C++ compiler": _compiler("c++"),
+        "nvcc": _compiler("cuda"),
+        "nvcc flags": shlex.join([*toolchain.CUDA_FLAGS, *toolchain.architecture_flags()]),
+        **{name: setting() for name, setting in SETTINGS.items()},
+    }
+    return "\n".join(f"{name:<14}{value}" for name, value in rows.items())
