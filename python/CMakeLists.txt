@@ -8,10 +8,4 @@ set_target_properties(_core PROPERTIES PREFIX "" SUFFIX ".abi3.so" INSTALL_RPATH
 target_compile_definitions(_core PRIVATE Py_LIMITED_API=0x030A0000 PY_SSIZE_T_CLEAN)
 target_link_libraries(_core PRIVATE ext_tensor ext_internals Python::Module)
 
-# A wheel can't hold a symbolic link, so the name that -lext_tensor looks for is a linker script.
-file(WRITE "${CMAKE_CURRENT_BINARY_DIR}/libext_tensor.so" "INPUT(libext_tensor.so.0)\n")
-
 install(TARGETS _core LIBRARY DESTINATION ext_tensor)
-install(TARGETS ext_tensor LIBRARY DESTINATION ext_tensor/lib NAMELINK_SKIP)
-install(FILES "${CMAKE_CURRENT_BINARY_DIR}/libext_tensor.so" DESTINATION ext_tensor/lib)
-install(DIRECTORY "${PROJECT_SOURCE_DIR}/include" DESTINATION ext_tensor)

@@ -1,16 +1,14 @@
 find_package(OpenMP REQUIRED COMPONENTS C)
 
-# No fused multiply-adds, so that both devices round alike. The other two let loops vectorise, and
-# change no result.
 add_compile_options(
-  "$<$<COMPILE_LANGUAGE:C>:-ffp-contract=off;-fno-math-errno;-fno-trapping-math;-fopenmp-simd>"
-  "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false>")
+  "$<$<COMPILE_LANGUAGE:C>:${ext_host_flags}>" "$<$<COMPILE_LANGUAGE:CUDA>:${ext_cuda_flags}>")
 add_compile_definitions(_GNU_SOURCE EXT_LIBRARY="ext_tensor" $<$<BOOL:${EXT_CUDA}>:EXT_WITH_CUDA>)
 include_directories(../include)
 
 add_library(ext_tensor SHARED)
+add_library(ext_tensor::ext_tensor ALIAS ext_tensor)
 set_target_properties(ext_tensor PROPERTIES SOVERSION 0 LINK_DEPENDS "${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
-target_include_directories(ext_tensor INTERFACE "${PROJECT_SOURCE_DIR}/include")
+target_include_directories(ext_tensor INTERFACE "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>")
 target_link_libraries(ext_tensor PRIVATE OpenMP::OpenMP_C m ${CMAKE_DL_LIBS})
 target_link_options(ext_tensor PRIVATE
   "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map"
@@ -25,14 +23,12 @@ function(ext_add_part name)
   if(EXT_CUDA)
     target_sources(${name} PRIVATE ${part_CUDA})
   endif()
-  if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-    add_library(${name}_avx2 OBJECT ${part_PER_ISA})
-    add_library(${name}_avx512 OBJECT ${part_PER_ISA})
-    target_compile_options(${name}_avx2 PRIVATE -march=x86-64-v3)
-    target_compile_options(${name}_avx512 PRIVATE -march=x86-64-v4 -mprefer-vector-width=512)
-    target_compile_options(${name} PRIVATE $<$<COMPILE_LANGUAGE:C>:-march=x86-64>)
-    list(APPEND targets ${name}_avx2 ${name}_avx512)
-  endif()
+  target_compile_options(${name} PRIVATE "$<$<COMPILE_LANGUAGE:C>:${ext_baseline_flags}>")
+  foreach(isa IN LISTS ext_wide_isas)
+    add_library(${name}_${isa} OBJECT ${part_PER_ISA})
+    target_compile_options(${name}_${isa} PRIVATE ${ext_${isa}_flags})
+    list(APPEND targets ${name}_${isa})
+  endforeach()
   foreach(target IN LISTS targets)
     target_link_libraries(${target} PRIVATE ${part_USES})
   endforeach()
@@ -54,7 +50,7 @@ ext_add_part(ext_runtime
     dispatch/access.c dispatch/arguments.c dispatch/call.c dispatch/declaration.c dispatch/dims.c
     dispatch/dtypes.c dispatch/extent.c dispatch/gradient.c dispatch/host.c dispatch/load.c
     dispatch/memory.c dispatch/outputs.c dispatch/overlap.c dispatch/pointwise.c dispatch/registry.c
-    dispatch/scanner.c dispatch/shape.c dispatch/state.c
+    dispatch/parse_dims.c dispatch/scanner.c dispatch/shape.c dispatch/state.c
   PER_ISA loop/walk_cpu.c cast/cast_cpu.c
   CUDA cuda/device.c cuda/fault.c cuda/memory.c cuda/retire.c loop/copy_gpu.cu loop/sum_gpu.cu
     cast/cast_gpu.cu

@@ -1,0 +1,37 @@
+# Installs the headers, the library, the CMake package and the pkg-config file. All their paths are
+# relative, so that the tree can be moved, as a wheel's always is.
+include(CMakePackageConfigHelpers)
+
+if(EXT_PYTHON)
+  set(lib ext_tensor/lib)
+  set(include ext_tensor/include)
+  # A wheel can't hold a symbolic link, so the name that -lext_tensor looks for is a linker script.
+  set(namelink NAMELINK_SKIP)
+  file(WRITE "${PROJECT_BINARY_DIR}/package/libext_tensor.so" "INPUT(libext_tensor.so.0)\n")
+  install(FILES "${PROJECT_BINARY_DIR}/package/libext_tensor.so" DESTINATION ${lib})
+else()
+  include(GNUInstallDirs)
+  set(lib "${CMAKE_INSTALL_LIBDIR}")
+  set(include "${CMAKE_INSTALL_INCLUDEDIR}")
+  set(namelink "")
+endif()
+
+install(DIRECTORY include/ DESTINATION "${include}")
+install(TARGETS ext_tensor EXPORT ext_tensorTargets
+  LIBRARY DESTINATION "${lib}" ${namelink}
+  INCLUDES DESTINATION "${include}")
+
+install(EXPORT ext_tensorTargets NAMESPACE ext_tensor:: DESTINATION "${lib}/cmake/ext_tensor")
+write_basic_package_version_file(package/ext_tensorConfigVersion.cmake
+  COMPATIBILITY SameMajorVersion)
+install(FILES
+  cmake/cuda.cmake cmake/ext_tensorConfig.cmake cmake/extract_pointwise.cmake cmake/flags.cmake
+  cmake/op_library.cmake "${PROJECT_BINARY_DIR}/package/ext_tensorConfigVersion.cmake"
+  DESTINATION "${lib}/cmake/ext_tensor")
+
+cmake_path(ABSOLUTE_PATH lib BASE_DIRECTORY "${CMAKE_INSTALL_PREFIX}" OUTPUT_VARIABLE full_lib)
+cmake_path(ABSOLUTE_PATH include BASE_DIRECTORY "${CMAKE_INSTALL_PREFIX}" OUTPUT_VARIABLE full_include)
+cmake_path(RELATIVE_PATH full_include BASE_DIRECTORY "${full_lib}" OUTPUT_VARIABLE include_from_lib)
+string(JOIN " " op_cflags -O3 -fPIC -fvisibility=hidden ${ext_host_flags})
+configure_file(cmake/ext_tensor.pc.in package/ext_tensor.pc @ONLY)
+install(FILES "${PROJECT_BINARY_DIR}/package/ext_tensor.pc" DESTINATION "${lib}/pkgconfig")
