@@ -1,0 +1,117 @@
+"""`ext-tensor check`: looks for bugs in ops, with calls that it makes from their declarations."""
+
+import errno
+import textwrap
+import time
+from collections import Counter
+from contextlib import closing
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+
+from .. import _core
+from .._declaration import Declaration
+from .._library import Library
+from .probes import places_of
+from .values import EPSILONS
+from .worker import Outcome, Trial, Worker
+
+# Elements in one input. They grow from call to call, so a small failure is met first.
+FIRST_BUDGET, LAST_BUDGET = 2**6, 2**17
+SLOW_SECONDS = 2.0  # after a trial this long they stop growing, as the op may be quadratic
+TRIES_PER_CALL = 50
+SHRINK_SECONDS = 60.0
+
+
+def check_library(
+    library: Library, only: list[str], hints: Path | None, calls: int, seed: int, timeout: float
+) -> bool:
+    """Prints a report. True if there is no finding."""
+    ops = library._declarations
+    if unknown := set(only) - set(ops):
+        raise ValueError(f"{library.name} has no op {min(unknown)!r}; it has {', '.join(ops)}")
+    if hints and not hints.is_file():
+        raise FileNotFoundError(errno.ENOENT, "there is no such file of hints", str(hints))
+    if hints:
+        print(f"Using the hints in {hints}.")
+
+    verdicts: dict[str, bool] = {}
+    with closing(Worker(library, hints, timeout)) as worker:
+        for name in sorted(set(only or ops)):
+            forward = name.removesuffix("_grad")
+            if not verdicts.get(forward, True):
+                print(f"{name}: skipped, until {forward} is clean")
+            elif not places_of(ops[name]) or not places_of(ops.get(forward, ops[name])):
+                print(f"{name}: skipped, as there is no kernel for this machine")
+            else:
+                verdicts[name] = _check_op(worker, ops[name], calls, seed)
+    if not _core.gpu_count():
+        print("There is no GPU, so no GPU kernel was checked.")
+    if not verdicts:
+        raise RuntimeError("no op could be checked")
+    return all(verdicts.values())
+
+
+def _check_op(worker: Worker, op: Declaration, calls: int, seed: int) -> bool:
+    taken, refusals, ceiling = 0, Counter[str](), LAST_BUDGET
+    for attempt in count():
+        if taken == calls or attempt == TRIES_PER_CALL * calls:
+            break
+        progress = max(taken, attempt / TRIES_PER_CALL) / calls
+        budget = min(
+            ceiling, int(FIRST_BUDGET * (LAST_BUDGET / FIRST_BUDGET) ** min(1.25 * progress, 1))
+        )
+        trial, started = Trial(op.name, seed << 32 | attempt, budget), time.monotonic()
+        outcome = worker.run(trial)
+        if outcome.finding:
+            _report(op, _shrink(worker, trial, outcome), has_hints=worker.job[1] is not None)
+            return False
+        if taken and time.monotonic() - started > SLOW_SECONDS:
+            ceiling = budget // 2
+        if outcome.refusal:
+            refusals[outcome.refusal] += 1
+        taken += not (outcome.unfit or outcome.refusal)
+
+    if taken == 0:
+        example = f"\n    It said: {refusals.most_common(1)[0][0]}" if refusals else ""
+        print(f"{op.name}: FAILED: no call was taken, so nothing was checked{example}")
+        print(
+            f"    Give valid arguments from a function {op.name}_inputs; see --hints.", flush=True
+        )
+        return False
+    refused = f"; it refused {refusals.total()} others" if refusals else ""
+    print(f"{op.name}: ok, {taken} calls on {' and '.join(places_of(op))}{refused}", flush=True)
+    return True
+
+
+def _shrink(worker: Worker, trial: Trial, failure: Outcome) -> Outcome:
+    """Tries a simpler option for each choice in turn, and keeps those that fail in the same way."""
+    deadline = time.monotonic() + SHRINK_SECONDS
+    kind, shrunk = failure.finding and failure.finding.kind, True
+    while shrunk:
+        shrunk = False
+        for name in list(failure.choices):
+            for simpler in range(failure.choices.get(name, 0)):
+                if time.monotonic() > deadline:
+                    return failure
+                outcome = worker.run(replace(trial, choices=failure.choices | {name: simpler}))
+                if outcome.finding and outcome.finding.kind == kind:
+                    failure, shrunk = outcome, True
+                    break
+    return failure
+
+
+def _report(op: Declaration, failure: Outcome, has_hints: bool) -> None:
+    assert failure.finding
+    lines = [
+        failure.finding.detail,
+        "The smallest failing call:",
+        textwrap.indent(failure.call, "    "),
+    ]
+    takes_integers = any(dtype not in EPSILONS for param in op.inputs for dtype in param.dtypes)
+    if takes_integers and not has_hints:
+        lines.append(
+            f"If it trusts its ids or offsets, give valid ones from {op.name}_inputs; see --hints."
+        )
+    print(f"{op.name}: FAILED: {failure.finding.kind}")
+    print(textwrap.indent("\n".join(lines), "    "), flush=True)

@@ -1,0 +1,78 @@
+"""What an author may add to a check, in a Python file: valid inputs, a reference, a tolerance."""
+
+import inspect
+import re
+import runpy
+import sys
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from .cases import Case, Draws, Unfit, entries, label_of
+from .values import Value
+
+
+class Hints:
+    def __init__(self, path: Path | None, ops: Collection[str]) -> None:
+        self.path, self.members = path, {}
+        if path:
+            sys.path.insert(0, str(path.absolute().parent))  # as when it is run as a script
+            self.members = runpy.run_path(str(path))
+        for name in self.members:
+            hint = re.fullmatch(r"([^_].*)_(inputs|reference|tolerance)", name)
+            if hint and hint[1] not in ops:
+                raise ValueError(f"{path} has {name}, but the library has no op {hint[1]}")
+
+    def _call(self, name: str, arguments: dict[str, Any]) -> Any:
+        """A hint gets the arguments that it names."""
+        wanted = inspect.signature(self.members[name]).parameters
+        if not any(each.kind == each.VAR_KEYWORD for each in wanted.values()):
+            arguments = {key: value for key, value in arguments.items() if key in wanted}
+        return self.members[name](**arguments)
+
+    def tolerance(self, op: str) -> float:
+        return float(self.members.get(f"{op}_tolerance", 0))
+
+    def make_valid(self, case: Case, draws: Draws) -> Case:
+        """Puts in the arguments that `<op>_inputs` gives, in the dtypes that were drawn."""
+        name = f"{case.op.name}_inputs"
+        if name not in self.members:
+            return case
+        changes = self._call(name, {"rng": draws.generator("hints")} | case.as_numpy())
+        if changes is None:
+            raise Unfit
+        if unknown := set(changes) - set(case.arguments):
+            raise ValueError(f"{name} gave {min(unknown)!r}, which {case.op.name} does not take")
+        for param in case.op.inputs:
+            drawn = [value.dtype for _, value in entries(param, case.arguments[param.name])]
+            if changes.get(param.name) is None:
+                continue
+            if not drawn:
+                del changes[param.name]  # an optional input, which this call leaves out
+            elif param.is_list:
+                listed = enumerate(changes[param.name])
+                changes[param.name] = [Value.of(drawn[k % len(drawn)], each) for k, each in listed]
+            else:
+                changes[param.name] = Value.of(drawn[0], changes[param.name])
+        return Case(case.op, case.arguments | changes)
+
+    def reference(self, case: Case, got: dict[str, Value]) -> dict[str, Value] | None:
+        """What `<op>_reference` returns, and what it leaves in the inputs that are `mut`."""
+        name, outputs = f"{case.op.name}_reference", case.op.outputs
+        if name not in self.members:
+            return None
+        arguments = case.as_numpy()
+        returned = self._call(name, arguments)
+        results = [returned][: len(outputs)] if len(outputs) < 2 else list(returned)
+        if len(results) != len(outputs):
+            raise ValueError(f"{name} gave {len(results)} results, but there are {len(outputs)}")
+        pairs = [(param, arguments[param.name]) for param in case.op.inputs if param.mutated]
+        wanted: dict[str, Any] = {}
+        for param, result in [*zip(outputs, results, strict=True), *pairs]:
+            listed = (
+                enumerate([] if result is None else result) if param.is_list else [(-1, result)]
+            )
+            wanted |= {label_of(param.name, k): each for k, each in listed if each is not None}
+        if missing := set(got) - set(wanted):
+            raise ValueError(f"{name} gave nothing for {min(missing)}")
+        return {label: Value.of(value.dtype, wanted[label]) for label, value in got.items()}

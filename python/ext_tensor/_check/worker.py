@@ -1,0 +1,161 @@
+"""The process in which kernels run, since they may crash or hang, and the handle on it."""
+
+import ctypes
+import os
+import resource
+import signal
+import subprocess
+import sys
+import tempfile
+import traceback
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+
+import numpy as np
+
+from .. import _core
+from .._library import Library
+from .cases import Choices, Draws, Unfit, make_case
+from .gradients import Gradient
+from .hints import Hints
+from .probes import Probe
+from .runner import Finding, Refused, Runner
+
+_SET_PARENT_DEATH_SIGNAL = 1
+THREADS = 4  # even on fewer cores, so that a wrong split of the work shows
+
+
+@dataclass(frozen=True)
+class Trial:
+    op: str
+    seed: int
+    budget: int  # elements in one input
+    choices: Choices | None = None  # drawn at random if None
+
+
+@dataclass
+class Outcome:
+    """Sent before each call of a kernel, and once more, as final, when the trial is over."""
+
+    choices: Choices = field(default_factory=dict)
+    call: str = ""
+    where: str = ""
+    final: bool = False
+    unfit: bool = False
+    refusal: str | None = None
+    finding: Finding | None = None
+
+
+class Worker:
+    def __init__(self, library: Library, hints: Path | None, timeout: float) -> None:
+        self.job, self.timeout = (library, hints), timeout
+        self.process: subprocess.Popen[bytes] | None = None
+
+    def _start(self) -> subprocess.Popen[bytes]:
+        self.connection, theirs = Pipe()
+        self.crash_report = tempfile.TemporaryFile()  # noqa: SIM115
+        descriptors = [theirs.fileno(), self.crash_report.fileno()]
+        # The same path finds the same ext_tensor. NumPy's threads would only slow the start.
+        environment = {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"}
+        program = f"from {__name__} import serve; serve(*{descriptors})"
+        command = [sys.executable, "-c", program]
+        process = subprocess.Popen(command, pass_fds=descriptors, env=os.environ | environment)
+        theirs.close()
+        self.connection.send(self.job)
+        return process
+
+    def close(self) -> None:
+        if self.process:
+            self.process.kill()
+            self.process.wait()
+            self.connection.close()
+            self.crash_report.close()
+        self.process = None
+
+    def run(self, trial: Trial) -> Outcome:
+        self.process = self.process or self._start()
+        outcome = Outcome()
+        try:
+            self.connection.send(trial)
+            # Only a kernel is timed: starting, and an author's hints, take what they take.
+            while not outcome.final and self.connection.poll(
+                self.timeout if outcome.where else None
+            ):
+                outcome = self.connection.recv()
+                if isinstance(outcome, str):
+                    raise RuntimeError(outcome)
+        except (EOFError, ConnectionError):
+            outcome.finding = self._crash(self.process.wait(), outcome.where)
+        if not outcome.final and not outcome.finding:
+            outcome.finding = Finding(
+                "hangs", f"It had not returned after {self.timeout} s ({outcome.where})."
+            )
+        if outcome.finding and (not outcome.final or outcome.finding.kind == "fails"):
+            self.close()  # a CUDA error may have spoilt the process
+        return outcome
+
+    def _crash(self, status: int, where: str) -> Finding:
+        how = f"died of {signal.Signals(-status).name}" if status < 0 else f"exited with {status}"
+        self.crash_report.seek(0)
+        cause = self.crash_report.read().decode(errors="replace")
+        after = f" Before that, this had failed: {cause}" if cause else ""
+        return Finding("crashes", f"The process {how} ({where or 'between calls'}).{after}")
+
+
+class _Server:
+    def __init__(self, connection: Connection, crash_report: int) -> None:
+        self.connection = connection
+        self.library, path = connection.recv()
+        self.ops = self.library._declarations
+        self.hints = Hints(path, self.ops)
+        self.runner = Runner(self.library, crash_report, self.announce)
+        self.outcome = Outcome()
+
+    def announce(self, where: str) -> None:
+        self.connection.send(replace(self.outcome, where=where))
+
+    def probe(self, name: str, draws: Draws) -> None:
+        op = self.ops[name]
+        forward = self.ops.get(name.removesuffix("_grad"), op)
+        case = self.hints.make_valid(make_case(forward, draws), draws)
+        self.outcome.call = str(case)
+        gradient = None if forward is op else Gradient(self.runner, case, draws)
+        case = (gradient.case_of(op) if gradient else case).lay_out(draws)
+        self.outcome.call = str(case)
+        probe = Probe(self.runner, self.hints, case, draws)
+        results = probe.everywhere()
+        if gradient and not probe.is_random:
+            gradient.check(results)
+
+    def run(self, trial: Trial) -> Outcome:
+        draws = Draws(trial.seed, trial.budget, trial.choices)
+        self.outcome = Outcome(draws.made)
+        try:
+            self.probe(trial.op, draws)
+        except Unfit:
+            self.outcome.unfit = True
+        except Refused as refusal:
+            self.outcome.refusal = str(refusal)
+        except Finding as finding:
+            self.outcome.finding = finding
+        return replace(self.outcome, final=True)
+
+
+def serve(descriptor: int, crash_report: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    ctypes.CDLL(None).prctl(
+        _SET_PARENT_DEATH_SIGNAL, int(signal.SIGKILL)
+    )  # a hang must not outlive us
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    np.seterr(all="ignore")
+    _core.set_num_threads(THREADS)
+    connection = Connection(descriptor)
+    with suppress(EOFError, ConnectionError):
+        try:
+            server = _Server(connection, crash_report)
+            while True:
+                connection.send(server.run(connection.recv()))
+        except Exception:  # mostly in an author's hints
+            connection.send(f"the check could not go on:\n{traceback.format_exc()}")
