@@ -1,28 +1,32 @@
-"""Times the built-in ops beside PyTorch eager, torch.compile and the memory limit."""
+"""Times ops beside PyTorch eager, torch.compile and the memory limit, and times their builds."""
 
 import argparse
 import os
 import re
 import sys
 import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import ext_tensor as et
 import torch
 
+from .builds import BUILDS, measure_build
 from .chart import draw
 from .host import host_rows
 from .measure import Result, describe, measure_limit, measure_row
 from .report import Report, hardware, micros, ratio
-from .rows import ROWS
+from .rows import ROWS, Case, Data
+from .third_party import THIRD_PARTY_ROWS
 from .timing import Clock, CpuClock, GpuClock
 
 
 def run(device: str, only: re.Pattern[str], with_peers: bool, output: Path) -> bool:
     """Reports on one device. False if a call of ours failed or gave a wrong value."""
-    names = [name for name in ROWS if only.search(name)]
     on_host = {name: row for name, row in host_rows(device).items() if only.search(name)}
-    if not names and not on_host:
+    builds = [name for name, each in BUILDS.items() if each.device == device and only.search(name)]
+    if not (on_host or builds or any(map(only.search, ROWS | THIRD_PARTY_ROWS))):
         print(f"no {device} row matches {only.pattern!r}", file=sys.stderr)
         return False
 
@@ -30,33 +34,49 @@ def run(device: str, only: re.Pattern[str], with_peers: bool, output: Path) -> b
     limit = measure_limit(device, clock)
     report = Report(output / f"{device}.md")
     report.header(device, limit)
-    results: list[Result] = []
     failures: list[str] = []
 
-    if names:
-        report.table("Limit", "Ours", "Eager", "torch.compile", "Ours / limit", "Best peer / ours")
-    for name in names:
+    @contextmanager
+    def attempt(name: str) -> Iterator[None]:
         try:
-            results.append(measure_row(name, device, clock, limit, with_peers))
-            report.row(results[-1])
+            yield
         except Exception as error:  # reported, and the run goes on
-            failures.append(f"{name}, ours: {describe(error)}")
-            report.cells(name, "", "failed", "", "", "", "")
-    if results:
+            failures.append(f"{name}: {describe(error)}")
+            report.cells(name, "failed")
+
+    def table(rows: dict[str, Callable[[Data], Case]]) -> list[Result]:
+        names, results = list(filter(only.search, rows)), []
+        if names:
+            report.table(
+                "Limit", "Ours", "Eager", "torch.compile", "Ours / limit", "Best peer / ours"
+            )
+        for name in names:
+            with attempt(name):
+                results.append(
+                    measure_row(name, rows[name](Data(device)), clock, limit, with_peers)
+                )
+                report.row(results[-1])
+        return results
+
+    if results := table(ROWS):
         report.geomean(results)
+    all_results = results + table(THIRD_PARTY_ROWS)
 
     if on_host:
         report.table("Ours", "PyTorch", "PyTorch / ours")
     for name, row in on_host.items():
-        try:
+        with attempt(name):
             times = row()
             ours, theirs = times["ours"], times["torch"]
             report.cells(name, micros(ours), micros(theirs), ratio(theirs / ours))
-        except Exception as error:  # reported, and the run goes on
-            failures.append(f"{name}, ours: {describe(error)}")
-            report.cells(name, "failed", "", "")
 
-    of_peers = [f"{r.name}, {peer}: {why}" for r in results for peer, why in r.failures.items()]
+    if builds:
+        report.table("Ours", "Ours, cached", "load_inline", "Cached", "load_inline / ours")
+    for name in builds:
+        with attempt(name):
+            report.build(name, measure_build(name, with_peers))
+
+    of_peers = [f"{r.name}, {peer}: {why}" for r in all_results for peer, why in r.failures.items()]
     if failures or of_peers:
         report.line("\nFailed:\n")
     for failure in failures + of_peers:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from .rows import ROWS, Call, Data
+from .rows import Call, Case, Data
 from .timing import Clock
 
 
@@ -58,8 +58,7 @@ def measure_limit(device: str, clock: Clock) -> Limit:
     return Limit(launch, max(size / (times[name] - launch) for name, (size, _) in streams.items()))
 
 
-def measure_row(name: str, device: str, clock: Clock, limit: Limit, with_peers: bool) -> Result:
-    case = ROWS[name](Data(device))
+def measure_row(name: str, case: Case, clock: Clock, limit: Limit, with_peers: bool) -> Result:
     calls = {"ours": clock.prepare(case.ours)}
     output = calls["ours"]()  # on a GPU this checks the very graph that is timed
     case.check(output)

@@ -67,6 +67,10 @@ class Report:
         times = micros(r.limit), micros(r.ours), eager, compiled
         self.cells(r.name, *times, ratio(r.ours / r.limit), ratio(r.lead))
 
+    def build(self, name: str, seconds: list[float]) -> None:
+        times = [f"{each:.2f} s" if each >= 0.1 else f"{each * 1e3:.1f} ms" for each in seconds]
+        self.cells(name, *times, *[ratio(theirs / seconds[0]) for theirs in seconds[2:3]])
+
     def geomean(self, results: list[Result]) -> None:
         gap = geometric_mean(r.ours / r.limit for r in results)
         leads = [r.lead for r in results if r.lead is not None]

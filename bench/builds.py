@@ -1,0 +1,75 @@
+"""Times et.build beside PyTorch's load_inline, on the examples and the same ops in bench/inline."""
+
+import importlib
+import os
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ext_tensor as et
+import torch
+
+from .third_party import EXAMPLES
+
+THREE_FLOATS = """
+#define THREE_FLOATS(...) \\
+  AT_DISPATCH_CASE(at::kFloat, __VA_ARGS__) AT_DISPATCH_CASE_REDUCED_FLOATING_TYPES(__VA_ARGS__)
+"""
+
+
+class Build(NamedTuple):
+    device: str
+    op: str
+    ours: list[str]
+    inline: str
+
+
+BUILDS = {
+    "build rms_norm, CPU": Build("cpu", "rms_norm", ["rms_norm.c"], "rms_norm.cpp"),
+    "build rms_norm, CUDA": Build("cuda", "rms_norm", ["rms_norm.c", "rms_norm.cu"], "rms_norm.cu"),
+    "build swiglu, CUDA": Build("cuda", "swiglu", ["swiglu.c"], "swiglu.cu"),
+}
+
+
+def with_ours(build: Build) -> Any:
+    return et.build([EXAMPLES / file for file in build.ours], cuda=build.device == "cuda")
+
+
+def with_load_inline(build: Build) -> Any:
+    load_inline: Any = importlib.import_module("torch.utils.cpp_extension").load_inline
+    source = THREE_FLOATS + (Path(__file__).with_name("inline") / build.inline).read_text()
+    if build.device == "cpu":
+        return load_inline(build.op, source, functions=[build.op])
+    prototype = next(line for line in source.splitlines() if line.startswith("torch::Tensor"))
+    return load_inline(build.op, prototype.replace(" {", ";"), source, functions=[build.op])
+
+
+def seconds(builder: Callable[[Build], Any], build: Build, cache: str) -> float:
+    """From the call to a loaded op, whose values are then checked."""
+    os.environ.update(EXT_TENSOR_CACHE=cache, TORCH_EXTENSIONS_DIR=cache)
+    x, weight = torch.randn(5, 64, device=build.device), torch.randn(64, device=build.device)
+    started = time.perf_counter()
+    library = builder(build)
+    elapsed = time.perf_counter() - started
+    if build.op == "swiglu":
+        torch.testing.assert_close(library.swiglu(x, -x), torch.nn.functional.silu(x) * -x)
+    else:
+        torch.testing.assert_close(
+            library.rms_norm(x, weight, 1e-6), torch.rms_norm(x, (64,), weight, 1e-6)
+        )
+    return elapsed
+
+
+def measure_build(name: str, with_peers: bool) -> list[float]:
+    """Ours from an empty cache and from a full one, then load_inline's; each in a new process."""
+    times = []
+    for builder in [with_ours, with_load_inline][: 1 + with_peers]:
+        with tempfile.TemporaryDirectory() as cache:
+            for _ in range(2):
+                with ProcessPoolExecutor(1, get_context("spawn")) as process:
+                    times.append(process.submit(seconds, builder, BUILDS[name], cache).result())
+    return times
