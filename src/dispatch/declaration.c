@@ -1,21 +1,9 @@
 /* Parses the notation of docs/declarations.md, which has its grammar. */
 #include <ext_tensor/pointwise_loop.h>
 #include <string.h>
+#include <strings.h>
 
-#include "dispatch/op.h"
-#include "dispatch/scanner.h"
-
-/* What every call has settled by the point that is being parsed, whichever inputs it leaves out. */
-typedef struct knowledge {
-  uint64_t symbols, type_variables; /* a bit each */
-  bool shared_dims;
-} knowledge;
-
-typedef struct parser {
-  scanner scan;
-  ext_op *op;
-  knowledge known;
-} parser;
+#include "dispatch/parser.h"
 
 int op_find_param(const ext_op *op, const char *name, size_t length) {
   for (int i = 0; i < op->param_count; i++) {
@@ -32,21 +20,10 @@ static int find_type_variable(const ext_op *op, const char *name) {
   return NONE;
 }
 
-static int find_symbol(const ext_op *op, const char *name) {
-  for (int i = 0; i < op->symbol_count; i++) {
-    if (strcmp(op->symbols[i], name) == 0) return i;
-  }
-  return NONE;
-}
-
-static ext_status use_symbol(parser *p, const char *name, int *symbol) {
-  *symbol = find_symbol(p->op, name);
-  if (*symbol != NONE) return EXT_OK;
-  if (p->op->symbol_count == MAX_SYMBOLS)
-    return scan_fail(&p->scan, "more than %d named dims", MAX_SYMBOLS);
-  *symbol = p->op->symbol_count++;
-  p->op->symbols[*symbol] = name;
-  return EXT_OK;
+/* For a mistake that is in a param as a whole. */
+static const scanner *back_to(parser *p, const param *whole) {
+  p->scan.at = p->scan.text + whole->column;
+  return &p->scan;
 }
 
 /* `float16 | float32`, `any`, or, if `variable` is not NULL, `T | float32`. */
@@ -56,14 +33,16 @@ static ext_status parse_dtypes(parser *p, dtype_set *dtypes, int *variable) {
     if (!name) return scan_fail(&p->scan, "expected a dtype");
     int found = variable ? find_type_variable(p->op, name) : NONE;
     if (found != NONE) {
-      if (*variable != NONE) return scan_fail(&p->scan, "two type variables in one type");
+      if (*variable != NONE)
+        return scan_fail(scan_back(&p->scan), "two type variables in one type");
       *variable = found;
     } else if (strcmp(name, "any") == 0) {
       *dtypes = ALL_DTYPES;
     } else if (ext_dtype_from_name(name) != EXT_NO_DTYPE) {
       *dtypes |= dtype_bit(ext_dtype_from_name(name));
     } else {
-      return scan_fail(&p->scan, "'%s' is neither a dtype nor a variable of .types", name);
+      return scan_fail(scan_back(&p->scan), "'%s' is neither a dtype nor a variable of .types",
+                       name);
     }
   } while (scan_mark(&p->scan, "|"));
   return EXT_OK;
@@ -74,102 +53,16 @@ static ext_status parse_type_variable(parser *p) {
   const char *name = scan_name(&p->scan);
   if (!name) return scan_fail(&p->scan, "expected the name of a type variable");
   if (find_type_variable(op, name) != NONE)
-    return scan_fail(&p->scan, "'%s' is declared twice", name);
+    return scan_fail(scan_back(&p->scan), "'%s' is declared twice", name);
   if (op->type_variable_count == MAX_TYPE_VARIABLES)
-    return scan_fail(&p->scan, "more than %d type variables", MAX_TYPE_VARIABLES);
+    return scan_fail(scan_back(&p->scan), "more than %d type variables", MAX_TYPE_VARIABLES);
   op->type_variables[op->type_variable_count].name = name;
   EXT_TRY(scan_expect(&p->scan, ":"));
   return parse_dtypes(p, &op->type_variables[op->type_variable_count++].dtypes, NULL);
 }
 
-static ext_status fail_unknown(const parser *p, int symbol) {
-  return scan_fail(&p->scan, "nothing earlier gives a value to '%s' in every call",
-                   p->op->symbols[symbol]);
-}
-
-static ext_status parse_term(parser *p, dim_term *term) {
-  do {
-    int64_t number;
-    const char *name = scan_name(&p->scan);
-    if (name) {
-      int symbol;
-      if (term->symbol_count == MAX_FACTORS)
-        return scan_fail(&p->scan, "more than %d names in a product", MAX_FACTORS);
-      EXT_TRY(use_symbol(p, name, &symbol));
-      term->symbols[term->symbol_count++] = symbol;
-    } else if (!scan_integer(&p->scan, &number) || number < 0 ||
-               __builtin_mul_overflow(term->coefficient, number, &term->coefficient)) {
-      return scan_fail(&p->scan, "expected a dim: a name, a number, '_', '*' or '...'");
-    }
-  } while (scan_mark(&p->scan, "*"));
-  return EXT_OK;
-}
-
-static ext_status parse_sum(parser *p, dim_rule *rule, int allowed_unknowns) {
-  uint64_t known = p->known.symbols;
-  for (int sign = 1; sign != 0; sign = scan_mark(&p->scan, "+")   ? 1
-                                       : scan_mark(&p->scan, "-") ? -1
-                                                                  : 0) {
-    if (rule->term_count == MAX_TERMS)
-      return scan_fail(&p->scan, "more than %d terms in a dim", MAX_TERMS);
-    dim_term *term = &rule->terms[rule->term_count++];
-    term->coefficient = sign;
-    EXT_TRY(parse_term(p, term));
-    for (int i = 0; i < term->symbol_count; i++) {
-      if (!(known >> term->symbols[i] & 1) && allowed_unknowns-- == 0)
-        return fail_unknown(p, term->symbols[i]);
-      p->known.symbols |= UINT64_C(1) << term->symbols[i];
-    }
-  }
-  return EXT_OK;
-}
-
-static ext_status parse_dim(parser *p, param *tensor) {
-  if (tensor->rule_count == MAX_DIM_RULES)
-    return scan_fail(&p->scan, "more than %d dims; use '...'", MAX_DIM_RULES);
-  dim_rule *rule = &tensor->rules[tensor->rule_count++];
-  /* A gradient's shape comes from its input, so its dims only check it, as an input's do. */
-  bool is_input = tensor->kind == PARAM_INPUT || tensor->gradient_of != NONE;
-  rule->kind = scan_mark(&p->scan, "...")    ? DIM_SHARED
-               : scan_mark(&p->scan, "*")    ? DIM_REST
-               : scan_mark(&p->scan, "?")    ? DIM_OPEN
-               : scan_keyword(&p->scan, "_") ? DIM_ANY
-                                             : DIM_SUM;
-  if (rule->kind == DIM_OPEN) {
-    tensor->is_open = true;
-    return is_input
-               ? scan_fail(&p->scan, "'?' is for an output whose size the kernel gives; use '_'")
-               : EXT_OK;
-  }
-  if (rule->kind == DIM_SUM) return parse_sum(p, rule, is_input);
-  if (rule->kind == DIM_ANY)
-    return is_input ? EXT_OK : scan_fail(&p->scan, "an output's dim can't be '_'");
-
-  if (tensor->variadic != NONE) return scan_fail(&p->scan, "a shape may have one '*' or '...'");
-  tensor->variadic = tensor->rule_count - 1;
-  if (rule->kind == DIM_SHARED) {
-    p->known.shared_dims |= is_input;
-    if (!p->known.shared_dims) return scan_fail(&p->scan, "no input has a '...' in every call");
-  } else if (!is_input && !p->op->def.shape && !op_is_pointwise(p->op)) {
-    return scan_fail(&p->scan, "an output with '*' needs a .shape callback");
-  }
-  return EXT_OK;
-}
-
-static ext_status parse_shape(parser *p, param *tensor) {
-  EXT_TRY(scan_expect(&p->scan, "["));
-  const char *start = p->scan.at - 1;
-  if (!scan_mark(&p->scan, "]")) {
-    do EXT_TRY(parse_dim(p, tensor));
-    while (scan_mark(&p->scan, ","));
-    EXT_TRY(scan_expect(&p->scan, "]"));
-  }
-  tensor->shape_text = scan_keep(&p->scan, start);
-  return EXT_OK;
-}
-
 /* Each name is a parameter in Python, and `out` is the caller's name for the outputs. */
-static ext_status check_argument_name(const parser *p, const char *name) {
+static ext_status check_argument_name(parser *p, const char *name) {
   static const char *const python_keywords[] = {
       "False", "None",     "True",  "and",    "as",   "assert", "async",  "await",    "break",
       "class", "continue", "def",   "del",    "elif", "else",   "except", "finally",  "for",
@@ -177,35 +70,12 @@ static ext_status check_argument_name(const parser *p, const char *name) {
       "or",    "pass",     "raise", "return", "try",  "while",  "with",   "yield"};
   for (size_t i = 0; i < sizeof python_keywords / sizeof *python_keywords; i++) {
     if (strcmp(name, python_keywords[i]) == 0)
-      return scan_fail(&p->scan, "'%s' is a keyword in Python; choose another name", name);
+      return scan_fail(scan_back(&p->scan), "'%s' is a keyword in Python; choose another name",
+                       name);
   }
   return strcmp(name, "out") == 0
-             ? scan_fail(&p->scan, "'out' is the caller's name for the outputs")
+             ? scan_fail(scan_back(&p->scan), "'out' is the caller's name for the outputs")
              : EXT_OK;
-}
-
-static ext_status parse_length(parser *p, int64_t *length) {
-  if (scan_integer(&p->scan, length) && *length >= 1 && *length <= MAX_LIST_LENGTH) return EXT_OK;
-  return scan_fail(&p->scan, "expected a name for the list's length, or a limit from 1 to %d",
-                   MAX_LIST_LENGTH);
-}
-
-/* `(N)`, `(N <= 64)` or `(2)`. */
-static ext_status parse_list(parser *p, param *to) {
-  EXT_TRY(scan_expect(&p->scan, "("));
-  const char *length = scan_name(&p->scan);
-  if (!length) {
-    EXT_TRY(parse_length(p, &to->max_length));
-    to->min_length = to->max_length;
-    return scan_expect(&p->scan, ")");
-  }
-  EXT_TRY(use_symbol(p, length, &to->symbol));
-  if (to->kind == PARAM_OUTPUT && to->gradient_of == NONE && !(p->known.symbols >> to->symbol & 1))
-    return fail_unknown(p, to->symbol);
-  p->known.symbols |= UINT64_C(1) << to->symbol;
-  to->min_length = to->kind == PARAM_INPUT;
-  if (scan_mark(&p->scan, "<=")) EXT_TRY(parse_length(p, &to->max_length));
-  return scan_expect(&p->scan, ")");
 }
 
 /* `name:`, and then `list(...)` if it is there. */
@@ -221,9 +91,10 @@ static ext_status parse_head(parser *p, param_kind kind, param *to) {
   to->name = scan_name(&p->scan);
   if (!to->name) return scan_fail(&p->scan, "expected a name");
   if (op_find_param(op, to->name, strlen(to->name)) != NONE)
-    return scan_fail(&p->scan, "'%s' is declared twice", to->name);
+    return scan_fail(scan_back(&p->scan), "'%s' is declared twice", to->name);
   if (op->param_count == MAX_PARAMS)
-    return scan_fail(&p->scan, "more than %d inputs, attributes and outputs", MAX_PARAMS);
+    return scan_fail(scan_back(&p->scan), "more than %d inputs, attributes and outputs",
+                     MAX_PARAMS);
   if (kind == PARAM_OUTPUT) {
     int stem = op_find_param(op, to->name, gradient_stem(to->name));
     if (stem < op->input_count) to->gradient_of = stem;
@@ -232,7 +103,7 @@ static ext_status parse_head(parser *p, param_kind kind, param *to) {
   }
   EXT_TRY(scan_expect(&p->scan, ":"));
   to->is_list = scan_keyword(&p->scan, "list");
-  return to->is_list ? parse_list(p, to) : EXT_OK;
+  return to->is_list ? parse_list_length(p, to) : EXT_OK;
 }
 
 static ext_status parse_qualifiers(parser *p, param *tensor) {
@@ -242,13 +113,21 @@ static ext_status parse_qualifiers(parser *p, param *tensor) {
                       : scan_keyword(&p->scan, "mut")      ? &tensor->mutated
                       : scan_keyword(&p->scan, "shape")    ? &tensor->shape_only
                                                            : NULL;
+    if (!qualifier && scan_keyword(&p->scan, "list"))
+      return scan_fail(scan_back(&p->scan), "'list' comes once, right after the ':'");
     if (!qualifier) return EXT_OK;
     *qualifier = true;
     if (tensor->kind == PARAM_OUTPUT && (tensor->mutated || tensor->shape_only))
-      return scan_fail(&p->scan, "'mut' and 'shape' are for inputs");
+      return scan_fail(scan_back(&p->scan), "'mut' and 'shape' are for inputs");
     if (tensor->mutated && tensor->shape_only)
-      return scan_fail(&p->scan, "an input can't be both 'mut' and 'shape'");
+      return scan_fail(scan_back(&p->scan), "an input can't be both 'mut' and 'shape'");
   }
+}
+
+/* `T | int8` leaves T open when it is int8, unless T may be that too. */
+static bool settles_its_variable(const ext_op *op, const param *input) {
+  return input->type_variable != NONE &&
+         !(input->dtypes & ~op->type_variables[input->type_variable].dtypes);
 }
 
 static ext_status parse_tensor(parser *p, param_kind kind, param *tensor) {
@@ -259,7 +138,7 @@ static ext_status parse_tensor(parser *p, param_kind kind, param *tensor) {
   EXT_TRY(parse_shape(p, tensor));
   if (kind == PARAM_OUTPUT || tensor->optional) {
     p->known = before;
-  } else if (tensor->type_variable != NONE) {
+  } else if (settles_its_variable(p->op, tensor)) {
     p->known.type_variables |= UINT64_C(1) << tensor->type_variable;
   }
   return EXT_OK;
@@ -272,7 +151,7 @@ static ext_status parse_input(parser *p) {
       (input.is_list || input.optional || input.mutated || input.shape_only ||
        p->op->input_count == EXT_POINTWISE_MAX_INPUTS)) {
     return scan_fail(
-        &p->scan,
+        back_to(p, &input),
         "a pointwise op takes up to %d inputs, and no lists, 'optional', 'mut' or 'shape'",
         EXT_POINTWISE_MAX_INPUTS);
   }
@@ -284,12 +163,13 @@ static ext_status parse_input(parser *p) {
   return EXT_OK;
 }
 
-static ext_status check_gradient_output(const parser *p, const param *output) {
+static ext_status check_gradient_output(parser *p, const param *output) {
   const param *input = &p->op->params[output->gradient_of];
   if (output->is_list != input->is_list || output->dtypes != input->dtypes ||
       output->type_variable != input->type_variable || (input->optional && !output->optional)) {
     return scan_fail(
-        &p->scan, "'%s' takes after '%s', so it needs that input's dtypes, 'list' and 'optional'",
+        back_to(p, output),
+        "'%s' takes after '%s', so it needs that input's dtypes, 'list' and 'optional'",
         output->name, input->name);
   }
   return EXT_OK;
@@ -305,7 +185,7 @@ static ext_status parse_output(parser *p) {
                  ? __builtin_popcountll(output.dtypes) != 1
                  : output.dtypes || !(p->known.type_variables >> output.type_variable & 1)) {
     return scan_fail(
-        &p->scan,
+        back_to(p, &output),
         "an output needs one dtype, or a type variable that an argument has in every call");
   }
   if (op_is_pointwise(op)) {
@@ -313,7 +193,8 @@ static ext_status parse_output(parser *p) {
         output.gradient_of != NONE &&
         (op->param_count == op->arg_count || op->params[op->arg_count].gradient_of != NONE);
     if (output.is_list || output.is_open || (op->param_count > op->arg_count && !all_gradients))
-      return scan_fail(&p->scan, "a pointwise op has one output, or gradients, and no list or '?'");
+      return scan_fail(back_to(p, &output),
+                       "a pointwise op has one output, or gradients, and no list or '?'");
     output.strided = true;
   }
   op->has_output_list |= output.is_list;
@@ -326,7 +207,11 @@ static ext_status parse_choices(parser *p, param *attribute, const char *name) {
   for (int position = 0;; name = scan_name(&p->scan)) {
     if (!name) return scan_fail(&p->scan, "expected a choice");
     if (attribute->choice_count == MAX_CHOICES)
-      return scan_fail(&p->scan, "more than %d choices", MAX_CHOICES);
+      return scan_fail(scan_back(&p->scan), "more than %d choices", MAX_CHOICES);
+    for (int i = 0; i < attribute->choice_count; i++) {
+      if (strcasecmp(name, attribute->choices[i].name) == 0)
+        return scan_fail(scan_back(&p->scan), "'%s' is a choice already, in any letter case", name);
+    }
     attribute->choices[attribute->choice_count++] = (choice){name, position};
     if (scan_mark(&p->scan, "|")) {
       position++;
@@ -334,7 +219,7 @@ static ext_status parse_choices(parser *p, param *attribute, const char *name) {
       return position > 0
                  ? EXT_OK
                  : scan_fail(
-                       &p->scan,
+                       scan_back(&p->scan),
                        "'%s' is not bool, int, float, string, a type variable or a list of choices",
                        name);
     }
@@ -346,6 +231,7 @@ static ext_status parse_value(parser *p, param *attribute) {
     return scan_fail(&p->scan, "more than %d default values", MAX_DEFAULTS);
   param_value *value = &p->op->defaults[p->op->default_count++];
   attribute->default_count++;
+  scanner start = p->scan;
   bool found = false;
   switch (attribute->kind) {
     case PARAM_BOOL:
@@ -359,30 +245,27 @@ static ext_status parse_value(parser *p, param *attribute) {
       value->string = scan_name(&p->scan);
       found = value->string && attribute_convert(attribute, EXT_ARG_STRING, value) == EXT_OK;
   }
+  if (found && attribute->kind == PARAM_DTYPE)
+    found = p->op->type_variables[attribute->type_variable].dtypes &
+            dtype_bit((ext_dtype)value->integer);
   return found ? EXT_OK
-               : scan_fail(&p->scan, "expected a default that '%s' can hold", attribute->name);
+               : scan_fail(&start, "expected a default that '%s' can hold", attribute->name);
 }
 
 static ext_status parse_default(parser *p, param *attribute) {
   attribute->has_default = true;
   attribute->defaults = &p->op->defaults[p->op->default_count];
-  if (attribute->is_list) {
-    EXT_TRY(scan_expect(&p->scan, "["));
-    while (!scan_mark(&p->scan, "]")) {
-      if (attribute->default_count > 0) EXT_TRY(scan_expect(&p->scan, ","));
-      EXT_TRY(parse_value(p, attribute));
-    }
-    if (attribute->default_count < attribute->min_length ||
-        attribute->default_count > attribute->max_length)
-      return scan_fail(&p->scan, "the default has a length that '%s' can't have", attribute->name);
-  } else {
+  if (!attribute->is_list) return parse_value(p, attribute);
+  scanner start = p->scan;
+  EXT_TRY(scan_expect(&p->scan, "["));
+  while (!scan_mark(&p->scan, "]")) {
+    if (attribute->default_count > 0 && !scan_mark(&p->scan, ","))
+      return scan_fail(&p->scan, "expected ',' or ']'");
     EXT_TRY(parse_value(p, attribute));
   }
-  for (int64_t i = 0; attribute->kind == PARAM_DTYPE && i < attribute->default_count; i++) {
-    if (!(p->op->type_variables[attribute->type_variable].dtypes &
-          dtype_bit((ext_dtype)attribute->defaults[i].integer)))
-      return scan_fail(&p->scan, "expected a default that '%s' can hold", attribute->name);
-  }
+  if (attribute->default_count < attribute->min_length ||
+      attribute->default_count > attribute->max_length)
+    return scan_fail(&start, "the default has a length that '%s' can't have", attribute->name);
   return EXT_OK;
 }
 
@@ -401,10 +284,8 @@ static ext_status parse_attribute(parser *p) {
     if (strcmp(name, plain_kinds[kind]) == 0) attribute.kind = kind;
   }
   if (attribute.kind == PARAM_CHOICE) EXT_TRY(parse_choices(p, &attribute, name));
-  if (attribute.kind == PARAM_INT && !attribute.is_list) {
-    EXT_TRY(use_symbol(p, attribute.name, &attribute.symbol));
-    p->known.symbols |= UINT64_C(1) << attribute.symbol;
-  }
+  if (attribute.kind == PARAM_INT && !attribute.is_list)
+    EXT_TRY(parse_give_symbol(p, attribute.name, &attribute));
   if (attribute.kind == PARAM_DTYPE && !attribute.is_list)
     p->known.type_variables |= UINT64_C(1) << attribute.type_variable;
   if (scan_mark(&p->scan, "=")) EXT_TRY(parse_default(p, &attribute));

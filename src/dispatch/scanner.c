@@ -11,6 +11,12 @@
 
 static bool is_name_char(char c) { return isalnum((unsigned char)c) || c == '_'; }
 
+static bool take_until(scanner *s, const char *end) {
+  s->taken = s->at;
+  s->at = end;
+  return true;
+}
+
 bool scan_at_end(scanner *s) {
   while (isspace((unsigned char)*s->at)) s->at++;
   return *s->at == '\0';
@@ -18,35 +24,32 @@ bool scan_at_end(scanner *s) {
 
 bool scan_mark(scanner *s, const char *mark) {
   if (scan_at_end(s) || strncmp(s->at, mark, strlen(mark)) != 0) return false;
-  s->at += strlen(mark);
-  return true;
+  return take_until(s, s->at + strlen(mark));
 }
 
 bool scan_keyword(scanner *s, const char *keyword) {
-  const char *start = s->at;
+  scanner before = *s;
   if (scan_mark(s, keyword) && !is_name_char(*s->at)) return true;
-  s->at = start;
+  *s = before;
   return false;
 }
 
 bool scan_integer(scanner *s, int64_t *value) {
+  if (scan_at_end(s)) return false;
   char *end;
   errno = 0;
   *value = strtoll(s->at, &end, 10);
-  if (end == s->at || errno) return false;
-  s->at = end;
-  return true;
+  return end != s->at && !errno && *end != '.' && !is_name_char(*end) && take_until(s, end);
 }
 
 bool scan_real(scanner *s, double *value) {
+  if (scan_at_end(s)) return false;
   /* The host's locale may spell the point as a comma. */
   locale_t plain = newlocale(LC_ALL_MASK, "C", NULL);
   char *end;
   *value = strtod_l(s->at, &end, plain);
   freelocale(plain);
-  if (end == s->at) return false;
-  s->at = end;
-  return true;
+  return end != s->at && !is_name_char(*end) && take_until(s, end);
 }
 
 const char *scan_keep(scanner *s, const char *start) {
@@ -59,18 +62,29 @@ const char *scan_keep(scanner *s, const char *start) {
 
 const char *scan_name(scanner *s) {
   if (scan_at_end(s) || !is_name_char(*s->at) || isdigit((unsigned char)*s->at)) return NULL;
-  const char *start = s->at;
+  s->taken = s->at;
   while (is_name_char(*s->at)) s->at++;
-  return scan_keep(s, start);
+  return scan_keep(s, s->taken);
 }
 
 const char *scan_quoted(scanner *s) {
   if (scan_at_end(s) || *s->at != '\'' || !strchr(s->at + 1, '\'')) return NULL;
-  const char *start = s->at + 1;
-  s->at = strchr(start, '\'');
-  const char *kept = scan_keep(s, start);
+  take_until(s, strchr(s->at + 1, '\''));
+  const char *kept = scan_keep(s, s->taken + 1);
   s->at++;
   return kept;
+}
+
+const scanner *scan_back(scanner *s) {
+  s->at = s->taken;
+  return s;
+}
+
+static int column_of_next(scanner s) {
+  scan_at_end(&s);
+  int column = 1;
+  for (const char *c = s.text; c < s.at; c++) column += (*c & 0xc0) != 0x80; /* in UTF-8 */
+  return column;
 }
 
 ext_status scan_fail(const scanner *s, const char *format, ...) {
@@ -80,7 +94,7 @@ ext_status scan_fail(const scanner *s, const char *format, ...) {
   vsnprintf(problem.chars, sizeof problem.chars, format, arguments);
   va_end(arguments);
   return ext_fail(EXT_RUNTIME_ERROR, ".%s, at column %d of \"%.400s\": %s", s->field,
-                  (int)(s->at - s->text) + 1, s->text, problem.chars);
+                  column_of_next(*s), s->text, problem.chars);
 }
 
 ext_status scan_expect(scanner *s, const char *mark) {

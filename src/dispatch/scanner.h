@@ -5,7 +5,8 @@
 
 typedef struct scanner {
   const char *field, *text, *at;
-  char *names; /* where the next kept name goes */
+  const char *taken; /* the start of the latest word or mark */
+  char *names;       /* where the next kept name goes */
 } scanner;
 
 /* Each skips white space first, and takes nothing if it gives false or NULL. */
@@ -20,7 +21,10 @@ const char *scan_quoted(scanner *s);
 /* A kept copy of the text from `start` up to here. */
 const char *scan_keep(scanner *s, const char *start);
 
-/* Fails with the field and the place. */
+/* Goes back to what was taken last, to fail there. */
+const scanner *scan_back(scanner *s);
+
+/* Fails with the field, and the column of what comes next. */
 ext_status scan_fail(const scanner *s, const char *format, ...)
     __attribute__((format(printf, 2, 3)));
 ext_status scan_expect(scanner *s, const char *mark);

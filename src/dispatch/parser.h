@@ -1,0 +1,28 @@
+/* The state of a parse, which declaration.c leads. */
+#pragma once
+
+#include "dispatch/op.h"
+#include "dispatch/scanner.h"
+
+/* What every call has settled by the point that is being parsed, whichever inputs it leaves out. */
+typedef struct knowledge {
+  uint64_t symbols, type_variables; /* a bit each */
+  bool shared_dims;
+} knowledge;
+
+typedef struct parser {
+  scanner scan;
+  ext_op *op;
+  knowledge known;
+} parser;
+
+/* ---- parse_dims.c ---- */
+
+/* `[N, 2 * D]`. */
+ext_status parse_shape(parser *p, param *tensor);
+
+/* What follows `list`: `(N)`, `(N <= 64)` or `(2)`. */
+ext_status parse_list_length(parser *p, param *list);
+
+/* Makes `name` a dim that the param gives a value to, by being an int or a list. */
+ext_status parse_give_symbol(parser *p, const char *name, param *giver);
