@@ -125,8 +125,7 @@ const char *const *ext_attr_strings(ext_call *call, const char *name) {
 /* Here and below, what only an absent input would give is 0. */
 int64_t ext_dim(ext_call *call, const char *name) {
   for (int i = 0; call && name && i < call->op->symbol_count; i++) {
-    if (strcmp(call->op->symbols[i], name) == 0)
-      return call->symbols[i].from.param ? call->symbols[i].value : 0;
+    if (strcmp(call->op->symbols[i], name) == 0) return call->symbols[i].value;
   }
   note_unknown(call, __func__, name);
   return 0;

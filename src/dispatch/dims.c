@@ -6,19 +6,19 @@
 
 /* A dim's rule with the known symbols put in: slope * unknown + constant. */
 typedef struct line {
-  int unknown;
+  int unknown, unknown_count; /* it is the first; the line holds only if there is no other */
   int64_t slope, constant;
 } line;
 
 static bool evaluate(const ext_call *call, const dim_rule *rule, line *result) {
-  *result = (line){NONE, 0, 0};
+  *result = (line){NONE, 0, 0, 0};
   for (int t = 0; t < rule->term_count; t++) {
     const dim_term *term = &rule->terms[t];
     int64_t product = term->coefficient, *sum = &result->constant;
     for (int f = 0; f < term->symbol_count; f++) {
       int symbol = term->symbols[f];
       if (!call->symbols[symbol].from.param) {
-        result->unknown = symbol;
+        if (result->unknown_count++ == 0) result->unknown = symbol;
         sum = &result->slope;
       } else if (__builtin_mul_overflow(product, call->symbols[symbol].value, &product)) {
         return false;
@@ -29,15 +29,21 @@ static bool evaluate(const ext_call *call, const dim_rule *rule, line *result) {
   return true;
 }
 
+/* With B at 0, `B * K` says nothing of K, which waits for a later dim and is 0 until then. Only
+ * such a name can be one unknown too many. */
 static bool solve(ext_call *call, const dim_rule *rule, int64_t size, origin here) {
   line l;
-  int64_t rest;
-  if (!evaluate(call, rule, &l) || __builtin_sub_overflow(size, l.constant, &rest)) return false;
-  if (l.slope == 0 ? rest != 0 : rest % l.slope != 0 || rest / l.slope < 0) return false;
-  if (l.unknown != NONE) {
+  if (!evaluate(call, rule, &l)) return false;
+  while (l.unknown_count > 1) {
     call->symbols[l.unknown].from = here;
-    call->symbols[l.unknown].value = l.slope ? rest / l.slope : 0;
+    if (!evaluate(call, rule, &l)) return false;
   }
+  int64_t rest;
+  if (__builtin_sub_overflow(size, l.constant, &rest)) return false;
+  if (l.slope == 0) return rest == 0;
+  if (rest % l.slope != 0 || rest / l.slope < 0) return false;
+  call->symbols[l.unknown].from = here;
+  call->symbols[l.unknown].value = rest / l.slope;
   return true;
 }
 
@@ -109,7 +115,10 @@ static ext_status check_own_symbol(ext_call *call, const param *p, const argumen
 ext_status call_check_dims(ext_call *call) {
   const ext_op *op = call->op;
   call->shared_dims.from.param = NULL;
-  for (int i = 0; i < op->symbol_count; i++) call->symbols[i].from.param = NULL;
+  for (int i = 0; i < op->symbol_count; i++) {
+    call->symbols[i].from.param = NULL;
+    call->symbols[i].value = 0;
+  }
   for (int i = 0; i < op->arg_count; i++) {
     bool absent = op->params[i].optional && call->arguments[i].count == 0;
     if (op->params[i].symbol != NONE && !absent)

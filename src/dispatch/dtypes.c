@@ -9,8 +9,7 @@ static bool is_scalar(const ext_call *call, const ext_tensor *tensor) {
   return op_is_pointwise(call->op) && tensor->ndim == 0 && !place_is_gpu(tensor->place);
 }
 
-/* An input of which only the shape is read gives the place if no other does, and may be anywhere.
- */
+/* A `shape` input may be anywhere, and gives the place only if no other input does. */
 static ext_status check_places(ext_call *call) {
   origin first = {NULL, 0};
   call->place = ext_cpu();
@@ -108,20 +107,34 @@ static bool waits_for_others(const ext_call *call, const ext_tensor *tensor) {
   return is_scalar(call, tensor) && (tensor->is_number || tensor->dtype == EXT_FLOAT32);
 }
 
+/* A float32 that is declared `T | float32` fits whatever T is, so it may settle T only last. */
+static ext_status check_dtypes(ext_call *call, bool last) {
+  for (int i = 0; i < call->op->arg_count; i++) {
+    const param *p = &call->op->params[i];
+    for (int64_t k = 0; k < call->arguments[i].count; k++) {
+      param_value value = call->arguments[i].values[k];
+      if (p->kind == PARAM_DTYPE) EXT_TRY(check_dtype(call, p, k, (ext_dtype)value.integer));
+      if (p->kind == PARAM_INPUT && !waits_for_others(call, value.tensor) &&
+          (last || !(p->dtypes & dtype_bit(value.tensor->dtype))))
+        EXT_TRY(check_dtype(call, p, k, value.tensor->dtype));
+    }
+  }
+  return EXT_OK;
+}
+
+static bool has_open_type(const ext_call *call) {
+  for (int i = 0; i < call->op->type_variable_count; i++) {
+    if (!call->types[i].from.param) return true;
+  }
+  return false;
+}
+
 ext_status call_check_places_and_dtypes(ext_call *call) {
   const ext_op *op = call->op;
   EXT_TRY(check_places(call));
   for (int i = 0; i < op->type_variable_count; i++) call->types[i].from.param = NULL;
-
-  for (int i = 0; i < op->arg_count; i++) {
-    const param *p = &op->params[i];
-    for (int64_t k = 0; k < call->arguments[i].count; k++) {
-      param_value value = call->arguments[i].values[k];
-      if (p->kind == PARAM_DTYPE) EXT_TRY(check_dtype(call, p, k, (ext_dtype)value.integer));
-      if (p->kind == PARAM_INPUT && !waits_for_others(call, value.tensor))
-        EXT_TRY(check_dtype(call, p, k, value.tensor->dtype));
-    }
-  }
+  EXT_TRY(check_dtypes(call, false));
+  if (has_open_type(call)) EXT_TRY(check_dtypes(call, true));
   if (!op_is_pointwise(op)) return EXT_OK;
 
   for (int i = 0; i < op->input_count; i++) {
