@@ -95,6 +95,9 @@ ext_dtype call_bound_dtype(const ext_call *call, const param *p);
 void *call_allocate(ext_call *call, size_t bytes);
 ext_tensor *call_copy_fields(ext_call *call, const ext_tensor *tensor);
 
+/* Fails on any thread but the one that made the call, as a host can allocate on no other. */
+ext_status call_check_thread(const ext_call *call);
+
 /* The host's `allocate`, which a kernel may reach while the host is paused. */
 ext_status call_ask_host(ext_call *call, const ext_tensor *layout, int output, int64_t entry,
                          void **data);

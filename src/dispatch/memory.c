@@ -24,14 +24,13 @@ void *call_allocate(ext_call *call, size_t bytes) {
   return call->arena + call->arena_used - bytes;
 }
 
-static ext_status check_thread(const ext_call *call) {
+ext_status call_check_thread(const ext_call *call) {
   if (pthread_equal(call->thread, pthread_self())) return EXT_OK;
   return ext_fail(EXT_RUNTIME_ERROR, "only the thread that entered a kernel may ask for memory");
 }
 
 ext_status call_ask_host(ext_call *call, const ext_tensor *layout, int output, int64_t entry,
                          void **data) {
-  EXT_TRY(check_thread(call));
   if (call->paused) call->host->resume(call->host);
   ext_status status = call->host->allocate(call->host, layout, output, entry, data);
   if (call->paused) call->host->pause(call->host);
@@ -54,7 +53,7 @@ static void *allocate_on_place(ext_call *call, size_t bytes) {
 
 void *ext_scratch(ext_call *call, size_t bytes) {
   if (!call) return FAIL_NULL(EXT_INVALID_ARGUMENT, "%s: the call is NULL", __func__);
-  void *data = check_thread(call) == EXT_OK ? allocate_on_place(call, bytes) : NULL;
+  void *data = call_check_thread(call) == EXT_OK ? allocate_on_place(call, bytes) : NULL;
   if (!data) call_note_failure(call);
   return data;
 }

@@ -56,7 +56,8 @@ static ext_status allocate(call_result *r) {
   r->made = tensor_new_handle(r->tensor);
   if (!r->made) return EXT_OUT_OF_MEMORY;
   EXT_TRY(tensor_allocate(r->made));
-  tensor_assign(r->tensor, r->made);
+  r->tensor->data = r->made->data;
+  r->tensor->storage = r->made->storage;
   r->tensor->borrowed = true; /* so that a kernel can't swap it for memory that nobody will see */
   return EXT_OK;
 }
@@ -68,7 +69,8 @@ static ext_status check_open_shape(const call_result *r) {
 
 static ext_status lend(tensor_lender *lender) {
   call_result *r = (call_result *)lender;
-  if (check_open_shape(r) != EXT_OK) return call_abandon(r->call);
+  if (call_check_thread(r->call) != EXT_OK || check_open_shape(r) != EXT_OK)
+    return call_abandon(r->call);
   if (allocate(r) == EXT_OK) return EXT_OK;
   call_note_failure(r->call);
   return ext_last_status();

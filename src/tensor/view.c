@@ -36,6 +36,12 @@ static ext_status reshape(ext_tensor *tensor, int ndim, const int64_t *shape) {
   ext_tensor result;
   tensor_assign(&result, tensor);
   EXT_TRY(infer_shape(tensor, ndim, shape, &result));
+  if (tensor->lender && tensor->data && !layout_same_shape(tensor, &result)) {
+    return ext_fail(EXT_RUNTIME_ERROR,
+                    "the output has its memory already, so it can't go from %s to %s; reshape it "
+                    "before ext_tensor_mutable_data, and work in scratch until its size is known",
+                    ext_shape_text(tensor).chars, ext_shape_text(&result).chars);
+  }
   if (result.size == tensor->size) {
     if (!layout_reshape(tensor, &result)) {
       return ext_fail(
