@@ -16,33 +16,44 @@ typedef struct loaded_file {
   struct loaded_file *older;
   struct stat stat;
   void *handle;
-  char path[PATH_MAX];
 } loaded_file;
 
 static _Atomic(loaded_file *) newest_file;
 
-/* dlopen maps a file that is cut short, and then dies of SIGBUS. The section headers come last. */
-static ext_status inspect(loaded_file *file) {
+/* dlopen would map a file that is cut short, and then die of SIGBUS. */
+static ext_status check_whole(int descriptor, uint64_t size) {
   ElfW(Ehdr) header;
-  int descriptor = open(file->path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-  if (descriptor < 0) return ext_fail(EXT_INVALID_ARGUMENT, "%s", strerror(errno));
-  bool is_elf = fstat(descriptor, &file->stat) == 0 &&
-                read(descriptor, &header, sizeof header) == sizeof header &&
-                memcmp(header.e_ident, ELFMAG, SELFMAG) == 0;
-  close(descriptor);
-  if (!is_elf) return ext_fail(EXT_INVALID_ARGUMENT, "it is not a built library");
-  if (header.e_shoff + (uint64_t)header.e_shnum * header.e_shentsize > (uint64_t)file->stat.st_size)
-    return ext_fail(EXT_INVALID_ARGUMENT, "the file is cut short");
-  return EXT_OK;
+  if (read(descriptor, &header, sizeof header) != sizeof header ||
+      memcmp(header.e_ident, ELFMAG, SELFMAG) != 0 || header.e_ident[EI_CLASS] != ELFCLASS64)
+    return ext_fail(EXT_INVALID_ARGUMENT, "it is not a built, 64-bit library");
+  bool whole = header.e_shoff + (uint64_t)header.e_shnum * header.e_shentsize <= size;
+  /* Sections are mostly listed last, but patchelf adds segments after them. */
+  for (size_t i = 0; whole && i < header.e_phnum; i++) {
+    ElfW(Phdr) segment;
+    off_t at = (off_t)(header.e_phoff + i * sizeof segment);
+    whole = pread(descriptor, &segment, sizeof segment, at) == sizeof segment &&
+            segment.p_offset + segment.p_filesz <= size;
+  }
+  return whole ? EXT_OK : ext_fail(EXT_INVALID_ARGUMENT, "the file is cut short");
 }
 
-/* dlopen knows a file by its name first, so each version of a path gets one more leading slash. */
-static ext_status open_version(loaded_file *file, size_t version) {
-  char name[PATH_MAX];
-  if (version + strlen(file->path) >= sizeof name)
-    return ext_fail(EXT_INVALID_ARGUMENT, "too many versions were loaded; give it another path");
-  memset(name, '/', version);
-  memcpy(name + version, file->path, strlen(file->path) + 1);
+static ext_status inspect(const char *path, struct stat *facts) {
+  int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+  ext_status status = descriptor >= 0 && fstat(descriptor, facts) == 0
+                          ? check_whole(descriptor, (uint64_t)facts->st_size)
+                          : ext_fail(EXT_INVALID_ARGUMENT, "%s", strerror(errno));
+  if (descriptor >= 0) close(descriptor);
+  return status;
+}
+
+/* dlopen knows a file by its name first, and would give the old code for a path that was built
+ * anew. So no spelling is used twice: each starts with a serial number, as "/." for 1 and "/" for
+ * 0. */
+static ext_status open_afresh(const char *path, loaded_file *file) {
+  static atomic_uint serial;
+  char name[2 * 32 + PATH_MAX], *end = name;
+  for (unsigned bits = ++serial; bits; bits /= 2) end = stpcpy(end, bits % 2 ? "/." : "/");
+  stpcpy(end, path);
 
   bool was_on_hold = registry_on_hold;
   registry_on_hold = true;
@@ -58,11 +69,11 @@ static ext_status open_version(loaded_file *file, size_t version) {
 }
 
 /* Sets the handle, and says whether the file is new to this process. */
-static ext_status open_file(loaded_file *file, bool *is_new) {
-  EXT_TRY(inspect(file));
-  size_t version = 1;
+static ext_status open_file(const char *path, loaded_file *file, bool *is_new) {
+  char real[PATH_MAX];
+  if (!realpath(path, real)) return ext_fail(EXT_INVALID_ARGUMENT, "%s", strerror(errno));
+  EXT_TRY(inspect(real, &file->stat));
   for (const loaded_file *old = newest_file; old; old = old->older) {
-    version += strcmp(old->path, file->path) == 0;
     if (old->stat.st_dev != file->stat.st_dev || old->stat.st_ino != file->stat.st_ino) continue;
     if (memcmp(&old->stat.st_mtim, &file->stat.st_mtim, sizeof old->stat.st_mtim) != 0) {
       return ext_fail(
@@ -72,15 +83,12 @@ static ext_status open_file(loaded_file *file, bool *is_new) {
     file->handle = old->handle;
     return EXT_OK;
   }
-  EXT_TRY(open_version(file, version));
+  EXT_TRY(open_afresh(real, file));
   *is_new = true;
   return EXT_OK;
 }
 
-static ext_library *library_in(void *handle) {
-  struct link_map *object;
-  if (dlinfo(handle, RTLD_DI_LINKMAP, (void *)&object) != 0)
-    return FAIL_NULL(EXT_RUNTIME_ERROR, "%s", dlerror());
+static ext_library *only_library_in(const void *object) {
   ext_library *found = NULL;
   for (ext_library *each = registry_newest_library(); each; each = each->older) {
     if (each->object != object) continue;
@@ -92,19 +100,25 @@ static ext_library *library_in(void *handle) {
     }
     found = each;
   }
-  if (!found)
-    return FAIL_NULL(EXT_INVALID_ARGUMENT, "it declares no op with EXT_OP or EXT_POINTWISE");
-  return registry_promote(found) == EXT_OK ? found : NULL;
+  return found ? found
+               : FAIL_NULL(EXT_INVALID_ARGUMENT, "it declares no op with EXT_OP or EXT_POINTWISE");
+}
+
+static ext_library *library_in(void *handle) {
+  struct link_map *object;
+  if (dlinfo(handle, RTLD_DI_LINKMAP, (void *)&object) != 0)
+    return FAIL_NULL(EXT_RUNTIME_ERROR, "%s", dlerror());
+  ext_library *library = only_library_in(object);
+  if (library && registry_promote(library) == EXT_OK) return library;
+  registry_refuse(object);
+  return NULL;
 }
 
 const ext_library *ext_library_load(const char *path) {
   if (!path) return FAIL_NULL(EXT_INVALID_ARGUMENT, "%s: path is NULL", __func__);
   loaded_file *file = calloc(1, sizeof *file);
   bool is_new = false;
-  ext_status status = !file ? error_no_memory(sizeof *file)
-                      : realpath(path, file->path)
-                          ? open_file(file, &is_new)
-                          : ext_fail(EXT_INVALID_ARGUMENT, "%s", strerror(errno));
+  ext_status status = file ? open_file(path, file, &is_new) : error_no_memory(sizeof *file);
   const ext_library *library = file && status == EXT_OK ? library_in(file->handle) : NULL;
   if (is_new) {
     file->older = newest_file;

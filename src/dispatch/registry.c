@@ -28,7 +28,8 @@ static ext_status add_op(ext_op *op, const char *name, const void *object, bool 
   while (library && (library->object != object || strcmp(library->name, name) != 0))
     library = library->older;
   if (!library && (library = malloc(sizeof *library))) {
-    *library = (ext_library){name, object, NULL, may_replace ? ++ranks : 0, newest_library};
+    *library =
+        (ext_library){name, object, NULL, may_replace ? ++ranks : RANK_ON_HOLD, newest_library};
     newest_library = library;
   }
   if (library) {
@@ -131,10 +132,17 @@ ext_status registry_promote(ext_library *library) {
   return EXT_OK;
 }
 
+void registry_refuse(const void *object) {
+  for (ext_library *each = newest_library; each; each = each->older) {
+    if (each->object == object && each->rank == RANK_ON_HOLD) each->rank = RANK_REFUSED;
+  }
+}
+
 static const ext_library *find_library(const char *name, size_t length) {
   const ext_library *latest = NULL;
   for (const ext_library *each = newest_library; each; each = each->older) {
-    if (is_named(each->name, name, length) && (!latest || each->rank > latest->rank)) latest = each;
+    if (is_named(each->name, name, length) && each->rank > (latest ? latest->rank : RANK_REFUSED))
+      latest = each;
   }
   return latest;
 }

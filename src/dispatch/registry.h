@@ -5,6 +5,8 @@
 
 #include "dispatch/host.h"
 
+enum { RANK_REFUSED = -1, RANK_ON_HOLD };
+
 struct ext_library {
   const char *name;
   const void *object; /* the dynamic linker's record of the file that holds it, or NULL */
@@ -21,3 +23,6 @@ ext_library *registry_newest_library(void);
 
 /* Checks every declaration of a library, and then makes it the latest of its name. */
 ext_status registry_promote(ext_library *library);
+
+/* Hides what a file registered while on hold, so that no op of a failed load can be found. */
+void registry_refuse(const void *object);
