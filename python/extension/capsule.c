@@ -58,8 +58,11 @@ int capsule_borrow(PyObject *capsule, ext_tensor *tensor) {
   if (!managed) return -1;
   ext_status status = versioned ? ext_host_borrow_versioned(tensor, managed)
                                 : ext_host_borrow(tensor, &((DLManagedTensor *)managed)->dl_tensor);
-  if (status != EXT_OK) raise_last_error();
-  return status == EXT_OK ? 0 : -1;
+  if (status != EXT_OK) return raise_last_error(), -1;
+  /* Nobody would see a write to a copy that the producer made for this call. */
+  if (versioned && ((DLManagedTensorVersioned *)managed)->flags & DLPACK_FLAG_BITMASK_IS_COPIED)
+    tensor->read_only = true;
+  return 0;
 }
 
 static PyObject *consume(PyObject *capsule) {

@@ -89,8 +89,8 @@ typedef struct py_call {
   const ext_op *op;
   PyObject *kept;           /* a list of what must outlive the call, or NULL */
   PyObject *like, *adapter; /* the argument whose kind the results take, and its adapter */
-  bool on_gpu;
-  ext_place gpu;
+  ext_place place;          /* of `like`. On a GPU, its framework's stream is the current one */
+  bool like_is_shape;       /* only its shape is read, so the call may yet be on another place */
   void *previous_stream;
   PyThreadState *paused;
   py_output *outputs;
@@ -108,13 +108,19 @@ int call_keep(py_call *call, PyObject *object);
 /* Zeroed memory for the length of the call, or NULL. */
 void *call_memory(py_call *call, size_t bytes);
 
-/* The first operand on a GPU makes its framework's stream the current one, until the call ends. */
-ext_tensor *operand_read(py_call *call, PyObject *object, bool is_written, operand *room);
+typedef enum operand_use { USE_VALUES, USE_SHAPE, USE_WRITTEN } operand_use;
+
+/* The first operand on a GPU makes its framework's stream the current one, until call_leave_gpu. */
+ext_tensor *operand_read(py_call *call, PyObject *object, operand_use use, operand *room);
+ext_status call_leave_gpu(py_call *call);
 
 /* ---- output.c ---- */
 
 /* Reads `out=`, with a room for each output. */
 int outputs_read(py_call *call, PyObject *out, operand *rooms);
+
+/* The first tensor of `out=`, or None. Borrowed. */
+PyObject *outputs_first(PyObject *out);
 
 /* The host's callbacks. */
 ext_tensor **outputs_slots(ext_host *host, int output, int64_t count);

@@ -11,6 +11,12 @@ static void append(PyObject **list, PyObject *item) {
   Py_XDECREF(item);
 }
 
+/* A source file need not be in UTF-8, and a stray byte in its doc must not stop it from loading. */
+static PyObject *text_of(const char *text) {
+  return text ? PyUnicode_DecodeUTF8(text, (Py_ssize_t)strlen(text), "replace")
+              : Py_NewRef(Py_None);
+}
+
 static PyObject *names_of_dtypes(dtype_set dtypes) {
   PyObject *names = PyList_New(0);
   for (ext_dtype dtype = EXT_BOOL; (int)dtype < DTYPE_END; dtype++) {
@@ -38,7 +44,7 @@ static PyObject *describe_value(const param *p, param_value value) {
     case PARAM_BOOL: return PyBool_FromLong(value.integer != 0);
     case PARAM_INT: return PyLong_FromLongLong(value.integer);
     case PARAM_FLOAT: return PyFloat_FromDouble(value.real);
-    case PARAM_STRING: return PyUnicode_FromString(value.string);
+    case PARAM_STRING: return text_of(value.string);
     case PARAM_DTYPE: return PyUnicode_FromString(ext_dtype_name((ext_dtype)value.integer));
     default: return PyUnicode_FromString(choice_name(p, value.integer));
   }
@@ -90,12 +96,12 @@ static PyObject *describe_op(const ext_op *op) {
     append(&types, Py_BuildValue("sN", op->type_variables[i].name,
                                  names_of_dtypes(op->type_variables[i].dtypes)));
   /* clang-format off */
-  return Py_BuildValue("{sN ss ss s{szszszsz} sO sO sO sO sN sN}",
+  return Py_BuildValue("{sN ss sN s{sNsNsNsN} sO sO sO sO sN sN}",
       "handle", PyCapsule_New((void *)op, op_capsule, NULL),
       "name", op->name,
-      "doc", op->def.doc ? op->def.doc : "",
-      "fields", "Inputs", op->def.inputs, "Attributes", op->def.attrs, "Outputs", op->def.outputs,
-                "Types", op->def.types,
+      "doc", text_of(op->def.doc ? op->def.doc : ""),
+      "fields", "Inputs", text_of(op->def.inputs), "Attributes", text_of(op->def.attrs),
+                "Outputs", text_of(op->def.outputs), "Types", text_of(op->def.types),
       "has_cpu", truth(op->def.cpu != NULL),
       "has_gpu", truth(op->def.gpu != NULL),
       "pointwise", truth(op_is_pointwise(op)),

@@ -22,7 +22,8 @@ static int match_arguments(const ext_op *op, PyObject *const *args, Py_ssize_t c
   for (int i = 0; i < op->arg_count; i++) given[i] = i < count ? args[i] : NULL;
   for (Py_ssize_t k = 0; names && k < PyTuple_Size(names); k++) {
     PyObject *name = PyTuple_GetItem(names, k);
-    PyObject **slot = PyUnicode_CompareWithASCIIString(name, "out") == 0 ? out : NULL;
+    bool is_out = op_output_count(op) > 0 && PyUnicode_CompareWithASCIIString(name, "out") == 0;
+    PyObject **slot = is_out ? out : NULL;
     for (int i = 0; !slot && i < op->arg_count; i++) {
       if (PyUnicode_CompareWithASCIIString(name, op->params[i].name) == 0) slot = &given[i];
     }
@@ -47,6 +48,10 @@ static ext_arg_kind kind_of(const param *p) {
   }
 }
 
+static operand_use use_of(const param *input) {
+  return input->mutated ? USE_WRITTEN : input->shape_only ? USE_SHAPE : USE_VALUES;
+}
+
 static int read_value(py_call *call, const param *p, PyObject *object, operand *room,
                       param_value *value) {
   const char *helper = p->kind == PARAM_DTYPE && !PyUnicode_Check(object) ? "dtype_name"
@@ -57,7 +62,7 @@ static int read_value(py_call *call, const param *p, PyObject *object, operand *
     if (call_keep(call, object) < 0) return -1;
   }
   switch (kind_of(p)) {
-    case EXT_ARG_TENSOR: value->tensor = operand_read(call, object, p->mutated, room); break;
+    case EXT_ARG_TENSOR: value->tensor = operand_read(call, object, use_of(p), room); break;
     case EXT_ARG_INT: value->integer = PyLong_AsLongLong(object); break;
     case EXT_ARG_FLOAT: value->real = PyFloat_AsDouble(object); break;
     case EXT_ARG_STRING: value->string = string_of(object); break;
@@ -101,12 +106,6 @@ static int read_argument(py_call *call, const param *p, PyObject *object, operan
   return -1;
 }
 
-/* The first tensor of `out=`, or whatever stands in its place. Borrowed. */
-static PyObject *first_of(PyObject *out) {
-  if (PyTuple_Check(out) && PyTuple_Size(out) > 0) out = PyTuple_GetItem(out, 0);
-  return PyList_Check(out) && PyList_Size(out) > 0 ? PyList_GetItem(out, 0) : out;
-}
-
 static PyObject *read_and_call(py_call *call, PyObject **given, PyObject *out) {
   const ext_op *op = call->op;
   operand rooms[MAX_PARAMS];
@@ -114,15 +113,18 @@ static PyObject *read_and_call(py_call *call, PyObject **given, PyObject *out) {
   int count = 0;
 
   /* A framework will read its `out` on its own stream, so then that one is met first. */
-  PyObject *out_adapter = out ? adapter_of(first_of(out)) : Py_None;
+  PyObject *out_adapter = out ? adapter_of(outputs_first(out)) : Py_None;
   if (!out_adapter) return NULL;
   bool out_first = out_adapter != Py_None;
   if (out_first && outputs_read(call, out, rooms + op->arg_count) < 0) return NULL;
+  PyObject *first_out = call->like;
+  if (!place_is_gpu(call->place)) call->like = NULL; /* with no stream at stake, inputs lead */
   for (int i = 0; i < op->arg_count; i++) {
     if (!given[i] || (given[i] == Py_None && op->params[i].optional)) continue;
     if (read_argument(call, &op->params[i], given[i], &rooms[i], &args[count]) < 0) return NULL;
     if (count++ == i) args[i].name = NULL; /* it is in its place, so it needs no search */
   }
+  if (!call->like) call->like = first_out;
   if (out && !out_first && outputs_read(call, out, rooms + op->arg_count) < 0) return NULL;
 
   call->host =
@@ -146,7 +148,7 @@ static PyObject *call_op(PyObject *self, PyObject *const *args, Py_ssize_t count
   Py_XDECREF(call.kept);
   PyErr_Restore(type, error, traceback);
   for (int i = 0; i < op_output_count(call.op); i++) Py_XDECREF(outputs[i].result);
-  if (call.on_gpu && ext_set_stream(call.gpu, call.previous_stream) != EXT_OK) Py_CLEAR(result);
+  if (call_leave_gpu(&call) != EXT_OK) Py_CLEAR(result);
   return result ? result : raise_last_error();
 }
 

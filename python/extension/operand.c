@@ -14,18 +14,36 @@ void *call_memory(py_call *call, size_t bytes) {
   return call_keep(call, memory) < 0 ? NULL : memset(PyByteArray_AsString(memory), 0, bytes);
 }
 
-/* Results take the kind of the first tensor, but a CPU scalar gives way to a tensor on a GPU. */
-static int note_tensor(py_call *call, PyObject *object, PyObject *adapter, ext_place place) {
-  if (call->like && (call->on_gpu || !place_is_gpu(place))) return 0;
+ext_status call_leave_gpu(py_call *call) {
+  ext_place place = call->place;
+  call->place = ext_cpu();
+  return place_is_gpu(place) ? ext_set_stream(place, call->previous_stream) : EXT_OK;
+}
+
+/* Results take the kind of the first tensor that is on the call's place. A `shape` input need not
+ * be, nor need a CPU scalar that goes with a GPU. */
+static bool takes_the_lead(const py_call *call, ext_place place, operand_use use) {
+  if (!call->like) return true;
+  if (use == USE_SHAPE) return false;
+  return call->like_is_shape ? !ext_place_equal(place, call->place)
+                             : place_is_gpu(place) && !place_is_gpu(call->place);
+}
+
+static int note_tensor(py_call *call, PyObject *object, PyObject *adapter, ext_place place,
+                       operand_use use) {
+  bool leads = takes_the_lead(call, place, use);
+  if (leads || use != USE_SHAPE) call->like_is_shape = use == USE_SHAPE;
+  if (!leads) return 0;
   call->like = object;
   call->adapter = adapter;
+  if (call_leave_gpu(call) != EXT_OK) return raise_last_error(), -1;
   if (!place_is_gpu(place)) return 0;
 
   if (ext_host_stream(place, &call->previous_stream) != EXT_OK) return raise_last_error(), -1;
   void *stream = call->previous_stream;
   if (adapter_stream(adapter, place, &stream) < 0) return -1;
-  call->gpu = place;
-  call->on_gpu = ext_set_stream(place, stream) == EXT_OK;
+  if (ext_set_stream(place, stream) != EXT_OK) return raise_last_error(), -1;
+  call->place = place;
   return 0;
 }
 
@@ -70,23 +88,24 @@ static ext_tensor *import_foreign(py_call *call, PyObject *object) {
   return call_keep(call, imported) < 0 ? NULL : tensor_unwrap(imported);
 }
 
-static ext_tensor *read_torch(py_call *call, PyObject *object, PyObject *adapter, bool is_written,
+static ext_tensor *read_torch(py_call *call, PyObject *object, PyObject *adapter, operand_use use,
                               operand *room) {
+  bool is_written = use == USE_WRITTEN;
   PyObject *resolved = NULL;
   int failed = torch_borrow(object, &room->tensor, is_written ? NULL : &resolved);
   /* The version counts a write before it is made, as it may fail halfway. */
   if ((resolved && call_keep(call, resolved) < 0) || failed ||
       (is_written && torch_note_write(object) < 0) ||
-      note_tensor(call, object, adapter, room->tensor.place) < 0)
+      note_tensor(call, object, adapter, room->tensor.place, use) < 0)
     return NULL;
   if (call->adapter == adapter || !place_is_gpu(room->tensor.place)) return &room->tensor;
   return import_foreign(call, resolved ? resolved : object);
 }
 
 static ext_tensor *read_producer(py_call *call, PyObject *object, PyObject *adapter,
-                                 operand *room) {
+                                 operand_use use, operand *room) {
   ext_place place;
-  if (producer_place(object, &place) < 0 || note_tensor(call, object, adapter, place) < 0)
+  if (producer_place(object, &place) < 0 || note_tensor(call, object, adapter, place, use) < 0)
     return NULL;
   if (place_is_gpu(place) && (adapter == Py_None || adapter != call->adapter))
     return import_foreign(call, object);
@@ -95,18 +114,18 @@ static ext_tensor *read_producer(py_call *call, PyObject *object, PyObject *adap
                                                                                     : &room->tensor;
 }
 
-ext_tensor *operand_read(py_call *call, PyObject *object, bool is_written, operand *room) {
+ext_tensor *operand_read(py_call *call, PyObject *object, operand_use use, operand *room) {
   ext_tensor *own = tensor_unwrap(object);
-  if (own) return note_tensor(call, object, Py_None, own->place) < 0 ? NULL : own;
+  if (own) return note_tensor(call, object, Py_None, own->place, use) < 0 ? NULL : own;
   PyObject *adapter = adapter_of(object);
   if (!adapter) return NULL;
-  if (adapter_is_torch(adapter)) return read_torch(call, object, adapter, is_written, room);
+  if (adapter_is_torch(adapter)) return read_torch(call, object, adapter, use, room);
 
-  if (adapter == Py_None && !is_written && op_is_pointwise(call->op)) {
+  if (adapter == Py_None && use == USE_VALUES && op_is_pointwise(call->op)) {
     if (is_number(object)) return read_number(object, room);
     PyObject *plain = call_helper("plain_number", object);
     if (call_keep(call, plain) < 0) return NULL;
     if (is_number(plain)) return read_number(plain, room);
   }
-  return read_producer(call, object, adapter, room);
+  return read_producer(call, object, adapter, use, room);
 }

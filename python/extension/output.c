@@ -5,6 +5,8 @@ static const param *param_of(const py_call *call, int output) {
   return &call->op->params[call->op->arg_count + output];
 }
 
+static bool is_sequence(PyObject *object) { return PyTuple_Check(object) || PyList_Check(object); }
+
 /* A list's result starts as all None. */
 static int make_slots(py_call *call, int output, int64_t count) {
   py_output *o = &call->outputs[output];
@@ -35,7 +37,8 @@ static PyObject *result_at(const py_call *call, int output, int64_t entry) {
 
 static int read_entry(py_call *call, int output, int64_t entry, PyObject *object, operand *room) {
   if (object == Py_None) return 0;
-  ext_tensor *tensor = object == Py_False ? EXT_UNWANTED : operand_read(call, object, true, room);
+  ext_tensor *tensor =
+      object == Py_False ? EXT_UNWANTED : operand_read(call, object, USE_WRITTEN, room);
   if (!tensor) return -1;
   call->outputs[output].slots[entry] = tensor;
   if (object != Py_False) set_result(call, output, entry, Py_NewRef(object));
@@ -48,8 +51,7 @@ static int read_output(py_call *call, int output, PyObject *object, operand *roo
     return make_slots(call, output, 1) < 0 ? -1 : read_entry(call, output, 0, object, room);
   call->outputs[output].single = object == Py_False ? EXT_UNWANTED : NULL; /* for every entry */
   if (object == Py_None || object == Py_False) return 0;
-  if ((!PyList_Check(object) && !PyTuple_Check(object)) ||
-      PySequence_Size(object) > p->max_length) {
+  if (!is_sequence(object) || PySequence_Size(object) > p->max_length) {
     PyErr_Format(PyExc_TypeError, "%s is a list, of at most %lld tensors", p->name,
                  (long long)p->max_length);
     return -1;
@@ -62,6 +64,18 @@ static int read_output(py_call *call, int output, PyObject *object, operand *roo
   }
   return rooms ? 0 : -1;
 }
+
+static PyObject *first_within(PyObject *object, int depth) {
+  if (depth == 0 || !is_sequence(object)) return object == Py_False ? Py_None : object;
+  bool is_list = PyList_Check(object);
+  PyObject *first = Py_None;
+  for (Py_ssize_t i = 0; first == Py_None && i < Py_SIZE(object); i++)
+    first =
+        first_within(is_list ? PyList_GetItem(object, i) : PyTuple_GetItem(object, i), depth - 1);
+  return first;
+}
+
+PyObject *outputs_first(PyObject *out) { return first_within(out, 2); /* a tuple of lists */ }
 
 int outputs_read(py_call *call, PyObject *out, operand *rooms) {
   int count = op_output_count(call->op);
