@@ -53,7 +53,7 @@ class Declaration(NamedTuple):
     @classmethod
     def parse(cls, described: dict[str, Any]) -> "Declaration":
         params = [Param(**param) for param in described["params"]]
-        return cls(**described | {"params": params, "types": dict(described["types"])})
+        return cls(**described)._replace(params=params, types=dict(described["types"]))
 
     @property
     def arguments(self) -> list[Param]:
@@ -75,7 +75,7 @@ class Declaration(NamedTuple):
                 parts.append("*")
             parts.append(param.name + (f": {param.annotation}" if annotated else ""))
             if not param.is_required:
-                parts[-1] += (" = " if annotated else "=") + _source(param.default)
+                parts[-1] += (" = " if annotated else "=") + _source(param.default, annotated)
         if self.outputs:
             parts += ["*"] * ("*" not in parts) + ["out: Any = None" if annotated else "out=None"]
         return f"{self.name}({', '.join(parts)})"
@@ -90,9 +90,13 @@ class Declaration(NamedTuple):
         return f"def {self.signature(annotated=True)} -> {result}: ..."
 
 
-def _source(value: object) -> str:
+def _source(value: object, in_stub: bool) -> str:
     if isinstance(value, list):
-        return f"[{', '.join(map(_source, value))}]"
+        entries = [_source(entry, in_stub) for entry in value]
+        return "..." if "..." in entries else f"[{', '.join(entries)}]"
     if isinstance(value, float) and not math.isfinite(value):
-        return str(value).replace("inf", "math.inf").replace("nan", "math.nan")
+        # It has no literal. inspect looks a module up for itself, but a stub would need an import.
+        return (
+            "..." if in_stub else str(value).replace("inf", "math.inf").replace("nan", "math.nan")
+        )
     return ascii(value)  # inspect reads a builtin's signature as ASCII

@@ -65,5 +65,6 @@ def load(path: Path) -> Library:
         raise FileNotFoundError(errno.ENOENT, "there is no such library", path)
     library = _library_of(path, *_core.load_library(path))
     if library is not builtins:
+        library.path = path  # the file may have moved since it was first loaded
         sys.modules[library.__name__] = library
     return library
