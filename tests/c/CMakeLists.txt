@@ -22,6 +22,8 @@ add_executable(ext_tensor_tests
   test_dlpack.c
   test_elementwise.c
   test_emb_layernorm.c
+  test_language.c
+  test_loading.c
   test_prelu.c
   test_sequence_pool.c
   test_tensor.c
@@ -34,6 +36,25 @@ if(SUBUNIT_LIBRARY)
   target_link_libraries(ext_tensor_tests PRIVATE ${SUBUNIT_LIBRARY})
 endif()
 target_link_libraries(ext_tensor_tests PRIVATE m rt pthread)
+
+# Builds <file>.so from a source that the Python tests use too. Further arguments are macros.
+function(add_test_library file source name)
+  add_library(test_ops_${file} MODULE ../python/ops/${source})
+  set_target_properties(test_ops_${file} PROPERTIES PREFIX "" OUTPUT_NAME ${file})
+  target_compile_definitions(test_ops_${file} PRIVATE EXT_LIBRARY="${name}" ${ARGN})
+  target_link_libraries(test_ops_${file} PRIVATE ext_tensor m)
+  add_dependencies(ext_tensor_tests test_ops_${file})
+endfunction()
+
+add_test_library(probes probes.c probes)
+add_test_library(shipped shipped.c shipped)
+add_test_library(one variant.c variant)
+add_test_library(two variant.c variant ANSWER=2)
+add_test_library(other variant.c other ANSWER=3)
+add_test_library(never_loaded variant.c never_loaded MISTAKE)
+foreach(flaw NO_OPS NEWER_ABI NEWER_SYMBOL MISTAKE BAD_GRADIENT SECOND_LIBRARY)
+  add_test_library(${flaw} variant.c variant ANSWER=9 ${flaw})
+endforeach()
 
 if(EXT_CUDA)
   find_package(CUDAToolkit REQUIRED)

@@ -1,6 +1,7 @@
 #include "support.h"
 
 #include <inttypes.h>
+#include <limits.h>
 #include <stdarg.h>
 
 ext_place here;
@@ -105,6 +106,13 @@ const void *bytes_of(const ext_tensor *tensor) {
 const double *values_of(const ext_tensor *tensor) {
   ext_tensor *on_cpu = keep(ext_tensor_copy_to(tensor, ext_cpu()));
   return ext_tensor_data(keep(ext_tensor_cast(on_cpu, EXT_FLOAT64)), EXT_FLOAT64);
+}
+
+const char *library_path(const char *name) {
+  char *path = zeroed(PATH_MAX, 2);
+  ck_assert_ptr_nonnull(realpath("/proc/self/exe", path));
+  snprintf(strrchr(path, '/'), PATH_MAX, "/%s.so", name);
+  return path;
 }
 
 void count_call(void *counter) { ++*(int *)counter; }

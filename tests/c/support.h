@@ -31,6 +31,7 @@ void add_test(const TTest *test, int places, int count);
 #define TENSORS(...) ((ext_tensor *[]){__VA_ARGS__})
 #define STRINGS(...) ((const char *[]){__VA_ARGS__})
 #define SHAPE(...) COUNT(INTS(__VA_ARGS__)), INTS(__VA_ARGS__) /* a rank, then the dims */
+#define ARGS(...) COUNT(((ext_arg[]){__VA_ARGS__})), ((ext_arg[]){__VA_ARGS__})
 
 /* ---- Things that last until the test ends, and then go, newest first ------------------------- */
 
@@ -55,6 +56,9 @@ ext_tensor *transposed(const ext_tensor *matrix); /* a view */
 /* The elements on the CPU, in row-major order. */
 const void *bytes_of(const ext_tensor *tensor);
 const double *values_of(const ext_tensor *tensor);
+
+/* The file of an op library that CMakeLists.txt builds beside this program. */
+const char *library_path(const char *name);
 
 /* A deleter that counts its calls in the int at `counter`. */
 void count_call(void *counter);

@@ -4,8 +4,6 @@
 
 #include "support.h"
 
-#define ARGS(...) COUNT(((ext_arg[]){__VA_ARGS__})), ((ext_arg[]){__VA_ARGS__})
-
 static ext_arg in(const ext_tensor *tensor) { return ext_arg_tensor(NULL, tensor); }
 static ext_arg floats(int ndim, const int64_t *shape) {
   return in(counting(EXT_FLOAT32, ndim, shape));

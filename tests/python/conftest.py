@@ -1,8 +1,12 @@
+from pathlib import Path
+
 import ext_tensor as et
 import pytest
 import torch
 
 pytest.register_assert_rewrite("support")
+
+OPS = Path(__file__).parent / "ops"
 
 
 def pytest_configure(config):
@@ -30,6 +34,23 @@ def build_cache(tmp_path_factory):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture(params=["torch", "numpy", "Tensor"])
+def share_on_cpu(request):
+    """Shows the memory of a PyTorch tensor as each kind of argument."""
+    kinds = {"torch": lambda x: x, "numpy": torch.Tensor.numpy, "Tensor": et.from_dlpack}
+    return kinds[request.param]
+
+
+@pytest.fixture(scope="session")
+def shipped(build_cache):
+    return et.build([OPS / "shipped.c", OPS / "shipped_gpu.cu"], cuda=et.gpu_count() > 0)
+
+
+@pytest.fixture(scope="session")
+def probes(build_cache):
+    return et.build(OPS / "probes.c", cuda=False)
 
 
 @pytest.fixture(autouse=True)
