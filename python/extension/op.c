@@ -19,7 +19,7 @@ static int match_arguments(const ext_op *op, PyObject *const *args, Py_ssize_t c
                  op->arg_count);
     return -1;
   }
-  for (int i = 0; i < op->arg_count; i++) given[i] = i < count ? args[i] : NULL;
+  for (int i = 0; i < count; i++) given[i] = args[i];
   for (Py_ssize_t k = 0; names && k < PyTuple_Size(names); k++) {
     PyObject *name = PyTuple_GetItem(names, k);
     bool is_out = op_output_count(op) > 0 && PyUnicode_CompareWithASCIIString(name, "out") == 0;
@@ -139,7 +139,7 @@ static PyObject *call_op(PyObject *self, PyObject *const *args, Py_ssize_t count
   py_call call = {
       .op = ((py_op *)PyModule_GetState(self))->op, .adapter = Py_None, .outputs = outputs};
   for (int i = 0; i < op_output_count(call.op); i++) outputs[i] = (py_output){0};
-  PyObject *given[MAX_PARAMS], *out = NULL;
+  PyObject *given[MAX_PARAMS] = {0}, *out = NULL;
   if (match_arguments(call.op, args, count, names, given, &out) < 0) return NULL;
   PyObject *result = read_and_call(&call, given, out == Py_None ? NULL : out);
 

@@ -16,6 +16,7 @@ static int make_slots(py_call *call, int output, int64_t count) {
   o->result = PyList_New(count);
   for (int64_t k = 0; o->result && k < count; k++) PyList_SetItem(o->result, k, Py_NewRef(Py_None));
   o->slots = o->result ? call_memory(call, (size_t)count * sizeof *o->slots) : NULL;
+  for (int64_t k = 0; o->slots && k < count; k++) o->slots[k] = o->single;
   return o->slots ? 0 : -1;
 }
 
@@ -94,11 +95,8 @@ int outputs_read(py_call *call, PyObject *out, operand *rooms) {
 ext_tensor **outputs_slots(ext_host *host, int output, int64_t count) {
   py_call *call = (py_call *)host;
   py_output *o = &call->outputs[output];
-  if (!o->slots) {
-    if (make_slots(call, output, count) < 0)
-      return ext_fail(EXT_OUT_OF_MEMORY, "out of memory"), NULL;
-    for (int64_t k = 0; k < count; k++) o->slots[k] = o->single;
-  }
+  if (!o->slots && make_slots(call, output, count) < 0)
+    return ext_fail(EXT_OUT_OF_MEMORY, "out of memory"), NULL;
   if (o->count == count) return o->slots;
   ext_fail(EXT_INVALID_ARGUMENT, "out has %lld entries for %s, but the result has %lld",
            (long long)o->count, param_of(call, output)->name, (long long)count);

@@ -146,8 +146,11 @@ static ext_status bind(ext_call *call, const param *p, const ext_arg *arg, argum
 }
 
 static ext_status find_param(const ext_op *op, const char *name, int *index) {
-  *index = op_find_param(op, name, strlen(name));
-  if (*index != NONE && *index < op->arg_count) return EXT_OK;
+  int found = op_find_param(op, name, strlen(name));
+  if (found >= 0 && found < op->arg_count) {
+    *index = found;
+    return EXT_OK;
+  }
   ext_text names = {""};
   for (int i = 0; i < op->arg_count; i++)
     text_append(&names, "%s%s", i ? ", " : "", op->params[i].name);

@@ -26,6 +26,16 @@ static const scanner *back_to(parser *p, const param *whole) {
   return &p->scan;
 }
 
+static ext_status add_param(parser *p, int index, const param *added) {
+  ext_op *op = p->op;
+  if (op->param_count == MAX_PARAMS)
+    return scan_fail(back_to(p, added), "more than %d inputs, attributes and outputs", MAX_PARAMS);
+  param *slot = &op->params[index];
+  memmove(slot + 1, slot, (size_t)(op->param_count++ - index) * sizeof *slot);
+  *slot = *added;
+  return EXT_OK;
+}
+
 /* `float16 | float32`, `any`, or, if `variable` is not NULL, `T | float32`. */
 static ext_status parse_dtypes(parser *p, dtype_set *dtypes, int *variable) {
   do {
@@ -92,9 +102,6 @@ static ext_status parse_head(parser *p, param_kind kind, param *to) {
   if (!to->name) return scan_fail(&p->scan, "expected a name");
   if (op_find_param(op, to->name, strlen(to->name)) != NONE)
     return scan_fail(scan_back(&p->scan), "'%s' is declared twice", to->name);
-  if (op->param_count == MAX_PARAMS)
-    return scan_fail(scan_back(&p->scan), "more than %d inputs, attributes and outputs",
-                     MAX_PARAMS);
   if (kind == PARAM_OUTPUT) {
     int stem = op_find_param(op, to->name, gradient_stem(to->name));
     if (stem < op->input_count) to->gradient_of = stem;
@@ -157,10 +164,7 @@ static ext_status parse_input(parser *p) {
   }
   p->op->mutates |= input.mutated;
   /* Attributes are parsed first, as dims may name them, but inputs stand first. */
-  param *slot = &p->op->params[p->op->input_count++];
-  memmove(slot + 1, slot, (size_t)(++p->op->param_count - p->op->input_count) * sizeof *slot);
-  *slot = input;
-  return EXT_OK;
+  return add_param(p, p->op->input_count++, &input);
 }
 
 static ext_status check_gradient_output(parser *p, const param *output) {
@@ -198,8 +202,7 @@ static ext_status parse_output(parser *p) {
     output.strided = true;
   }
   op->has_output_list |= output.is_list;
-  op->params[op->param_count++] = output;
-  return EXT_OK;
+  return add_param(p, op->param_count, &output);
 }
 
 /* `sum | average/mean`, of which `name` is the first word. */
@@ -289,8 +292,7 @@ static ext_status parse_attribute(parser *p) {
   if (attribute.kind == PARAM_DTYPE && !attribute.is_list)
     p->known.type_variables |= UINT64_C(1) << attribute.type_variable;
   if (scan_mark(&p->scan, "=")) EXT_TRY(parse_default(p, &attribute));
-  p->op->params[p->op->param_count++] = attribute;
-  return EXT_OK;
+  return add_param(p, p->op->param_count, &attribute);
 }
 
 static ext_status parse_field(parser *p, const char *field, const char *text, const char *separator,

@@ -119,7 +119,8 @@ const ext_library *ext_library_load(const char *path) {
   loaded_file *file = calloc(1, sizeof *file);
   bool is_new = false;
   ext_status status = file ? open_file(path, file, &is_new) : error_no_memory(sizeof *file);
-  const ext_library *library = file && status == EXT_OK ? library_in(file->handle) : NULL;
+  const ext_library *library =
+      status == EXT_OK && file && file->handle ? library_in(file->handle) : NULL;
   if (is_new) {
     file->older = newest_file;
     while (!atomic_compare_exchange_weak(&newest_file, &file->older, file)) {

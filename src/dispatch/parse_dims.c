@@ -11,12 +11,12 @@ static int find_symbol(const ext_op *op, const char *name) {
 }
 
 static ext_status use_symbol(parser *p, const char *name, int *symbol) {
-  *symbol = find_symbol(p->op, name);
-  if (*symbol != NONE) return EXT_OK;
-  if (p->op->symbol_count == MAX_SYMBOLS)
+  int found = find_symbol(p->op, name);
+  *symbol = found == NONE ? p->op->symbol_count : found;
+  if (found != NONE) return EXT_OK;
+  if (*symbol == MAX_SYMBOLS)
     return scan_fail(scan_back(&p->scan), "more than %d named dims", MAX_SYMBOLS);
-  *symbol = p->op->symbol_count++;
-  p->op->symbols[*symbol] = name;
+  p->op->symbols[p->op->symbol_count++] = name;
   return EXT_OK;
 }
 

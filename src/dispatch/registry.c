@@ -22,22 +22,27 @@ static const void *object_holding(const void *address) {
   return dladdr1(address, &info, &object, RTLD_DL_LINKMAP) ? object : NULL;
 }
 
-static ext_status add_op(ext_op *op, const char *name, const void *object, bool may_replace) {
+static ext_library *add_library(const char *name, const void *object, bool may_replace) {
+  ext_library *library = malloc(sizeof *library);
+  if (!library) return NULL;
+  *library =
+      (ext_library){name, object, NULL, may_replace ? ++ranks : RANK_ON_HOLD, newest_library};
+  newest_library = library;
+  return library;
+}
+
+static bool add_op(ext_op *op, const char *name, const void *object, bool may_replace) {
   pthread_mutex_lock(&adding);
   ext_library *library = newest_library;
   while (library && (library->object != object || strcmp(library->name, name) != 0))
     library = library->older;
-  if (!library && (library = malloc(sizeof *library))) {
-    *library =
-        (ext_library){name, object, NULL, may_replace ? ++ranks : RANK_ON_HOLD, newest_library};
-    newest_library = library;
-  }
+  if (!library) library = add_library(name, object, may_replace);
   if (library) {
     op->older = library->newest_op;
     library->newest_op = op;
   }
   pthread_mutex_unlock(&adding);
-  return library ? EXT_OK : error_no_memory(sizeof *library);
+  return library != NULL;
 }
 
 /* Whether the declaration sets a field or a flag that is newer than this runtime. */
@@ -86,11 +91,14 @@ const ext_op *ext_op_register(int abi_version, const char *library, const char *
   ext_status status =
       impostor ? ext_fail(EXT_RUNTIME_ERROR, "the library name '%s' is the built-in ops'", library)
                : read_declaration(op, abi_version, def, def_size);
-  if (status != EXT_OK) {
-    op->mistake = strdup(ext_last_error());
-    if (!op->mistake) op->mistake = "its declaration has a mistake";
-  }
-  return add_op(op, library, object, !registry_on_hold && !impostor) == EXT_OK ? op : NULL;
+  char *mistake = status == EXT_OK ? NULL : strdup(ext_last_error());
+  op->mistake = mistake;
+  if ((mistake || status == EXT_OK) && add_op(op, library, object, !registry_on_hold && !impostor))
+    return op;
+  free(mistake);
+  free(op);
+  error_no_memory(size);
+  return NULL;
 }
 
 ext_status op_check_usable(const ext_op *op) {
