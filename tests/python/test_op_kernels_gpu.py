@@ -57,7 +57,7 @@ CALLS = {
 )
 def test_a_kernel_runs_on_the_side_stream_of_pytorch(shipped, x, call):
     want = call(shipped, x).cpu()  # which also loads the kernels, as that can hide a race
-    late = torch.zeros_like(x).copy_(-x)
+    late = -x
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         stall()
