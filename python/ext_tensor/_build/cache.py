@@ -1,4 +1,4 @@
-"""Keeps built libraries. Each recipe has a folder, whose manifest lists the files that were read."""
+"""Keeps built libraries. Each recipe has a folder, whose manifest lists what was read."""
 
 import fcntl
 import hashlib
@@ -43,22 +43,23 @@ def _stamp(path: str | Path) -> Stamp:
 
 
 def _key(recipe: Recipe) -> str:
-    programs = [command[0] for command in recipe.compilers.values()]
+    words = [word for command in recipe.compilers.values() for word in command]  # "ccache gcc"
     if "cuda" in recipe.compilers:
-        programs += filter(None, [shutil.which("gcc")])  # nvcc's host compiler
+        words.append(os.environ.get("NVCC_CCBIN") or "gcc")  # nvcc's host compiler
+    programs = filter(None, map(shutil.which, words))
     own_flags = recipe.flags + recipe.cuda_flags
     facts = [
         recipe,
         _core.__version__,
         [_stamp(program)[1:] for program in programs],
         [os.environ.get(name) for name in toolchain.ENVIRONMENT],
-        recipe.flags and os.getcwd(),  # a flag may name a relative path
+        recipe.has_own_flags and os.getcwd(),  # a flag may name a relative path
         any("native" in flag for flag in own_flags) and os.uname().nodename,
     ]
     return _digest(json.dumps(facts).encode())
 
 
-def _is_unchanged(path: str, stamp: Stamp | None, digest: str) -> bool:
+def _is_unchanged(path: str | Path, stamp: Stamp | None, digest: str) -> bool:
     return _stamp(path) == stamp or _digest(Path(path).read_bytes()) == digest
 
 
@@ -66,20 +67,22 @@ def _find(folder: Path) -> Path | None:
     try:
         manifest = json.loads((folder / "manifest.json").read_bytes())
         library: Path = folder / manifest["library"]
-        whole = library.stat().st_size == manifest["size"]
-        return library if whole and all(_is_unchanged(*file) for file in manifest["files"]) else None
-    except (OSError, ValueError):
+        files = [(library, None, manifest["digest"]), *manifest["files"]]
+        return library if all(_is_unchanged(*file) for file in files) else None
+    except (OSError, ValueError, LookupError, TypeError):  # absent or damaged
         return None
 
 
 def _publish(path: Path, data: bytes) -> None:
     """Readers, who take no lock, see all of it or none."""
-    partial = path.with_name("partial")
-    with open(partial, "wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+    # If the cache was deleted meanwhile then so was our lock, and another builder may be here.
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f"partial-{os.urandom(8).hex()}")
+    try:
+        partial.write_bytes(data)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def _build_into(folder: Path, recipe: Recipe, verbose: bool) -> Path:
@@ -88,7 +91,7 @@ def _build_into(folder: Path, recipe: Recipe, verbose: bool) -> Path:
     started = time.time_ns()
     binary, read = compile_library(recipe, verbose)
     library = folder / f"lib{recipe.name[:64]}-{_digest(binary)}.so"
-    if not library.exists() or library.stat().st_size != len(binary):
+    if not library.exists() or library.read_bytes() != binary:
         _publish(library, binary)
 
     files = []
@@ -100,6 +103,6 @@ def _build_into(folder: Path, recipe: Recipe, verbose: bool) -> Path:
         if started < stamp[0] <= time.time_ns():
             return library  # edited meanwhile, so there is no telling which version was built
         files.append((path, stamp if stamp[0] < started - _SETTLED_NS else None, digest))
-    manifest = {"library": library.name, "size": len(binary), "files": files}
+    manifest = {"library": library.name, "digest": _digest(binary), "files": files}
     _publish(folder / "manifest.json", json.dumps(manifest).encode())
     return library

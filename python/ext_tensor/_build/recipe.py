@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from .. import _core, _library
 from .._paths import get_include, get_library_dir
-from . import toolchain
+from . import options, toolchain
 
 LANGUAGES = {".c": "c", ".cc": "c++", ".cpp": "c++", ".cxx": "c++", ".cu": "cuda"}
 # nvcc hands its arguments to a shell.
-SHELL_CHARACTERS = re.compile(r"""[$`"'\\;&|<>()*?\n]""")
+_SHELL_CHARACTERS = re.compile(r"""[$`"'\\;&|<>()*?\n]""")
 
 
 class Recipe(NamedTuple):
@@ -24,6 +24,7 @@ class Recipe(NamedTuple):
     cuda_flags: list[str]
     link_flags: list[str]
     flags: list[str]  # the user's, which come last
+    has_own_flags: bool  # of either kind
 
     @classmethod
     def of(
@@ -40,7 +41,7 @@ class Recipe(NamedTuple):
         sources = [(path, _language_of(path)) for path in paths]
         name = _checked_name(identifier(Path(paths[0]).stem) if name is None else name)
         flags, cuda_flags = _listed("flags", flags), _listed("cuda_flags", cuda_flags)
-        if unsafe := next(filter(SHELL_CHARACTERS.search, cuda_flags), None):
+        if unsafe := next(filter(_SHELL_CHARACTERS.search, cuda_flags), None):
             raise ValueError(
                 f"nvcc would hand {unsafe!r} of cuda_flags to a shell; pass -D and -I in flags"
             )
@@ -50,21 +51,34 @@ class Recipe(NamedTuple):
         if not sources:
             raise ValueError("every source is a .cu file, but cuda is off")
         languages = {language for _, language in sources} | ({"cuda"} if cuda else set())
+        if "c++" not in languages:
+            languages.add("c")  # to link with
         host_flags = [*toolchain.HOST_FLAGS, f"-I{get_include()}", f'-DEXT_LIBRARY="{name}"']
+        has_own_flags = bool(flags or cuda_flags)
+        if cuda:
+            defaults = options.less_overridden(toolchain.CUDA_FLAGS, cuda_flags)
+            cuda_flags = [*defaults, *toolchain.architecture_flags(), *cuda_flags]
         return cls(
             name,
             sources,
             {language: toolchain.compiler(language) for language in sorted(languages)},
             host_flags + ["-DEXT_WITH_CUDA"] * cuda,
-            [*toolchain.CUDA_FLAGS, *toolchain.architecture_flags(), *cuda_flags] if cuda else [],
+            cuda_flags if cuda else [],
             [*toolchain.LINK_FLAGS, f"-L{get_library_dir()}"],
             flags,
+            has_own_flags,
         )
 
 
 def identifier(text: str) -> str:
     """The nearest name that C and Python take: "my-ops" gives "my_ops"."""
     return re.sub(r"\W|^(?=\d)", "_", text, flags=re.ASCII)
+
+
+def code_of(path: str) -> bytes:
+    """A source's text, less its comments and strings."""
+    prose = rb"""/\*.*?\*/|//[^\n]*|"(?:[^"\\\n]|\\.)*"|'\\?"'"""
+    return re.sub(prose, b" ", Path(path).read_bytes(), flags=re.DOTALL)
 
 
 def _checked_name(name: str) -> str:
@@ -78,7 +92,7 @@ def _checked_name(name: str) -> str:
 def _listed(argument: str, flags: Iterable[str]) -> list[str]:
     if isinstance(flags, str):
         raise TypeError(f"{argument} is a str, but must be a list with one entry for each word")
-    return [os.fspath(flag) for flag in flags]
+    return [os.fsdecode(flag) for flag in flags]
 
 
 def _language_of(path: str) -> str:
@@ -93,8 +107,8 @@ def _language_of(path: str) -> str:
 
 def _wants_cuda(sources: list[tuple[str, str]]) -> bool:
     cuda_files = [path for path, language in sources if language == "cuda"]
-    declares = re.compile(rb"^\s*EXT_(OP|POINTWISE|POINTWISE_GRAD)\s*\(", re.MULTILINE)
-    if len(cuda_files) == len(sources) or any(declares.search(Path(f).read_bytes()) for f in cuda_files):
+    declares = re.compile(rb"\bEXT_(OP|POINTWISE|POINTWISE_GRAD)\s*\(")
+    if len(cuda_files) == len(sources) or any(declares.search(code_of(f)) for f in cuda_files):
         return True
     if _core.gpu_count() and not toolchain.find_compiler("cuda"):
         warnings.warn(f"building for the CPU alone: {toolchain.MISSING['cuda']}", stacklevel=4)

@@ -19,7 +19,8 @@ C_FLAGS = [
     *("-Werror=incompatible-pointer-types", "-Werror=int-conversion"),
 ]
 CXX_FLAGS = ["-std=gnu++17", "-Werror=return-type"]
-CUDA_FLAGS = ["-std=c++17", "--fmad=false"]
+# A pointwise op has several kernels, which --split-compile optimises on all cores.
+CUDA_FLAGS = ["-std=c++17", "--fmad=false", "--split-compile=0"]
 LINK_FLAGS = ["-shared", "-Wl,--no-undefined,--exclude-libs,ALL,--as-needed"]
 
 # Variables that change what a compiler does.
@@ -43,10 +44,16 @@ def find_compiler(language: str) -> list[str] | None:
         if path := shutil.which(program):
             return [os.path.abspath(path), *flags]
         raise RuntimeError(f"{_VARIABLES[language]} is {setting!r}, which is not a program")
-    names = {"c": ["cc", "gcc"], "c++": ["c++", "g++"], "cuda": ["nvcc", "/usr/local/cuda/bin/nvcc"]}
+    names = {
+        "c": ["cc", "gcc"],
+        "c++": ["c++", "g++"],
+        "cuda": ["nvcc", "/usr/local/cuda/bin/nvcc"],
+    }
     if home := os.environ.get("CUDA_HOME"):
         names["cuda"].insert(0, os.path.join(home, "bin", "nvcc"))
-    return next(([os.path.abspath(path)] for path in map(shutil.which, names[language]) if path), None)
+    return next(
+        ([os.path.abspath(path)] for path in map(shutil.which, names[language]) if path), None
+    )
 
 
 def compiler(language: str) -> list[str]:

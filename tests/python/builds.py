@@ -1,0 +1,58 @@
+"""Writes small op libraries, and watches them being built."""
+
+import shlex
+import shutil
+from pathlib import Path
+
+import ext_tensor as et
+import numpy as np
+import pytest
+from ext_tensor._build import toolchain
+
+OPS = Path(__file__).with_name("ops")
+
+needs_nvcc = pytest.mark.skipif(not toolchain.find_compiler("cuda"), reason="no nvcc")
+needs_clang = pytest.mark.skipif(not shutil.which("clang"), reason="no clang")
+
+
+def write(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(text.encode())
+    return path
+
+
+def write_answer(path, value, before=""):
+    """A source, in any of the languages, whose op `answer` gives the value of an expression."""
+    return write(path, f"{before}\n#define ANSWER ({value})\n{(OPS / 'answer.h').read_text()}")
+
+
+def answer_of(library):
+    return np.from_dlpack(library.answer()).item()
+
+
+def built_answer(sources, **options):
+    return answer_of(et.build(sources, **options))
+
+
+class Spy:
+    """Stands in for a compiler, and notes each run. `after` is shell code that follows a run."""
+
+    def __init__(self, path, program, after=""):
+        self.path, self.log = path, path.with_suffix(".log")
+        note = f'printf "%s\\n" "$*" >> {shlex.quote(str(self.log))}'
+        write(path, f'#!/bin/sh\n{note}\n{shlex.quote(program)} "$@" || exit\n{after}\n').chmod(
+            0o755
+        )
+
+    def take_runs(self):
+        """The arguments of each run since the last time."""
+        runs = self.log.read_text().splitlines() if self.log.exists() else []
+        self.log.unlink(missing_ok=True)
+        return runs
+
+
+def spy_on(monkeypatch, folder, variable, after=""):
+    program = toolchain.compiler({"CC": "c", "CUDACXX": "cuda"}[variable])[0]
+    spy = Spy(folder / f"spy-{variable}", program, after)
+    monkeypatch.setenv(variable, str(spy.path))
+    return spy

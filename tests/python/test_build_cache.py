@@ -1,0 +1,286 @@
+"""What makes a build run the compiler again, and what does not."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import ext_tensor as et
+import pytest
+from builds import answer_of, built_answer, needs_nvcc, spy_on, write, write_answer
+from ext_tensor._build import cache as cache_module
+from support import run_python
+
+BUILD = """
+import sys, ext_tensor as et, numpy as np
+library = et.build(sys.argv[1], cuda=False)
+print(np.from_dlpack(library.answer()), library.path)
+"""
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("EXT_TENSOR_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def cc(tmp_path, monkeypatch):
+    return spy_on(monkeypatch, tmp_path, "CC")
+
+
+@pytest.fixture
+def source(tmp_path):
+    return write_answer(tmp_path / "op.c", 1)
+
+
+def start_build(source, **options):
+    command = [sys.executable, "-c", BUILD, source]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options)
+
+
+def printed_by(process):
+    printed = process.communicate(timeout=120)[0]
+    assert process.returncode == 0
+    return printed.strip().split(" ", 1)
+
+
+def wait_for(path):
+    deadline = time.monotonic() + 120
+    while not path.exists():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def compilations(runs):
+    return sum(" -c " in run for run in runs)
+
+
+def test_a_hit_runs_no_compiler(source, cc):
+    first = et.build(source, cuda=False)
+    assert compilations(cc.take_runs()) == 1
+    assert et.build(source, cuda=False) is first
+    assert printed_by(start_build(source)) == ["1", first.path]
+    assert not cc.take_runs()
+
+
+def test_touching_a_file_is_still_a_hit(tmp_path, cc):
+    files = [write_answer(tmp_path / "op.c", "N", '#include "n.h"')]
+    files.append(write(tmp_path / "n.h", "#define N 1"))
+    et.build(files[0])
+    cc.take_runs()
+    for file in files:
+        os.utime(file, (0, 0))
+    et.build(files[0])
+    assert not cc.take_runs()
+
+
+@pytest.mark.parametrize("edited", ["op.c", "near.h", "nested/deep.h", "far/far.h", "forced.h"])
+def test_an_edit_to_any_file_that_was_read_is_built(edited, tmp_path):
+    includes = '#include "near.h"\n#include <far.h>'
+    source = write_answer(tmp_path / "op.c", "100 + NEAR + DEEP + FAR + FORCED", includes)
+    write(tmp_path / "near.h", '#include "nested/deep.h"\n#define NEAR 100')
+    for header in ("nested/deep.h", "far/far.h", "forced.h"):
+        write(tmp_path / header, f"#define {Path(header).stem.upper()} 100")
+    flags = ["-I", tmp_path / "far", "-include", tmp_path / "forced.h"]
+    assert built_answer(source, flags=flags) == 500
+    write(tmp_path / edited, (tmp_path / edited).read_text().replace("100", "1000"))
+    assert built_answer(source, flags=flags) == 1400
+
+
+@pytest.mark.parametrize("is_settled", [False, True])
+def test_an_edit_that_keeps_the_size_and_the_time_is_built(is_settled, source, monkeypatch):
+    if is_settled:  # so that the cache trusts the file's times
+        monkeypatch.setattr(cache_module, "_SETTLED_NS", 0)
+    before = source.stat()
+    assert built_answer(source) == 1
+    write_answer(source, 2)
+    os.utime(source, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert (source.stat().st_size, source.stat().st_mtime) == (before.st_size, before.st_mtime)
+    assert built_answer(source) == 2
+
+
+def test_a_deleted_header_is_missed(tmp_path):
+    header = write(tmp_path / "gone.h", "")
+    source = write_answer(tmp_path / "op.c", 1, '#include "gone.h"')
+    et.build(source)
+    header.unlink()
+    with pytest.raises(RuntimeError, match=r"gone\.h"):
+        et.build(source)
+
+
+@pytest.mark.parametrize("flags", [["-L", ".", "-lpart"], ["libpart.a"], ["part.o"]], ids=" ".join)
+def test_a_changed_archive_or_object_is_linked_anew(flags, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    source = write_answer(tmp_path / "op.c", "part()", "int part(void);")
+    for value in (1, 2):
+        write(tmp_path / "part.c", f"int part(void) {{ return {value}; }}")
+        subprocess.run(["cc", "-fPIC", "-c", "part.c"], check=True)
+        subprocess.run(["ar", "rcs", "libpart.a", "part.o"], check=True)
+        assert built_answer(source, flags=flags) == value
+
+
+def test_each_set_of_flags_has_its_own_entry(tmp_path, cc):
+    source = write_answer(tmp_path / "op.c", "N")
+    assert [built_answer(source, flags=[f"-DN={n}"]) for n in (1, 2, 1, 2)] == [1, 2, 1, 2]
+    assert compilations(cc.take_runs()) == 2
+
+
+def test_a_relative_flag_follows_the_working_directory(tmp_path, monkeypatch):
+    source = write_answer(tmp_path / "op.c", "N", "#include <n.h>")
+    for n in (1, 2):
+        monkeypatch.chdir(write(tmp_path / str(n) / "n.h", f"#define N {n}").parent)
+        assert built_answer(source, flags=["-I."]) == n
+
+
+def test_the_compilers_variables_are_part_of_the_key(tmp_path, monkeypatch):
+    source = write_answer(tmp_path / "op.c", "M + N", "#include <n.h>")
+    for m, n in [(10, 1), (20, 1), (20, 2)]:
+        monkeypatch.setenv("CC", f"cc -DM={m}")
+        monkeypatch.setenv("CPATH", str(write(tmp_path / str(n) / "n.h", f"#define N {n}").parent))
+        assert built_answer(source) == m + n
+
+
+@pytest.mark.parametrize("launcher", ["", "env"])
+def test_an_upgraded_compiler_builds_anew(launcher, tmp_path, monkeypatch):
+    source = write_answer(tmp_path / "op.c", "VERSION")
+    monkeypatch.setenv("CC", f"{launcher} {tmp_path / 'cc'}")
+    for version in (9, 10):
+        write(tmp_path / "cc", f'#!/bin/sh\nexec cc -DVERSION={version} "$@"').chmod(0o755)
+        assert built_answer(source) == version
+
+
+@needs_nvcc
+def test_a_cu_file_is_keyed_by_its_headers_and_the_architecture(tmp_path, monkeypatch):
+    nvcc = spy_on(monkeypatch, tmp_path, "CUDACXX")
+    includes = '#include "host.h"\n#ifdef __CUDA_ARCH__\n#include "device.h"\n#endif'
+    source = write_answer(tmp_path / "op.cu", "N", includes)
+    write(tmp_path / "host.h", "#define N 1")
+    write(tmp_path / "device.h", "")
+    monkeypatch.setenv("CUDAARCHS", "80-real")
+    assert built_answer(source) == 1
+    assert "code=sm_80" in nvcc.take_runs()[0]
+    assert built_answer(source) == 1
+    assert not nvcc.take_runs()
+
+    write(tmp_path / "device.h", "#error for the device")
+    with pytest.raises(RuntimeError, match="for the device"):
+        et.build(source)
+    write(tmp_path / "device.h", "")
+    write(tmp_path / "host.h", "#define N 2")
+    assert built_answer(source) == 2
+
+    nvcc.take_runs()
+    monkeypatch.setenv("CUDAARCHS", "90-virtual")
+    et.build(source)
+    assert "code=compute_90" in nvcc.take_runs()[0]
+
+
+def test_eight_processes_at_once_compile_once(source, tmp_path, monkeypatch):
+    # The first compiler is held up until every process is about to build.
+    crowd = tmp_path / "crowd"
+    crowd.mkdir()
+    wait = f"for _ in $(seq 1000); do [ $(ls '{crowd}' | wc -l) = 8 ] && break; sleep 0.1; done"
+    cc = spy_on(monkeypatch, tmp_path, "CC", after=wait)
+    arrive = "import sys, ext_tensor, numpy; open(sys.argv[2], 'w').close()"
+    processes = [
+        subprocess.Popen(
+            [sys.executable, "-c", arrive + BUILD, source, crowd / str(number)],
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        for number in range(8)
+    ]
+    results = [printed_by(process) for process in processes]
+    assert results == [["1", results[0][1]]] * 8
+    assert compilations(cc.take_runs()) == 1
+
+
+def test_eight_threads_at_once_compile_once(source, cc):
+    with ThreadPoolExecutor(8) as pool:
+        libraries = list(pool.map(et.build, [source] * 8))
+    assert [answer_of(library) for library in libraries] == [1] * 8
+    assert compilations(cc.take_runs()) == 1
+
+
+def test_a_killed_builder_holds_up_nobody_though_its_compiler_lives(source, tmp_path, monkeypatch):
+    held = tmp_path / "held"
+    spy_on(monkeypatch, tmp_path, "CC", after=f"[ -z $HOLD ] || {{ touch '{held}'; sleep 600; }}")
+    environment = os.environ | {"HOLD": "1", "TMPDIR": str(tmp_path)}
+    with start_build(source, env=environment, start_new_session=True) as builder:
+        try:
+            wait_for(held)
+            builder.kill()
+            assert printed_by(start_build(source))[0] == "1"
+        finally:
+            os.killpg(builder.pid, signal.SIGKILL)
+
+
+@pytest.mark.parametrize(
+    "text", [b"", b'{"library": "lib', b"\xff\0", b"[]", b"{}", b'{"library": 1, "files": [2]}']
+)
+def test_a_damaged_manifest_is_replaced(text, source, cache, cc):
+    et.build(source)
+    (manifest,) = cache.glob("*/manifest.json")
+    manifest.write_bytes(text)
+    assert built_answer(source) == 1
+    cc.take_runs()
+    et.build(source)
+    assert not cc.take_runs()
+
+
+@pytest.mark.parametrize("damage", ["cut", "zeroed", "deleted"])
+def test_a_damaged_library_is_replaced(damage, source):
+    library = Path(printed_by(start_build(source))[1])
+    whole = library.read_bytes()
+    library.write_bytes(whole[:5000].ljust(len(whole) if damage == "zeroed" else 0, b"\0"))
+    if damage == "deleted":
+        library.unlink()
+    assert printed_by(start_build(source))[0] == "1"
+    assert library.read_bytes() == whole
+
+
+def test_the_cache_may_be_deleted_while_a_library_is_loaded(source, cache):
+    old = et.build(source)
+    shutil.rmtree(cache)
+    new = et.build(source)
+    assert answer_of(old) == answer_of(new) == 1
+    assert Path(new.path).exists()
+
+
+def test_the_cache_may_be_deleted_during_a_build(source, cache, tmp_path, monkeypatch):
+    spy_on(monkeypatch, tmp_path, "CC", after=f"rm -rf '{cache}'")
+    assert built_answer(source) == 1
+
+
+@pytest.mark.parametrize("edited", ["op.c", "n.h"])
+def test_an_edit_during_a_build_is_in_the_next_one(edited, tmp_path, monkeypatch):
+    source = write_answer(tmp_path / "op.c", "100 + N", '#include "n.h"')
+    write(tmp_path / "n.h", "#define N 100")
+    edit = f"sleep 0.05; sed -i s/100/200/ '{tmp_path / edited}'"  # past a tick of the files' clock
+    spy_on(monkeypatch, tmp_path, "CC", after=edit)
+    assert built_answer(source, cuda=False) == 200
+    assert built_answer(source, cuda=False) == 300
+
+
+def test_a_failed_build_leaves_the_last_good_one(source, cc):
+    good = et.build(source)
+    write_answer(source, "oops")
+    with pytest.raises(RuntimeError, match="oops"):
+        et.build(source)
+    write_answer(source, 1)
+    cc.take_runs()
+    assert et.build(source) is good
+    assert not cc.take_runs()
+
+
+def test_the_cache_is_by_default_in_the_users_cache_folder(source, tmp_path):
+    code = f"import ext_tensor as et; print(et.build({str(source)!r}).path)"
+    unset = {"EXT_TENSOR_CACHE": "", "HOME": str(tmp_path)}
+    assert run_python(code, **unset, XDG_CACHE_HOME="").startswith(f"{tmp_path}/.cache/ext_tensor/")
+    shared = tmp_path / "shared"
+    assert run_python(code, **unset, XDG_CACHE_HOME=str(shared)).startswith(f"{shared}/ext_tensor/")
