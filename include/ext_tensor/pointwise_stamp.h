@@ -17,8 +17,9 @@
 
 /* EXT_EACH_(X, c, (a, b)) is X(c, 0, 2, a) X(c, 0 + 1, 1, b): an index, and a name to paste. */
 #define EXT_LIST_(...) __VA_ARGS__
-#define EXT_COUNT_(...) EXT_TENTH_(__VA_ARGS__, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0)
-#define EXT_TENTH_(a, b, c, d, e, f, g, h, i, count, ...) count
+#define EXT_COUNT_(...) /* past the limit, so that a list that is too long is called so */ \
+  EXT_17TH_(__VA_ARGS__, 16, 15, 14, 13, 12, 11, 10, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0)
+#define EXT_17TH_(a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p, count, ...) count
 #define EXT_EACH_(X, c, list) \
   EXT_EACH_OF_(EXT_JOIN(EXT_EACH, EXT_COUNT_ list), X, c, EXT_LIST_ list)
 #define EXT_EACH_OF_(EACH, X, c, ...) EACH(X, c, 0, __VA_ARGS__)
@@ -56,46 +57,46 @@
 #define EXT_RETURN_OP(T, i, n, expression) return (T)(expression);
 #define EXT_RETURN_GRAD(T, i, n, expression) \
   if (n == 1 || ext_which == i) return (T)(result_grad * (expression));
-#define EXT_PRAGMA_(text) _Pragma(#text)
+
+/* clang-format off */
+#define EXT_FUNCTION_(function, kind, inputs, expressions, T, input_type)     \
+  EXT_INLINE T function(int ext_which EXT_EACH_(EXT_PARAMETER_, T, inputs)) { \
+    (void)ext_which;                                                          \
+    EXT_MATH_IN_(T)                                                           \
+    { /* in which an input may hide a function */                             \
+      EXT_EACH_(EXT_NAMED_, input_type, inputs)                               \
+      EXT_EACH_(EXT_RETURN_##kind, T, expressions)                            \
+    }                                                                         \
+  }
+#define EXT_FUNCTIONS_(name, kind, inputs, expressions) \
+  _Pragma("GCC diagnostic push")                        \
+  _Pragma("GCC diagnostic ignored \"-Wshadow\"")        \
+  EXT_FOR_BOTH_TYPES_(name, kind, inputs, expressions)  \
+  _Pragma("GCC diagnostic pop")
 
 #ifdef __cplusplus
 #define EXT_ASSERT_ static_assert
 #define EXT_AT_(name, T) ext_at_##name<T>
-#define EXT_FUNCTIONS_(name, kind, inputs, expressions)                          \
-  template <class ext_T>                                                         \
-  EXT_INLINE ext_T ext_at_##name(                                                \
-      [[maybe_unused]] int ext_which EXT_EACH_(EXT_PARAMETER_, ext_T, inputs)) { \
-    EXT_EACH_(EXT_NAMED_, ext::real<ext_T>, inputs)                              \
-    EXT_EACH_(EXT_RETURN_##kind, ext_T, expressions)                             \
-  }
+#define EXT_FOR_BOTH_TYPES_(name, kind, inputs, expressions) \
+  template <class ext_T>                                     \
+  EXT_FUNCTION_(ext_at_##name, kind, inputs, expressions, ext_T, ext_real)
 #else
 #define EXT_ASSERT_ _Static_assert
-#define EXT_AT_(name, T) ext_##T##_of_##name
-#define EXT_FUNCTION_(name, kind, inputs, expressions, T, ALIAS)                      \
-  EXT_INLINE T EXT_AT_(name, T)(int ext_which EXT_EACH_(EXT_PARAMETER_, T, inputs)) { \
-    EXT_MATH_IN_(T, ALIAS)                                                            \
-    (void)ext_which;                                                                  \
-    {                                                                                 \
-      EXT_EACH_(EXT_NAMED_, T, inputs)                                                \
-      EXT_EACH_(EXT_RETURN_##kind, T, expressions)                                    \
-    }                                                                                 \
-  }
+#define EXT_AT_(name, T) ext_##T##_at_##name
+#define EXT_FOR_BOTH_TYPES_(name, kind, inputs, expressions)                      \
+  EXT_FUNCTION_(EXT_AT_(name, double), kind, inputs, expressions, double, double) \
+  EXT_WITH_FLOAT_LITERALS_                                                        \
+  EXT_FUNCTION_(EXT_AT_(name, float), kind, inputs, expressions, float, float)
 #ifdef __clang__ /* which can't narrow literals: an expression that has one computes in double */
-#define EXT_WITH_FLOAT_LITERALS_(code) code
+#define EXT_WITH_FLOAT_LITERALS_
 #else
-#define EXT_WITH_FLOAT_LITERALS_(code)                                                        \
-  EXT_PRAGMA_(GCC push_options)                                                               \
-  EXT_PRAGMA_(GCC optimize("single-precision-constant", "no-math-errno", "no-trapping-math")) \
-  code EXT_PRAGMA_(GCC pop_options)
+/* GCC 11 would forget the last two. This is no pragma, since one of those may change a predefined
+ * macro, and GCC then silently drops the rest of the op. */
+#define EXT_WITH_FLOAT_LITERALS_ \
+  __attribute__((optimize("single-precision-constant", "no-math-errno", "no-trapping-math")))
 #endif
-#define EXT_FUNCTIONS_(name, kind, inputs, expressions)                        \
-  EXT_PRAGMA_(GCC diagnostic push)                                             \
-  EXT_PRAGMA_(GCC diagnostic ignored "-Wshadow")                               \
-  EXT_FUNCTION_(name, kind, inputs, expressions, double, EXT_DOUBLE_ALIAS_)    \
-  EXT_WITH_FLOAT_LITERALS_(                                                    \
-      EXT_FUNCTION_(name, kind, inputs, expressions, float, EXT_FLOAT_ALIAS_)) \
-  EXT_PRAGMA_(GCC diagnostic pop)
 #endif
+/* clang-format on */
 
 /* The CPU: a loop for each type, inlined into a body for each instruction set. */
 #define EXT_ARRAY_(T, i, n, input) const T *ext_array##n = (const T *)ext_in[i];
@@ -120,16 +121,18 @@
 #else
 #define EXT_WIDE_BODIES_(name, T, expressions)
 #endif
-#define EXT_BODIES_(name, T, inputs, expressions)                                         \
-  static inline __attribute__((always_inline)) void ext_##T##_loop_of_##name(             \
-      int ext_which, int64_t ext_groups, void *ext_out, const void *const *ext_in) {      \
-    EXT_EACH_(EXT_ARRAY_, T, inputs)                                                      \
-    _Pragma("omp simd") for (int64_t ext_i = 0; ext_i < ext_groups * EXT_POINTWISE_LANES; \
-                             ext_i++)((T *)ext_out)[ext_i] =                              \
-        EXT_AT_(name, T)(ext_which EXT_EACH_(EXT_ELEMENT_, , inputs));                    \
-  }                                                                                       \
-  EXT_BODY_(name, T, expressions, baseline, )                                             \
+/* clang-format off */
+#define EXT_BODIES_(name, T, inputs, expressions)                                            \
+  static inline __attribute__((always_inline)) void ext_##T##_loop_of_##name(                \
+      int ext_which, int64_t ext_groups, void *ext_out, const void *const *ext_in) {         \
+    EXT_EACH_(EXT_ARRAY_, T, inputs)                                                         \
+    _Pragma("omp simd")                                                                      \
+    for (int64_t ext_i = 0; ext_i < ext_groups * EXT_POINTWISE_LANES; ext_i++)               \
+      ((T *)ext_out)[ext_i] = EXT_AT_(name, T)(ext_which EXT_EACH_(EXT_ELEMENT_, , inputs)); \
+  }                                                                                          \
+  EXT_BODY_(name, T, expressions, baseline, )                                                \
   EXT_WIDE_BODIES_(name, T, expressions)
+/* clang-format on */
 
 static inline ext_status ext_run_OP_(ext_call *call, ext_pointwise_body *body, int which) {
   ext_pointwise_bodies bodies = {body, NULL, NULL};

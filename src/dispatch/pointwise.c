@@ -97,8 +97,8 @@ static ext_status run_gradient(ext_call *call, int output, const partial *f) {
   if (!gradient) return EXT_OK;
   if (call->broadcast->size == 0) return ext_tensor_fill(gradient, 0);
 
-  const ext_tensor *input =
-      call->arguments[p->gradient_of].single.tensor; /* as a shape rule left it */
+  /* As a shape rule left it. */
+  const ext_tensor *input = call->arguments[p->gradient_of].single.tensor;
   ext_dtype dtype = call_bound_dtype(call, p) ? call_bound_dtype(call, p) : gradient->dtype;
   if (gradient->size == call->broadcast->size && gradient->dtype == dtype &&
       layout_same_shape(gradient, input))
