@@ -1,8 +1,9 @@
-# make demo    builds, and runs the C examples and the PyTorch exchange
-# make test    builds, and runs every test
-# make bench   builds, and runs the benchmark; pass its flags as BENCH="--only pool"
-# make minilm  builds, and embeds sentences with MiniLM (downloads the model)
-# make lint    runs the formatters' checks, the linters and the type checker, after make test
+# make demo            builds, and runs the C examples, the PyTorch exchange and the example ops
+# make test            builds, and runs the C and Python tests
+# make test-packaging  builds, and tests the wheel, the CMake package and `ext-tensor new`
+# make bench           builds, and runs the benchmark; pass its flags as BENCH="--only pool"
+# make minilm          builds, and embeds sentences with MiniLM (downloads the model)
+# make lint            runs the format checks, the linters and the type checker, after make test
 #
 # What they need goes into .venv and build. With OFFLINE=1 nothing is fetched: PYTHON must have the
 # packages already, and CHECK_ROOT says where Check is if the system has none.
@@ -26,7 +27,11 @@ install = $(python) -m pip install --quiet --no-build-isolation --no-deps $(inst
   -Cbuild-dir="$(BUILD)/cmake" -Ccmake.define.EXT_EXAMPLES=ON \
   $(addprefix -Ccmake.args=,$(CMAKE_FLAGS))
 
-.PHONY: demo test bench minilm lint package clean
+# Op libraries that users copy from. CMake does not build them, so tidy.sh does not see them. The
+# tests' ops are only formatted, as some hold bugs on purpose.
+model_ops = $(wildcard examples/ops/*.c python/ext_tensor/_template/src/*.c)
+
+.PHONY: demo test test-packaging bench minilm lint package clean
 
 demo: package
 	@for source in examples/*.c; do \
@@ -34,6 +39,10 @@ demo: package
 	  "$(BUILD)/cmake/examples/example_$$name" || exit; \
 	done
 	$(python) examples/torch_exchange.py
+	@for script in $(filter-out %_check.py,$(sort $(wildcard examples/ops/*.py))); do \
+	  echo "== $$script"; \
+	  EXT_TENSOR_CACHE="$(BUILD)/ops" $(python) $$script || exit; \
+	done
 
 test: $(call needs,test)
 	check=$$($(if $(CHECK_ROOT)$(OFFLINE),echo "$(abspath $(CHECK_ROOT))",sh tools/get-check.sh "$(BUILD)/check")) && \
@@ -42,6 +51,9 @@ test: $(call needs,test)
 	$(python) -m pytest
 	$(python) examples/torch_exchange.py
 
+test-packaging: package $(call needs,test)
+	$(python) -m pytest tests/packaging
+
 bench: package $(call needs,bench)
 	$(python) -m bench $(BENCH)
 
@@ -49,11 +61,12 @@ minilm: package $(call needs,minilm)
 	$(python) examples/minilm.py
 
 lint: $(call needs,lint)
-	clang-format --dry-run --Werror $$(git ls-files '*.[ch]' '*.cu' '*.cuh' '*.inc')
+	clang-format --dry-run --Werror $$(git ls-files '*.[ch]' '*.cpp' '*.cu' '*.cuh' '*.inc')
 	ruff format --check .
 	ruff check .
 	mypy
 	sh tools/tidy.sh "$(BUILD)/cmake"
+	clang-tidy --quiet $(model_ops) -- -std=gnu11 -Iinclude
 
 package: $(call needs,build)
 	$(install)

@@ -1,0 +1,3 @@
+#include <ext_tensor/pointwise.h>
+
+EXT_POINTWISE(halve, (x), x / 2)
