@@ -165,7 +165,7 @@ struct input {
   const ext_loop_view &view;
   pack<T, N> packs[packs_per_thread];
 
-  __device__ input(const ext_loop_view &view, share mine) : view(view) {
+  __device__ input(const ext_loop_view &own_view, share mine) : view(own_view) {
     if (view.ndim == 0) {
       fill(reinterpret_cast<const T &>(view.value));
       return;

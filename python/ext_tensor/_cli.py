@@ -72,7 +72,7 @@ def _list(args: argparse.Namespace) -> int:
 
 
 def _show_info(args: argparse.Namespace) -> int:
-    print(_info.SETTINGS[args.setting]() if args.setting else _info.report())
+    print(*[_info.SETTINGS[setting]() for setting in args.settings] or [_info.report()])
     return CLEAN
 
 
@@ -129,12 +129,11 @@ def _parser() -> argparse.ArgumentParser:
     command.set_defaults(run=_list)
 
     command = commands.add_parser("info", help="show versions, devices, flags and what is missing")
-    one = command.add_mutually_exclusive_group()
     for setting in _info.SETTINGS:
-        one.add_argument(
-            f"--{setting}", dest="setting", action="store_const", const=setting, help="only this"
+        command.add_argument(
+            f"--{setting}", dest="settings", action="append_const", const=setting, help="only this"
         )
-    command.set_defaults(run=_show_info)
+    command.set_defaults(run=_show_info, settings=[])
 
     command = commands.add_parser("check", help="look for bugs in a library's ops; 1 on a finding")
     command.add_argument("--op", action="append", default=[], help="only this op; may be repeated")

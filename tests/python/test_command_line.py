@@ -84,7 +84,7 @@ def test_info_says_how_to_get_what_is_missing(tmp_path):
 
 
 def test_the_flags_from_info_build_a_library_by_hand(source, tmp_path):
-    cflags, libs = (shlex.split(ext_tensor("info", option)) for option in ("--cflags", "--libs"))
+    flags = shlex.split(ext_tensor("info", "--cflags", "--libs"))
     own = ["-shared", "-DFACTOR=4", '-DEXT_LIBRARY="by_hand"', "-o", tmp_path / "by_hand.so"]
-    subprocess.run(["cc", *cflags, *own, source, *libs], check=True)
+    subprocess.run(["cc", *own, source, *flags], check=True)
     assert et.load(tmp_path / "by_hand.so").scaled(np.ones(1)) == 4

@@ -33,7 +33,7 @@ def source_in(tmp_path_factory):
 
 
 def build_helpers():
-    return et.build(OPS / "helpers.cu", flags=["-Wextra"])
+    return et.build(OPS / "helpers.cu", flags=STRICT)
 
 
 def mixture(x):
