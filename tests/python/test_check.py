@@ -35,7 +35,7 @@ BUGS = [
     ("uses_a_neighbour", "reads memory that it should not", "outside its inputs", "float32[1] "),
     ("peeks_past_the_end", "crashes", "reading past the end of an input", "x=float32[0],"),
     ("counts_its_calls", "varies between runs", "EXT_OP_NONDETERMINISTIC", "x=float32[1] "),
-    ("depends_on_the_ranges", "varies between runs", "on 4 threads", "x=float32[1024],"),
+    ("depends_on_the_ranges", "varies between runs", "on 4 threads", "x=float32[70001],"),
     ("ignores_strides", "depends on the layout", "every tensor is contiguous", "x=float32[2] "),
     ("expects_its_optional_output", "crashes", "with y unwanted", "x=float32[1] "),
     ("two_percent_off_grad", "wrong gradient", "y_grad is", "x=float32[] "),
@@ -84,7 +84,7 @@ def test_a_hang_is_ended_and_reported(planted):
 def test_ops_that_are_odd_but_right_pass(planted):
     fine = [name for name in et.load(planted).__all__ if name.startswith("fine_")]
     report = ext_tensor("check", planted, *(f"--op={name}" for name in fine))
-    assert report.count(": ok, 100 calls") == len(fine) == 5
+    assert report.count(": ok, 100 calls") == len(fine) == 7
 
 
 def test_the_check_goes_on_after_a_crash_but_not_into_that_ops_gradient(tmp_path):

@@ -18,7 +18,8 @@ Choices = dict[str, int]  # the position of each among its options, of which the
 
 # On and around the widths of vectors, warps and blocks, and then enough to start threads.
 SMALL_SIZES = [0, 1, 2, 3, 4, 5, 7, 8]
-SIZES = [*SMALL_SIZES, 9, 16, 17, 31, 32, 33, 64, 65, 128, 129, 255, 257, 1024, 1025, 4099, 70001]
+SIZES = [*SMALL_SIZES, 9, 16, 17, 31, 32, 33, 64, 65, 128, 129, 255, 257, 1024, 1025, 4099]
+SIZES += [16385, 70001]
 _ATTRIBUTES: dict[str, list[Any]] = {
     "bool": [False, True],
     "int": [1, 2, 3, 7, 0, -1],
@@ -39,18 +40,22 @@ class Draws:
         self.made: Choices = {}
         self.random = random.Random(seed)
 
-    def pick(self, name: str, options: Sequence[T], simplest: float = 0.0, among: int = 0) -> T:
-        """The first option has an extra chance of `simplest`; `among` limits a random choice."""
-        if name not in self.made and self.given is not None:
-            self.made[name] = self.given.get(name, 0)
-        elif name not in self.made:
-            first = self.random.random() < simplest
-            self.made[name] = 0 if first else self.random.randrange(among or len(options))
-        return options[min(self.made[name], len(options) - 1)]
+    def pick(self, name: str, options: Sequence[T], simplest: float = 0.0) -> T:
+        """The first option has an extra chance of `simplest`."""
+        first = self.random.random() < simplest
+        return self._choose(name, options, 0 if first else self.random.randrange(len(options)))
 
     def size(self, name: str) -> int:
+        """Mostly small, but often as large as may be, since that is where threads start."""
         within = sum(size <= self.budget for size in SIZES)
-        return self.pick(name, SIZES, among=self.random.choice([len(SMALL_SIZES), within]))
+        small, large = self.random.randrange(len(SMALL_SIZES)), self.random.randrange(within)
+        return self._choose(
+            name, SIZES, self.random.choices([small, large, within - 1], [3, 2, 1])[0]
+        )
+
+    def _choose(self, name: str, options: Sequence[T], at_random: int) -> T:
+        position = at_random if self.given is None else self.given.get(name, 0)
+        return options[min(self.made.setdefault(name, position), len(options) - 1)]
 
     def generator(self, name: str) -> np.random.Generator:
         return np.random.default_rng([self.seed, zlib.crc32(name.encode())])

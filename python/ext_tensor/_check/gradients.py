@@ -164,9 +164,8 @@ class Gradient:
         if not np.isfinite([left, right]).all() or not np.isfinite(middle).all():
             return None
         terms = max(each.size for each in case.tensors().values()) * (not case.op.pointwise)
-        size = (np.abs(weights) * (np.abs(middle) + 1))[touched].sum() + np.abs(weights).max(
-            initial=0
-        )
+        sizes = np.abs(weights) * (np.abs(middle) + 1)
+        size = sizes[touched].sum() + sizes.max(initial=0)  # a large output may swallow the step
         rounding = (
             4 * noise * size + terms * min(noise, _FLOAT32) * math.sqrt(touched.sum())
         ) / step

@@ -102,7 +102,7 @@ static ext_status sum_within_range(int64_t begin, int64_t end, void *context) {
   return EXT_OK;
 }
 
-PLANT(depends_on_the_ranges) { return ext_parallel_for(v.n, 512, sum_within_range, &v); }
+PLANT(depends_on_the_ranges) { return ext_parallel_for(v.n, 32768, sum_within_range, &v); }
 
 PLANT_WITH(ignores_strides, .inputs = "x: strided float32[N]", .outputs = "y: float32[N]") {
   return copy(0, v.n, &v);
@@ -154,6 +154,27 @@ EXT_POINTWISE_GRAD(wrong_below_zero, (x), x > 0)
 EXT_POINTWISE(fine_with_kinks_and_poles, (x, y), fmax(x, y) + log(x) / y)
 EXT_POINTWISE_GRAD(fine_with_kinks_and_poles, (x, y), (x > y) + 1 / (x * y), (x <= y) - log(x) / (y * y))
 /* clang-format on */
+
+/* On a long input the sum is so large that a small step in one element leaves it unchanged. */
+static ext_status squares_cpu(ext_call *call) {
+  view v = view_of(call);
+  *v.y = 0;
+  for (int64_t i = 0; i < v.n; i++) *v.y += v.x[i] * v.x[i];
+  return EXT_OK;
+}
+
+static ext_status squares_grad_cpu(ext_call *call) {
+  const float *x = ext_tensor_data(ext_input(call, "x"), EXT_FLOAT32);
+  const float *y_grad = ext_tensor_data(ext_input(call, "y_grad"), EXT_FLOAT32);
+  float *x_grad = ext_tensor_mutable_data(ext_output(call, "x_grad"), EXT_FLOAT32);
+  for (int64_t i = 0; i < ext_dim(call, "N"); i++) x_grad[i] = 2 * x[i] * *y_grad;
+  return EXT_OK;
+}
+
+EXT_OP(fine_sum) = {.inputs = "x: float32[N]", .outputs = "y: float32[]", .cpu = squares_cpu};
+EXT_OP(fine_sum_grad) = {.inputs = "x: float32[N], y_grad: float32[]",
+                         .outputs = "x_grad: float32[N]",
+                         .cpu = squares_grad_cpu};
 
 PLANT_WITH(fine_as_random, .inputs = "x: float32[N]", .outputs = "y: float32[N]",
            .flags = EXT_OP_NONDETERMINISTIC) {
