@@ -9,8 +9,7 @@ from collections.abc import Callable
 
 from . import _core
 from ._build import toolchain
-from ._build.cache import cache_dir
-from ._paths import get_cmake_dir, get_include, get_library_dir
+from ._paths import cache_dir, get_cmake_dir, get_include, get_library_dir
 
 SETTINGS: dict[str, Callable[[], str]] = {
     "cflags": lambda: shlex.join([*toolchain.HOST_FLAGS, f"-I{get_include()}"]),

@@ -1,5 +1,6 @@
-"""Where the wheel keeps what C programs and op libraries are built against."""
+"""Where the wheel keeps what programs and op libraries are built against, and where builds go."""
 
+import os
 from pathlib import Path
 
 from . import _core
@@ -18,3 +19,8 @@ def get_library_dir() -> str:
 def get_cmake_dir() -> str:
     """What to give CMake as ext_tensor_DIR."""
     return str(Path(get_library_dir(), "cmake", "ext_tensor"))
+
+
+def cache_dir() -> Path:
+    shared = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(os.environ.get("EXT_TENSOR_CACHE") or Path(shared, "ext_tensor")).absolute()

@@ -13,6 +13,7 @@ import ext_tensor as et
 import pytest
 from builds import answer_of, built_answer, needs_nvcc, spy_on, write, write_answer
 from ext_tensor._build import cache as cache_module
+from ext_tensor._build import gpus
 from support import run_python
 
 BUILD = """
@@ -284,3 +285,18 @@ def test_the_cache_is_by_default_in_the_users_cache_folder(source, tmp_path):
     assert run_python(code, **unset, XDG_CACHE_HOME="").startswith(f"{tmp_path}/.cache/ext_tensor/")
     shared = tmp_path / "shared"
     assert run_python(code, **unset, XDG_CACHE_HOME=str(shared)).startswith(f"{shared}/ext_tensor/")
+
+
+def test_the_gpus_are_asked_for_again_only_when_they_may_have_changed(tmp_path, monkeypatch):
+    answers = [[], [80], [86], [90], [100]]
+    monkeypatch.setattr(gpus, "_ask_cuda", lambda: answers.pop(0))
+    monkeypatch.setattr(gpus, "_DEVICES", tmp_path)
+    monkeypatch.setenv("EXT_TENSOR_CACHE", str(tmp_path / "cache"))
+    (tmp_path / "nvidia0").touch()
+    assert [gpus.architectures() for _ in range(3)] == [[], [80], [80]]
+    (tmp_path / "nvidia1").touch()
+    assert [gpus.architectures() for _ in range(2)] == [[86], [86]]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
+    assert gpus.architectures() == [90]
+    (tmp_path / "cache" / "gpus.json").write_text('{"cut')
+    assert gpus.architectures() == [100]

@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 from .. import _core
+from .._paths import cache_dir
 from . import toolchain
 from .recipe import Recipe
 
@@ -16,11 +17,6 @@ from .recipe import Recipe
 _SETTLED_NS = 2 * 10**9
 
 Stamp = list[int]
-
-
-def cache_dir() -> Path:
-    shared = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(os.environ.get("EXT_TENSOR_CACHE") or Path(shared, "ext_tensor")).absolute()
 
 
 def cached_library(recipe: Recipe, verbose: bool) -> Path:

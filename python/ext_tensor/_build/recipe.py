@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from .. import _core, _library
+from .. import _library
 from .._paths import get_include, get_library_dir
-from . import options, toolchain
+from . import gpus, options, toolchain
 
 LANGUAGES = {".c": "c", ".cc": "c++", ".cpp": "c++", ".cxx": "c++", ".cu": "cuda"}
 # nvcc hands its arguments to a shell.
@@ -110,7 +110,8 @@ def _wants_cuda(sources: list[tuple[str, str]]) -> bool:
     declares = re.compile(rb"\bEXT_(OP|POINTWISE|POINTWISE_GRAD)\s*\(")
     if len(cuda_files) == len(sources) or any(declares.search(code_of(f)) for f in cuda_files):
         return True
-    if _core.gpu_count() and not toolchain.find_compiler("cuda"):
+    has_gpu = bool(gpus.architectures())
+    if has_gpu and not toolchain.find_compiler("cuda"):
         warnings.warn(f"building for the CPU alone: {toolchain.MISSING['cuda']}", stacklevel=4)
         return False
-    return _core.gpu_count() > 0
+    return has_gpu

@@ -5,7 +5,7 @@ import re
 import shlex
 import shutil
 
-from .. import _core
+from . import gpus
 
 # Loops with calls and `?:` vectorise only with the two -fno flags, which change no result. No
 # multiply and add are fused, so that both devices round alike.
@@ -66,8 +66,7 @@ def architectures() -> list[str]:
     """Those that CUDAARCHS names as CMake reads it, or else this machine's, or else Hopper."""
     setting = os.environ.get("CUDAARCHS", "").strip().lower()
     if setting in ("", "native"):
-        own = {_core.describe_gpu(index)[1] for index in range(_core.gpu_count())}
-        return [f"{number}-real" for number in sorted(own)] or ["90"]
+        return [f"{number}-real" for number in gpus.architectures()] or ["90"]
     named = setting.split(";")
     if not all(re.fullmatch(r"\d+[af]?(-real|-virtual)?", each) for each in named):
         raise ValueError(f"CUDAARCHS is {setting!r}, but must be like '80;90'")
