@@ -158,6 +158,30 @@ def test_hints_are_followed_and_their_mistakes_are_named(planted, tmp_path, hint
     assert words in check_with_hints(planted, tmp_path, VALID_IDS + hints, status)
 
 
+def test_a_slow_reference_is_not_called_a_hang(planted, tmp_path):
+    (tmp_path / "slow.py").write_text(
+        "import time\ndef fine_sum_reference(x):\n    time.sleep(1.5)\n    return (x * x).sum()"
+    )
+    options = "--op=fine_sum", "--calls=1", "--timeout=1", "--hints", tmp_path / "slow.py"
+    assert "fine_sum: ok" in ext_tensor("check", planted, *options)
+
+
+@pytest.mark.parametrize(
+    ("wrong", "status"),
+    [("z.flat[2000::2000] ^= 1", 0), ("z.flat[2000::2000] ^= 2", 1), ("z.flat[2000::100] ^= 1", 1)],
+)
+def test_a_rounded_integer_may_rarely_be_off_by_one(tmp_path, wrong, status):
+    (tmp_path / "off.py").write_text(f"""
+import numpy as np
+def cast_inputs(x): return {{"x": np.ones(x.shape), "dtype": "int8"}}
+def cast_reference(x):
+    z = np.ones(x.shape, "int8")
+    {wrong} * (x.dtype == "float64")
+    return z
+""")
+    ext_tensor("check", "--op=cast", "--hints", tmp_path / "off.py", status=status)
+
+
 def test_what_can_not_be_checked_is_not_called_clean(planted, tmp_path):
     assert "no op 'nothing'" in ext_tensor("check", planted, "--op=nothing", status=2)
     assert "absent.py" in ext_tensor("check", planted, "--hints", tmp_path / "absent.py", status=2)

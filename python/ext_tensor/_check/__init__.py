@@ -18,7 +18,9 @@ from .worker import Outcome, Trial, Worker
 
 # Elements in one input. They grow from call to call, so a small failure is met first.
 FIRST_BUDGET, LAST_BUDGET = 2**6, 2**17
-SLOW_SECONDS = 2.0  # after a trial this long they stop growing, as the op may be quadratic
+# After a trial this slow they stop growing, as the op may be quadratic. A small one is slow only
+# because the process or CUDA is starting.
+SLOW_SECONDS, SLOW_SIZE = 2.0, 1000
 TRIES_PER_CALL = 50
 SHRINK_SECONDS = 60.0
 
@@ -66,8 +68,8 @@ def _check_op(worker: Worker, op: Declaration, calls: int, seed: int) -> bool:
         if outcome.finding:
             _report(op, _shrink(worker, trial, outcome), has_hints=worker.job[1] is not None)
             return False
-        if taken and time.monotonic() - started > SLOW_SECONDS:
-            ceiling = budget // 2
+        if outcome.size > SLOW_SIZE and time.monotonic() - started > SLOW_SECONDS:
+            ceiling = min(ceiling, outcome.size // 2)
         if outcome.refusal:
             refusals[outcome.refusal] += 1
         taken += not (outcome.unfit or outcome.refusal)

@@ -85,6 +85,11 @@ class Case:
     def tensors(self) -> dict[str, Value]:
         return dict(pair for p in self.op.inputs for pair in entries(p, self.arguments[p.name]))
 
+    @property
+    def size(self) -> int:
+        """Of the largest input."""
+        return max((value.size for value in self.tensors().values()), default=0)
+
     def as_numpy(self) -> dict[str, Any]:
         plain = {
             p.name: map_entries(p, self.arguments[p.name], lambda _, v: v.numbers())

@@ -163,7 +163,7 @@ class Gradient:
         touched = (left != 0) | (right != 0)
         if not np.isfinite([left, right]).all() or not np.isfinite(middle).all():
             return None
-        terms = max(each.size for each in case.tensors().values()) * (not case.op.pointwise)
+        terms = case.size * (not case.op.pointwise)
         sizes = np.abs(weights) * (np.abs(middle) + 1)
         size = sizes[touched].sum() + sizes.max(initial=0)  # a large output may swallow the step
         rounding = (

@@ -7,7 +7,7 @@ from .._declaration import Declaration
 from .cases import Case, Draws
 from .hints import Hints
 from .runner import FILLS, OTHER_FILLS, Finding, Refused, Results, Runner, Setup
-from .values import EXACTLY, Tolerance, element
+from .values import EPSILONS, EXACTLY, Tolerance, element
 
 _MEMORIES = {
     "outputs": "what an output held before the call",
@@ -27,8 +27,10 @@ class Probe:
     def __init__(self, runner: Runner, hints: Hints, case: Case, draws: Draws) -> None:
         self.runner, self.hints, self.case, self.draws = runner, hints, case, draws
         sums = not case.op.pointwise or case.op.name.endswith("_grad")
-        terms = sums * max((value.size for value in case.tensors().values()), default=0)
-        self.tolerance = Tolerance(terms, hints.tolerance(case.op.name))
+        has_floats = any(p.kind == "float" for p in case.op.params) or any(
+            value.dtype in EPSILONS for value in case.tensors().values()
+        )
+        self.tolerance = Tolerance(sums * case.size, hints.tolerance(case.op.name), has_floats)
         self.is_random = False  # then no two results can be compared
 
     def compare(self, kind: str, got: Results, want: Results, sentence: str) -> None:

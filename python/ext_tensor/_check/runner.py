@@ -41,7 +41,7 @@ class Setup:
 
 
 class Runner:
-    """`announce` is told of each call first, in case it is the process's last."""
+    """`announce` is told where each call is, in case it is the process's last, and then ""."""
 
     def __init__(
         self, library: Library, crash_report: int, announce: Callable[[str], None]
@@ -120,6 +120,8 @@ class Runner:
                 raise Finding("fails", f"{error} ({where})") from None
             self._inspect(case, where)
             raise Refused(str(error)) from None
+        finally:
+            self.announce("")
         listed = [returned] if len(case.op.outputs) == 1 else returned or []
         self.returned = {p.name: each for p, each in zip(case.op.outputs, listed, strict=True)}
         return self._inspect(case, where)

@@ -87,17 +87,22 @@ class Tolerance:
 
     terms: int = 0  # the longest sum that there may be, whose order is free
     extra: float = 0.0  # the author's
+    from_floats: bool = False  # integer results may have been rounded
     exact: bool = False
+
+    def _integer_misses(self, a: Array, b: Array) -> Array:
+        distance = np.abs(a.astype(float) - b)  # which may round to 0 above 2^53
+        misses = (a != b) & (distance > self.extra if self.extra else True)
+        # A float that is all but halfway between two integers may round to either.
+        rare = np.count_nonzero(misses) <= misses.size // 1000
+        return np.asarray(misses & (distance > 1) if self.from_floats and rare else misses)
 
     def misses(self, got: Value, want: Value) -> Array:
         if self.exact:
             return np.asarray((got.bits != want.bits).any(axis=-1))
         a, b = got.numbers(), want.numbers()
         if got.dtype not in EPSILONS:
-            return np.asarray(
-                (a != b)
-                & (np.abs(a.astype(float) - b) >= np.floor(self.extra + 1) * bool(self.extra))
-            )
+            return self._integer_misses(a, b)
         finite = np.abs(b[np.isfinite(b)])
         size = np.abs(b) + max(1.0, float(np.median(finite)) if finite.size else 0.0)
         stored, computed = EPSILONS[got.dtype], min(EPSILONS[got.dtype], EPSILONS["float32"])

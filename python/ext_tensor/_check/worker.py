@@ -37,10 +37,11 @@ class Trial:
 
 @dataclass
 class Outcome:
-    """Sent before each call of a kernel, and once more, as final, when the trial is over."""
+    """Sent around each call of a kernel, and once more, as final, when the trial is over."""
 
     choices: Choices = field(default_factory=dict)
     call: str = ""
+    size: int = 0  # of the largest input
     where: str = ""
     final: bool = False
     unfit: bool = False
@@ -124,6 +125,7 @@ class _Server:
         gradient = None if forward is op else Gradient(self.runner, case, draws)
         case = (gradient.case_of(op) if gradient else case).lay_out(draws)
         self.outcome.call = str(case)
+        self.outcome.size = case.size
         probe = Probe(self.runner, self.hints, case, draws)
         results = probe.everywhere()
         if gradient and not probe.is_random:
