@@ -162,8 +162,6 @@ def main() -> int:
     warnings.formatwarning = lambda message, *_, **__: f"{message}\n"  # a compiler's, mostly
     try:
         return int(args.run(args))
-    except BrokenPipeError:
-        return CLEAN
     except (OSError, RuntimeError, TypeError, ValueError) as error:
         print(f"ext-tensor: {error}", file=sys.stderr)
         return FAILED

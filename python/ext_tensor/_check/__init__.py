@@ -6,7 +6,6 @@ import time
 from collections import Counter
 from contextlib import closing
 from dataclasses import replace
-from itertools import count
 from pathlib import Path
 
 from .. import _core
@@ -18,6 +17,7 @@ from .worker import Outcome, Trial, Worker
 
 # Elements in one input. They grow from call to call, so a small failure is met first.
 FIRST_BUDGET, LAST_BUDGET = 2**6, 2**17
+GROWING_SHARE = 0.8  # of the calls; the rest have the last budget
 # After a trial this slow they stop growing, as the op may be quadratic. A small one is slow only
 # because the process or CUDA is starting.
 SLOW_SECONDS, SLOW_SIZE = 2.0, 1000
@@ -56,13 +56,11 @@ def check_library(
 
 def _check_op(worker: Worker, op: Declaration, calls: int, seed: int) -> bool:
     taken, refusals, ceiling = 0, Counter[str](), LAST_BUDGET
-    for attempt in count():
-        if taken == calls or attempt == TRIES_PER_CALL * calls:
+    for attempt in range(TRIES_PER_CALL * calls):
+        if taken == calls:
             break
-        progress = max(taken, attempt / TRIES_PER_CALL) / calls
-        budget = min(
-            ceiling, int(FIRST_BUDGET * (LAST_BUDGET / FIRST_BUDGET) ** min(1.25 * progress, 1))
-        )
+        progress = min(max(taken, attempt / TRIES_PER_CALL) / (GROWING_SHARE * calls), 1)
+        budget = min(ceiling, int(FIRST_BUDGET * (LAST_BUDGET / FIRST_BUDGET) ** progress))
         trial, started = Trial(op.name, seed << 32 | attempt, budget), time.monotonic()
         outcome = worker.run(trial)
         if outcome.finding:

@@ -50,6 +50,7 @@ class Runner:
         self.setup = Setup("cpu")
         self.buffers: list[tuple[str, str, Guarded]] = []  # each role, label and tensor
         self.returned: dict[str, Any] = {}  # the last call's outputs, by name
+        self.open_outputs: list[str] = []  # whose kernel may not expect to be refused memory
         _core.watch(self._allocate, crash_report)
 
     def _guard(self, role: str, label: str, *described: Any, **options: Any) -> _core.Tensor:

@@ -147,9 +147,8 @@ class _Server:
 
 def serve(descriptor: int, crash_report: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    ctypes.CDLL(None).prctl(
-        _SET_PARENT_DEATH_SIGNAL, int(signal.SIGKILL)
-    )  # a hang must not outlive us
+    # A kernel that hangs must not outlive the check.
+    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, int(signal.SIGKILL))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     np.seterr(all="ignore")
     _core.set_num_threads(THREADS)
