@@ -60,8 +60,8 @@ def _list(args: argparse.Namespace) -> int:
     if args.stub:
         print("# Written by `ext-tensor list --stub`.")
         body = "\n".join(op.stub() for op in ops)
-        imports = {"math.": "import math", "Sequence[": "from collections.abc import Sequence"}
-        print(*(line for use, line in imports.items() if use in body), sep="\n")
+        if "Sequence[" in body:
+            print("from collections.abc import Sequence")
         print(f"from typing import Any\n\n{body}")
         return CLEAN
     for op in ops:

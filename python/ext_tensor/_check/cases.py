@@ -63,7 +63,7 @@ class Draws:
 
 def entries(param: Param, argument: Any) -> Iterator[tuple[str, Any]]:
     """The label and value of an argument, or of each entry if it is a list. None is left out."""
-    listed = enumerate(argument or []) if param.is_list else [(-1, argument)]
+    listed = enumerate(argument) if param.is_list and argument is not None else [(-1, argument)]
     return ((label_of(param.name, k), each) for k, each in listed if each is not None)
 
 

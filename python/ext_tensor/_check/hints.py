@@ -8,13 +8,13 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from .cases import Case, Draws, Unfit, entries, label_of
+from .cases import Case, Draws, Unfit, entries
 from .values import Value
 
 
 class Hints:
     def __init__(self, path: Path | None, ops: Collection[str]) -> None:
-        self.path, self.members = path, {}
+        self.members: dict[str, Any] = {}
         if path:
             sys.path.insert(0, str(path.absolute().parent))  # as when it is run as a script
             self.members = runpy.run_path(str(path))
@@ -69,10 +69,7 @@ class Hints:
         pairs = [(param, arguments[param.name]) for param in case.op.inputs if param.mutated]
         wanted: dict[str, Any] = {}
         for param, result in [*zip(outputs, results, strict=True), *pairs]:
-            listed = (
-                enumerate([] if result is None else result) if param.is_list else [(-1, result)]
-            )
-            wanted |= {label_of(param.name, k): each for k, each in listed if each is not None}
+            wanted.update(entries(param, result))
         if missing := set(got) - set(wanted):
             raise ValueError(f"{name} gave nothing for {min(missing)}")
         return {label: Value.of(value.dtype, wanted[label]) for label, value in got.items()}

@@ -82,12 +82,11 @@ class Probe:
         for label, value in plain.items():
             if label in inputs or refilled[label].shape != value.shape:
                 continue
-            untouched = (value.bits == FILLS["outputs"]) & (
-                refilled[label].bits == OTHER_FILLS["outputs"]
-            )
-            if untouched.all(axis=-1).any():
-                name, _ = element(label, untouched.all(axis=-1))
-                count = np.count_nonzero(untouched.all(axis=-1))
+            kept_one = value.bits == FILLS["outputs"]
+            kept_other = refilled[label].bits == OTHER_FILLS["outputs"]
+            untouched = np.asarray((kept_one & kept_other).all(axis=-1))
+            if count := np.count_nonzero(untouched):
+                name, _ = element(label, untouched)
                 raise Finding(
                     "leaves an output unwritten",
                     f"It never wrote {name} on {place}: {count} of {value.size} elements are left.",
