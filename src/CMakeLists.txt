@@ -49,7 +49,7 @@ ext_add_part(ext_runtime
     cast/cast.c cast/print.c
     dispatch/access.c dispatch/arguments.c dispatch/call.c dispatch/declaration.c dispatch/dims.c
     dispatch/dtypes.c dispatch/extent.c dispatch/gradient.c dispatch/host.c dispatch/load.c
-    dispatch/memory.c dispatch/outputs.c dispatch/overlap.c dispatch/pointwise.c dispatch/registry.c
+    dispatch/memory.c dispatch/outputs.c dispatch/overlap.c dispatch/pointwise.c dispatch/reading.c dispatch/registry.c
     dispatch/parse_dims.c dispatch/scanner.c dispatch/shape.c dispatch/state.c
   PER_ISA loop/walk_cpu.c cast/cast_cpu.c
   CUDA cuda/device.c cuda/fault.c cuda/memory.c cuda/retire.c loop/copy_gpu.cu loop/sum_gpu.cu

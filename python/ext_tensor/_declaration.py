@@ -25,6 +25,8 @@ class Param(NamedTuple):
     dims: list[Dim]
     choices: list[str]
     default: Any  # None if there is none
+    read_if: str | None  # the attribute that decides whether an input's values are read
+    readers: list[str]  # the choices of that, or else the outputs, that alone read them
 
     @property
     def is_required(self) -> bool:

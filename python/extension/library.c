@@ -58,6 +58,20 @@ static PyObject *describe_default(const param *p) {
   return values;
 }
 
+/* The outputs of `read for`, or the choices of `read if`. */
+static PyObject *describe_readers(const ext_op *op, const param *p) {
+  PyObject *names = PyList_New(0);
+  for (int i = 0; i < op->param_count; i++) {
+    if (p->read_for >> i & 1) append(&names, PyUnicode_FromString(op->params[i].name));
+  }
+  const param *attribute = &op->params[p->read_if];
+  for (int i = 0; p->read_choices && i < attribute->choice_count; i++) {
+    if (p->read_choices >> attribute->choices[i].position & 1)
+      append(&names, PyUnicode_FromString(attribute->choices[i].name));
+  }
+  return names;
+}
+
 static PyObject *truth(bool value) { return value ? Py_True : Py_False; }
 
 static PyObject *describe_param(const ext_op *op, const param *p) {
@@ -68,7 +82,7 @@ static PyObject *describe_param(const ext_op *op, const param *p) {
   for (int i = 0; i < p->choice_count; i++)
     append(&choices, PyUnicode_FromString(p->choices[i].name));
   /* clang-format off */
-  return Py_BuildValue("{ss ss sO sO sO sO sO sz sL sL sz sN sN sN sN}",
+  return Py_BuildValue("{ss ss sO sO sO sO sO sz sL sL sz sN sN sN sN sz sN}",
       "name", p->name,
       "kind", kinds[p->kind],
       "is_list", truth(p->is_list),
@@ -83,7 +97,9 @@ static PyObject *describe_param(const ext_op *op, const param *p) {
       "dtypes", names_of_dtypes(p->dtypes),
       "dims", dims,
       "choices", choices,
-      "default", describe_default(p));
+      "default", describe_default(p),
+      "read_if", p->read_choices ? op->params[p->read_if].name : NULL,
+      "readers", describe_readers(op, p));
   /* clang-format on */
 }
 

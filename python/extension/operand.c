@@ -121,7 +121,7 @@ ext_tensor *operand_read(py_call *call, PyObject *object, operand_use use, opera
   if (!adapter) return NULL;
   if (adapter_is_torch(adapter)) return read_torch(call, object, adapter, use, room);
 
-  if (adapter == Py_None && use == USE_VALUES && op_is_pointwise(call->op)) {
+  if (adapter == Py_None && use != USE_WRITTEN && op_is_pointwise(call->op)) {
     if (is_number(object)) return read_number(object, room);
     PyObject *plain = call_helper("plain_number", object);
     if (call_keep(call, plain) < 0) return NULL;

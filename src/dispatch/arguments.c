@@ -66,22 +66,33 @@ ext_status attribute_convert(const param *attribute, ext_arg_kind kind, param_va
   }
 }
 
-/* A kernel gets its own copy of the fields, so that it can't change the caller's handle. */
+ext_status call_keep_shape_alone(ext_call *call, param_value *input) {
+  const ext_tensor *given = input->tensor;
+  ext_tensor *own = call_copy_fields(call, given);
+  if (!own) return EXT_OUT_OF_MEMORY;
+  own->data = NULL;
+  own->storage = NULL;
+  own->is_number = false;
+  input->tensor = own;
+  return layout_set_shape(own, given->ndim, given->shape);
+}
+
 static ext_status convert_tensor(ext_call *call, const param *input, param_value *value) {
   const ext_tensor *given = value->tensor;
   if (!given) return ext_fail(EXT_INVALID_ARGUMENT, "is NULL");
-  if (!given->data && !input->shape_only)
+  if (input->shape_only) return given->is_number ? EXT_OK : call_keep_shape_alone(call, value);
+  if (!given->data && !param_is_read_at_times(input))
     return ext_fail(EXT_INVALID_ARGUMENT,
                     "is not allocated yet; call ext_tensor_mutable_data first");
-  if (!input->shape_only && !input->mutated) return EXT_OK;
-  if (input->mutated) EXT_TRY(tensor_check_writable(given, "is written in place, but"));
+  if (!input->mutated) return EXT_OK;
+  EXT_TRY(tensor_check_writable(given, "is written in place, but"));
 
+  /* A kernel gets its own copy of the fields, so that it can't change the caller's handle. */
   ext_tensor *own = call_copy_fields(call, given);
   if (!own) return EXT_OUT_OF_MEMORY;
   own->borrowed = true;
   value->tensor = own;
-  return input->mutated ? EXT_OK
-                        : tensor_init(own, given->place, given->dtype, given->ndim, given->shape);
+  return EXT_OK;
 }
 
 static ext_status convert_input(ext_call *call, const param *input, ext_arg_kind kind,

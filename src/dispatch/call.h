@@ -76,7 +76,11 @@ ext_status call_find_outputs(ext_call *call); /* outputs.c */
 ext_status call_finish_outputs(ext_call *call);
 void call_hand_over_outputs(ext_call *call, bool succeeded);
 
+ext_status call_drop_unread(ext_call *call);    /* reading.c */
 ext_status call_check_overlaps(ext_call *call); /* overlap.c */
+
+/* Puts an unallocated tensor of the same shape in an input's place. */
+ext_status call_keep_shape_alone(ext_call *call, param_value *input);
 
 /* "out", or "out for parts[3]". */
 ext_text call_out_label(const ext_call *call, origin output);

@@ -154,15 +154,18 @@ static ext_status parse_tensor(parser *p, param_kind kind, param *tensor) {
 static ext_status parse_input(parser *p) {
   param input;
   EXT_TRY(parse_tensor(p, PARAM_INPUT, &input));
-  if (op_is_pointwise(p->op) &&
-      (input.is_list || input.optional || input.mutated || input.shape_only ||
-       p->op->input_count == EXT_POINTWISE_MAX_INPUTS)) {
-    return scan_fail(
-        back_to(p, &input),
-        "a pointwise op takes up to %d inputs, and no lists, 'optional', 'mut' or 'shape'",
-        EXT_POINTWISE_MAX_INPUTS);
+  if (op_is_pointwise(p->op) && (input.is_list || input.optional || input.mutated ||
+                                 p->op->input_count == EXT_POINTWISE_MAX_INPUTS)) {
+    return scan_fail(back_to(p, &input),
+                     "a pointwise op takes up to %d inputs, and no lists, 'optional' or 'mut'",
+                     EXT_POINTWISE_MAX_INPUTS);
   }
   p->op->mutates |= input.mutated;
+  if (scan_keyword(&p->scan, "read") &&
+      p->op->input_count < MAX_PARAMS) { /* it names params that are not there yet */
+    p->readings[p->op->input_count] = p->scan.at;
+    p->scan.at += strcspn(p->scan.at, ",");
+  }
   /* Attributes are parsed first, as dims may name them, but inputs stand first. */
   return add_param(p, p->op->input_count++, &input);
 }
@@ -313,6 +316,23 @@ size_t declaration_names_size(const ext_op_def *def) {
   return 4 * length; /* a character is kept in a name and in a shape's text, each with an end */
 }
 
+static ext_status finish_input(parser *p, int index) {
+  ext_op *op = p->op;
+  p->scan.field = "inputs";
+  p->scan.text = op->def.inputs;
+  if (op->params[index].shape_only && op_is_pointwise(op) &&
+      op->params[op->arg_count].gradient_of == NONE) {
+    return scan_fail(back_to(p, &op->params[index]),
+                     "a pointwise op may take a 'shape' input only if it gives gradients");
+  }
+  if (!p->readings[index]) return EXT_OK;
+  p->scan.taken = p->scan.at = p->readings[index];
+  if (op_is_pointwise(op) && op->params[op->arg_count].gradient_of == NONE)
+    return scan_fail(&p->scan, "a pointwise op may say 'read' only if it gives gradients");
+  op->reads_at_times = true;
+  return parse_reading(p, &op->params[index]);
+}
+
 ext_status declaration_parse(ext_op *op) {
   parser p = {.scan.names = op->names, .op = op};
   EXT_TRY(parse_field(&p, "types", op->def.types, ";", parse_type_variable));
@@ -323,5 +343,6 @@ ext_status declaration_parse(ext_op *op) {
   if (op_is_pointwise(op) && (op->input_count == 0 || op_output_count(op) == 0)) {
     return scan_fail(&p.scan, "a pointwise op has at least one input, and one output");
   }
+  for (int i = 0; i < op->input_count; i++) EXT_TRY(finish_input(&p, i));
   return EXT_OK;
 }

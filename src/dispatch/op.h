@@ -73,6 +73,10 @@ typedef struct param {
   int64_t min_length, max_length;
   int gradient_of; /* the input that an output is named after, or NONE */
 
+  uint32_t read_for; /* the outputs that alone need an input's values, a bit for each param; or 0 */
+  int read_if;       /* the attribute on which that depends instead, if `read_choices` is not 0 */
+  uint32_t read_choices;
+
   int type_variable; /* or NONE */
   dtype_set dtypes;  /* allowed besides it */
 
@@ -94,7 +98,7 @@ struct ext_op {
   const char *mistake; /* in the declaration; if there is one, the rest is not to be read */
   const ext_op *older; /* in its library */
 
-  bool mutates, has_output_list;
+  bool mutates, has_output_list, reads_at_times;
   int input_count, arg_count, param_count; /* params are inputs, then attributes, then outputs */
   int symbol_count, type_variable_count;
   const char *symbols[MAX_SYMBOLS];
@@ -109,6 +113,7 @@ struct ext_op {
 };
 
 static inline bool param_is_tensor(const param *p) { return p->kind <= PARAM_OUTPUT; }
+static inline bool param_is_read_at_times(const param *p) { return p->read_for || p->read_choices; }
 static inline bool op_is_pointwise(const ext_op *op) { return op->def.flags & EXT_OP_POINTWISE; }
 
 static inline int op_output_count(const ext_op *op) { return op->param_count - op->arg_count; }

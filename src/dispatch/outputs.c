@@ -123,6 +123,7 @@ ext_status call_find_outputs(ext_call *call) {
       EXT_TRY(find_memory(call, (origin){&op->params[i], k}, &a->values[k], &slots[k]));
     }
   }
+  if (op->reads_at_times) EXT_TRY(call_drop_unread(call));
   return may_overlap ? call_check_overlaps(call) : EXT_OK;
 }
 

@@ -14,7 +14,13 @@ typedef struct parser {
   scanner scan;
   ext_op *op;
   knowledge known;
+  const char *readings[MAX_PARAMS]; /* by input, the text after its `read`; or NULL */
 } parser;
+
+/* ---- reading.c ---- */
+
+/* What follows `read`, once every param is known. */
+ext_status parse_reading(parser *p, param *input);
 
 /* ---- parse_dims.c ---- */
 

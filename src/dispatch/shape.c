@@ -75,7 +75,7 @@ ext_status ext_reshape_input(ext_call *call, const char *name, int ndim, const e
     return ext_fail(EXT_RUNTIME_ERROR, "its shape rule can't reshape %s from %s to %s", name,
                     ext_shape_text(input).chars, ext_shape_text(view).chars);
   }
-  if (!layout_reshape(input, view)) {
+  if (input->data && !layout_reshape(input, view)) {
     if (call->op->params[index].mutated)
       return ext_fail(EXT_INVALID_ARGUMENT, "%s is written in place, so it must be contiguous",
                       name);
@@ -110,6 +110,15 @@ static ext_status broadcast_inputs(ext_call *call, int *ndim, int64_t *shape) {
   return EXT_OK;
 }
 
+/* A pointwise output takes the layout of the first input, from `first` on, that it can follow. */
+static void follow_inputs(const ext_call *call, ext_tensor *output, int first) {
+  for (int n = 0, count = call->op->input_count; n < count; n++) {
+    int i = first + n < count ? first + n : first + n - count;
+    if (!call->op->params[i].shape_only && layout_follow(output, call->arguments[i].single.tensor))
+      return;
+  }
+}
+
 static ext_status shape_pointwise(ext_call *call) {
   int ndim = 0, index = call->op->arg_count;
   int64_t shape[EXT_MAX_NDIM];
@@ -122,9 +131,7 @@ static ext_status shape_pointwise(ext_call *call) {
   }
   ext_tensor *output = describe(call, index, 0, declared_dtype(call, p), ndim, shape);
   if (!output) return ext_last_status();
-  for (int i = 0; i < call->op->input_count; i++) {
-    if (layout_follow(output, call->arguments[i].single.tensor)) break;
-  }
+  follow_inputs(call, output, 0);
   call->broadcast = output;
   return EXT_OK;
 }
@@ -151,7 +158,7 @@ static ext_status shape_gradient(ext_call *call, int index) {
     ext_tensor *gradient = describe(call, index, k, input->dtype, input->ndim, input->shape);
     if (!gradient) return ext_last_status();
     EXT_TRY(call_check_shape(call, (origin){p, k}, gradient));
-    if (op_is_pointwise(call->op)) layout_follow(gradient, input);
+    if (op_is_pointwise(call->op)) follow_inputs(call, gradient, p->gradient_of);
   }
   return EXT_OK;
 }
