@@ -20,6 +20,22 @@
     return EXT_OK;                                                                                \
   }
 
+/* The same with a third input, `z`, which for a gradient is that of the result. */
+#define EXT_POINTWISE_BODY3(name, out_type, x_type, y_type, z_type, expression)                   \
+  static ext_status name(int64_t groups, void *out, const void *const *in, const void *context) { \
+    const x_type *xs = in[0];                                                                     \
+    const y_type *ys = in[1];                                                                     \
+    const z_type *zs = in[2];                                                                     \
+    (void)context;                                                                                \
+    _Pragma("omp simd") for (int64_t i = 0; i < groups * EXT_POINTWISE_LANES; i++) {              \
+      __attribute__((unused)) x_type x = xs[i];                                                   \
+      __attribute__((unused)) y_type y = ys[i];                                                   \
+      z_type z = zs[i];                                                                           \
+      ((out_type *)out)[i] = (expression);                                                        \
+    }                                                                                             \
+    return EXT_OK;                                                                                \
+  }
+
 typedef ext_f32v ext_vector_function2(ext_f32v x, ext_f32v y, const void *context);
 
 /* Applies `f` to floats or to halves, in one pass. */

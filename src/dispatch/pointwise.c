@@ -16,13 +16,15 @@ static ext_status check_call(const ext_call *call, ext_place_kind wanted, bool h
                   of_gradients ? ", whose outputs are gradients" : "");
 }
 
+static void add_input(const ext_call *call, int index, loop_plan *plan) {
+  const ext_tensor *input = call->arguments[index].single.tensor;
+  tensor_add_to_loop(plan, input)->by_value = input->place.kind != call->place.kind;
+}
+
 static void plan_loop(const ext_call *call, const ext_tensor *output, loop_plan *plan) {
   loop_start(plan, call->broadcast->ndim, call->broadcast->shape);
   tensor_add_to_loop(plan, output);
-  for (int i = 0; i < call->op->input_count; i++) {
-    const ext_tensor *input = call->arguments[i].single.tensor;
-    tensor_add_to_loop(plan, input)->by_value = input->place.kind != call->place.kind;
-  }
+  for (int i = 0; i < call->op->input_count; i++) add_input(call, i, plan);
 }
 
 static bool all_are(const loop_plan *plan, ext_dtype dtype) {
@@ -61,12 +63,25 @@ typedef struct partial {
   ext_pointwise_body *body;
   ext_loop_launcher *launch, *launch_unrounded;
   const void *context;
+  int output;
 } partial;
 
 static ext_status run_partial(const ext_call *call, const partial *f, bool unrounded,
                               const ext_tensor *to) {
   loop_plan plan;
-  plan_loop(call, to, &plan);
+  loop_start(&plan, call->broadcast->ndim, call->broadcast->shape);
+  tensor_add_to_loop(&plan, to);
+  for (int i = 0; i < call->op->input_count; i++) {
+    static const ext_complex128 zero;
+    const param *p = &call->op->params[i];
+    if (!p->shape_only && call->arguments[i].single.tensor->data &&
+        (!p->read_for || p->read_for >> (call->op->arg_count + f->output) & 1)) {
+      add_input(call, i, &plan);
+    } else {
+      loop_add(&plan, &zero, call->arguments[i].single.tensor->dtype, 0, NULL, NULL)->by_value =
+          true;
+    }
+  }
   if (f->body) return loop_run_cpu(&plan, f->body, f->context);
   return loop_run_gpu(&plan, call->place, unrounded ? f->launch_unrounded : f->launch, f->context);
 }
@@ -109,11 +124,11 @@ static ext_status run_gradient(ext_call *call, int output, const partial *f) {
 ext_status ext_pointwise_grad_cpu(ext_call *call, int output, ext_pointwise_body *body,
                                   const void *context) {
   EXT_TRY(check_call(call, EXT_PLACE_CPU, body != NULL, true));
-  return run_gradient(call, output, &(partial){.body = body, .context = context});
+  return run_gradient(call, output, &(partial){.body = body, .context = context, .output = output});
 }
 
 ext_status ext_pointwise_grad_gpu(ext_call *call, int output, ext_loop_launcher *launch,
                                   ext_loop_launcher *launch_unrounded, const void *context) {
   EXT_TRY(check_call(call, EXT_PLACE_GPU, launch && launch_unrounded, true));
-  return run_gradient(call, output, &(partial){NULL, launch, launch_unrounded, context});
+  return run_gradient(call, output, &(partial){NULL, launch, launch_unrounded, context, output});
 }

@@ -50,9 +50,13 @@ static ext_status run_pass(ext_place place, sum_pass pass) {
 
 ext_status sum_dims(ext_place place, ext_dtype dtype, int ndim, const int64_t *shape,
                     const int64_t *kept, char **data, char *spare) {
+  int64_t outer = 1, inner = 1;
+  if (dtype == EXT_COMPLEX64 || dtype == EXT_COMPLEX128) {
+    dtype = dtype == EXT_COMPLEX64 ? EXT_FLOAT32 : EXT_FLOAT64;
+    inner = 2;
+  }
   if (dtype != EXT_FLOAT32 && dtype != EXT_FLOAT64)
     return ext_fail(EXT_WRONG_TYPE, "a gradient in %s can't be summed", ext_dtype_name(dtype));
-  int64_t outer = 1, inner = 1;
   for (int d = 0; d < ndim; d++) inner *= shape[d];
   /* Outermost first, since those passes have the longest runs, and leave less for the others. */
   for (int d = 0; d < ndim; d++) {

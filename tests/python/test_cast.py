@@ -155,3 +155,24 @@ def test_a_cast_may_overwrite_its_input_at_the_same_width(device):
 def test_an_unknown_dtype_is_named():
     with refused(TypeError, "cast", "dtype", "float24"):
         ops.cast(torch.ones(2), "float24")
+
+
+@pytest.mark.parametrize("source", [*FORMATS, *PARTS])
+def test_the_gradient_is_y_grad_in_xs_dtype(source, device):
+    x = torch.empty((3, 50), dtype=getattr(torch, source), device=device)
+    for target in [*FORMATS, *PARTS]:
+        y_grad = ops.cast(torch.randn((3, 50), dtype=torch.complex128, device=device), target)
+        assert_same(ops.cast_grad(x, y_grad, target), ops.cast(y_grad, source).cpu(), source)
+
+
+def test_the_gradient_keeps_y_grads_layout_and_may_be_unwanted(device):
+    x, y_grad = torch.ones(3, 5, device=device), torch.randn(5, 3, device=device).half().t()
+    assert ops.cast_grad(x, y_grad, "float16").stride() == y_grad.stride()
+    assert ops.cast_grad(x, y_grad, "float16", out=False) is None
+
+
+def test_the_gradient_refuses_integers_and_another_shape():
+    with refused(TypeError, "cast_grad", "x is int64"):
+        ops.cast_grad(torch.arange(3), torch.ones(3), "float32")
+    with refused(ValueError, "cast_grad", "y_grad", "[1]", "[3]"):
+        ops.cast_grad(torch.ones(3), torch.ones(1), "float32")

@@ -15,3 +15,22 @@ EXT_OP(cast) = {
     .gpu = EXT_GPU(cast),
     .flags = EXT_OP_POINTWISE,
 };
+
+static ext_status cast_grad(ext_call *call) {
+  ext_tensor *x_grad = ext_output(call, "x_grad");
+  return x_grad ? ext_tensor_copy_from(x_grad, ext_input(call, "y_grad")) : EXT_OK;
+}
+
+#define INEXACT \
+  "float8_e4m3fn | float8_e5m2 | float16 | bfloat16 | float32 | float64 | complex64 | complex128"
+
+EXT_OP(cast_grad) = {
+    .doc = "The gradient of cast, which is y_grad in x's dtype.",
+    .inputs = "x: shape T[...], y_grad: strided O[...]",
+    .attrs = "dtype: O",
+    .outputs = "x_grad: optional T[...]",
+    .types = "T: " INEXACT "; O: " INEXACT,
+    .cpu = cast_grad,
+    .gpu = EXT_GPU(cast_grad),
+    .flags = EXT_OP_POINTWISE,
+};

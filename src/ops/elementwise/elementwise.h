@@ -17,6 +17,12 @@ typedef enum binary_fn {
   FN_COUNT
 } binary_fn;
 
+/* Each applies X to some of the functions, and passes the rest of its arguments on. */
+#define BASIC_FNS(X, ...) \
+  X(FN_ADD, __VA_ARGS__) X(FN_SUB, __VA_ARGS__) X(FN_MUL, __VA_ARGS__) X(FN_DIV, __VA_ARGS__)
+#define ALL_FNS(X, ...) \
+  BASIC_FNS(X, __VA_ARGS__) X(FN_MIN, __VA_ARGS__) X(FN_MAX, __VA_ARGS__) X(FN_POW, __VA_ARGS__)
+
 typedef struct scales {
   float x, y, inverse_out;
 } scales;
@@ -24,7 +30,7 @@ typedef struct scales {
 typedef ext_status elementwise_kernel(ext_call *call, binary_fn fn);
 typedef ext_status quantized_kernel(ext_call *call, binary_fn fn, scales steps);
 
-elementwise_kernel elementwise_gpu, elementwise_integer_gpu;
+elementwise_kernel elementwise_gpu, elementwise_integer_gpu, gradient_gpu;
 quantized_kernel quantized_gpu;
 
 ext_kernel align_at_axis;

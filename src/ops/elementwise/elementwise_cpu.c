@@ -2,12 +2,6 @@
 
 #include "arithmetic.h"
 
-/* Each applies X to some of the functions, and passes the rest of its arguments on. */
-#define BASIC_FNS(X, ...) \
-  X(FN_ADD, __VA_ARGS__) X(FN_SUB, __VA_ARGS__) X(FN_MUL, __VA_ARGS__) X(FN_DIV, __VA_ARGS__)
-#define ALL_FNS(X, ...) \
-  BASIC_FNS(X, __VA_ARGS__) X(FN_MIN, __VA_ARGS__) X(FN_MAX, __VA_ARGS__) X(FN_POW, __VA_ARGS__)
-
 #define FLOAT_BODY(fn, T) EXT_POINTWISE_FLOATS2(fn##_##T, apply_float(fn, x, y))
 #define REAL_BODY(fn, T) EXT_POINTWISE_BODY2(fn##_##T, T, T, T, apply_##T(fn, x, y))
 #define COMPLEX_BODY(fn, T, real) \

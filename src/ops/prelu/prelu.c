@@ -4,7 +4,8 @@
 #include "../typed_call.h"
 
 EXT_ISA_KERNEL(prelu_cpu)
-ext_kernel prelu_gpu;
+EXT_ISA_KERNEL(prelu_grad_cpu)
+ext_kernel prelu_gpu, prelu_grad_gpu;
 
 enum { MODE_ALL, MODE_CHANNEL, MODE_ELEMENT };
 enum { FORMAT_NCHW, FORMAT_NHWC };
@@ -40,16 +41,32 @@ static ext_status prelu_shape(ext_call *call) {
   return ext_reshape_input(call, "alpha", ndim, dims);
 }
 
+#define PRELU_ATTRS "mode: all | channel | element = all, data_format: NCHW | NHWC = NCHW"
+#define PRELU_TYPES "T: float16 | bfloat16 | float32 | float64"
+
 EXT_OP(prelu) = {
     .doc =
         "x where it is above zero, and alpha * x elsewhere. There is one alpha for all, one per "
         "channel, or one per element of a sample.",
     .inputs = "x: strided T[*], alpha: strided T | float32[*]",
-    .attrs = "mode: all | channel | element = all, data_format: NCHW | NHWC = NCHW",
+    .attrs = PRELU_ATTRS,
     .outputs = "y: T[*]",
-    .types = "T: float16 | bfloat16 | float32 | float64",
+    .types = PRELU_TYPES,
     .cpu = prelu_cpu,
     .gpu = EXT_GPU(prelu_gpu),
+    .shape = prelu_shape,
+    .flags = EXT_OP_POINTWISE,
+};
+
+EXT_OP(prelu_grad) = {
+    .doc = "The gradients of prelu. Where x is 0 they are those of alpha * x.",
+    .inputs =
+        "x: strided T[...], alpha: strided T | float32[*] read for x_grad, y_grad: strided T[...]",
+    .attrs = PRELU_ATTRS,
+    .outputs = "x_grad: optional T[...], alpha_grad: optional T | float32[*]",
+    .types = PRELU_TYPES,
+    .cpu = prelu_grad_cpu,
+    .gpu = EXT_GPU(prelu_grad_gpu),
     .shape = prelu_shape,
     .flags = EXT_OP_POINTWISE,
 };

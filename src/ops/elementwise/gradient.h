@@ -1,0 +1,15 @@
+/* The gradients of the seven functions, at one pair of values. Both devices compile this. Pass `fn`
+ * and `of_y` as constants. */
+#pragma once
+
+#include "arithmetic.h"
+
+#define real float
+#define complex_number ext_complex64
+#define MATH(name) name##f
+#include "gradient_real.inc"
+
+#define real double
+#define complex_number ext_complex128
+#define MATH(name) name
+#include "gradient_real.inc"
