@@ -41,16 +41,17 @@ target_link_libraries(ext_internals INTERFACE ext_dlpack)
 
 ext_add_part(ext_runtime
   SOURCES
-    base/cpu.c base/dtype.c base/error.c base/threads.c base/version.c
+    base/cpu.c base/dtype.c base/error.c base/size.c base/threads.c base/version.c
     cuda/place.c
     loop/copy.c loop/plan.c loop/run_cpu.c loop/run_gpu.c loop/sum.c
     tensor/copy.c tensor/data.c tensor/dlpack.c tensor/layout.c tensor/storage.c tensor/tensor.c
     tensor/view.c
     cast/cast.c cast/print.c
     dispatch/access.c dispatch/arguments.c dispatch/call.c dispatch/declaration.c dispatch/dims.c
-    dispatch/dtypes.c dispatch/extent.c dispatch/gradient.c dispatch/host.c dispatch/load.c
-    dispatch/memory.c dispatch/outputs.c dispatch/overlap.c dispatch/pointwise.c dispatch/reading.c dispatch/registry.c
-    dispatch/parse_dims.c dispatch/scanner.c dispatch/shape.c dispatch/state.c
+    dispatch/dtypes.c dispatch/extent.c dispatch/gradient.c dispatch/host.c dispatch/infer.c
+    dispatch/load.c dispatch/memory.c dispatch/outputs.c dispatch/overlap.c dispatch/parse_dims.c
+    dispatch/pointwise.c dispatch/reading.c dispatch/registry.c dispatch/scanner.c dispatch/shape.c
+    dispatch/state.c
   PER_ISA loop/walk_cpu.c cast/cast_cpu.c
   CUDA cuda/device.c cuda/fault.c cuda/memory.c cuda/retire.c loop/copy_gpu.cu loop/sum_gpu.cu
     cast/cast_gpu.cu

@@ -2,7 +2,8 @@
  *
  * An op's `.shape` callback runs after the declared checks and before any output exists. It may
  * read attributes, list lengths, dtypes and ranks as a kernel does. It reads sizes only as extents,
- * and never data, so that the one rule also holds for a host whose sizes are symbols.
+ * and never data, so that the one rule also holds for a host whose sizes are symbols. A size that
+ * it reads as a number, with ext_dim or ext_tensor_shape, makes such a host compile for each value.
  */
 #ifndef EXT_TENSOR_SHAPE_H
 #define EXT_TENSOR_SHAPE_H
@@ -21,6 +22,9 @@ EXT_API ext_extent ext_extent_of(int64_t size);
 /* Dim `dim` of an input, and the product of its dims from `first_dim` on. */
 EXT_API ext_extent ext_extent_at(ext_call *call, const ext_tensor *input, int dim);
 EXT_API ext_extent ext_extent_product(ext_call *call, const ext_tensor *input, int first_dim);
+
+/* A named dim, or an int attribute. */
+EXT_API ext_extent ext_extent_named(ext_call *call, const char *name);
 
 /* A result past 64 bits fails the call, as does a divisor below 1. Division rounds down. */
 EXT_API ext_extent ext_extent_add(ext_call *call, ext_extent a, ext_extent b);

@@ -1,4 +1,5 @@
 #include "base/error.h"
+#include "base/size.h"
 
 #include <inttypes.h>
 #include <stdarg.h>
@@ -46,7 +47,8 @@ void text_append(ext_text *text, const char *format, ...) {
 
 ext_text text_of_dims(int ndim, const int64_t *dims) {
   ext_text text = {"["};
-  for (int d = 0; d < ndim; d++) text_append(&text, "%s%" PRId64, d ? ", " : "", dims[d]);
+  for (int d = 0; d < ndim; d++)
+    text_append(&text, "%s%s", d ? ", " : "", text_of_size(dims[d]).chars);
   text_append(&text, "]");
   return text;
 }

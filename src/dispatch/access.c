@@ -89,7 +89,7 @@ bool ext_attr_bool(ext_call *call, const char *name) {
 }
 
 int64_t ext_attr_int(ext_call *call, const char *name) {
-  return single(call, name, 1U << PARAM_INT | 1U << PARAM_CHOICE, __func__).integer;
+  return size_pin(single(call, name, 1U << PARAM_INT | 1U << PARAM_CHOICE, __func__).integer);
 }
 
 double ext_attr_float(ext_call *call, const char *name) {
@@ -109,9 +109,14 @@ const char *ext_attr_string(ext_call *call, const char *name) {
 }
 
 const int64_t *ext_attr_ints(ext_call *call, const char *name) {
-  return list(call, name,
-              1U << PARAM_INT | 1U << PARAM_CHOICE | 1U << PARAM_BOOL | 1U << PARAM_DTYPE,
-              __func__);
+  unsigned kinds = 1U << PARAM_INT | 1U << PARAM_CHOICE | 1U << PARAM_BOOL | 1U << PARAM_DTYPE;
+  int index = call_find(call, name, kinds, true, __func__);
+  if (!call || index == NONE) return NULL;
+  const argument *a = &call->arguments[index];
+  for (int64_t k = 0; call->infers && k < a->count; k++) {
+    if (size_is_symbol(a->values[k].integer)) a->values[k].integer = size_pin(a->values[k].integer);
+  }
+  return &a->values->integer;
 }
 
 const double *ext_attr_floats(ext_call *call, const char *name) {
@@ -123,12 +128,16 @@ const char *const *ext_attr_strings(ext_call *call, const char *name) {
 }
 
 /* Here and below, what only an absent input would give is 0. */
-int64_t ext_dim(ext_call *call, const char *name) {
+int64_t call_named_size(ext_call *call, const char *name, const char *function) {
   for (int i = 0; call && name && i < call->op->symbol_count; i++) {
     if (strcmp(call->op->symbols[i], name) == 0) return call->symbols[i].value;
   }
-  note_unknown(call, __func__, name);
+  note_unknown(call, function, name);
   return 0;
+}
+
+int64_t ext_dim(ext_call *call, const char *name) {
+  return size_pin(call_named_size(call, name, __func__));
 }
 
 ext_dtype ext_type(ext_call *call, const char *name) {

@@ -81,6 +81,7 @@ static ext_status convert_tensor(ext_call *call, const param *input, param_value
   const ext_tensor *given = value->tensor;
   if (!given) return ext_fail(EXT_INVALID_ARGUMENT, "is NULL");
   if (input->shape_only) return given->is_number ? EXT_OK : call_keep_shape_alone(call, value);
+  if (call->infers) return EXT_OK;
   if (!given->data && !param_is_read_at_times(input))
     return ext_fail(EXT_INVALID_ARGUMENT,
                     "is not allocated yet; call ext_tensor_mutable_data first");

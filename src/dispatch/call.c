@@ -117,24 +117,31 @@ static ext_status check_and_run(ext_call *call, int arg_count, const ext_arg *ar
   return run(call);
 }
 
+/* A call is large, so each step sets only what it needs. */
+void call_start(ext_call *call, const ext_op *op, ext_host *host) {
+  call->op = op;
+  call->host = host;
+  call->thread = pthread_self();
+  call->shaped = call->paused = call->infers = false;
+  call->failure = EXT_OK;
+  call->results = NULL;
+  call->blocks = NULL;
+  call->arena_used = 0;
+}
+
+ext_status call_end(ext_call *call, ext_status status) {
+  call_free_memory(call);
+  return status == EXT_OK ? EXT_OK : ext_fail(status, "%s: %s", call->op->name, ext_last_error());
+}
+
 ext_status ext_host_call(ext_host *host, const ext_op *op, int arg_count, const ext_arg *args) {
   EXT_TRY(op_check_usable(op));
   EXT_TRY(gpu_raise_fault());
-
-  ext_call call; /* large, so each step sets only what it needs */
-  call.op = op;
-  call.host = host;
-  call.thread = pthread_self();
-  call.shaped = call.paused = false;
-  call.failure = EXT_OK;
-  call.results = NULL;
-  call.blocks = NULL;
-  call.arena_used = 0;
-
+  ext_call call;
+  call_start(&call, op, host);
   ext_status status = check_and_run(&call, arg_count, args);
   call_hand_over_outputs(&call, status == EXT_OK);
-  call_free_memory(&call);
-  return status == EXT_OK ? EXT_OK : ext_fail(status, "%s: %s", op->name, ext_last_error());
+  return call_end(&call, status);
 }
 
 /* A C caller, as a host whose slots are one array. */

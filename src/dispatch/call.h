@@ -36,6 +36,7 @@ struct ext_call {
   ext_host *host;
   pthread_t thread;
   bool paused; /* the host is */
+  bool infers; /* it ends at the shapes, and no tensor has memory */
   ext_place place;
   argument arguments[MAX_PARAMS];
 
@@ -64,6 +65,10 @@ struct ext_call {
   size_t arena_used;
   alignas(16) char arena[CALL_ARENA_BYTES];
 };
+
+/* Around the steps. The end frees the call's memory, and puts the op's name before a failure. */
+void call_start(ext_call *call, const ext_op *op, ext_host *host);
+ext_status call_end(ext_call *call, ext_status status);
 
 /* The steps, in order. */
 ext_status call_bind(ext_call *call, int arg_count, const ext_arg *args); /* arguments.c */
@@ -124,6 +129,9 @@ ext_status call_abandon(ext_call *call);
 
 /* The index of a param of one of `kinds`, a bit each; or NONE, and the call fails. */
 int call_find(ext_call *call, const char *name, unsigned kinds, bool is_list, const char *function);
+
+/* What ext_dim gives, but perhaps a symbol. */
+int64_t call_named_size(ext_call *call, const char *name, const char *function);
 
 /* "x", or "xs[3]". */
 ext_text label_of(const param *p, int64_t index);

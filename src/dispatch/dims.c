@@ -1,7 +1,4 @@
 /* Holds shapes and list lengths to their declared dims, and solves for the named ones. */
-#include <inttypes.h>
-#include <string.h>
-
 #include "dispatch/call.h"
 
 /* A dim's rule with the known symbols put in: slope * unknown + constant. */
@@ -20,11 +17,11 @@ static bool evaluate(const ext_call *call, const dim_rule *rule, line *result) {
       if (!call->symbols[symbol].from.param) {
         if (result->unknown_count++ == 0) result->unknown = symbol;
         sum = &result->slope;
-      } else if (__builtin_mul_overflow(product, call->symbols[symbol].value, &product)) {
+      } else if (!size_mul(product, call->symbols[symbol].value, &product)) {
         return false;
       }
     }
-    if (__builtin_add_overflow(*sum, product, sum)) return false;
+    if (!size_add(*sum, product, sum)) return false;
   }
   return true;
 }
@@ -38,12 +35,14 @@ static bool solve(ext_call *call, const dim_rule *rule, int64_t size, origin her
     call->symbols[l.unknown].from = here;
     if (!evaluate(call, rule, &l)) return false;
   }
-  int64_t rest;
-  if (__builtin_sub_overflow(size, l.constant, &rest)) return false;
-  if (l.slope == 0) return rest == 0;
-  if (rest % l.slope != 0 || rest / l.slope < 0) return false;
+  if (size_same(l.slope, 0)) return size_match(size, l.constant);
+  int64_t rest, reached;
+  if (!size_sub(size, l.constant, &rest)) return false;
+  int64_t value = size_div(rest, l.slope);
+  if (size_is_negative(value) || !size_mul(value, l.slope, &reached) || !size_match(reached, rest))
+    return false;
   call->symbols[l.unknown].from = here;
-  call->symbols[l.unknown].value = rest / l.slope;
+  call->symbols[l.unknown].value = value;
   return true;
 }
 
@@ -53,8 +52,10 @@ static bool match_shared(ext_call *call, int ndim, const int64_t *shape, origin 
     call->shared_dims.ndim = ndim;
     call->shared_dims.shape = shape;
   }
-  return ndim == call->shared_dims.ndim &&
-         memcmp(shape, call->shared_dims.shape, (size_t)ndim * sizeof *shape) == 0;
+  bool matches = ndim == call->shared_dims.ndim;
+  for (int d = 0; matches && d < ndim; d++)
+    matches = size_match(shape[d], call->shared_dims.shape[d]);
+  return matches;
 }
 
 /* Says what the names in the rule that failed, if there is one, stand for. */
@@ -72,8 +73,8 @@ static ext_status mismatch(const ext_call *call, origin here, const ext_tensor *
       int symbol = rule->terms[t].symbols[f];
       origin from = call->symbols[symbol].from;
       if (!from.param) continue;
-      text_append(&known, ", and %s is %" PRId64, call->op->symbols[symbol],
-                  call->symbols[symbol].value);
+      text_append(&known, ", and %s is %s", call->op->symbols[symbol],
+                  text_of_size(call->symbols[symbol].value).chars);
       if (from.param->symbol != symbol)
         text_append(&known, " in %s", label_of(from.param, from.index).chars);
     }
@@ -102,10 +103,11 @@ ext_status call_check_shape(ext_call *call, origin here, const ext_tensor *tenso
 static ext_status check_own_symbol(ext_call *call, const param *p, const argument *a) {
   int64_t value = p->is_list ? a->count : a->single.integer;
   origin from = call->symbols[p->symbol].from;
-  if (from.param && call->symbols[p->symbol].value != value) {
-    return ext_fail(EXT_INVALID_ARGUMENT, "%s %s %" PRId64 ", but %s %s %" PRId64, p->name,
-                    p->is_list ? "has length" : "is", value, from.param->name,
-                    from.param->is_list ? "has length" : "is", call->symbols[p->symbol].value);
+  if (from.param && !size_match(call->symbols[p->symbol].value, value)) {
+    return ext_fail(EXT_INVALID_ARGUMENT, "%s %s %s, but %s %s %s", p->name,
+                    p->is_list ? "has length" : "is", text_of_size(value).chars, from.param->name,
+                    from.param->is_list ? "has length" : "is",
+                    text_of_size(call->symbols[p->symbol].value).chars);
   }
   if (!from.param) call->symbols[p->symbol].from = (origin){p, 0};
   call->symbols[p->symbol].value = value;

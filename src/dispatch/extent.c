@@ -1,7 +1,4 @@
-/* The abstract dims of ext_tensor/shape.h. Here the word is always the size itself; a host with
- * symbolic sizes needs only these functions to record what a rule does. */
-#include <inttypes.h>
-
+/* The abstract dims of ext_tensor/shape.h. An extent's word is a size of base/size.h. */
 #include "dispatch/call.h"
 
 ext_extent ext_extent_of(int64_t size) { return (ext_extent){size}; }
@@ -20,50 +17,56 @@ ext_extent ext_extent_at(ext_call *call, const ext_tensor *input, int dim) {
 
 ext_extent ext_extent_product(ext_call *call, const ext_tensor *input, int first_dim) {
   if (!has_dims(call, input, first_dim, 0)) return ext_extent_of(0);
-  int64_t product = 1;
-  for (int d = first_dim; d < input->ndim; d++) product *= input->shape[d];
-  return ext_extent_of(product);
+  ext_extent product = ext_extent_of(1);
+  for (int d = first_dim; d < input->ndim; d++)
+    product = ext_extent_mul(call, product, ext_extent_of(input->shape[d]));
+  return product;
+}
+
+ext_extent ext_extent_named(ext_call *call, const char *name) {
+  return ext_extent_of(call_named_size(call, name, __func__));
 }
 
 static ext_extent refuse(ext_call *call, ext_extent a, char sign, ext_extent b,
                          const char *problem) {
-  ext_fail(EXT_INVALID_ARGUMENT, "the size %" PRId64 " %c %" PRId64 " %s", a.opaque, sign, b.opaque,
-           problem);
+  ext_fail(EXT_INVALID_ARGUMENT, "the size %s %c %s %s", ext_extent_text(a).chars, sign,
+           ext_extent_text(b).chars, problem);
   call_note_failure(call);
   return ext_extent_of(0);
 }
 
 ext_extent ext_extent_add(ext_call *call, ext_extent a, ext_extent b) {
-  int64_t sum;
-  return __builtin_add_overflow(a.opaque, b.opaque, &sum) ? refuse(call, a, '+', b, "overflows")
-                                                          : ext_extent_of(sum);
+  ext_extent sum;
+  return size_add(a.opaque, b.opaque, &sum.opaque) ? sum : refuse(call, a, '+', b, "overflows");
 }
 
 ext_extent ext_extent_mul(ext_call *call, ext_extent a, ext_extent b) {
-  int64_t product;
-  return __builtin_mul_overflow(a.opaque, b.opaque, &product) ? refuse(call, a, '*', b, "overflows")
-                                                              : ext_extent_of(product);
+  ext_extent product;
+  return size_mul(a.opaque, b.opaque, &product.opaque) ? product
+                                                       : refuse(call, a, '*', b, "overflows");
 }
 
 ext_extent ext_extent_div(ext_call *call, ext_extent a, ext_extent b) {
-  if (b.opaque < 1) return refuse(call, a, '/', b, "has a divisor below 1");
-  return ext_extent_of(a.opaque / b.opaque - (a.opaque % b.opaque < 0));
+  if (b.opaque == 0 || size_is_negative(b.opaque))
+    return refuse(call, a, '/', b, "has a divisor below 1");
+  return ext_extent_of(size_div(a.opaque, b.opaque));
 }
 
-bool ext_extent_same(ext_extent a, ext_extent b) { return a.opaque == b.opaque; }
+bool ext_extent_same(ext_extent a, ext_extent b) { return size_same(a.opaque, b.opaque); }
 
 bool ext_extent_match(ext_call *call, ext_extent a, ext_extent b) {
-  return call && ext_extent_same(a, b);
+  return call && size_match(a.opaque, b.opaque);
 }
 
+/* Each question about a symbol may narrow the sizes that a host's compiled code serves, so the ones
+ * that narrow least come first. */
 bool ext_extent_broadcast(ext_call *call, ext_extent a, ext_extent b, ext_extent *result) {
   if (!call || !result) return false;
   *result = a.opaque == 1 ? b : a;
-  return b.opaque == 1 || ext_extent_same(*result, b);
+  if (a.opaque == 1 || b.opaque == 1 || ext_extent_same(a, b) || size_same(b.opaque, 1))
+    return true;
+  *result = b;
+  return size_same(a.opaque, 1) || size_match(a.opaque, b.opaque);
 }
 
-ext_text ext_extent_text(ext_extent extent) {
-  ext_text text = {""};
-  text_append(&text, "%" PRId64, extent.opaque);
-  return text;
-}
+ext_text ext_extent_text(ext_extent extent) { return text_of_size(extent.opaque); }

@@ -25,6 +25,21 @@ typedef struct ext_host {
 EXT_API ext_status ext_host_call(ext_host *host, const ext_op *op, int arg_count,
                                  const ext_arg *args);
 
+/* What a host does while it asks what an op would give. Any size or int may be its symbol. */
+typedef struct ext_inference {
+  size_algebra algebra;
+  /* Called for each input, as the shape rule left it, and then for each output. An absent output
+   * is NULL, and a `?` has no meaningful size. */
+  void (*report)(struct ext_inference *inference, int64_t count, const param_value *tensors);
+} ext_inference;
+
+/* Fills in an argument for ext_host_infer, which runs all of a call but its kernel. */
+EXT_API ext_status ext_host_describe(ext_inference *inference, ext_tensor *tensor, ext_place place,
+                                     ext_dtype dtype, int ndim, const int64_t *shape,
+                                     const int64_t *strides);
+EXT_API ext_status ext_host_infer(ext_inference *inference, const ext_op *op, int arg_count,
+                                  const ext_arg *args);
+
 /* The latest library of a name, or NULL. */
 EXT_API const ext_library *ext_host_library(const char *name);
 

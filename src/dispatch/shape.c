@@ -26,10 +26,11 @@ static ext_tensor *describe(ext_call *call, int index, int64_t entry, ext_dtype 
                             const int64_t *shape) {
   ext_tensor *output = call_allocate(call, sizeof *output);
   if (!output) return NULL;
-  if (tensor_init(output, call->place, dtype, ndim, shape) != EXT_OK) {
+  if (tensor_init(output, ext_cpu(), dtype, ndim, shape) != EXT_OK) {
     return FAIL_NULL(ext_last_status(), "for the output %s, %s",
                      label_of(&call->op->params[index], entry).chars, ext_last_error());
   }
+  output->place = call->place; /* which an inference may name though this machine lacks it */
   call->arguments[index].values[entry].tensor = output;
   return output;
 }
@@ -71,7 +72,7 @@ ext_status ext_reshape_input(ext_call *call, const char *name, int ndim, const e
   ext_tensor *view = call_copy_fields(call, input);
   if (!view) return EXT_OUT_OF_MEMORY;
   EXT_TRY(layout_set_shape(view, ndim, numbers));
-  if (view->size != input->size) {
+  if (!size_match(view->size, input->size)) {
     return ext_fail(EXT_RUNTIME_ERROR, "its shape rule can't reshape %s from %s to %s", name,
                     ext_shape_text(input).chars, ext_shape_text(view).chars);
   }
@@ -98,7 +99,7 @@ static ext_status broadcast_inputs(ext_call *call, int *ndim, int64_t *shape) {
       const ext_tensor *input = call->arguments[i].single.tensor;
       int own = d - (*ndim - input->ndim);
       if (own < 0) continue;
-      if (ext_extent_same(size, ext_extent_of(1))) giver = i;
+      if (size.opaque == 1) giver = i;
       if (ext_extent_broadcast(call, size, ext_extent_at(call, input, own), &size)) continue;
       return ext_fail(
           EXT_INVALID_ARGUMENT, "%s has shape %s and %s has shape %s, which don't broadcast",
@@ -110,28 +111,32 @@ static ext_status broadcast_inputs(ext_call *call, int *ndim, int64_t *shape) {
   return EXT_OK;
 }
 
-/* A pointwise output takes the layout of the first input, from `first` on, that it can follow. */
-static void follow_inputs(const ext_call *call, ext_tensor *output, int first) {
-  for (int n = 0, count = call->op->input_count; n < count; n++) {
-    int i = first + n < count ? first + n : first + n - count;
-    if (!call->op->params[i].shape_only && layout_follow(output, call->arguments[i].single.tensor))
-      return;
+/* A pointwise output takes the layout of the first input, from `first` on, that it can follow. They
+ * count as they were given, since the strides of a reshaped one can't be told from symbols. */
+static void follow_inputs(const ext_op *op, const ext_tensor *const *given, int first,
+                          ext_tensor *output) {
+  for (int n = 0; n < op->input_count; n++) {
+    int i = first + n < op->input_count ? first + n : first + n - op->input_count;
+    if (!op->params[i].shape_only && layout_follow(output, given[i])) return;
   }
 }
 
-static ext_status shape_pointwise(ext_call *call) {
+static ext_status shape_pointwise(ext_call *call, const ext_tensor *const *given) {
   int ndim = 0, index = call->op->arg_count;
   int64_t shape[EXT_MAX_NDIM];
   const param *p = &call->op->params[index];
   EXT_TRY(broadcast_inputs(call, &ndim, shape));
   if (p->gradient_of != NONE) {
     ext_tensor *loop = call_allocate(call, sizeof *loop);
+    if (!loop) return EXT_OUT_OF_MEMORY;
+    EXT_TRY(tensor_init(loop, ext_cpu(), EXT_FLOAT64, ndim, shape));
+    loop->place = call->place;
     call->broadcast = loop;
-    return loop ? tensor_init(loop, call->place, EXT_FLOAT64, ndim, shape) : EXT_OUT_OF_MEMORY;
+    return EXT_OK;
   }
   ext_tensor *output = describe(call, index, 0, declared_dtype(call, p), ndim, shape);
   if (!output) return ext_last_status();
-  follow_inputs(call, output, 0);
+  follow_inputs(call->op, given, 0, output);
   call->broadcast = output;
   return EXT_OK;
 }
@@ -150,7 +155,7 @@ static ext_status shape_as_declared(ext_call *call, int index, int64_t entry) {
 }
 
 /* A gradient is shaped as its input was given, before a shape rule can reshape that. */
-static ext_status shape_gradient(ext_call *call, int index) {
+static ext_status shape_gradient(ext_call *call, int index, const ext_tensor *const *given) {
   const param *p = &call->op->params[index];
   const argument *inputs = &call->arguments[p->gradient_of];
   for (int64_t k = 0; k < inputs->count; k++) {
@@ -158,7 +163,7 @@ static ext_status shape_gradient(ext_call *call, int index) {
     ext_tensor *gradient = describe(call, index, k, input->dtype, input->ndim, input->shape);
     if (!gradient) return ext_last_status();
     EXT_TRY(call_check_shape(call, (origin){p, k}, gradient));
-    if (op_is_pointwise(call->op)) follow_inputs(call, gradient, p->gradient_of);
+    if (op_is_pointwise(call->op)) follow_inputs(call->op, given, p->gradient_of, gradient);
   }
   return EXT_OK;
 }
@@ -169,7 +174,7 @@ static ext_status make_entries(ext_call *call, int index) {
   *a = (argument){.count = 1, .values = &a->single};
   if (!p->is_list) return EXT_OK;
   a->count = p->gradient_of != NONE ? call->arguments[p->gradient_of].count
-             : p->symbol != NONE    ? call->symbols[p->symbol].value
+             : p->symbol != NONE    ? size_pin(call->symbols[p->symbol].value)
                                     : p->max_length;
   if (a->count < 0 || a->count > p->max_length) {
     return ext_fail(EXT_INVALID_ARGUMENT,
@@ -184,13 +189,16 @@ static ext_status make_entries(ext_call *call, int index) {
 
 ext_status call_shape_outputs(ext_call *call) {
   const ext_op *op = call->op;
+  const ext_tensor *given[EXT_POINTWISE_MAX_INPUTS] = {NULL};
+  for (int i = 0; op_is_pointwise(op) && i < op->input_count; i++)
+    given[i] = call->arguments[i].single.tensor;
   for (int i = op->arg_count; i < op->param_count; i++) {
     EXT_TRY(make_entries(call, i));
-    if (op->params[i].gradient_of != NONE) EXT_TRY(shape_gradient(call, i));
+    if (op->params[i].gradient_of != NONE) EXT_TRY(shape_gradient(call, i, given));
   }
   if (op->def.shape) EXT_TRY(call_enter_op(call, op->def.shape));
   call->shaped = true;
-  if (op_is_pointwise(op)) return shape_pointwise(call);
+  if (op_is_pointwise(op)) return shape_pointwise(call, given);
   for (int i = op->arg_count; i < op->param_count; i++) {
     for (int64_t k = 0; op->params[i].gradient_of == NONE && k < call->arguments[i].count; k++) {
       if (!call->arguments[i].values[k].tensor) EXT_TRY(shape_as_declared(call, i, k));

@@ -9,6 +9,24 @@
 /* Bytes that a tensor may span. It leaves room to add two spans, or to widen the dtype. */
 static const int64_t max_bytes = INT64_MAX / 32;
 
+static ext_status set_symbolic_shape(ext_tensor *tensor, int ndim, const int64_t *shape) {
+  int64_t stride = 1, size = 1;
+  for (int d = ndim - 1; d >= 0; d--) {
+    tensor->shape[d] = shape[d];
+    tensor->strides[d] = stride;
+    int64_t step =
+        size_is_symbol(shape[d]) ? size_ask(SIZE_MAX_OF, shape[d], 1) : ext_max(shape[d], 1);
+    if (size_is_negative(shape[d]) || !size_mul(stride, step, &stride) ||
+        !size_mul(size, shape[d], &size))
+      return ext_fail(EXT_INVALID_ARGUMENT, "the shape %s has a negative dim, or is too large",
+                      text_of_dims(ndim, shape).chars);
+  }
+  tensor->ndim = ndim;
+  tensor->size = size;
+  tensor->has_symbols = true;
+  return EXT_OK;
+}
+
 ext_status layout_set_shape(ext_tensor *tensor, int ndim, const int64_t *shape) {
   if (ndim < 0 || ndim > EXT_MAX_NDIM) {
     return ext_fail(EXT_INVALID_ARGUMENT, "the rank is %d, but must be from 0 to %d", ndim,
@@ -19,6 +37,7 @@ ext_status layout_set_shape(ext_tensor *tensor, int ndim, const int64_t *shape) 
   int64_t stride = 1, bytes = dtype_table[tensor->dtype].size;
   bool empty = false;
   for (int d = ndim - 1; d >= 0; d--) {
+    if (size_is_symbol(shape[d])) return set_symbolic_shape(tensor, ndim, shape);
     if (shape[d] < 0)
       return ext_fail(EXT_INVALID_ARGUMENT, "the shape %s has a negative dim",
                       text_of_dims(ndim, shape).chars);
@@ -33,11 +52,24 @@ ext_status layout_set_shape(ext_tensor *tensor, int ndim, const int64_t *shape) 
   }
   tensor->ndim = ndim;
   tensor->size = empty ? 0 : stride;
+  tensor->has_symbols = false;
   return EXT_OK;
 }
 
+void layout_pin(const ext_tensor *tensor) {
+  ext_tensor *pinned = (ext_tensor *)tensor; /* its meaning stays the same */
+  for (int d = 0; d < tensor->ndim; d++) {
+    pinned->shape[d] = size_pin(tensor->shape[d]);
+    pinned->strides[d] = size_pin(tensor->strides[d]);
+  }
+  pinned->size = size_pin(tensor->size);
+  pinned->has_symbols = false;
+}
+
 bool layout_same_shape(const ext_tensor *a, const ext_tensor *b) {
-  return a->ndim == b->ndim && memcmp(a->shape, b->shape, (size_t)a->ndim * sizeof *a->shape) == 0;
+  bool same = a->ndim == b->ndim;
+  for (int d = 0; same && d < a->ndim; d++) same = size_same(a->shape[d], b->shape[d]);
+  return same;
 }
 
 bool layout_span(const ext_tensor *tensor, int64_t *low, int64_t *high) {
@@ -70,20 +102,31 @@ bool layout_overlaps_itself(const ext_tensor *tensor) {
   return false;
 }
 
+/* It is if its dims can be lined up so that each steps over all those before it. */
 static bool is_dense(const ext_tensor *tensor) {
-  int64_t low, high;
-  return tensor->size > 0 && layout_span(tensor, &low, &high) && low == 0 &&
-         high == tensor->size - 1 && !layout_overlaps_itself(tensor);
+  bool lined_up[EXT_MAX_NDIM] = {false};
+  int64_t span = 1;
+  for (int d = tensor->ndim - 1; d >= 0; d--) {
+    if (lined_up[d] || tensor->shape[d] == 1 || !size_same(tensor->strides[d], span)) continue;
+    size_mul(span, tensor->shape[d], &span);
+    lined_up[d] = true;
+    d = tensor->ndim; /* start again */
+  }
+  for (int d = 0; d < tensor->ndim; d++) {
+    if (!lined_up[d] && !size_same(tensor->shape[d], 1)) return false;
+  }
+  return true;
 }
 
 bool layout_follow(ext_tensor *result, const ext_tensor *model) {
   if (!layout_same_shape(result, model)) return false;
-  if (ext_tensor_is_contiguous(model)) return true;
+  if (model->size == 0 || (!model->has_symbols && ext_tensor_is_contiguous(model))) return true;
   if (!is_dense(model)) return false;
   for (int d = 0; d < model->ndim; d++) {
     /* A dim of 1 may have any stride, but hosts refuse a negative one. */
-    result->strides[d] = ext_max(model->strides[d], 0);
+    result->strides[d] = size_is_negative(model->strides[d]) ? 0 : model->strides[d];
   }
+  result->has_symbols |= model->has_symbols;
   return true;
 }
 

@@ -149,21 +149,27 @@ ext_dtype ext_tensor_dtype(const ext_tensor *tensor) {
 int ext_tensor_ndim(const ext_tensor *tensor) {
   return is_given(tensor, __func__) ? tensor->ndim : 0;
 }
+
+static bool has_numbers(const ext_tensor *tensor, const char *function) {
+  if (tensor && tensor->has_symbols) layout_pin(tensor);
+  return is_given(tensor, function);
+}
+
 int64_t ext_tensor_size(const ext_tensor *tensor) {
-  return is_given(tensor, __func__) ? tensor->size : 0;
+  return has_numbers(tensor, __func__) ? tensor->size : 0;
 }
 const int64_t *ext_tensor_shape(const ext_tensor *tensor) {
-  return is_given(tensor, __func__) ? tensor->shape : NULL;
+  return has_numbers(tensor, __func__) ? tensor->shape : NULL;
 }
 const int64_t *ext_tensor_strides(const ext_tensor *tensor) {
-  return is_given(tensor, __func__) ? tensor->strides : NULL;
+  return has_numbers(tensor, __func__) ? tensor->strides : NULL;
 }
 void *ext_tensor_stream(const ext_tensor *tensor) {
   return is_given(tensor, __func__) ? place_stream(tensor->place) : NULL;
 }
 
 bool ext_tensor_is_contiguous(const ext_tensor *tensor) {
-  if (!is_given(tensor, __func__)) return false;
+  if (!has_numbers(tensor, __func__)) return false;
   int64_t expected = 1;
   for (int d = tensor->ndim - 1; d >= 0 && tensor->size > 0; d--) {
     if (tensor->shape[d] != 1 && tensor->strides[d] != expected) return false;

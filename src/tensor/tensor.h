@@ -3,6 +3,7 @@
 
 #include <ext_tensor.h>
 
+#include "base/size.h"
 #include "loop/loop.h"
 #include "tensor/storage.h"
 
@@ -18,7 +19,8 @@ struct ext_tensor {
   ext_place place;
   ext_dtype dtype;
   bool borrowed, read_only;
-  bool is_number; /* stands for a plain number, which takes its dtype from the other operands */
+  bool is_number;   /* stands for a plain number, which takes its dtype from the other operands */
+  bool has_symbols; /* among the sizes below; see base/size.h. It then has no memory */
   int ndim;
   int64_t size;
   int64_t shape[EXT_MAX_NDIM], strides[EXT_MAX_NDIM];
@@ -57,6 +59,9 @@ bool tensor_is_aligned(const ext_tensor *tensor);
 
 /* Checks a shape, and that its bytes can be counted in 64 bits, and makes it the row-major one. */
 ext_status layout_set_shape(ext_tensor *tensor, int ndim, const int64_t *shape);
+
+/* Turns a tensor's symbols into their numbers, for a shape rule that reads it as a kernel would. */
+void layout_pin(const ext_tensor *tensor);
 
 bool layout_same_shape(const ext_tensor *a, const ext_tensor *b);
 
