@@ -1,6 +1,7 @@
 """An op's declaration as the runtime parsed it, and the signature and text that follow from it."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 # A mark ("_", "?", "*" or "..."), or a sum of terms, each a number and the names it multiplies.
@@ -31,6 +32,22 @@ class Param(NamedTuple):
     @property
     def is_required(self) -> bool:
         return self.default is None and not self.optional
+
+    @property
+    def is_open(self) -> bool:
+        return "?" in self.dims
+
+    def entries(self, value: Any) -> list[Any]:
+        """What a call gives for this param, as a list, which is empty if it is absent."""
+        return [] if value is None else list(value) if self.is_list else [value]
+
+    def map(self, function: Callable[[Any], Any], value: Any) -> Any:
+        """Applies a function to each entry of a value that is there."""
+        if value is None:
+            return None
+        if self.is_list:
+            return [None if entry is None else function(entry) for entry in value]
+        return function(value)
 
     @property
     def annotation(self) -> str:

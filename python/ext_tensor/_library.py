@@ -1,9 +1,11 @@
 """Op libraries, as modules of builtin functions."""
 
 import errno
+import importlib
 import os
 import sys
 from collections.abc import Callable
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -21,6 +23,8 @@ class Library(ModuleType):
     path: str
     __all__: list[str]
     _declarations: dict[str, Declaration]
+    _digest: str | None  # of its code; None for the built-in ops
+    _in_torch: dict[str, Callable[..., Any]]  # each op by way of PyTorch's dispatcher
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         ops = ", ".join(self.__all__)
@@ -32,24 +36,46 @@ class Library(ModuleType):
     def __reduce__(self) -> tuple[object, ...]:
         return load, (self.path,)
 
+    def _dispatch(self, op: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Where an op sends a call that needs a gradient, or that PyTorch is tracing."""
+        if op not in self._in_torch:
+            importlib.import_module(".torch", __package__)
+        return self._in_torch[op](*args, **kwargs)
+
 
 _by_address: dict[int, Library] = {}
+on_load: list[Callable[[Library], None]] = []  # how a host hears of each later library
+
+
+def loaded() -> list[Library]:
+    """Every library, in the order in which each was last loaded."""
+    return list(_by_address.values())
+
+
+def digest_of(path: str) -> str:
+    import hashlib  # here, as it is slow to import
+
+    with open(path, "rb") as file:
+        return hashlib.sha256(file.read()).hexdigest()
 
 
 def _library_of(path: str, address: int, name: str, ops: list[dict[str, Any]]) -> Library:
     if address in _by_address:
-        return _by_address[address]
+        return _by_address.setdefault(address, _by_address.pop(address))  # now the latest
     # An op pickles as its name within this module.
     module_name = "ext_tensor.ops" if name == "ext_tensor" else f"ext_tensor.ops.{name}"
     library = Library(module_name, f"The ops of {path}.")
     library.name, library.path = name, path
+    library._digest = None if name == "ext_tensor" else digest_of(path)
+    library._in_torch = {}
     library.__all__ = sorted(op["name"] for op in ops)
     library._declarations = {op["name"]: Declaration.parse(op) for op in reversed(ops)}
     for op in library._declarations.values():
         if op.name in vars(library):
             raise RuntimeError(f"can't load {path}: the op {op.name} would hide Library.{op.name}")
         doc = f"{op.signature()}\n--\n\n{op.description()}"  # where inspect finds a signature
-        setattr(library, op.name, _core.function_of(op.handle, module_name, doc))
+        dispatch = partial(Library._dispatch, library, op.name)
+        setattr(library, op.name, _core.function_of(op.handle, module_name, doc, dispatch))
     return _by_address.setdefault(address, library)
 
 
@@ -67,4 +93,6 @@ def load(path: Path) -> Library:
     if library is not builtins:
         library.path = path  # the file may have moved since it was first loaded
         sys.modules[library.__name__] = library
+        for tell in on_load:
+            tell(library)
     return library

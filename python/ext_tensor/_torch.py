@@ -5,8 +5,9 @@ from typing import NoReturn
 import torch
 from torch import Tensor, is_grad_enabled
 from torch.autograd import forward_ad
+from torch.nn import Parameter
 
-__all__ = ["Tensor", "is_grad_enabled"]
+__all__ = ["Parameter", "Tensor", "is_grad_enabled"]
 
 if torch.__version__ < "2.10":
     raise RuntimeError(f"ext_tensor needs PyTorch 2.10 or later, but this is {torch.__version__}")
@@ -18,11 +19,18 @@ forward_ad_state = vars(forward_ad)
 # generates allocates in the same way.
 empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 increment_versions = torch._C._increment_version
+# Each is true while something must see every op on this thread.
+interceptors = (
+    torch._C._len_torch_dispatch_stack,
+    torch._C._is_torch_function_mode_enabled,
+    torch._C._are_functorch_transforms_active,
+    torch._C._is_tracing,
+)
+is_autocasting = torch._C._is_any_autocast_enabled
 
 
 def check_type(cls: type[Tensor]) -> None:
-    if cls.__torch_dispatch__ is not Tensor.__torch_dispatch__:
-        raise TypeError(f"a {cls.__name__} has no memory of its own to read; pass a plain tensor")
+    """A call with a subclass goes through the dispatcher, which knows what to do with it."""
 
 
 def dtype_keyword(name: str) -> dict[str, torch.dtype]:

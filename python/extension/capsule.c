@@ -79,9 +79,15 @@ static PyObject *consume(PyObject *capsule) {
 static PyObject *exportable(PyObject *producer) {
   PyObject *adapter = adapter_of(producer);
   if (!adapter || !adapter_is_torch(adapter)) return adapter ? Py_NewRef(producer) : NULL;
+  int needs_gradient = torch_needs_gradient(producer);
+  if (needs_gradient > 0) {
+    PyErr_SetString(PyExc_RuntimeError,
+                    "the tensor requires grad, which an ext_tensor.Tensor can't carry; pass "
+                    "tensor.detach(), or give the tensor itself to the op");
+  }
   ext_tensor checked;
-  return torch_borrow(producer, &checked, NULL) < 0 ? NULL
-                                                    : PyObject_CallMethod(producer, "detach", NULL);
+  if (needs_gradient != 0 || torch_borrow(producer, &checked, NULL) < 0) return NULL;
+  return PyObject_CallMethod(producer, "detach", NULL);
 }
 
 PyObject *tensor_import(PyObject *producer) {

@@ -58,7 +58,6 @@ PyObject *tensor_dlpack_device(PyObject *self, PyObject *unused);
 
 /* The module that speaks for the object's framework, or None. Borrowed. */
 PyObject *adapter_of(PyObject *object);
-bool adapter_is_torch(PyObject *adapter);
 
 /* The framework's current stream; ours if `adapter` is None. */
 int adapter_stream(PyObject *adapter, ext_place gpu, void **stream);
@@ -66,6 +65,21 @@ int adapter_stream(PyObject *adapter, ext_place gpu, void **stream);
 /* A new array of the framework, with `like` as an example of one on the same place. */
 PyObject *adapter_allocate(PyObject *adapter, PyObject *like, const ext_tensor *layout,
                            void **data);
+
+/* ---- torch.c ---- */
+
+/* Takes note of an adapter, if it is PyTorch's. The rest need that. */
+int torch_load(PyObject *adapter);
+bool adapter_is_torch(PyObject *adapter);
+
+int torch_stream(ext_place gpu, void **stream);
+PyObject *torch_allocate(PyObject *like, const ext_tensor *wanted, PyObject *layout, void **data);
+
+/* Reasons for a call to go through PyTorch's dispatcher. */
+int torch_is_intercepted(void); /* by a mode, a transform or a tracer */
+int torch_is_autocasting(void);
+int torch_needs_gradient(PyObject *object);
+bool torch_is_subclass(PyObject *object);
 
 /* Describes a PyTorch tensor, after the checks that PyTorch's own table leaves out. If it is lazily
  * negated or conjugated, `*resolved` is a new tensor with its values, and that is described; a NULL
@@ -94,6 +108,8 @@ typedef struct py_call {
   void *previous_stream;
   PyThreadState *paused;
   py_output *outputs;
+  bool may_dispatch, met_torch, needs_dispatch; /* to PyTorch; the second only with the first */
+  struct py_inference *inference;               /* NULL in a call that runs */
 } py_call;
 
 /* Room for an operand that has no handle of its own. */
@@ -112,7 +128,26 @@ typedef enum operand_use { USE_VALUES, USE_SHAPE, USE_WRITTEN } operand_use;
 
 /* The first operand on a GPU makes its framework's stream the current one, until call_leave_gpu. */
 ext_tensor *operand_read(py_call *call, PyObject *object, operand_use use, operand *room);
+ext_tensor *operand_number(PyObject *object, operand *room);
 ext_status call_leave_gpu(py_call *call);
+
+/* ---- arguments.c ---- */
+
+/* Fills `given`, by param, and `*out`. */
+int arguments_match(const ext_op *op, PyObject *const *args, Py_ssize_t count, PyObject *names,
+                    PyObject **given, PyObject **out);
+
+/* Fills `args`, with a room for each param, and gives their count. */
+int arguments_read(py_call *call, PyObject *const *given, operand *rooms, ext_arg *args);
+
+/* ---- infer.c ---- */
+
+/* infer(op, arguments, algebra): the layouts of an op's tensors; see _core.pyi. */
+PyObject *infer(PyObject *module, PyObject *args);
+
+/* An int or a symbol, as a size; and a layout or a number, as a tensor. */
+int64_t inference_size(struct py_inference *inference, PyObject *object);
+ext_tensor *inference_operand(py_call *call, PyObject *object, operand *room);
 
 /* ---- output.c ---- */
 
@@ -132,7 +167,7 @@ PyObject *outputs_pack(py_call *call);
 
 /* ---- op.c ---- */
 
-/* function_of(op, module_name, doc): an op as a builtin function. */
+/* function_of(op, module_name, doc, dispatch): an op as a builtin function. */
 PyObject *function_of(PyObject *module, PyObject *args);
 
 /* ---- library.c ---- */

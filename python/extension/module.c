@@ -125,6 +125,7 @@ static PyMethodDef functions[] = {
     {"load_library", load_library, METH_O, NULL},
     {"describe_builtins", describe_builtins, METH_NOARGS, NULL},
     {"function_of", function_of, METH_VARARGS, NULL},
+    {"infer", infer, METH_VARARGS, NULL},
     {"watch", watch, METH_VARARGS, NULL},
     {"take_error", take_error, METH_NOARGS, NULL},
     {"view_bytes", view_bytes, METH_VARARGS, NULL},

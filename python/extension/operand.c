@@ -62,7 +62,7 @@ static int read_integer(PyObject *object, ext_dtype *dtype, double *room) {
   return PyErr_Occurred() ? -1 : 0;
 }
 
-static ext_tensor *read_number(PyObject *object, operand *room) {
+ext_tensor *operand_number(PyObject *object, operand *room) {
   ext_dtype dtype = PyComplex_Check(object) ? EXT_COMPLEX128 : EXT_FLOAT64;
   if (PyLong_Check(object)) {
     if (read_integer(object, &dtype, room->number) < 0) return NULL;
@@ -88,17 +88,37 @@ static ext_tensor *import_foreign(py_call *call, PyObject *object) {
   return call_keep(call, imported) < 0 ? NULL : tensor_unwrap(imported);
 }
 
+/* Ends the reading of this call, so that it starts again through PyTorch's dispatcher. */
+static ext_tensor *leave_to_dispatcher(py_call *call) {
+  call->needs_dispatch = true;
+  PyErr_SetNone(PyExc_NotImplementedError);
+  return NULL;
+}
+
+static int must_be_seen_by_torch(py_call *call, PyObject *object) {
+  int intercepted = call->met_torch ? 0 : torch_is_intercepted();
+  call->met_torch = true;
+  return intercepted ? intercepted : torch_is_subclass(object) ? 1 : torch_needs_gradient(object);
+}
+
 static ext_tensor *read_torch(py_call *call, PyObject *object, PyObject *adapter, operand_use use,
                               operand *room) {
+  int special = call->may_dispatch ? must_be_seen_by_torch(call, object) : 0;
+  if (special) return special > 0 ? leave_to_dispatcher(call) : NULL;
+
   bool is_written = use == USE_WRITTEN;
   PyObject *resolved = NULL;
   int failed = torch_borrow(object, &room->tensor, is_written ? NULL : &resolved);
+  if (resolved && call_keep(call, resolved) < 0) return NULL;
+  /* It may be a meta tensor, which only the dispatcher can serve. */
+  if (failed) return call->may_dispatch ? leave_to_dispatcher(call) : NULL;
   /* The version counts a write before it is made, as it may fail halfway. */
-  if ((resolved && call_keep(call, resolved) < 0) || failed ||
-      (is_written && torch_note_write(object) < 0) ||
+  if ((is_written && torch_note_write(object) < 0) ||
       note_tensor(call, object, adapter, room->tensor.place, use) < 0)
     return NULL;
   if (call->adapter == adapter || !place_is_gpu(room->tensor.place)) return &room->tensor;
+  /* PyTorch will read it on its own stream, so the write must be there too. */
+  if (is_written && call->may_dispatch) return leave_to_dispatcher(call);
   return import_foreign(call, resolved ? resolved : object);
 }
 
@@ -122,10 +142,10 @@ ext_tensor *operand_read(py_call *call, PyObject *object, operand_use use, opera
   if (adapter_is_torch(adapter)) return read_torch(call, object, adapter, use, room);
 
   if (adapter == Py_None && use != USE_WRITTEN && op_is_pointwise(call->op)) {
-    if (is_number(object)) return read_number(object, room);
+    if (is_number(object)) return operand_number(object, room);
     PyObject *plain = call_helper("plain_number", object);
     if (call_keep(call, plain) < 0) return NULL;
-    if (is_number(plain)) return read_number(plain, room);
+    if (is_number(plain)) return operand_number(plain, room);
   }
   return read_producer(call, object, adapter, use, room);
 }

@@ -53,6 +53,16 @@ def probes(build_cache):
     return et.build(OPS / "probes.c", cuda=False)
 
 
+@pytest.fixture(scope="session")
+def trainable(build_cache):
+    return et.build(OPS / "trainable.c", cuda=False)
+
+
+@pytest.fixture
+def fresh_compiler():
+    torch.compiler.reset()
+
+
 @pytest.fixture(autouse=True)
 def isolation():
     """Gives each test the same random numbers, and keeps its settings and errors to itself."""

@@ -7,7 +7,6 @@ import pytest
 import torch
 from ext_tensor import ops
 from support import assert_same, refused
-from torch._subclasses.fake_tensor import FakeTensorMode
 
 GRID = np.arange(20.0).reshape(4, 5)
 NUMPY_VIEWS = {
@@ -69,26 +68,18 @@ def test_lazy_conjugates_and_negations_are_honoured_by_ops(device):
     assert ops.cast(conjugate.imag, "int32").tolist() == [-2, 4]
 
 
-def test_lazy_conjugates_and_negations_cannot_be_shared_or_written(device):
+def test_lazy_conjugates_and_negations_are_written_but_not_shared(device):
     conjugate = torch.tensor([1 + 2j], device=device).conj()
     for lazy in (conjugate, conjugate.imag):
         with refused(BufferError, "resolve_conj", "resolve_neg"):
             et.from_dlpack(lazy)
-        with refused(BufferError, "elementwise_add", "out"):
-            ops.elementwise_add(lazy.clone(), 1, out=lazy)
+        want = (lazy + 1).tolist()
+        assert ops.elementwise_add(lazy.clone(), 1, out=lazy).tolist() == want
 
 
-def test_a_gradient_is_never_dropped_silently(device):
-    plain = torch.ones(1, device=device)
-    weight = torch.nn.Parameter(plain.clone())
-    with refused(RuntimeError, "prelu", "alpha", "grad"):
-        ops.prelu(plain, weight)
-    with refused(RuntimeError, "prelu", "out", "grad"):
-        ops.prelu(plain, plain, out=weight)
-    with refused(RuntimeError, "sequence_pool_concat", "xs[1]", "grad"):
-        ops.sequence_pool_concat([plain, weight], [torch.arange(2, device=device)] * 2, ["sum"] * 2)
-    with refused(RuntimeError, "grad"):
-        et.from_dlpack(weight)
+def test_a_tensor_of_ours_cannot_carry_a_gradient(device):
+    with refused(RuntimeError, "requires grad", "detach"):
+        et.from_dlpack(torch.ones(1, device=device, requires_grad=True))
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
@@ -112,21 +103,13 @@ def test_a_write_through_out_is_seen_by_autograd(device):
         loss.backward()
 
 
-@pytest.mark.parametrize(
-    ("make", "error", "word"),
-    [
-        (lambda: torch.ones(3, device="meta"), BufferError, "meta"),
-        (lambda: FakeTensorMode().from_tensor(torch.ones(3)), TypeError, "FakeTensor"),
-        (lambda: torch.ones(3).to_sparse(), BufferError, "sparse"),
-    ],
-    ids=["meta", "fake", "sparse"],
-)
-def test_a_tensor_without_plain_memory_is_refused(make, error, word):
-    x = make()
-    with refused(error, "prelu", "alpha", word):
-        ops.prelu(torch.ones(1, 3), x, mode="channel")
-    with refused(error, word):
-        et.from_dlpack(x)
+def test_a_tensor_without_plain_memory_is_refused():
+    sparse = torch.ones(3).to_sparse()
+    with refused(BufferError, "prelu", "alpha", "sparse"):
+        ops.prelu(torch.ones(1, 3), sparse, mode="channel")
+    for x, word in [(sparse, "sparse"), (torch.ones(3, device="meta"), "meta")]:
+        with refused(BufferError, word):
+            et.from_dlpack(x)
 
 
 @pytest.mark.parametrize("start", [0, 5])
@@ -136,8 +119,3 @@ def test_a_view_of_storage_that_was_freed_is_refused(start):
     whole.untyped_storage().resize_(0)
     with pytest.raises(BufferError, match="elementwise_add: x"):
         ops.elementwise_add(view, 1)
-
-
-def test_a_view_of_a_functional_tensor_is_refused():
-    with pytest.raises(BufferError, match="elementwise_add: x"):
-        torch.func.functionalize(lambda x: ops.elementwise_add(x[1:], 1))(torch.ones(3, 4))

@@ -1,0 +1,15 @@
+"""Importing this registers every op with PyTorch, as `torch.ops.<library>.<op>`.
+
+That holds for libraries loaded before it and after. A call that needs it, as for a gradient, imports
+it; torch.compile and torch.export.load can't, so import it yourself for those.
+"""
+
+from .. import _library
+from . import _registry
+from ._modules import EmbLayerNorm, PReLU, SequencePool
+
+__all__ = ["EmbLayerNorm", "PReLU", "SequencePool"]
+
+_library.on_load.append(_registry.register)
+for _each in _library.loaded():
+    _registry.register(_each)

@@ -1,0 +1,157 @@
+"""An op's schema, and a call in the schema's form and in the declaration's.
+
+A schema has the declared arguments, and then keywords for what those can't say:
+
+    x__number: Scalar?    a Python number for the pointwise input x, which is then None. As a CPU
+                          tensor, it would keep a compiled model out of CUDA graphs
+    y__wanted: bool       False skips the optional output y, which is then None
+    ys__wanted: bool[]?   the same for each entry of a list, which then holds only the wanted ones.
+                          An empty one skips them all
+
+Exported programs hold these names. torch.compile traces `invoke`, so it is plain Python.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from .._declaration import Declaration, Param
+
+# By output: whether it is wanted, or that for each entry. None wants them all.
+Wanted = Sequence[bool | Sequence[bool]] | None
+
+_TYPES = {
+    "input": "Tensor",
+    "output": "Tensor",
+    "bool": "bool",
+    "int": "SymInt",
+    "float": "float",
+    "string": "str",
+    "choice": "str",
+    "dtype": "ScalarType",
+}
+
+
+class Operator(NamedTuple):
+    """An op as the dispatcher knows it."""
+
+    name: str
+    overload: Any
+    params: tuple[Param, ...]  # the inputs and attributes
+    outputs: tuple[Param, ...]
+
+
+def _literal(param: Param) -> str | None:
+    """The default as a schema spells it, if it can."""
+    value = param.default
+    if param.kind == "input":
+        return "None"
+    if param.is_list:
+        return None
+    if param.kind == "float":
+        return repr(value) if math.isfinite(value) else None
+    if param.kind in ("string", "choice"):
+        return f'"{value}"' if value.isascii() and value.isidentifier() else None
+    return None if param.kind == "dtype" else repr(value)
+
+
+def _argument(op: Declaration, index: int) -> str:
+    param = op.params[index]
+    kind = _TYPES[param.kind] + f"(a{index}!)" * param.mutated + "[]" * param.is_list
+    if param.kind == "input" and not param.is_list and (param.optional or op.pointwise):
+        kind += "?"
+    # A schema has no default for a list of tensors, or for what comes before a required argument.
+    if any(p.is_required or (p.kind == "input" and p.is_list) for p in op.arguments[index:]):
+        return f"{kind} {param.name}"
+    literal = _literal(param)
+    return f"{kind} {param.name}={literal}" if literal else f"{kind}? {param.name}=None"
+
+
+def schema_of(op: Declaration) -> str:
+    arguments = [_argument(op, index) for index in range(len(op.arguments))]
+    keywords = [f"Scalar? {param.name}__number=None" for param in op.inputs if op.pointwise]
+    keywords += [
+        f"bool[]? {param.name}__wanted=None" if param.is_list else f"bool {param.name}__wanted=True"
+        for param in op.outputs
+        if param.optional
+    ]
+    results = ", ".join("Tensor[]" if param.is_list else "Tensor" for param in op.outputs)
+    if len(op.outputs) != 1:
+        results = f"({results})"
+    return f"{op.name}({', '.join(arguments + ['*'] * bool(keywords) + keywords)}) -> {results}"
+
+
+def as_list(op: Operator, returned: Any) -> list[Any]:
+    """What an op returns, by output."""
+    return [returned] if len(op.outputs) == 1 else list(returned or ())
+
+
+def as_returned(results: Sequence[Any]) -> Any:
+    return results[0] if len(results) == 1 else tuple(results) if results else None
+
+
+def invoke(op: Operator, arguments: Sequence[Any], wanted: Wanted = None) -> list[Any]:
+    """Calls through the dispatcher. Gives a result by output, with None for what is not wanted."""
+    args, keywords = list(arguments), {}
+    for i, param in enumerate(op.params):
+        if param.kind == "input" and is_number(args[i]):
+            keywords[param.name + "__number"] = args[i]
+            args[i] = None
+    if wanted is None:
+        return as_list(op, op.overload(*args, **keywords))
+
+    for param, want in zip(op.outputs, wanted, strict=True):
+        if want is not True:
+            keywords[param.name + "__wanted"] = [] if want is False and param.is_list else want
+    results = as_list(op, op.overload(*args, **keywords))
+    for i, want in enumerate(wanted):
+        if not isinstance(want, bool):
+            kept = iter(results[i])
+            results[i] = [next(kept) if entry else None for entry in want]
+    return results
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, (int, float, complex, torch.SymInt, torch.SymFloat))
+
+
+def received(
+    op: Operator, args: Sequence[Any], keywords: dict[str, Any]
+) -> tuple[list[Any], Wanted]:
+    """The arguments of `invoke`, from those that the dispatcher gives a kernel."""
+    arguments = [*args, *[None] * (len(op.params) - len(args))]
+    for i, param in enumerate(op.params):
+        if arguments[i] is None:
+            arguments[i] = keywords.get(param.name + "__number", param.default)
+    wanted = [keywords.get(param.name + "__wanted") for param in op.outputs]
+    if all(want is None for want in wanted):
+        return arguments, None
+    return arguments, [True if want is None else want or False for want in wanted]
+
+
+def kernel_of(
+    op: Operator, function: Callable[[list[Any], Wanted], list[Any]]
+) -> Callable[..., Any]:
+    """Makes a kernel for the dispatcher of a function that is like `invoke`."""
+
+    def kernel(*args: Any, **keywords: Any) -> Any:
+        return returned(op, function(*received(op, args, keywords)))
+
+    return kernel
+
+
+def returned(op: Operator, results: Sequence[Any]) -> Any:
+    """What a kernel returns, from the results of `invoke`."""
+    return as_returned(
+        [
+            [entry for entry in result if entry is not None] if param.is_list else result
+            for param, result in zip(op.outputs, results, strict=True)
+        ]
+    )
+
+
+def is_wanted(wanted: Wanted, output: int, entry: int) -> bool:
+    want = True if wanted is None else wanted[output]
+    return want if isinstance(want, bool) else want[entry]

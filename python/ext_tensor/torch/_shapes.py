@@ -1,0 +1,113 @@
+"""What an op gives on fake and meta tensors: its checks and its C shape rule, on PyTorch's sizes."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import (
+    guard_or_false,
+    guard_or_true,
+    statically_known_true,
+)
+
+from .. import _core
+from .._declaration import Declaration, Param
+from ._schema import Wanted, is_wanted
+
+
+class _Sizes:
+    """The runtime's questions about SymInts. One that depends on data has no value to guard on."""
+
+    add, sub, mul, floordiv = operator.add, operator.sub, operator.mul, operator.floordiv
+    pin = int
+
+    @staticmethod
+    def larger(a: Any, b: Any) -> Any:
+        return a if statically_known_true(a >= b) else torch.sym_max(a, b)  # type: ignore[no-untyped-call]
+
+    @staticmethod
+    def same(a: Any, b: Any) -> bool:
+        return guard_or_false(a == b)
+
+    @staticmethod
+    def match(a: Any, b: Any) -> bool:
+        possible = guard_or_true(a == b)
+        if possible:
+            torch._check(a == b)  # type: ignore[no-untyped-call]
+        return possible
+
+    @staticmethod
+    def name(symbol: Any) -> str:
+        return str(symbol if symbol.node.hint is None else symbol.node.hint)
+
+
+def _layout(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        gpu = -1 if value.device.type in ("cpu", "meta") else value.device.index or 0
+        return value.dtype, gpu, tuple(value.shape), value.stride()
+    # Only a kernel needs the value of a symbol that is an operand.
+    return (
+        1
+        if isinstance(value, torch.SymInt)
+        else 1.0
+        if isinstance(value, torch.SymFloat)
+        else value
+    )
+
+
+def infer(op: Declaration, arguments: list[Any]) -> list[list[Any]]:
+    """The layouts of each input, as the shape rule left it, and then of each output."""
+    layouts = [
+        param.map(_layout, value) if param.kind == "input" else value
+        for param, value in zip(op.arguments, arguments, strict=True)
+    ]
+    return _core.infer(op.handle, tuple(layouts), _Sizes)
+
+
+def _device(op: Declaration, arguments: list[Any]) -> torch.device:
+    """Where a call runs. The runtime has held its CPU and GPU tensors to one place."""
+    inputs = [
+        (param, tensor)
+        for param, value in zip(op.inputs, arguments, strict=False)
+        for tensor in param.entries(value)
+        if isinstance(tensor, Tensor) and not (op.pointwise and tensor.is_cpu and tensor.ndim == 0)
+    ]
+    read = [tensor.device for param, tensor in inputs if not param.shape_only]
+    device: torch.device = [*read, *(tensor.device for _, tensor in inputs), torch.device("cpu")][0]
+    for param, tensor in inputs:
+        if tensor.is_meta != (device.type == "meta") and (tensor.is_meta or not param.shape_only):
+            raise ValueError(
+                f"{op.name}: {param.name} is on {tensor.device}, but the call is on {device}"
+            )
+    return device
+
+
+def _empty(op: Declaration, param: Param, layout: Any, device: torch.device) -> Tensor:
+    dtype, _, shape, strides = layout
+    if not param.is_open:
+        return torch.empty_strided(shape, strides, dtype=getattr(torch, dtype), device=device)
+    if device.type == "meta":
+        raise RuntimeError(
+            f"{op.name}: the size of {param.name} depends on the data, which a meta tensor lacks"
+        )
+    shape, spare = list(shape), 0
+    for i, dim in enumerate(param.dims):
+        if dim in ("*", "..."):
+            spare = len(shape) - len(param.dims)
+        elif dim == "?":
+            shape[i + spare] = torch.library.get_ctx().new_dynamic_size()
+    return torch.empty(shape, dtype=getattr(torch, dtype), device=device)
+
+
+def empty_results(op: Declaration, arguments: list[Any], wanted: Wanted) -> list[Any]:
+    layouts = infer(op, arguments)[len(op.inputs) :]
+    device = _device(op, arguments)
+    results: list[Any] = []
+    for i, param in enumerate(op.outputs):
+        entries = [
+            _empty(op, param, layout, device) if layout and is_wanted(wanted, i, k) else None
+            for k, layout in enumerate(layouts[i])
+        ]
+        results.append(entries if param.is_list else entries[0])
+    return results

@@ -1,0 +1,116 @@
+/* Turns the Python arguments of a call into those of the runtime. */
+#include "extension.h"
+
+int arguments_match(const ext_op *op, PyObject *const *args, Py_ssize_t count, PyObject *names,
+                    PyObject **given, PyObject **out) {
+  if (count > op->arg_count) {
+    PyErr_Format(PyExc_TypeError, "%s: %zd arguments were given, but it takes %d", op->name, count,
+                 op->arg_count);
+    return -1;
+  }
+  for (int i = 0; i < count; i++) given[i] = args[i];
+  for (Py_ssize_t k = 0; names && k < PyTuple_Size(names); k++) {
+    PyObject *name = PyTuple_GetItem(names, k);
+    bool is_out = op_output_count(op) > 0 && PyUnicode_CompareWithASCIIString(name, "out") == 0;
+    PyObject **slot = is_out ? out : NULL;
+    for (int i = 0; !slot && i < op->arg_count; i++) {
+      if (PyUnicode_CompareWithASCIIString(name, op->params[i].name) == 0) slot = &given[i];
+    }
+    if (!slot || *slot) {
+      PyErr_Format(PyExc_TypeError,
+                   slot ? "%s: %U is given twice" : "%s: no argument is named '%U'", op->name,
+                   name);
+      return -1;
+    }
+    *slot = args[count + k];
+  }
+  return 0;
+}
+
+static ext_arg_kind kind_of(const param *p) {
+  switch (p->kind) {
+    case PARAM_INPUT: return EXT_ARG_TENSOR;
+    case PARAM_BOOL:
+    case PARAM_INT: return EXT_ARG_INT;
+    case PARAM_FLOAT: return EXT_ARG_FLOAT;
+    default: return EXT_ARG_STRING;
+  }
+}
+
+static operand_use use_of(const param *input) {
+  return input->mutated ? USE_WRITTEN : input->shape_only ? USE_SHAPE : USE_VALUES;
+}
+
+static int read_value(py_call *call, const param *p, PyObject *object, operand *room,
+                      param_value *value) {
+  const char *helper = p->kind == PARAM_DTYPE && !PyUnicode_Check(object) ? "dtype_name"
+                       : p->kind == PARAM_BOOL && !PyLong_Check(object)   ? "plain_number"
+                                                                          : NULL;
+  if (helper) {
+    object = call_helper(helper, object);
+    if (call_keep(call, object) < 0) return -1;
+  }
+  switch (kind_of(p)) {
+    case EXT_ARG_TENSOR:
+      value->tensor = call->inference ? inference_operand(call, object, room)
+                                      : operand_read(call, object, use_of(p), room);
+      break;
+    case EXT_ARG_INT:
+      value->integer = call->inference && p->kind == PARAM_INT
+                           ? inference_size(call->inference, object)
+                           : PyLong_AsLongLong(object);
+      break;
+    case EXT_ARG_FLOAT: value->real = PyFloat_AsDouble(object); break;
+    case EXT_ARG_STRING: value->string = string_of(object); break;
+  }
+  return PyErr_Occurred() ? -1 : 0;
+}
+
+/* On failure, `*index` is the entry at fault, or -1 for the list itself. */
+static int read_list(py_call *call, const param *p, PyObject *object, ext_arg *arg,
+                     Py_ssize_t *index) {
+  if (!PyList_Check(object) && !PyTuple_Check(object)) {
+    PyErr_Format(PyExc_TypeError, "expected a list or a tuple, but got %R", Py_TYPE(object));
+    return -1;
+  }
+  *arg = ext_arg_list(p->name, kind_of(p), PySequence_Size(object), NULL);
+  if (arg->count > p->max_length) return 0; /* the call refuses it, unread */
+
+  PyObject *items = PySequence_Tuple(object); /* which no other thread can change */
+  if (call_keep(call, items) < 0) return -1;
+  size_t count = (size_t)PyTuple_Size(items), rooms = p->kind == PARAM_INPUT ? count : 0;
+  operand *room = call_memory(call, rooms * sizeof(operand) + count * sizeof(param_value));
+  if (!room) return -1;
+  param_value *values = (param_value *)(room + rooms);
+  *arg = ext_arg_list(p->name, kind_of(p), (int64_t)count, values);
+  for (*index = 0; *index < arg->count; ++*index) {
+    if (read_value(call, p, PyTuple_GetItem(items, *index), rooms ? &room[*index] : NULL,
+                   &values[*index]) < 0)
+      return -1;
+  }
+  return 0;
+}
+
+static int read_argument(py_call *call, const param *p, PyObject *object, operand *room,
+                         ext_arg *arg) {
+  Py_ssize_t index = -1;
+  *arg = (ext_arg){.name = p->name, .kind = kind_of(p)};
+  if ((p->is_list ? read_list(call, p, object, arg, &index)
+                  : read_value(call, p, object, room, (param_value *)&arg->as)) == 0)
+    return 0;
+  add_error_context(call->op->name, p->name, index);
+  return -1;
+}
+
+int arguments_read(py_call *call, PyObject *const *given, operand *rooms, ext_arg *args) {
+  int count = 0;
+  for (int i = 0; i < call->op->arg_count; i++) {
+    const param *p = &call->op->params[i];
+    /* A PyTorch schema can't spell every default, and has None for those. */
+    bool may_be_none = p->optional || (p->has_default && !call->may_dispatch);
+    if (!given[i] || (given[i] == Py_None && may_be_none)) continue;
+    if (read_argument(call, p, given[i], &rooms[i], &args[count]) < 0) return -1;
+    if (count++ == i) args[i].name = NULL; /* it is in its place, so it needs no search */
+  }
+  return count;
+}
