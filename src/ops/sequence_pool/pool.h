@@ -3,6 +3,7 @@
 
 #include <ext_tensor/fault.h>
 #include <ext_tensor/numeric.h>
+#include <math.h>
 
 EXT_BEGIN_C
 
@@ -38,9 +39,37 @@ typedef struct pool_job {
 typedef ext_status pool_kernel(ext_call *call, const pool_job *job);
 pool_kernel pool_gpu;
 
+typedef struct pool_grad_slot {
+  pool_slot forward; /* whose x is NULL unless it is a max or a min */
+  void *x_grad;
+  int64_t number; /* in the caller's lists, or -1 outside a concat */
+} pool_grad_slot;
+
+typedef struct pool_grad_job {
+  const void *y_grad;
+  void *stream;
+  ext_dtype dtype;
+  int64_t sequences, y_width;
+  int64_t slot_count;
+  const pool_grad_slot *slots; /* only those whose gradient is wanted */
+} pool_grad_job;
+
+typedef ext_status pool_grad_kernel(ext_call *call, const pool_grad_job *job);
+pool_grad_kernel pool_grad_gpu;
+
 ext_fault_describer describe_bad_offsets;
 
+/* For offsets on the CPU. Also finds the longest sequence, since short ones need no shares. */
+ext_status check_offsets(const pool_slot *slot, int64_t slot_number, int64_t sequences,
+                         int64_t *longest);
+
 EXT_END_C
+
+EXT_INLINE bool has_winners(pool_kind type) { return type == POOL_MAX || type == POOL_MIN; }
+
+EXT_INLINE double divisor_of(pool_kind type, int64_t length) {
+  return type == POOL_AVERAGE ? (double)length : type == POOL_SQRT ? sqrt((double)length) : 1;
+}
 
 EXT_INLINE int64_t offset_at(const pool_slot *slot, int64_t position) {
   return ext_index_at(slot->offsets, slot->offsets_dtype, position);

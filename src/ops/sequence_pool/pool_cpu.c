@@ -5,7 +5,6 @@
  * that start in its stretch, and its share of the long ones that cross it. A second pass adds the
  * shares in order. Where the cuts fall depends on the shapes alone, and so do the result's bits. */
 #include <ext_tensor/simd.h>
-#include <math.h>
 
 #include "pool.h"
 
@@ -59,10 +58,6 @@ static bool is_long(const task *t, int64_t length) {
   return length > t->stretch && t->slot->type < POOL_FIRST;
 }
 
-static double divisor_of(pool_kind type, int64_t length) {
-  return type == POOL_AVERAGE ? (double)length : type == POOL_SQRT ? sqrt((double)length) : 1;
-}
-
 #define real float
 #define vector ext_f32v
 #define REAL_DTYPE EXT_FLOAT32
@@ -109,23 +104,6 @@ static ext_status join_tasks(int64_t begin, int64_t end, void *context) {
   return EXT_OK;
 }
 
-/* Also finds the longest sequence, since short ones need no shares. */
-static ext_status check_offsets(const pool_job *job, int64_t number, int64_t *longest) {
-  const pool_slot *slot = &job->slots[number];
-  int64_t begin = offset_at(slot, 0);
-  *longest = 0;
-  for (int64_t s = 0; s < ext_max(job->sequences, 1); s++) {
-    int64_t end = job->sequences ? offset_at(slot, s + 1) : begin;
-    if (!is_valid_sequence(slot, job->sequences, s, begin, end)) {
-      return describe_bad_offsets(
-          bad_offsets(slot, job->is_concat ? number : -1, job->sequences, s, begin, end));
-    }
-    *longest = ext_max(*longest, end - begin);
-    begin = end;
-  }
-  return EXT_OK;
-}
-
 pool_kernel EXT_ISA_NAME(pool_cpu);
 
 ext_status EXT_ISA_NAME(pool_cpu)(ext_call *call, const pool_job *job) {
@@ -135,7 +113,7 @@ ext_status EXT_ISA_NAME(pool_cpu)(ext_call *call, const pool_job *job) {
   int64_t tasks = 0, shares = 0, bytes = 0, size = (int64_t)ext_dtype_size(job->dtype);
   for (int64_t i = 0; i < job->slot_count; i++) {
     int64_t longest, width = job->slots[i].width, steps = job->slots[i].rows + job->sequences;
-    EXT_TRY(check_offsets(job, i, &longest));
+    EXT_TRY(check_offsets(&job->slots[i], job->is_concat ? i : -1, job->sequences, &longest));
     int64_t stretch =
         ext_min(ext_max(STRETCH_BYTES / ext_max(width * size, 1), MIN_STRETCH), MAX_STRETCH);
     plan.slots[i] = (slot_plan){stretch, ext_ceil_div(width, TILE_COLUMNS), tasks, shares};

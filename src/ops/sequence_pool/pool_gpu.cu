@@ -5,13 +5,11 @@
 // pools what the longer sequences have in it. A sequence that crosses stretches leaves a share in
 // each; the block that finishes last adds them, always in the same order.
 #include <algorithm>
-#include <ext_tensor/cuda.cuh>
 
-#include "pool.h"
+#include "pool_gpu.cuh"
 
 namespace {
 
-constexpr int block_threads = 256;
 constexpr int rows_in_flight = 8;          // per thread
 constexpr int short_rows = 128;            // so one thread waits on memory at most 16 times
 constexpr int min_stretch = 512;           // keeps the shares under 1% of the input
@@ -36,15 +34,6 @@ struct launch {
   ext_fault_sink sink;
   uint32_t slot_count, long_blocks;
   slot slots[Capacity];
-
-  __device__ int find(uint32_t slot::*first_block) const {
-    int low = 0, high = slot_count;
-    while (Capacity > 1 && high - low > 1) {
-      int middle = (low + high) / 2;
-      (slots[middle].*first_block <= blockIdx.x ? low : high) = middle;
-    }
-    return low;
-  }
 };
 
 // From Hopper on, pool_long starts while pool_short is ending, and waits only before it writes.
@@ -181,25 +170,12 @@ __global__ void __launch_bounds__(block_threads, 4)
        i += uint64_t{gridDim.x} * block_threads)
     l.arrivals[i] = 0;
   let_long_start();
-  int number = l.find(&slot::first_short_block);
+  int number = slot_of_block(l.slots, l.slot_count, &slot::first_short_block);
   if (l.slots[number].packed) {
     pool_short_slot<T, 16 / sizeof(T)>(l, number);
   } else {
     pool_short_slot<T, 1>(l, number);
   }
-}
-
-// The last sequence that starts at or before `row`. The whole block searches, 256 ways a step.
-__device__ int64_t sequence_at(const slot &s, int64_t sequences, int64_t row) {
-  int64_t low = 0;
-  for (int64_t count = sequences; count > 1;) {
-    int64_t step = ext_ceil_div(count, block_threads), probe = threadIdx.x * step;
-    int passed =
-        __syncthreads_count(threadIdx.x > 0 && probe < count && offset_at(&s, low + probe) <= row);
-    low += passed * step;
-    count = ext_min(step, count - passed * step);
-  }
-  return low;
 }
 
 // Combines the threads that share a column. The first `lanes` threads get the results.
@@ -315,7 +291,7 @@ struct long_block {
 template <class T, int Capacity>
 __global__ void __launch_bounds__(block_threads, 3)
     pool_long(const __grid_constant__ launch<Capacity> l) {
-  const slot &s = l.slots[l.find(&slot::first_long_block)];
+  const slot &s = l.slots[slot_of_block(l.slots, l.slot_count, &slot::first_long_block)];
   if (s.packed) {
     long_block<T, 16 / sizeof(T), launch<Capacity>>(l, s).run();
   } else {
@@ -397,12 +373,11 @@ ext_status launch_slots(ext_call *call, const pool_job &job, int64_t first) {
 }  // namespace
 
 ext_status pool_gpu(ext_call *call, const pool_job *job) {
-  constexpr int capacity = 256;  // fits the 32 KB of a kernel's parameters
   return ext::with_float_type(job->dtype, [&](auto zero) {
     using T = decltype(zero);
     if (job->slot_count == 1) return launch_slots<T, 1>(call, *job, 0);
-    for (int64_t first = 0; first < job->slot_count; first += capacity)
-      EXT_TRY((launch_slots<T, capacity>(call, *job, first)));
+    for (int64_t first = 0; first < job->slot_count; first += slots_per_launch)
+      EXT_TRY((launch_slots<T, slots_per_launch>(call, *job, first)));
     return EXT_OK;
   });
 }

@@ -7,40 +7,11 @@
 #include "pool.h"
 
 pool_kernel EXT_ISA_VARIANTS(pool_cpu);
+pool_grad_kernel EXT_ISA_VARIANTS(pool_grad_cpu);
 
-ext_status describe_bad_offsets(ext_fault fault) {
-  int64_t slot = fault.values[0], rows = fault.values[1], sequences = fault.values[2];
-  int64_t at = fault.values[3], begin = fault.values[4], end = fault.values[5],
-          first = fault.values[6];
-  char offsets[32] = "offsets", x[32] = "x";
-  if (slot >= 0) {
-    snprintf(offsets, sizeof offsets, "offsets[%d]", (int)slot);
-    snprintf(x, sizeof x, "xs[%d]", (int)slot);
-  }
-  const char *lengths = "if these are lengths, pass their running sum, with a 0 in front";
-  if (first != 0)
-    return ext_fail(EXT_INVALID_ARGUMENT, "%s starts at %" PRId64 ", but must start at 0; %s",
-                    offsets, first, lengths);
-  if (begin < 0 || end > rows) {
-    return ext_fail(EXT_INVALID_ARGUMENT,
-                    "%s holds %" PRId64 " at %" PRId64 ", but %s has %" PRId64 " rows", offsets,
-                    begin < 0 ? begin : end, begin < 0 ? at : at + 1, x, rows);
-  }
-  if (end < begin) {
-    return ext_fail(EXT_INVALID_ARGUMENT,
-                    "%s falls from %" PRId64 " to %" PRId64 " at %" PRId64
-                    ", but must never fall; %s",
-                    offsets, begin, end, at + 1, lengths);
-  }
-  return ext_fail(EXT_INVALID_ARGUMENT,
-                  "%s ends at %" PRId64 " after %" PRId64 " entries, but %s has %" PRId64
-                  " rows; is the last entry missing, or are these lengths?",
-                  offsets, end, sequences + 1, x, rows);
-}
-
-static pool_slot slot_of(const ext_tensor *x, const ext_tensor *offsets, int64_t type,
+static pool_slot slot_of(const ext_tensor *x, bool reads_x, const ext_tensor *offsets, int64_t type,
                          int64_t column) {
-  pool_slot slot = {.x = ext_tensor_data(x, ext_tensor_dtype(x)),
+  pool_slot slot = {.x = reads_x ? ext_tensor_data(x, ext_tensor_dtype(x)) : NULL,
                     .rows = ext_tensor_shape(x)[0],
                     .width = 1,
                     .column = column,
@@ -71,8 +42,8 @@ static ext_status run(ext_call *call, const pool_slot *slots, int64_t count, int
 }
 
 static ext_status pool(ext_call *call) {
-  pool_slot slot =
-      slot_of(ext_input(call, "x"), ext_input(call, "offsets"), ext_attr_int(call, "pool_type"), 0);
+  pool_slot slot = slot_of(ext_input(call, "x"), true, ext_input(call, "offsets"),
+                           ext_attr_int(call, "pool_type"), 0);
   return run(call, &slot, 1, slot.width, false);
 }
 
@@ -84,7 +55,7 @@ static ext_status pool_concat(ext_call *call) {
   pool_slot *slots = malloc((size_t)count * sizeof *slots);
   if (!slots) return ext_fail(EXT_OUT_OF_MEMORY, "out of memory for %" PRId64 " slots", count);
   for (int64_t i = 0; i < count; i++) {
-    slots[i] = slot_of(xs[i], offsets[i], types[i], column);
+    slots[i] = slot_of(xs[i], true, offsets[i], types[i], column);
     column += slots[i].width;
   }
   ext_status status = run(call, slots, count, column, true);
@@ -92,13 +63,72 @@ static ext_status pool_concat(ext_call *call) {
   return status;
 }
 
-static ext_status concat_shape(ext_call *call) {
+static ext_status run_grad(ext_call *call, const pool_grad_slot *slots, int64_t count,
+                           int64_t y_width) {
+  const ext_tensor *y_grad = ext_input(call, "y_grad");
+  pool_grad_job job = {
+      .y_grad = ext_tensor_data(y_grad, ext_tensor_dtype(y_grad)),
+      .stream = ext_tensor_stream(y_grad),
+      .dtype = ext_tensor_dtype(y_grad),
+      .sequences = ext_dim(call, "B"),
+      .y_width = y_width,
+      .slot_count = count,
+      .slots = slots,
+  };
+  pool_grad_kernel *kernel = ext_tensor_place(y_grad).kind == EXT_PLACE_GPU
+                                 ? EXT_GPU(pool_grad_gpu)
+                                 : EXT_ISA_PICK(pool_grad_cpu);
+  return kernel ? kernel(call, &job) : ext_fail(EXT_RUNTIME_ERROR, "it was built without CUDA");
+}
+
+static ext_status pool_grad(ext_call *call) {
+  pool_kind type = (pool_kind)ext_attr_int(call, "pool_type");
+  pool_grad_slot slot = {
+      slot_of(ext_input(call, "x"), has_winners(type), ext_input(call, "offsets"), type, 0),
+      ext_tensor_mutable_data(ext_output(call, "x_grad"), ext_type(call, "T")), -1};
+  return run_grad(call, &slot, 1, slot.forward.width);
+}
+
+static ext_status pool_concat_grad(ext_call *call) {
   const ext_tensor *const *xs = ext_inputs(call, "xs");
-  ext_extent entries = ext_extent_at(call, ext_inputs(call, "offsets")[0], 0);
-  ext_extent shape[] = {ext_extent_add(call, entries, ext_extent_of(-1)), ext_extent_of(0)};
+  const ext_tensor *const *offsets = ext_inputs(call, "offsets");
+  ext_tensor *const *xs_grad = ext_outputs(call, "xs_grad");
+  const int64_t *types = ext_attr_ints(call, "pool_types");
+  ext_dtype dtype = ext_type(call, "T");
+  int64_t count = ext_dim(call, "N"), wanted = 0, column = 0;
+  pool_grad_slot *slots = malloc((size_t)count * sizeof *slots);
+  if (!slots) return ext_fail(EXT_OUT_OF_MEMORY, "out of memory for %" PRId64 " slots", count);
+  for (int64_t i = 0; i < count; i++) {
+    pool_slot slot = slot_of(xs[i], has_winners((pool_kind)types[i]), offsets[i], types[i], column);
+    if (xs_grad[i])
+      slots[wanted++] = (pool_grad_slot){slot, ext_tensor_mutable_data(xs_grad[i], dtype), i};
+    column += slot.width;
+  }
+  ext_status status = wanted > 0 ? run_grad(call, slots, wanted, column) : EXT_OK;
+  free(slots);
+  return status;
+}
+
+static ext_extent concat_width(ext_call *call) {
+  const ext_tensor *const *xs = ext_inputs(call, "xs");
+  ext_extent width = ext_extent_of(0);
   for (int64_t i = 0, count = ext_dim(call, "N"); i < count; i++)
-    shape[1] = ext_extent_add(call, shape[1], ext_extent_product(call, xs[i], 1));
+    width = ext_extent_add(call, width, ext_extent_product(call, xs[i], 1));
+  return width;
+}
+
+static ext_status concat_shape(ext_call *call) {
+  ext_extent entries = ext_extent_at(call, ext_inputs(call, "offsets")[0], 0);
+  ext_extent shape[] = {ext_extent_add(call, entries, ext_extent_of(-1)), concat_width(call)};
   return ext_set_output_shape(call, "y", 2, shape);
+}
+
+static ext_status concat_grad_shape(ext_call *call) {
+  const ext_tensor *y_grad = ext_input(call, "y_grad");
+  ext_extent width = concat_width(call);
+  if (ext_extent_match(call, ext_extent_at(call, y_grad, 1), width)) return EXT_OK;
+  return ext_fail(EXT_INVALID_ARGUMENT, "y_grad has shape %s, but the widths of xs add up to %s",
+                  ext_shape_text(y_grad).chars, ext_extent_text(width).chars);
 }
 
 #define POOL_TYPES "sum | average/mean | sqrt | max | min | first | last"
@@ -127,6 +157,31 @@ EXT_OP(sequence_pool_concat) = {
     .cpu = pool_concat,
     .gpu = EXT_GPU(pool_concat),
     .shape = concat_shape,
+};
+
+EXT_OP(sequence_pool_grad) = {
+    .doc = "The gradient of sequence_pool. For max and min, each column's first winner takes it.",
+    .inputs =
+        "x: T[rows, ...] read if pool_type is max | min, offsets: int32 | int64[B + 1], "
+        "y_grad: T[B, ...]",
+    .attrs = "pool_type: " POOL_TYPES " = average",
+    .outputs = "x_grad: T[rows, ...]",
+    .types = FLOATS,
+    .cpu = pool_grad,
+    .gpu = EXT_GPU(pool_grad),
+};
+
+EXT_OP(sequence_pool_concat_grad) = {
+    .doc = "The gradient of sequence_pool_concat, for those of xs that want one.",
+    .inputs =
+        "xs: list(N <= 4096) T[_, *] read if pool_types is max | min, "
+        "offsets: list(N <= 4096) int32 | int64[B + 1], y_grad: T[B, _]",
+    .attrs = "pool_types: list(N <= 4096) " POOL_TYPES,
+    .outputs = "xs_grad: list(N <= 4096) optional T[_, *]",
+    .types = FLOATS,
+    .cpu = pool_concat_grad,
+    .gpu = EXT_GPU(pool_concat_grad),
+    .shape = concat_grad_shape,
 };
 
 #define POOL_ARGS                                                                               \

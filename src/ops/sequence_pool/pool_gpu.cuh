@@ -1,0 +1,34 @@
+// What the GPU kernels of the pools and of their gradients share.
+#pragma once
+
+#include <ext_tensor/cuda.cuh>
+
+#include "pool.h"
+
+constexpr int block_threads = 256;
+constexpr int slots_per_launch = 256;  // fits the 32 KB of a kernel's parameters
+
+// The last slot whose blocks start at or before this one.
+template <class Slot, int Capacity>
+__device__ int slot_of_block(const Slot (&slots)[Capacity], int count,
+                             uint32_t Slot::*first_block) {
+  int low = 0, high = count;
+  while (Capacity > 1 && high - low > 1) {
+    int middle = (low + high) / 2;
+    (slots[middle].*first_block <= blockIdx.x ? low : high) = middle;
+  }
+  return low;
+}
+
+// The last sequence that starts at or before `row`. The whole block searches, 256 ways a step.
+__device__ inline int64_t sequence_at(const pool_slot &s, int64_t sequences, int64_t row) {
+  int64_t low = 0;
+  for (int64_t count = sequences; count > 1;) {
+    int64_t step = ext_ceil_div(count, block_threads), probe = threadIdx.x * step;
+    int passed =
+        __syncthreads_count(threadIdx.x > 0 && probe < count && offset_at(&s, low + probe) <= row);
+    low += passed * step;
+    count = ext_min(step, count - passed * step);
+  }
+  return low;
+}
