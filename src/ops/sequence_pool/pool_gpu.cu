@@ -36,19 +36,6 @@ struct launch {
   slot slots[Capacity];
 };
 
-// From Hopper on, pool_long starts while pool_short is ending, and waits only before it writes.
-__device__ void let_long_start() {
-#if __CUDA_ARCH__ >= 900
-  cudaTriggerProgrammaticLaunchCompletion();
-#endif
-}
-
-__device__ void wait_for_short() {
-#if __CUDA_ARCH__ >= 900
-  cudaGridDependencySynchronize();
-#endif
-}
-
 template <class Real, int N>
 struct values {
   Real at[N];
@@ -169,7 +156,7 @@ __global__ void __launch_bounds__(block_threads, 4)
   for (uint64_t i = uint64_t{blockIdx.x} * block_threads + threadIdx.x; i < l.long_blocks;
        i += uint64_t{gridDim.x} * block_threads)
     l.arrivals[i] = 0;
-  let_long_start();
+  let_next_start();
   int number = slot_of_block(l.slots, l.slot_count, &slot::first_short_block);
   if (l.slots[number].packed) {
     pool_short_slot<T, 16 / sizeof(T)>(l, number);
@@ -256,7 +243,7 @@ struct long_block {
     auto total = reduce<T, N>(s.type, static_cast<const T *>(s.x) + row * s.width + column, count,
                               groups * s.width);
     reduce_block(total, s.type, s.lanes);
-    wait_for_short();
+    wait_for_previous();
     if ((begin < start || end > stop) && !join(total, begin / s.stretch, (end - 1) / s.stretch))
       return;
     if (group == 0 && column < s.width) {
@@ -297,7 +284,7 @@ __global__ void __launch_bounds__(block_threads, 3)
   } else {
     long_block<T, 1, launch<Capacity>>(l, s).run();
   }
-  if (blockIdx.x == 0) wait_for_short();  // so that what follows this kernel follows both
+  if (blockIdx.x == 0) wait_for_previous();  // so that what follows this kernel follows both
 }
 
 struct totals {
@@ -329,19 +316,6 @@ slot plan_slot(const pool_slot &given, int64_t sequences, int64_t bytes_per_bloc
 }
 
 template <class T, int Capacity>
-void launch_long(const launch<Capacity> &l, cudaStream_t stream) {
-  static const bool can_wait = [] {
-    cudaFuncAttributes built{};
-    cudaFuncGetAttributes(&built, pool_long<T, Capacity>);
-    return built.ptxVersion >= 90;
-  }();
-  cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
-  early.val.programmaticStreamSerializationAllowed = 1;
-  cudaLaunchConfig_t config{l.long_blocks, block_threads, 0, stream, &early, can_wait};
-  cudaLaunchKernelEx(&config, pool_long<T, Capacity>, l);
-}
-
-template <class T, int Capacity>
 ext_status launch_slots(ext_call *call, const pool_job &job, int64_t first) {
   launch<Capacity> l{job.out,       nullptr,       nullptr,
                      job.sequences, job.out_width, job.is_concat ? first : -1,
@@ -366,7 +340,7 @@ ext_status launch_slots(ext_call *call, const pool_job &job, int64_t first) {
   }
   auto stream = static_cast<cudaStream_t>(job.stream);
   pool_short<T><<<all.short_blocks, block_threads, 0, stream>>>(l);
-  if (l.long_blocks > 0) launch_long<T>(l, stream);
+  if (l.long_blocks > 0) launch_early<pool_long<T, Capacity>>(l.long_blocks, stream, l);
   return EXT_OK;
 }
 

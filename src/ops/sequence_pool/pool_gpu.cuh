@@ -32,3 +32,30 @@ __device__ inline int64_t sequence_at(const pool_slot &s, int64_t sequences, int
   }
   return low;
 }
+
+// From Hopper on, a kernel launched early starts while the one before it is ending. It must wait
+// before it touches what that one writes.
+template <auto Kernel, class Launch>
+void launch_early(uint32_t blocks, cudaStream_t stream, const Launch &l) {
+  static const bool can_wait = [] {
+    cudaFuncAttributes built{};
+    cudaFuncGetAttributes(&built, Kernel);
+    return built.ptxVersion >= 90;
+  }();
+  cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
+  early.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchConfig_t config{blocks, block_threads, 0, stream, &early, can_wait};
+  cudaLaunchKernelEx(&config, Kernel, l);
+}
+
+__device__ inline void let_next_start() {
+#if __CUDA_ARCH__ >= 900
+  cudaTriggerProgrammaticLaunchCompletion();
+#endif
+}
+
+__device__ inline void wait_for_previous() {
+#if __CUDA_ARCH__ >= 900
+  cudaGridDependencySynchronize();
+#endif
+}

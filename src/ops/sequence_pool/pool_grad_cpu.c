@@ -8,13 +8,14 @@
 #include "pool.h"
 
 enum {
-  BLOCK_ROWS = 16,       /* compared in registers before they meet the best so far */
-  STRIP_VECTORS = 4,     /* independent, and whole cache lines */
-  TILE_COLUMNS = 1024,   /* so that the best so far stay in the L1 cache */
-  MAX_STRETCH = 1 << 14, /* so that a float32 holds a row's number exactly */
-  STRETCH_BYTES = 1 << 16,
+  BLOCK_ROWS = 16,         /* compared in registers before they meet the best so far */
+  STRIP_VECTORS = 4,       /* independent, and whole cache lines */
+  TILE_COLUMNS = 1024,     /* so that the best so far stay in the L1 cache */
+  MAX_STRETCH = 1 << 14,   /* so that a float32 holds a row's number exactly */
+  STRETCH_BYTES = 1 << 16, /* enough to be worth a search, and a thread */
   MIN_COLUMN_BYTES = 2048, /* of a max or min's stretch: keeps the shares under 1% of x */
-  PREFETCH_BYTES = 4096,
+  JOIN_GRAIN = 100,        /* so joining reads a hundredth of what the first pass did, or less */
+  PREFETCH_BYTES = 4096,   /* as far ahead as the forward op looks */
 };
 
 typedef struct slot_plan {
@@ -80,7 +81,10 @@ EXT_INLINE void repeat_row(const task *t, const char *pattern, int64_t begin, in
   /* A whole vector is far cheaper than a part, and may spill into rows that this task has yet to
    * write. */
   int64_t roomy = bytes == step ? ext_min(end * step, t->stop * step - EXT_VECTOR_BYTES + 1) : 0;
-  for (; at < roomy; at += step) memcpy(x_grad + at, pattern, EXT_VECTOR_BYTES);
+  ext_u32v row;
+  memcpy(&row, pattern, sizeof row);
+#pragma GCC unroll 4
+  for (; at < roomy; at += step) memcpy(x_grad + at, &row, sizeof row);
   for (; at < end * step; at += step) memcpy(x_grad + at, pattern, (size_t)bytes);
 }
 
@@ -181,6 +185,5 @@ ext_status EXT_ISA_NAME(pool_grad_cpu)(ext_call *call, const pool_grad_job *job)
   }
   int64_t grain = ext_ceil_div(tasks, ext_max(bytes / STRETCH_BYTES, 1));
   EXT_TRY(ext_parallel_for(tasks, grain, write_tasks, &plan));
-  /* Joining reads a hundredth of what the first pass did, or less. */
-  return shares > 0 ? ext_parallel_for(tasks, grain * 100, join_tasks, &plan) : EXT_OK;
+  return shares > 0 ? ext_parallel_for(tasks, grain * JOIN_GRAIN, join_tasks, &plan) : EXT_OK;
 }

@@ -79,8 +79,10 @@ EXT_INLINE void NAME(reward)(ext_dtype dtype, const task *t, int64_t s, int64_t 
 
   if (is_long) {
     real *share = (real *)t->shares + t->share + (starts_here ? 2 * columns : 0);
-    memcpy(share, best.values, (size_t)columns * sizeof(real));
-    memcpy(share + columns, best.rows, (size_t)columns * sizeof(real));
+    for (int64_t c = 0; c < columns; c++) {
+      share[c] = best.values[c];
+      share[columns + c] = best.rows[c];
+    }
     return;
   }
   const char *gradient = gradient_of(t, s);

@@ -17,6 +17,7 @@ constexpr int winner_tile_bytes = 256;  // narrower, since a max or min's stretc
 constexpr int min_column_bytes = 1024;  // of such a stretch: keeps the contests under 1% of x
 constexpr int min_member_rows = 4;      // a team grows while each member has about this many
 constexpr int max_member_rows = 32;     // beyond which the other teams would wait for this one
+constexpr int max_reread_rows = 128;    // two blocks read so many sooner than they hold a contest
 constexpr int offsets_per_check = 4 * block_threads;  // a few loads in flight for each thread
 
 struct slot : pool_slot {
@@ -49,6 +50,7 @@ struct launch {
 template <int Capacity>
 __global__ void __launch_bounds__(block_threads)
     check_slots(const __grid_constant__ launch<Capacity> l) {
+  let_next_start();
   const slot &s = l.slots[blockIdx.y];
   bool bad = false;
 #pragma unroll 4
@@ -118,8 +120,7 @@ struct block_writer {
 
   __device__ piece piece_of(int64_t sequence) const {
     int64_t begin = offset_at(&s, sequence) - start, end = offset_at(&s, sequence + 1) - start;
-    // Up to here, reading a sequence twice costs less than a contest.
-    bool is_read_whole = has_winners(s.type) && end - begin <= s.stretch / 4;
+    bool is_read_whole = has_winners(s.type) && end - begin <= max_reread_rows;
     bool is_contested = has_winners(s.type) && !is_read_whole && (begin < 0 || end > rows);
     if (is_read_whole) return {sequence, end - begin, int(begin), int(end), false};
     return {sequence, end - begin, begin < 0 ? 0 : int(begin), end > rows ? rows : int(end),
@@ -292,13 +293,14 @@ struct block_writer {
   }
 
   __device__ void run(const bool *found_bad) const {
+    int64_t first = sequence_at(s, l.sequences, start);  // in bounds, whatever the offsets
+    wait_for_previous();
     if (__syncthreads_or(threadIdx.x < l.checks_per_slot && found_bad[threadIdx.x])) {
       Real nans[N];
 #pragma unroll
       for (int i = 0; i < N; i++) nans[i] = NAN;
       return write(0, rows, groups(), [&](int) { return pack::from(nans); });
     }
-    int64_t first = sequence_at(s, l.sequences, start);
     for (int64_t row = start, stop = start + rows; row < stop;) {
       int64_t reached = offset_at(&s, ext_min(first + block_threads, l.sequences));
       if (reached == row) {  // a run of empty sequences, which may be of any length
@@ -369,7 +371,7 @@ ext_status launch_slots(ext_call *call, const pool_grad_job &job, int64_t first)
 
   auto stream = static_cast<cudaStream_t>(job.stream);
   check_slots<<<dim3(l.checks_per_slot, l.slot_count), block_threads, 0, stream>>>(l);
-  if (l.blocks > 0) write_gradients<T><<<l.blocks, block_threads, 0, stream>>>(l);
+  if (l.blocks > 0) launch_early<write_gradients<T, Capacity>>(l.blocks, stream, l);
   return EXT_OK;
 }
 
