@@ -7,6 +7,8 @@ from typing import Any
 
 _ADAPTERS = {
     ("torch", "Tensor"): "._torch",
+    ("torch", "SymInt"): "._torch",  # like a subclass, these send a call to the dispatcher
+    ("torch", "SymFloat"): "._torch",
     ("numpy", "ndarray"): "._numpy",
     ("cupy", "ndarray"): "._cupy",
 }

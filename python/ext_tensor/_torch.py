@@ -24,7 +24,7 @@ interceptors = (
     torch._C._len_torch_dispatch_stack,
     torch._C._is_torch_function_mode_enabled,
     torch._C._are_functorch_transforms_active,
-    torch._C._is_tracing,
+    getattr(torch._C, "_is_tracing", bool),  # torch.jit.trace, which is on its way out
 )
 is_autocasting = torch._C._is_any_autocast_enabled
 

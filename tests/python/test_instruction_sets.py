@@ -14,12 +14,16 @@ KERNEL_TOPICS = [
     "cast",
     "determinism",
     "elementwise",
+    "elementwise_grad",
     "emb_layernorm",
+    "emb_layernorm_grad",
     "layouts",
     "random_views",
     "prelu",
+    "prelu_grad",
     "quantized",
     "sequence_pool",
+    "sequence_pool_grad",
 ]
 PRINT_ISA = "import ext_tensor as et; print(et.cpu_isa())"
 

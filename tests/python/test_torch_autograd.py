@@ -3,7 +3,7 @@
 import weakref
 
 import ext_tensor as et
-import ext_tensor.torch  # noqa: F401
+import ext_tensor.torch
 import pytest
 import torch
 from ext_tensor import ops

@@ -83,6 +83,26 @@ def test_one_inductor_graph_trains_at_every_size(device):
         assert_close(got, value_and_gradients(model, arguments))
 
 
+def test_inductor_skips_the_gradients_of_frozen_weights(device):
+    ids, offsets, table, scale, bias, alpha = Inputs(device).for_model(3, 0, 8, 2)
+    arguments = ids, offsets, table.detach(), scale.detach(), bias, alpha.detach()
+    got = value_and_gradients(traced(model, "inductor"), arguments)
+    assert_close(got, value_and_gradients(model, arguments))
+
+
+def test_an_op_itself_may_be_compiled(device):
+    m, compiled = Inputs(device), traced(ops.prelu, "inductor")
+    compiled(m.leaf(2, 3, 4), m.leaf(3), mode="channel")
+    x, alpha = m.leaf(5, 6, 7), m.leaf(6)
+    with no_recompile():
+        assert_close(compiled(x, alpha, mode="channel"), torch.prelu(x, alpha))
+
+
+def test_a_dtype_may_be_named_in_any_way():
+    for dtype in torch.float16, "Float16", np.float16:
+        assert traced(lambda x, dtype=dtype: ops.cast(x, dtype))(leaf(2)).dtype == torch.float16
+
+
 def test_inductor_gets_the_strides_that_it_was_promised(device):
     def layouts(x, alpha, matrix):
         y = ops.prelu(x * 2, alpha, "channel") + 1
@@ -110,12 +130,14 @@ def test_the_graph_holds_the_registered_op():
 
 def test_a_number_may_be_a_size(device):
     def mean(x):
-        return ops.elementwise_div(x, x.shape[0]), ops.elementwise_sub(0.25, x)
+        return ops.elementwise_div(x, x.shape[0]), ops.elementwise_sub(x.shape[0] / 8, x)
 
+    three, four = torch.ones(3, device=device), torch.ones(4, device=device)
     compiled = traced(mean, "inductor")
-    compiled(torch.ones(3, device=device))
-    with no_recompile():
-        assert compiled(torch.ones(4, device=device))[0].tolist() == [0.25] * 4
+    compiled(three)
+    for function in compiled, make_fx(mean, tracing_mode="symbolic")(three):
+        with no_recompile():
+            assert [each.tolist() for each in function(four)] == [[0.25] * 4, [-0.5] * 4]
 
 
 def test_declared_arithmetic_and_shape_rules_hold_for_every_size(shipped, probes, trainable):
@@ -149,12 +171,12 @@ def test_writes_in_place_are_kept_and_ordered(shipped, backend, device):
         ops.elementwise_add(residual, cache.sum(), out=residual)
         return before, keys + 1
 
-    slots = torch.tensor([4, 0, 2], device=device)
-    ours = [torch.randn(s, device=device) for s in [(3, 8), (2, 5, 8), (3, 8)]]
-    theirs = [each.clone() for each in ours]
-    got = traced(step, backend)(*ours[:2], slots, ours[2])
-    assert_close(got, step(*theirs[:2], slots, theirs[2]))
-    assert_close(ours, theirs)
+    compiled, slots = traced(step, backend), torch.tensor([4, 0, 2], device=device)
+    for room in 5, 9:
+        ours = [torch.randn(s, device=device) for s in [(3, 8), (2, room, 8), (3, 8)]]
+        theirs = [each.clone() for each in ours]
+        assert_close(compiled(*ours[:2], slots, ours[2]), step(*theirs[:2], slots, theirs[2]))
+        assert_close(ours, theirs)
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
@@ -195,11 +217,14 @@ def test_numpy_arrays_in_compiled_code_still_give_numpy_arrays():
 class Model(torch.nn.Module):
     def __init__(self, trainable, weights):
         super().__init__()
-        self.above, self.weights = trainable.above, torch.nn.ParameterList(weights)
+        self.library, self.weights = trainable, torch.nn.ParameterList(weights)
 
     def forward(self, ids, offsets):
-        pooled = model(ids, offsets, *self.weights)
-        return pooled, self.above(pooled.flatten().cpu())
+        pooled = model(ids, offsets, *self.weights.parameters())
+        flat = pooled.flatten().cpu()
+        _, twice = self.library.grow(flat, flat.detach(), out=(False, None))
+        _, half = self.library.halves(flat, out=[False, None])
+        return pooled, self.library.above(twice), half
 
 
 @pytest.mark.parametrize("strict", [False, True])
@@ -227,11 +252,16 @@ def test_an_exported_program_runs_at_another_size_in_a_new_process(
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
-@pytest.mark.parametrize(
-    "trace", [lambda f, x: make_fx(f)(*x), torch.jit.trace], ids=["make_fx", "jit"]
-)
-def test_a_tracer_of_real_tensors_sees_the_call(trace):
-    graph = trace(lambda x, y: ops.elementwise_mul(x, y), (torch.ones(2), torch.ones(2)))
+@pytest.mark.parametrize("tracer", ["make_fx", "jit"])
+def test_a_tracer_of_real_tensors_sees_the_call(tracer):
+    if tracer == "jit" and not hasattr(torch.jit, "trace"):
+        pytest.skip("this PyTorch has no torch.jit.trace")
+
+    def function(x, y):
+        return ops.elementwise_mul(x, y)
+
+    ones = torch.ones(2), torch.ones(2)
+    graph = torch.jit.trace(function, ones) if tracer == "jit" else make_fx(function)(*ones)
     assert graph(torch.full((2,), 3.0), torch.full((2,), 2.0)).tolist() == [6, 6]
 
 

@@ -84,7 +84,7 @@ def test_an_overload_that_is_held_follows_a_rebuild_or_says_why_not():
 
 def test_a_rebuilt_op_never_meets_the_disk_cache_of_the_old_one(tmp_path):
     code = """
-import os, threading, torch, ext_tensor.torch
+import concurrent.futures, os, torch, ext_tensor.torch
 from torch._dynamo.utils import counters
 ext_tensor.load(os.environ["LIBRARY"])
 torch.compiler.config.cache_key_tag = "the user's own"
@@ -92,7 +92,7 @@ def train():
     x = torch.tensor([3.0], dtype=torch.float64, requires_grad=True)
     torch.compile(lambda x: torch.ops.cached.square(x), fullgraph=True)(x).backward()
     print(x.grad.item(), counters["aot_autograd"]["autograd_cache_hit"])
-threading.Thread(target=train).start()
+concurrent.futures.ThreadPoolExecutor().submit(train).result()
 """
     first, second = build("cached", 1).path, build("cached", 1, "-DBY_RESULT").path
     printed = [

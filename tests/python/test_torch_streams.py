@@ -1,4 +1,4 @@
-"""Training on side streams and in graphs. A slow producer makes a missing wait read stale values."""
+"""Training on side streams and in graphs. A slow producer makes a missing wait show."""
 
 import ext_tensor as et
 import ext_tensor.torch

@@ -141,6 +141,12 @@ def test_autocast_widens_to_a_dtype_that_the_op_takes(shipped):
     assert_close(got, shipped.roi_crop(image.float(), corners, 2))
 
 
+def test_autocast_reaches_into_vmap():
+    with torch.autocast("cpu"):
+        got = vmap(ops.elementwise_add)(torch.ones(2, 3).bfloat16(), torch.ones(2, 3))
+    assert_close(got, torch.full((2, 3), 2.0))
+
+
 def test_autocast_never_casts_an_integer_or_what_is_written(shipped):
     half, full = torch.ones(2, 4).bfloat16(), torch.ones(2, 4)
     with torch.autocast("cpu"):
@@ -185,8 +191,26 @@ def test_a_default_device_changes_no_result(shipped, probes):
     assert (pieces[0], out.tolist()) == (None, [1, 1, 2, 2])
 
 
+def test_a_write_to_another_kind_of_array_is_made_or_refused(shipped):
+    ones, array = torch.ones(2), torch.zeros(2).numpy()
+    with torch.device("cpu"):
+        assert ops.elementwise_add(ones, 2, out=array) is array
+        shipped.sgd_step([array], [ones], 1)
+        with refused(BufferError, "sgd_step: params", "negative strides"):
+            shipped.sgd_step([array[::-1]], [ones], 1)
+        array.flags.writeable = False
+        with refused(BufferError, "elementwise_add: out", "read-only"):
+            ops.elementwise_add(ones, 1, out=array)
+    assert array.tolist() == [2, 2]
+
+
 def test_attributes_and_their_defaults_reach_the_kernel_through_the_dispatcher(probes):
-    given = {"limit": float("-inf"), "label": 'a "b"', "modes": ["UP"], "flags": [True, False]}
+    given = {
+        "limit": float("-inf"),
+        "label": 'a "b"',
+        "modes": ["UP", "down"],
+        "flags": [True, False],
+    }
     for keywords in {}, given:
         got = torch.ops.probes.echo(**keywords)
         assert torch.equal(got, torch.from_dlpack(probes.echo(**keywords)))

@@ -1,7 +1,7 @@
 """Importing this registers every op with PyTorch, as `torch.ops.<library>.<op>`.
 
-That holds for libraries loaded before it and after. A call that needs it, as for a gradient, imports
-it; torch.compile and torch.export.load can't, so import it yourself for those.
+That holds for libraries loaded before it and after. An eager call that needs a gradient imports it
+on its own. torch.compile and torch.export.load can't, so import it yourself for those.
 """
 
 from .. import _library

@@ -5,11 +5,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import DispatchKey, DispatchKeySet
 
 from .._adapters import dtype_name
 from .._declaration import Declaration, Param
+from ._op import Op
+from ._schema import Wanted, invoke
 
+_KEYS = DispatchKeySet(DispatchKey.AutocastCPU).add(DispatchKey.AutocastCUDA)
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def run(op: Op, arguments: list[Any], wanted: Wanted) -> list[Any]:
+    with torch._C._ExcludeDispatchKeyGuard(_KEYS):
+        return invoke(op.operator, _widened(op.declaration, arguments), wanted)
 
 
 def _may_change(op: Declaration, param: Param, value: Any) -> bool:
@@ -21,13 +30,13 @@ def _may_change(op: Declaration, param: Param, value: Any) -> bool:
 
 
 def _holding(dtypes: list[torch.dtype], allowed: list[str]) -> torch.dtype:
-    """The narrowest allowed float that holds them all. With none, the call will say what is wrong."""
+    """The narrowest allowed float that holds them all. With none, the call will say so."""
     widest = reduce(torch.promote_types, dtypes)
     holders = [each for each in _FLOATS if torch.promote_types(each, widest) == each]
     return next((each for each in holders if dtype_name(each) in allowed), widest)
 
 
-def widen(op: Declaration, arguments: list[Any]) -> list[Any]:
+def _widened(op: Declaration, arguments: list[Any]) -> list[Any]:
     met: dict[str, list[torch.dtype]] = {}  # by type variable, or else by input
     for param, value in zip(op.inputs, arguments, strict=False):
         dtypes = [each.dtype for each in param.entries(value) if _may_change(op, param, each)]

@@ -63,12 +63,23 @@ def _convert(op: Operator, param: Param, value: Any) -> Any:
         return dtype
     if not (is_number(value) or isinstance(value, str) or hasattr(value, "__dlpack__")):
         value = plain_number(value)
-    return _as_tensor(value) if param.kind == "input" and not is_number(value) else value
+    is_array = param.kind == "input" and not is_number(value)
+    return _as_tensor(op, param.name, value, param.mutated) if is_array else value
 
 
-def _as_tensor(value: Any) -> Tensor:
-    # By way of our own import, as some versions of PyTorch abort on negative strides.
-    return value if isinstance(value, Tensor) else torch.from_dlpack(from_dlpack(value))  # type: ignore[attr-defined]
+def _as_tensor(op: Operator, name: str, value: Any, is_written: bool) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
+    try:
+        # Our export copies negative strides, on which some versions of PyTorch abort.
+        array = from_dlpack(value)
+        if is_written and any(stride < 0 for stride in array.strides):
+            raise BufferError("PyTorch can't write an array with negative strides")
+        if is_written:
+            array.__dlpack__()  # this legacy form refuses read-only memory
+    except (BufferError, TypeError) as error:
+        raise type(error)(f"{op.name}: {name}: {error}") from None
+    return torch.from_dlpack(array)  # type: ignore[attr-defined]
 
 
 def _wanted(op: Operator, param: Param, given: Any) -> bool | list[bool]:
@@ -84,7 +95,7 @@ def _wanted(op: Operator, param: Param, given: Any) -> bool | list[bool]:
 def _write(op: Operator, param: Param, result: Any, given: Any) -> Any:
     if given is None or given is False:
         return result
-    target = _as_tensor(given)
+    target = _as_tensor(op, "out", given, True)
     if param.is_open:
         raise ValueError(f"{op.name}: out can't be given, as only the kernel knows its size")
     if result.requires_grad or (target.requires_grad and torch.is_grad_enabled()):

@@ -7,67 +7,22 @@ from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 import torch
-from torch._C import DispatchKey, DispatchKeySet
 
-from .. import _core
 from .._declaration import Declaration
 from .._library import Library, digest_of
-from . import _autocast, _autograd, _cache_tag, _vmap
+from . import _autocast, _autograd, _cache_tag, _inductor, _vmap
 from ._call import call
-from ._schema import Operator, Wanted, as_list, invoke, kernel_of, schema_of
+from ._op import Op
+from ._schema import Operator, Wanted, kernel_of, schema_of
 from ._shapes import empty_results
-
-_AUTOCAST = DispatchKeySet(DispatchKey.AutocastCPU).add(DispatchKey.AutocastCUDA)
-
-
-class Op:
-    """An op of one version of a library. Its name in the dispatcher changes if that is replaced."""
-
-    operator: Operator
-    gradient: "Op | None" = None
-    is_gradient = False
-
-    def __init__(self, declaration: Declaration) -> None:
-        self.declaration = declaration
-        self.inputs = declaration.inputs
-        self.mutates = any(param.mutated for param in self.inputs)
-        self.node = _autograd.node_for(declaration.name)
-        self.direct = _core.function_of(declaration.handle, __name__, "", None)
-        self.traced: list[Operator] = []  # `operator` again, where torch.compile can read it
-
-    def run(self, arguments: list[Any], wanted: Wanted) -> list[Any]:
-        out: Any = wanted and [
-            (want and None) if isinstance(want, bool) else [each and None for each in want]
-            for want in wanted
-        ]
-        keywords = {"out": out[0] if len(out) == 1 else tuple(out)} if out else {}
-        results = as_list(self.operator, self.direct(*arguments, **keywords))
-        if any(isinstance(each, torch.Tensor) for each in arguments):
-            return results
-        # With no tensor to take after, they are our own.
-        return [
-            param.map(_from_ours, each)
-            for param, each in zip(self.operator.outputs, results, strict=True)
-        ]
-
-    def fake(self, arguments: list[Any], wanted: Wanted) -> list[Any]:
-        _cache_tag.refresh()
-        return empty_results(self.declaration, arguments, wanted)
-
-    def autocast(self, arguments: list[Any], wanted: Wanted) -> list[Any]:
-        with torch._C._ExcludeDispatchKeyGuard(_AUTOCAST):
-            return invoke(self.operator, _autocast.widen(self.declaration, arguments), wanted)
-
-
-def _from_ours(result: Any) -> Any:
-    return torch.from_dlpack(result) if isinstance(result, _core.Tensor) else result  # type: ignore[attr-defined]
+from ._untraced import untraced
 
 
 class _Definition(NamedTuple):
     schema: tuple[str, list[Any]]  # with its tags
     overload: Any
-    defined_in: torch.library.Library
-    kernels_in: torch.library.Library
+    defined_in: Any  # two of torch.library.Library, so that the kernels can go alone
+    kernels_in: Any
 
 
 _lock = threading.RLock()
@@ -75,6 +30,8 @@ _ops: dict[Library, list[Op]] = {}
 _holders: dict[str, Library] = {}  # by namespace
 _definitions: dict[str, dict[str, _Definition]] = {}  # by namespace and op
 _spare_numbers = itertools.count(1)
+
+untraced(Library._dispatch)
 
 
 def register(library: Library) -> None:
@@ -126,8 +83,8 @@ def _install(library: Library, namespace: str) -> None:
 
 
 def _ops_of(library: Library) -> list[Op]:
-    ops = {name: Op(declaration) for name, declaration in library._declarations.items()}
-    for name, op in ops.items():  # shorter names need not come first
+    ops = {name: Op(each, getattr(library, name)) for name, each in library._declarations.items()}
+    for name, op in ops.items():
         op.is_gradient = name.endswith("_grad") and name.removesuffix("_grad") in ops
         op.gradient = None if op.is_gradient else ops.get(name + "_grad")
     return list(ops.values())
@@ -139,9 +96,8 @@ def _take_calls(library: Library, op: Op) -> None:
     def through_dispatcher(*args: Any, **keywords: Any) -> Any:
         return call(traced[0], args, keywords)
 
-    name = op.declaration.name
-    torch.compiler.substitute_in_graph(getattr(library, name))(through_dispatcher)
-    library._in_torch[name] = torch.compiler.disable(through_dispatcher)
+    torch.compiler.substitute_in_graph(op.function)(through_dispatcher)
+    library._in_torch[op.declaration.name] = through_dispatcher
 
 
 def _tags(op: Declaration) -> list[Any]:
@@ -157,13 +113,13 @@ def _define(op: Op, namespace: str, earlier: _Definition | None) -> _Definition:
     declaration = op.declaration
     schema = schema_of(declaration), _tags(declaration)
     if earlier and earlier.schema == schema:  # so that those who hold the overload can go on
-        earlier.kernels_in._destroy()  # type: ignore[no-untyped-call]
+        earlier.kernels_in._destroy()
         defined_in = earlier.defined_in
     else:
         if earlier:
             _remove(earlier)
-        defined_in = torch.library.Library(namespace, "FRAGMENT")  # type: ignore[no-untyped-call]
-        defined_in.define(schema[0], tags=schema[1])  # type: ignore[no-untyped-call]
+        defined_in = _fragment(namespace)
+        defined_in.define(schema[0], tags=schema[1])
     overload = getattr(getattr(torch.ops, namespace), declaration.name).default
     op.operator = Operator(
         declaration.name, overload, tuple(declaration.arguments), tuple(declaration.outputs)
@@ -172,22 +128,32 @@ def _define(op: Op, namespace: str, earlier: _Definition | None) -> _Definition:
     return _Definition(schema, overload, defined_in, _add_kernels(op, namespace))
 
 
-def _add_kernels(op: Op, namespace: str) -> torch.library.Library:
-    operator, untraced = op.operator, torch.compiler.disable
-    kernels: Any = torch.library.Library(namespace, "FRAGMENT")  # type: ignore[no-untyped-call]
-    kernels.impl(operator.name, untraced(kernel_of(operator, op.run)), "CompositeExplicitAutograd")
-    kernels.impl(
-        operator.name, untraced(partial(_autograd.kernel, op)), "Autograd", with_keyset=True
-    )
+def _add_kernels(op: Op, namespace: str) -> Any:
+    operator, library = op.operator, _fragment(namespace)
+    library.impl(operator.name, op.run, "CompositeExplicitAutograd")
+    library.impl(operator.name, _autograd.kernel_for(op), "Autograd", with_keyset=True)
     for key in "AutocastCPU", "AutocastCUDA":
-        kernels.impl(operator.name, untraced(kernel_of(operator, op.autocast)), key)
+        library.impl(operator.name, kernel_of(operator, partial(_autocast.run, op)), key)
     for key in ("Conjugate", "Negative") if op.mutates else ():  # PyTorch's own need a result
-        kernels.impl(operator.name, torch.library.fallthrough_kernel, key)
-    torch.library.register_fake(operator.overload, kernel_of(operator, op.fake), lib=kernels)
-    torch.library.register_vmap(
-        operator.overload, partial(_vmap.batch, op.declaration, operator), lib=kernels
-    )  # type: ignore[no-untyped-call]
-    return kernels  # type: ignore[no-any-return]
+        library.impl(operator.name, torch.library.fallthrough_kernel, key)
+    torch.library.register_fake(
+        operator.overload, kernel_of(operator, partial(_fake, op)), lib=library
+    )
+    batch = partial(_vmap.batch, op.declaration, operator)
+    torch.library.register_vmap(operator.overload, batch, lib=library)  # type: ignore[no-untyped-call]
+    return library
+
+
+def _fragment(namespace: str) -> Any:
+    return torch.library.Library(namespace, "FRAGMENT")  # type: ignore[no-untyped-call]
+
+
+def _fake(op: Op, arguments: list[Any], wanted: Wanted) -> list[Any]:
+    """Every trace of an op comes by here before it is compiled."""
+    _cache_tag.refresh()
+    if op.mutates:
+        _inductor.keep_storage_offsets()
+    return empty_results(op.declaration, arguments, wanted)
 
 
 def _remove(definition: _Definition) -> None:
@@ -198,5 +164,5 @@ def _remove(definition: _Definition) -> None:
 
     # PyTorch would let those who hold these call into freed memory.
     definition.overload._op = definition.overload.overloadpacket._op = refuse
-    definition.kernels_in._destroy()  # type: ignore[no-untyped-call]
-    definition.defined_in._destroy()  # type: ignore[no-untyped-call]
+    definition.kernels_in._destroy()
+    definition.defined_in._destroy()

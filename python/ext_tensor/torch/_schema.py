@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .._declaration import Declaration, Param
+from ._untraced import untraced
 
 # By output: whether it is wanted, or that for each entry. None wants them all.
 Wanted = Sequence[bool | Sequence[bool]] | None
@@ -96,7 +97,7 @@ def invoke(op: Operator, arguments: Sequence[Any], wanted: Wanted = None) -> lis
     """Calls through the dispatcher. Gives a result by output, with None for what is not wanted."""
     args, keywords = list(arguments), {}
     for i, param in enumerate(op.params):
-        if param.kind == "input" and is_number(args[i]):
+        if param.kind == "input" and not isinstance(args[i], torch.Tensor) and is_number(args[i]):
             keywords[param.name + "__number"] = args[i]
             args[i] = None
     if wanted is None:
@@ -125,6 +126,8 @@ def received(
     for i, param in enumerate(op.params):
         if arguments[i] is None:
             arguments[i] = keywords.get(param.name + "__number", param.default)
+    if not keywords:
+        return arguments, None
     wanted = [keywords.get(param.name + "__wanted") for param in op.outputs]
     if all(want is None for want in wanted):
         return arguments, None
@@ -136,6 +139,7 @@ def kernel_of(
 ) -> Callable[..., Any]:
     """Makes a kernel for the dispatcher of a function that is like `invoke`."""
 
+    @untraced
     def kernel(*args: Any, **keywords: Any) -> Any:
         return returned(op, function(*received(op, args, keywords)))
 

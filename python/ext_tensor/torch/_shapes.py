@@ -1,4 +1,4 @@
-"""What an op gives on fake and meta tensors: its checks and its C shape rule, on PyTorch's sizes."""
+"""An op on fake and meta tensors: its checks and its C shape rule, run on PyTorch's sizes."""
 
 import operator
 from typing import Any

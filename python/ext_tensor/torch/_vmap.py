@@ -74,6 +74,15 @@ def _broadcast(
     # A gradient would be summed over the batch.
     if not op.pointwise or op.outputs[0].optional or op.outputs[0].name.endswith("_grad"):
         return None
+    try:
+        batched = _lined_up(op, arguments, dims)
+    except (TypeError, ValueError):  # the loop will say so, unless autocast mends it
+        return None
+    return invoke(operator, batched) if batched else None
+
+
+def _lined_up(op: Declaration, arguments: list[Any], dims: list[Any]) -> list[Any] | None:
+    """Arguments with the batch as their first dim, if the op would line them up as a sample's."""
     sample = _sample(op, arguments, dims, None)
     rank = len(infer(op, sample)[-1][0][2])
     shapes = _aligned_shapes(op, sample, rank)
@@ -82,12 +91,7 @@ def _broadcast(
         shapes[i] = (1 if dims[i] is None else arguments[i].shape[dims[i]], *shape)
         if dims[i] is not None:
             batched[i] = arguments[i].movedim(dims[i], 0).reshape(shapes[i])
-    # A shape rule may line the inputs up in another way now that they have one more dim.
-    try:
-        lines_up = _aligned_shapes(op, batched, rank + 1) == shapes
-    except (TypeError, ValueError):
-        return None
-    return invoke(operator, batched) if lines_up else None
+    return batched if _aligned_shapes(op, batched, rank + 1) == shapes else None
 
 
 def _loop(
