@@ -159,6 +159,13 @@ __device__ void write(const ext_loop_view &view, span at, pack<T, N> values) {
   }
 }
 
+// A pack of halves can't hold a view's value, which is a float.
+template <class T, int N>
+__device__ computing<T> element_of(const ext_loop_view &view, const pack<T, N> &loaded, int i) {
+  return is_half<T> && view.ndim == 0 ? reinterpret_cast<const computing<T> &>(view.value)
+                                      : loaded.get(i);
+}
+
 // One input's part of a thread's work. The constructor only starts the loads.
 template <class T, int N>
 struct input {
@@ -189,11 +196,7 @@ struct input {
     for (int p = 0; p < packs_per_thread; p++) packs[p] = repeat<T, N>(element);
   }
 
-  // A pack of halves can't hold a value, which is a float.
-  __device__ computing<T> get(int p, int i) const {
-    return is_half<T> && view.ndim == 0 ? reinterpret_cast<const computing<T> &>(view.value)
-                                        : packs[p].get(i);
-  }
+  __device__ computing<T> get(int p, int i) const { return element_of(view, packs[p], i); }
 };
 
 template <int Inputs>
@@ -276,13 +279,6 @@ void launch(const ext_loop_piece *piece, const void *functor) {
 template <class Out, class... In, class F>
 ext_status pointwise(ext_call *call, const F &f) {
   return ext_pointwise_gpu(call, loop::launch<F, Out, In...>, &f);
-}
-
-// As ext_pointwise_grad_cpu. T is the type that the output's type variable has.
-template <class T, class... In, class F>
-ext_status pointwise_grad(ext_call *call, int output, const F &f) {
-  return ext_pointwise_grad_gpu(call, output, loop::launch<F, T, In...>,
-                                loop::launch<F, computing<T>, In...>, &f);
 }
 
 }  // namespace ext

@@ -1,8 +1,8 @@
 /* The loop behind every op that has the flag EXT_OP_POINTWISE.
  *
  * The op gives the arithmetic. The library does the broadcasting, strides, threads, and the
- * conversion of float16 and bfloat16 to float32 and back. See also pointwise_cpu.h and
- * pointwise.cuh.
+ * conversion of float16 and bfloat16 to float32 and back. See also pointwise_cpu.h,
+ * pointwise.cuh and pointwise_grad.cuh.
  */
 #ifndef EXT_TENSOR_POINTWISE_LOOP_H
 #define EXT_TENSOR_POINTWISE_LOOP_H
@@ -31,12 +31,13 @@ EXT_API EXT_MUST_USE ext_status ext_pointwise_cpu(ext_call *call, ext_pointwise_
                                                   const void *context);
 
 /* For an op whose outputs are all named `<input>_grad`. Runs a body for output number `output`, if
- * it is wanted, and sums the results over the dims along which that input was broadcast. */
+ * it is wanted, and sums the results over the dims along which that input was broadcast. An input
+ * that is `shape`, or not `read for` this output, reaches the body as zeros. */
 EXT_API EXT_MUST_USE ext_status ext_pointwise_grad_cpu(ext_call *call, int output,
                                                        ext_pointwise_body *body,
                                                        const void *context);
 
-/* ---- What the library hands to the kernel in pointwise.cuh; ops don't read it ---------------- */
+/* ---- What the library hands to the GPU kernels of these headers; ops don't read it ---------- */
 
 #define EXT_LOOP_DIMS 8
 
@@ -67,10 +68,36 @@ typedef void ext_loop_launcher(const ext_loop_piece *piece, const void *context)
 EXT_API EXT_MUST_USE ext_status ext_pointwise_gpu(ext_call *call, ext_loop_launcher *launch,
                                                   const void *context);
 
-/* `launch_unrounded` writes the computing type, so that a sum of halves is rounded once. */
-EXT_API EXT_MUST_USE ext_status ext_pointwise_grad_gpu(ext_call *call, int output,
-                                                       ext_loop_launcher *launch,
-                                                       ext_loop_launcher *launch_unrounded,
+#define EXT_GRADIENT_THREADS 256    /* in a block, at most */
+#define EXT_GRADIENT_PACK 16        /* bytes of terms that a thread takes from a row */
+#define EXT_GRADIENT_ROWS_AT_ONCE 2 /* loads in flight for each input */
+
+/* How a gradient's loop is cut up. Its flat index runs through segments, each of which has sums of
+ * its own. A segment is cut into rows, of which the last may be short, and its rows into chunks.
+ * Each chunk gives a row of sums: `depth` threads each add every depth-th row, and then the upper
+ * half of their sums is added to the lower, until one row is left. */
+typedef struct ext_loop_cut {
+  int64_t segments, length; /* of a segment */
+  int64_t rows, width;
+  int64_t chunks, chunk_rows;
+  int64_t depth;
+  bool sums_rows; /* a row is one pack, and the halving goes on until one sum is left */
+} ext_loop_cut;
+
+typedef struct ext_gradient_piece {
+  ext_loop_cut cut;
+  int summed; /* the output whose view takes the chunks' sums, one after another; or -1 */
+  ext_dtype sums_dtype;
+  uint32_t fixed_inputs;                 /* those that are the same in each row, a bit for each */
+  const ext_loop_view *inputs, *outputs; /* an output with no data is not computed */
+  void *stream;
+} ext_gradient_piece;
+
+typedef void ext_gradient_launcher(const ext_gradient_piece *piece, const void *context);
+
+/* Computes every output that is wanted, from terms of `dtype`. */
+EXT_API EXT_MUST_USE ext_status ext_pointwise_grad_gpu(ext_call *call, ext_dtype dtype,
+                                                       ext_gradient_launcher *launch,
                                                        const void *context);
 
 EXT_END_C

@@ -8,7 +8,7 @@
 #include <ext_tensor/pointwise_math.h>
 
 #ifdef __CUDACC__
-#include <ext_tensor/pointwise.cuh>
+#include <ext_tensor/pointwise_grad.cuh>
 #endif
 
 #ifdef __clang__ /* which has no vector math, and would warn of each loop that calls some */
@@ -157,24 +157,25 @@ static inline ext_status ext_run_GRAD_(ext_call *call, ext_pointwise_body *body,
 /* The GPU. For a C file, the build finds the text between the @ signs, and gives it to nvcc. */
 #if defined(__CUDACC__)
 #define EXT_INPUT_TYPE_(T, i, n, input) , T
-#define EXT_LAUNCH_OP(inputs) ext::pointwise<T EXT_EACH_(EXT_INPUT_TYPE_, T, inputs)>(call, f)
-#define EXT_LAUNCH_GRAD(inputs) \
-  ext::pointwise_grad<T EXT_EACH_(EXT_INPUT_TYPE_, T, inputs)>(call, f.which, f)
-#define EXT_GPU_PART_(name, kind, inputs, expressions)                              \
-  struct ext_functor_of_##name {                                                    \
-    int which;                                                                      \
-    template <class T, class... Rest>                                               \
-    __device__ T operator()(T first, Rest... rest) const {                          \
-      return ext_at_##name<T>(which, first, rest...);                               \
-    }                                                                               \
-  };                                                                                \
-  extern "C" EXT_HIDDEN ext_status ext_gpu_of_##name(ext_call *call) {              \
-    return ext::with_float_type(ext_type(call, "T"), [&](auto zero) {               \
-      using T = decltype(zero);                                                     \
-      for (ext_functor_of_##name f{0}; f.which < EXT_COUNT_ expressions; f.which++) \
-        EXT_TRY(EXT_LAUNCH_##kind(inputs));                                         \
-      return EXT_OK;                                                                \
-    });                                                                             \
+#define EXT_LAUNCH_OP(count, ...) ext::pointwise<__VA_ARGS__>
+#define EXT_LAUNCH_GRAD(count, ...) ext::pointwise_grad<count, __VA_ARGS__>
+#define EXT_WHICH_PARAMETER_OP
+#define EXT_WHICH_PARAMETER_GRAD int which,
+#define EXT_WHICH_OP 0
+#define EXT_WHICH_GRAD which
+#define EXT_GPU_PART_(name, kind, inputs, expressions)                                           \
+  struct ext_functor_of_##name {                                                                 \
+    template <class T, class... Rest>                                                            \
+    __device__ T operator()(EXT_WHICH_PARAMETER_##kind T first, Rest... rest) const {            \
+      return ext_at_##name<T>(EXT_WHICH_##kind, first, rest...);                                 \
+    }                                                                                            \
+  };                                                                                             \
+  extern "C" EXT_HIDDEN ext_status ext_gpu_of_##name(ext_call *call) {                           \
+    return ext::with_float_type(ext_type(call, "T"), [&](auto zero) {                            \
+      using T = decltype(zero);                                                                  \
+      return EXT_LAUNCH_##kind(EXT_COUNT_ expressions, T EXT_EACH_(EXT_INPUT_TYPE_, T, inputs))( \
+          call, ext_functor_of_##name{});                                                        \
+    });                                                                                          \
   }
 #define EXT_POINTWISE_FROM_C_(name, kind, inputs, expressions) \
   EXT_FUNCTIONS_(name, kind, inputs, expressions)              \

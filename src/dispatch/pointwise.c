@@ -2,7 +2,7 @@
 #include <ext_tensor/numeric.h>
 
 #include "dispatch/call.h"
-#include "loop/sum.h"
+#include "loop/gradient.h"
 
 static ext_status check_call(const ext_call *call, ext_place_kind wanted, bool has_function,
                              bool of_gradients) {
@@ -58,77 +58,137 @@ ext_status ext_pointwise_gpu(ext_call *call, ext_loop_launcher *launch, const vo
   return loop_run_gpu(&plan, call->place, launch, context);
 }
 
-/* One partial derivative: a body on the CPU, or launchers on the GPU. */
-typedef struct partial {
-  ext_pointwise_body *body;
-  ext_loop_launcher *launch, *launch_unrounded;
-  const void *context;
-  int output;
-} partial;
+/* The inputs whose values an output needs, a bit for each. */
+static uint32_t inputs_read_for(const ext_call *call, int output) {
+  uint32_t inputs = 0;
+  for (int i = 0; i < call->op->input_count; i++) {
+    const param *p = &call->op->params[i];
+    bool is_read = !p->read_for || p->read_for >> (call->op->arg_count + output) & 1;
+    if (is_read && !p->shape_only && call->arguments[i].single.tensor->data) inputs |= 1U << i;
+  }
+  return inputs;
+}
 
-static ext_status run_partial(const ext_call *call, const partial *f, bool unrounded,
-                              const ext_tensor *to) {
+/* A gradient that is wanted, and not just zeros. */
+typedef struct target {
+  int output;
+  ext_tensor *gradient;
+  ext_tensor *written; /* it, or a stand-in, in the shape that a shape rule gave its input */
+} target;
+
+static ext_status make_writable(ext_call *call, ext_dtype dtype, const ext_tensor *input,
+                                target *t) {
+  bool takes_sums = ext_computing_dtype(t->gradient->dtype) == ext_computing_dtype(dtype);
+  t->written = t->gradient;
+  if (takes_sums && layout_same_shape(t->gradient, input)) return EXT_OK;
+  t->written = call_copy_fields(call, t->gradient);
+  if (!t->written) return EXT_OUT_OF_MEMORY;
+  EXT_TRY(layout_set_shape(t->written, input->ndim, input->shape));
+  if (takes_sums && layout_reshape(t->gradient, t->written)) return EXT_OK;
+  t->written->dtype = ext_computing_dtype(dtype);
+  t->written = call_temporary(call, t->written, false);
+  return t->written ? EXT_OK : ext_last_status();
+}
+
+/* Leaves `written` NULL if there is nothing to compute. */
+static ext_status open_target(ext_call *call, int output, ext_dtype dtype, target *t) {
+  int index = call->op->arg_count + output;
+  *t = (target){output, (ext_tensor *)call->arguments[index].single.tensor, NULL};
+  if (!t->gradient) return EXT_OK;
+  if (call->broadcast->size == 0) return ext_tensor_fill(t->gradient, 0);
+  return make_writable(call, dtype,
+                       call->arguments[call->op->params[index].gradient_of].single.tensor, t);
+}
+
+static ext_status close_target(const target *t) {
+  if (!t->written || t->written->data == t->gradient->data) return EXT_OK;
+  EXT_TRY(layout_set_shape(t->written, t->gradient->ndim, t->gradient->shape));
+  return ext_tensor_copy_from(t->gradient, t->written);
+}
+
+/* A sum of one term also serves to store it in another dtype. */
+static bool needs_sum(const ext_call *call, const target *t, ext_dtype dtype) {
+  return t->written->size != call->broadcast->size || t->written->dtype != dtype;
+}
+
+static bool can_sum(ext_dtype dtype) {
+  return dtype == EXT_FLOAT32 || dtype == EXT_FLOAT64 ||
+         dtype_table[dtype].family == FAMILY_COMPLEX;
+}
+
+/* Computes `first`, and with it the `count` others, which need no sum. */
+static ext_status run_targets(ext_call *call, gradient_job job, const target *first,
+                              const target *others, int count) {
+  job.place = call->place;
+  job.sums = needs_sum(call, first, job.dtype);
+  job.input_count = call->op->input_count;
+  job.output_count = 1 + count;
+  job.outputs[0] = first->output;
+  job.summed_inputs = inputs_read_for(call, first->output);
+  job.scratch = ext_scratch;
+  job.call = call;
+  if (job.sums && !can_sum(ext_computing_dtype(job.dtype)))
+    return ext_fail(EXT_WRONG_TYPE, "a gradient in %s can't be summed", ext_dtype_name(job.dtype));
+
+  uint32_t read = job.summed_inputs;
+  for (int i = 0; i < count; i++) {
+    job.outputs[1 + i] = others[i].output;
+    read |= inputs_read_for(call, others[i].output);
+  }
   loop_plan plan;
   loop_start(&plan, call->broadcast->ndim, call->broadcast->shape);
-  tensor_add_to_loop(&plan, to);
-  for (int i = 0; i < call->op->input_count; i++) {
+  tensor_add_to_loop(&plan, first->written);
+  for (int i = 0; i < job.input_count; i++) {
     static const ext_complex128 zero;
-    const param *p = &call->op->params[i];
-    if (!p->shape_only && call->arguments[i].single.tensor->data &&
-        (!p->read_for || p->read_for >> (call->op->arg_count + f->output) & 1)) {
+    if (read >> i & 1) {
       add_input(call, i, &plan);
     } else {
       loop_add(&plan, &zero, call->arguments[i].single.tensor->dtype, 0, NULL, NULL)->by_value =
           true;
     }
   }
-  if (f->body) return loop_run_cpu(&plan, f->body, f->context);
-  return loop_run_gpu(&plan, call->place, unrounded ? f->launch_unrounded : f->launch, f->context);
-}
-
-static ext_status sum_partial(ext_call *call, const partial *f, ext_dtype dtype,
-                              const ext_tensor *input, ext_tensor *gradient) {
-  ext_tensor layout;
-  tensor_assign(&layout, call->broadcast);
-  layout.dtype = dtype;
-  ext_tensor *terms = call_temporary(call, &layout, false);
-  void *spare = terms ? ext_scratch(call, sum_spare(terms->size) * ext_dtype_size(dtype)) : NULL;
-  if (!spare) return ext_last_status();
-  EXT_TRY(run_partial(call, f, true, terms));
-
-  int64_t kept[EXT_MAX_NDIM];
-  for (int d = 0, own = input->ndim - terms->ndim; d < terms->ndim; d++, own++)
-    kept[d] = own < 0 ? 1 : input->shape[own];
-  EXT_TRY(sum_dims(call->place, dtype, terms->ndim, terms->shape, kept, &terms->data, spare));
-  EXT_TRY(layout_set_shape(terms, gradient->ndim, gradient->shape));
-  return ext_tensor_copy_from(gradient, terms);
-}
-
-static ext_status run_gradient(ext_call *call, int output, const partial *f) {
-  if (output < 0 || output >= op_output_count(call->op))
-    return ext_fail(EXT_RUNTIME_ERROR, "it has no output number %d", output);
-  const param *p = &call->op->params[call->op->arg_count + output];
-  ext_tensor *gradient = (ext_tensor *)call->arguments[call->op->arg_count + output].single.tensor;
-  if (!gradient) return EXT_OK;
-  if (call->broadcast->size == 0) return ext_tensor_fill(gradient, 0);
-
-  /* As a shape rule left it. */
-  const ext_tensor *input = call->arguments[p->gradient_of].single.tensor;
-  ext_dtype dtype = call_bound_dtype(call, p) ? call_bound_dtype(call, p) : gradient->dtype;
-  if (gradient->size == call->broadcast->size && gradient->dtype == dtype &&
-      layout_same_shape(gradient, input))
-    return run_partial(call, f, false, gradient);
-  return sum_partial(call, f, ext_computing_dtype(dtype), input, gradient);
+  for (int i = 0; i < count; i++) tensor_add_to_loop(&plan, others[i].written);
+  return gradient_run(&plan, &job);
 }
 
 ext_status ext_pointwise_grad_cpu(ext_call *call, int output, ext_pointwise_body *body,
                                   const void *context) {
   EXT_TRY(check_call(call, EXT_PLACE_CPU, body != NULL, true));
-  return run_gradient(call, output, &(partial){.body = body, .context = context, .output = output});
+  if (output < 0 || output >= op_output_count(call->op))
+    return ext_fail(EXT_RUNTIME_ERROR, "it has no output number %d", output);
+  const param *p = &call->op->params[call->op->arg_count + output];
+  ext_dtype dtype = call_bound_dtype(call, p);
+  if (!dtype) dtype = call->arguments[p->gradient_of].single.tensor->dtype;
+
+  target t;
+  EXT_TRY(open_target(call, output, dtype, &t));
+  if (!t.written) return EXT_OK;
+  EXT_TRY(run_targets(call, (gradient_job){.dtype = dtype, .body = body, .context = context}, &t,
+                      NULL, 0));
+  return close_target(&t);
 }
 
-ext_status ext_pointwise_grad_gpu(ext_call *call, int output, ext_loop_launcher *launch,
-                                  ext_loop_launcher *launch_unrounded, const void *context) {
-  EXT_TRY(check_call(call, EXT_PLACE_GPU, launch && launch_unrounded, true));
-  return run_gradient(call, output, &(partial){NULL, launch, launch_unrounded, context, output});
+/* There is a pass for each sum, and the first of them stores all the other gradients too. */
+ext_status ext_pointwise_grad_gpu(ext_call *call, ext_dtype dtype, ext_gradient_launcher *launch,
+                                  const void *context) {
+  EXT_TRY(check_call(call, EXT_PLACE_GPU, launch != NULL, true));
+  EXT_TRY(dtype_check(dtype));
+  target summed[EXT_POINTWISE_MAX_INPUTS], stored[EXT_POINTWISE_MAX_INPUTS];
+  int summed_count = 0, stored_count = 0;
+  for (int output = 0; output < op_output_count(call->op); output++) {
+    target t;
+    EXT_TRY(open_target(call, output, dtype, &t));
+    if (t.written)
+      *(needs_sum(call, &t, dtype) ? &summed[summed_count++] : &stored[stored_count++]) = t;
+  }
+
+  gradient_job job = {.dtype = dtype, .launch = launch, .context = context};
+  if (summed_count == 0 && stored_count > 0)
+    EXT_TRY(run_targets(call, job, stored, stored + 1, stored_count - 1));
+  for (int i = 0; i < summed_count; i++) {
+    EXT_TRY(run_targets(call, job, &summed[i], stored, i == 0 ? stored_count : 0));
+    EXT_TRY(close_target(&summed[i]));
+  }
+  for (int i = 0; i < stored_count; i++) EXT_TRY(close_target(&stored[i]));
+  return EXT_OK;
 }

@@ -6,12 +6,14 @@
 enum {
   LOOP_MAX_NDIM = EXT_MAX_NDIM + 1, /* a copy of misaligned data adds a dim of bytes */
   LOOP_MAX_OPERANDS = EXT_POINTWISE_MAX_INPUTS + 1,
+  LOOP_MAX_WITH_GRADIENTS = 2 * EXT_POINTWISE_MAX_INPUTS, /* each input may have one */
 };
 
 typedef struct loop_operand {
   char *data;
   ext_dtype dtype;
-  bool by_value; /* one element in CPU memory, which a GPU loop passes to its kernel */
+  bool by_value;  /* one element in CPU memory, which a GPU loop passes to its kernel */
+  int64_t origin; /* the flat index at `data`: 0, but for a CPU buffer that holds a part */
   int64_t strides[LOOP_MAX_NDIM];
 } loop_operand;
 
@@ -20,7 +22,7 @@ typedef struct loop_plan {
   int ndim, operand_count;
   int64_t size;
   int64_t shape[LOOP_MAX_NDIM];
-  loop_operand operands[LOOP_MAX_OPERANDS];
+  loop_operand operands[LOOP_MAX_WITH_GRADIENTS];
 } loop_plan;
 
 /* Start with the output's shape, add the output and then the inputs, which broadcast to it, and
@@ -40,18 +42,28 @@ ext_status loop_copy(loop_plan *plan, ext_place place);
 
 /* ---- For the files of this folder ---- */
 
-/* Sorts the dims by the output's strides, and merges those that every operand walks as one. */
+/* Sorts the dims by one operand's strides, with those along which it is broadcast last. */
+void loop_sort_dims(loop_plan *plan, int operand);
+
+/* Drops the dims of size 1, and merges those that every operand walks as one. */
+void loop_merge_dims(loop_plan *plan);
+
+/* Sorts by the output, and merges. */
 void loop_simplify(loop_plan *plan);
 void loop_swap_dims(loop_plan *plan, int a, int b);
 
 /* The dim along which an input that is strided in dim 0 is dense, or 0 if there is none. */
 int loop_transposed_dim(const loop_plan *plan);
 
+/* How many elements an operand has, counting a broadcast one once. */
+int64_t loop_reach(const loop_plan *plan, int operand);
+
 /* One operand, with the dims merged that it alone walks as one. It has at least one dim. */
 typedef struct loop_view {
   char *data;
   ext_dtype dtype;
   int ndim;
+  int64_t origin;
   int64_t shape[LOOP_MAX_NDIM], strides[LOOP_MAX_NDIM];
 } loop_view;
 
@@ -66,3 +78,19 @@ typedef struct loop_work {
 /* Runs the flat indices [begin, end) on this thread. */
 typedef ext_status loop_walker(const loop_plan *plan, const loop_work *work, int64_t begin,
                                int64_t end);
+
+/* Adds one dense array of floats, or of doubles, to another. */
+typedef void loop_adder(bool in_doubles, void *to, const void *from, int64_t bytes);
+
+/* ---- run_gpu.c ---- */
+
+/* The dim to halve so that the plan comes closer to fitting one launch, or -1 if it fits. That is
+ * `preferred`, unless the trouble is how far an operand's strides reach. */
+int loop_dim_to_halve(const loop_plan *plan, int preferred);
+
+/* Moves the first half of a dim to `head`. */
+void loop_halve(loop_plan *plan, int dim, loop_plan *head);
+
+/* These two are for a plan that fits. A row is 0 if there is no transposed operand to tile. */
+ext_loop_view loop_gpu_view(const loop_plan *plan, int operand);
+int64_t loop_tiled_row(const loop_plan *plan);

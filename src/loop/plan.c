@@ -18,6 +18,7 @@ loop_operand *loop_add(loop_plan *plan, const void *data, ext_dtype dtype, int n
   operand->data = (char *)data;
   operand->dtype = dtype;
   operand->by_value = false;
+  operand->origin = 0;
   for (int d = 0, own = ndim - 1; d < plan->ndim; d++, own--) {
     operand->strides[d] = own >= 0 && shape[own] != 1 ? strides[own] : 0;
   }
@@ -43,12 +44,18 @@ static bool continues(const loop_plan *plan, int inner, int outer) {
   return true;
 }
 
-void loop_simplify(loop_plan *plan) {
-  const int64_t *out = plan->operands[0].strides;
+/* A stride of 0 wraps round to the largest rank. */
+static uint64_t rank_of(int64_t stride) { return (uint64_t)llabs(stride) - 1; }
+
+void loop_sort_dims(loop_plan *plan, int operand) {
+  const int64_t *strides = plan->operands[operand].strides;
   for (int d = 1; d < plan->ndim; d++) {
-    for (int at = d; at > 0 && llabs(out[at]) < llabs(out[at - 1]); at--)
+    for (int at = d; at > 0 && rank_of(strides[at]) < rank_of(strides[at - 1]); at--)
       loop_swap_dims(plan, at, at - 1);
   }
+}
+
+void loop_merge_dims(loop_plan *plan) {
   int kept = 0;
   for (int d = 0; d < plan->ndim; d++) {
     if (plan->shape[d] == 1) continue;
@@ -59,6 +66,18 @@ void loop_simplify(loop_plan *plan) {
     }
   }
   plan->ndim = kept;
+}
+
+void loop_simplify(loop_plan *plan) {
+  loop_sort_dims(plan, 0);
+  loop_merge_dims(plan);
+}
+
+int64_t loop_reach(const loop_plan *plan, int operand) {
+  int64_t count = 1;
+  for (int d = 0; d < plan->ndim; d++)
+    count *= plan->operands[operand].strides[d] ? plan->shape[d] : 1;
+  return count;
 }
 
 int loop_transposed_dim(const loop_plan *plan) {
@@ -75,6 +94,7 @@ void loop_view_of(const loop_plan *plan, int operand, loop_view *view) {
   const loop_operand *from = &plan->operands[operand];
   view->data = from->data;
   view->dtype = from->dtype;
+  view->origin = from->origin;
   view->shape[0] = plan->ndim ? plan->shape[0] : 1;
   view->strides[0] = plan->ndim ? from->strides[0] : 1;
   int last = 0;

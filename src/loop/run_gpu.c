@@ -36,31 +36,36 @@ static void read_value(const loop_operand *operand, void *value) {
   memcpy(value, &wide, sizeof wide);
 }
 
+ext_loop_view loop_gpu_view(const loop_plan *plan, int operand) {
+  ext_loop_view result = {0};
+  if (plan->operands[operand].by_value) {
+    read_value(&plan->operands[operand], result.value);
+    return result;
+  }
+  loop_view view;
+  loop_view_of(plan, operand, &view);
+  result.data = view.data;
+  result.ndim = view.ndim;
+  for (int d = 0; d < view.ndim; d++) result.dims[d] = dim_of(view.shape[d], view.strides[d]);
+  return result;
+}
+
+int64_t loop_tiled_row(const loop_plan *plan) {
+  int64_t length = 1;
+  for (int d = loop_transposed_dim(plan) - 1; d >= 0; d--) length *= plan->shape[d];
+  return length >= MIN_TILED_ROW ? length : 0;
+}
+
 static void launch_piece(const loop_plan *plan, const job *j) {
   ext_loop_view views[LOOP_MAX_OPERANDS];
-  for (int i = 0; i < plan->operand_count; i++) {
-    views[i] = (ext_loop_view){0};
-    if (plan->operands[i].by_value) {
-      read_value(&plan->operands[i], views[i].value);
-      continue;
-    }
-    loop_view view;
-    loop_view_of(plan, i, &view);
-    views[i].data = view.data;
-    views[i].ndim = view.ndim;
-    for (int d = 0; d < view.ndim; d++) views[i].dims[d] = dim_of(view.shape[d], view.strides[d]);
-  }
-  int64_t row_length = 1;
-  for (int d = loop_transposed_dim(plan) - 1; d >= 0; d--) row_length *= plan->shape[d];
-  bool tiled = row_length >= MIN_TILED_ROW;
+  for (int i = 0; i < plan->operand_count; i++) views[i] = loop_gpu_view(plan, i);
   j->launch(
-      &(ext_loop_piece){(uint32_t)plan->size, tiled ? (uint32_t)row_length : 0, views, j->stream},
+      &(ext_loop_piece){(uint32_t)plan->size, (uint32_t)loop_tiled_row(plan), views, j->stream},
       j->context);
 }
 
-/* The dim to halve so that the plan comes closer to fitting, or -1 if it fits. */
-static int dim_to_split(const loop_plan *plan) {
-  if (plan->ndim > EXT_LOOP_DIMS || plan->size > MAX_SPAN) return plan->ndim - 1;
+int loop_dim_to_halve(const loop_plan *plan, int preferred) {
+  if (plan->ndim > EXT_LOOP_DIMS || plan->size > MAX_SPAN) return preferred;
   for (int i = 0; i < plan->operand_count; i++) {
     int64_t span = 0, widest = 0;
     int widest_dim = 0;
@@ -75,24 +80,29 @@ static int dim_to_split(const loop_plan *plan) {
   return -1;
 }
 
+void loop_halve(loop_plan *plan, int dim, loop_plan *head) {
+  const int64_t alignment = 64; /* elements, so that both halves keep their wide accesses */
+  int64_t whole = plan->shape[dim], first = whole / 2;
+  if (first > alignment) first -= first % alignment;
+
+  *head = *plan;
+  head->shape[dim] = first;
+  head->size = plan->size / whole * first;
+  plan->shape[dim] -= first;
+  plan->size -= head->size;
+  for (int i = 0; i < plan->operand_count; i++) {
+    loop_operand *operand = &plan->operands[i];
+    operand->data += first * operand->strides[dim] * dtype_table[operand->dtype].size;
+  }
+}
+
 static void launch_pieces(loop_plan *plan, const job *j) {
   for (;;) {
     loop_simplify(plan);
-    int d = dim_to_split(plan);
-    if (d < 0) break;
-    const int64_t alignment = 64; /* elements, so that both halves keep their wide accesses */
-    int64_t whole = plan->shape[d], first = whole / 2;
-    if (first > alignment) first -= first % alignment;
-
-    loop_plan head = *plan;
-    head.shape[d] = first;
-    head.size = plan->size / whole * first;
-    plan->shape[d] -= first;
-    plan->size -= head.size;
-    for (int i = 0; i < plan->operand_count; i++) {
-      loop_operand *operand = &plan->operands[i];
-      operand->data += first * operand->strides[d] * dtype_table[operand->dtype].size;
-    }
+    int dim = loop_dim_to_halve(plan, plan->ndim - 1);
+    if (dim < 0) break;
+    loop_plan head;
+    loop_halve(plan, dim, &head);
     launch_pieces(&head, j);
   }
   launch_piece(plan, j);

@@ -1,28 +1,27 @@
-#include "loop/sum.h"
+#include <ext_tensor/pointwise_grad.cuh>
 
 namespace {
 
-constexpr int block_threads = 256;
+struct same {
+  template <class T>
+  __device__ T operator()(int, T partial_sum) const {
+    return partial_sum;
+  }
+};
 
 template <class T>
-__global__ void add_pieces(sum_pass pass) {
-  int64_t index = int64_t{blockIdx.x} * block_threads + threadIdx.x;
-  if (index >= pass.rows * pass.width) return;
-  int64_t column = index % pass.width;
-  const T *row = static_cast<const T *>(pass.in) + index / pass.width * pass.length;
-  T sum = row[column];
-#pragma unroll
-  for (int k = 1; k < SUM_FAN; k++) {
-    int64_t at = column + k * pass.width;
-    sum += at < pass.length ? row[at] : -T{};  // adding -0 changes no bit
-  }
-  static_cast<T *>(pass.out)[index] = sum;
+void sum_as(const ext_gradient_piece *piece) {
+  same functor;
+  ext::loop::launch_gradient<same, 1, T, T>(piece, &functor);
 }
 
 }  // namespace
 
-void sum_launch(const sum_pass *pass, void *stream) {
-  auto kernel = pass->dtype == EXT_FLOAT32 ? add_pieces<float> : add_pieces<double>;
-  kernel<<<ext_ceil_div(pass->rows * pass->width, block_threads), block_threads, 0,
-           static_cast<cudaStream_t>(stream)>>>(*pass);
+extern "C" void launch_sum(const ext_gradient_piece *piece, const void *dtype) {
+  switch (*static_cast<const ext_dtype *>(dtype)) {
+    case EXT_FLOAT32: return sum_as<float>(piece);
+    case EXT_FLOAT64: return sum_as<double>(piece);
+    case EXT_COMPLEX64: return sum_as<ext_complex64>(piece);
+    default: return sum_as<ext_complex128>(piece);
+  }
 }

@@ -38,6 +38,7 @@ typedef struct cursor {
 
 static void seek(const loop_view *view, int64_t index, cursor *to) {
   int last = view->ndim - 1;
+  index -= view->origin;
   to->offset = 0;
   for (int d = 0; d < last; d++) {
     to->at[d] = index % view->shape[d];
@@ -338,4 +339,19 @@ ext_status EXT_ISA_NAME(loop_walk)(const loop_plan *plan, const loop_work *work,
   ext_status status = walk(operands, plan->operand_count, work, begin, end, block, chunk);
   if (work->bypass_cache) finish_bypassing();
   return status;
+}
+
+loop_adder EXT_ISA_NAME(loop_add_reals);
+
+void EXT_ISA_NAME(loop_add_reals)(bool in_doubles, void *restrict to, const void *restrict from,
+                                  int64_t bytes) {
+  if (in_doubles) {
+#pragma omp simd
+    for (size_t i = 0; i < (size_t)bytes / sizeof(double); i++)
+      ((double *)to)[i] += ((const double *)from)[i];
+  } else {
+#pragma omp simd
+    for (size_t i = 0; i < (size_t)bytes / sizeof(float); i++)
+      ((float *)to)[i] += ((const float *)from)[i];
+  }
 }
