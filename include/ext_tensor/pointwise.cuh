@@ -103,14 +103,16 @@ __device__ pack<T, N> repeat(T element) {
   return pack<T, N>::from_raw(elements);
 }
 
-template <class T, int N>
+// With Ragged, a pack that is not whole takes the unrolled path too. That pays where every row ends
+// in one, as the rolled loop waits for each load in turn.
+template <class T, int N, bool Ragged = false>
 __device__ pack<T, N> read(const ext_loop_view &view, span at) {
   pack<T, N> result{};
   if (at.room <= 0) return result;
   const T *data = static_cast<const T *>(view.data);
 
-  if (at.room < N || view.dims[0].size < N) {
-    // Spare lanes repeat the last element, so they can't meet a bad value of their own.
+  // Spare lanes repeat the last element, so they can't meet a bad value of their own.
+  if ((!Ragged && at.room < N) || view.dims[0].size < N) {
 #pragma unroll 1
     for (int i = 0; i < N; i++) {
       result = shift_in(result, data[locate(view, at.index + min(i, at.room - 1)).offset]);
@@ -120,13 +122,15 @@ __device__ pack<T, N> read(const ext_loop_view &view, span at) {
 
   position start = locate(view, at.index);
   int32_t stride = view.dims[0].stride;
-  if (stride == 1 && start.run >= N && result.is_aligned(data + start.offset)) {
+  bool is_whole = !Ragged || at.room >= N;
+  if (is_whole && stride == 1 && start.run >= N && result.is_aligned(data + start.offset)) {
     return result.load(data + start.offset);
   }
 
   // The pack lies in at most two runs.
   int run = min(start.run, N);
-  int32_t next = run < N ? locate(view, at.index + run).offset : start.offset;
+  bool crosses = run < N && (is_whole || run < at.room);
+  int32_t next = crosses ? locate(view, at.index + run).offset : start.offset;
   T elements[N];
   if (stride == 0) {
     T first = data[start.offset], second = data[next];
@@ -135,21 +139,27 @@ __device__ pack<T, N> read(const ext_loop_view &view, span at) {
   } else {
     next -= run * stride;
 #pragma unroll
-    for (int i = 0; i < N; i++) elements[i] = data[(i < run ? start.offset : next) + i * stride];
+    for (int i = 0; i < N; i++) {
+      int own = Ragged ? min(i, at.room - 1) : i;
+      elements[i] = data[(own < run ? start.offset : next) + own * stride];
+    }
   }
   return result.from_raw(elements);
 }
 
-template <class T, int N>
+template <class T, int N, bool Ragged = false>
 __device__ void write(const ext_loop_view &view, span at, pack<T, N> values) {
   T *data = static_cast<T *>(view.data);
   position start = locate(view, at.index);
-  if (at.room >= N && start.run >= N) {
+  bool is_whole = at.room >= N && start.run >= N;
+  if (is_whole || (Ragged && start.run >= static_cast<uint32_t>(at.room))) {
     int32_t stride = view.dims[0].stride;
-    if (stride == 1 && values.is_aligned(data + start.offset))
+    if (is_whole && stride == 1 && values.is_aligned(data + start.offset))
       return values.store(data + start.offset);
 #pragma unroll
-    for (int i = 0; i < N; i++) data[start.offset + i * stride] = values.raw(i);
+    for (int i = 0; i < N; i++) {
+      if (!Ragged || i < at.room) data[start.offset + i * stride] = values.raw(i);
+    }
     return;
   }
 #pragma unroll 1

@@ -18,6 +18,7 @@ namespace ext {
 namespace loop {
 
 constexpr int rows_at_once = EXT_GRADIENT_ROWS_AT_ONCE;
+static_assert(rows_at_once == 2, "the second row moves up into the first's registers");
 
 template <class T>
 constexpr int gradient_pack = EXT_GRADIENT_PACK / sizeof(T);
@@ -57,11 +58,12 @@ struct column_input {
 #pragma unroll
     for (int p = 0; p < rows_at_once; p++) {
       packs[p] = view.ndim == 0 ? repeat<T, N>(reinterpret_cast<const T &>(view.value))
-                                : read<T, N>(view, at[p]);
+                                : read<T, N, true>(view, at[p]);
     }
   }
 
-  __device__ computing<T> get(int p, int i) const { return element_of(view, packs[p], i); }
+  __device__ computing<T> get(int i) const { return element_of(view, packs[0], i); }
+  __device__ void next_row() { packs[0] = packs[1]; }
 };
 
 // Where a thread works.
@@ -96,24 +98,26 @@ __device__ void walk_down(const gradient_arguments<Outputs, sizeof...(In)> &args
     }
     (inputs.load(at, row == first_row), ...);
 
-#pragma unroll
-    for (int p = 0; p < rows_at_once; p++) {
-      if (at[p].room <= 0) break;
+    // Rolled, since a second copy of the arithmetic and the stores would slow every build.
+#pragma unroll 1
+    for (int p = 0; p < rows_at_once && at[0].room > 0; p++) {
 #pragma unroll
       for (int output = 0; output < Outputs; output++) {
         if (!args.outputs[output].data) continue;
         computing<T> terms[N];
 #pragma unroll
-        for (int i = 0; i < N; i++) terms[i] = f(output, inputs.get(p, i)...);
+        for (int i = 0; i < N; i++) terms[i] = f(output, inputs.get(i)...);
         if (output != args.summed) {
-          write(args.outputs[output], at[p], pack<T, N>::from(terms));
+          write<T, N, true>(args.outputs[output], at[0], pack<T, N>::from(terms));
           continue;
         }
 #pragma unroll
         for (int i = 0; i < N; i++) {
-          if (i < at[p].room) add_to(sums[i], terms[i]);
+          if (i < at[0].room) add_to(sums[i], terms[i]);
         }
       }
+      at[0] = at[1];
+      (inputs.next_row(), ...);
     }
   }
 }

@@ -9,7 +9,7 @@ enum {
   LINE_PACKS = 8,     /* a cache line, which is the least that neighbouring threads should read */
   ROW_LANES = 16,     /* threads along a long row: enough for memory, and the rest go down it */
   TILE_LANES = 4,     /* so a warp takes 8 rows, and a transposed operand gets whole sectors */
-  CHUNK_ROWS = 256,   /* or more, which keeps the partial sums of halves under 1% of their bytes */
+  CHUNK_ROWS = 128,   /* or more, which keeps the partial sums to about 1% of the terms */
   MIN_ROWS = 64,      /* for which wide accesses are worth the partial sums that they leave */
   SHORT_SEGMENT = 16, /* elements; less would leave packs mostly empty */
 
