@@ -10,10 +10,11 @@ static ext_status check_call(const ext_call *call, ext_place_kind wanted, bool h
       call->place.kind == wanted &&
       (call->op->params[call->op->arg_count].gradient_of != NONE) == of_gradients)
     return EXT_OK;
-  return ext_fail(EXT_RUNTIME_ERROR,
-                  "a pointwise loop needs a function, and the call of an EXT_OP_POINTWISE kernel "
-                  "on its own device%s",
-                  of_gradients ? ", whose outputs are gradients" : "");
+  ext_fail(EXT_RUNTIME_ERROR,
+           "a pointwise loop needs a function, and the call of an EXT_OP_POINTWISE kernel "
+           "on its own device%s",
+           of_gradients ? ", whose outputs are gradients" : "");
+  return EXT_RUNTIME_ERROR; /* spelt out for the static analyzer */
 }
 
 static void add_input(const ext_call *call, int index, loop_plan *plan) {

@@ -161,11 +161,12 @@ static ext_status run_items(int64_t begin, int64_t end, void *context) {
 ext_status gradient_pass_on_cpu(const gradient_pass *pass) {
   const ext_loop_cut *cut = &pass->cut;
   tiling t = {.pass = pass, .size = dtype_table[ext_computing_dtype(pass->job->dtype)].size};
-  int64_t items = 0, enough = (int64_t)ITEMS_PER_THREAD * ext_num_threads();
-  for (int64_t bytes = MAX_TILE_BYTES; bytes >= MIN_TILE_BYTES && items < enough; bytes /= 2) {
+  int64_t items, enough = (int64_t)ITEMS_PER_THREAD * ext_num_threads();
+  for (int64_t bytes = MAX_TILE_BYTES;; bytes /= 2) {
     t.columns = ext_min(cut->width, bytes / t.size);
     t.tiles = ext_ceil_div(cut->width, t.columns);
     items = cut->segments * cut->chunks * t.tiles;
+    if (items >= enough || bytes == MIN_TILE_BYTES) break;
   }
   return ext_parallel_for(items, GRAIN / ext_ceil_div(pass->plan->size, items), run_items, &t);
 }

@@ -349,9 +349,9 @@ void EXT_ISA_NAME(loop_add_reals)(bool in_doubles, void *restrict to, const void
 #pragma omp simd
     for (size_t i = 0; i < (size_t)bytes / sizeof(double); i++)
       ((double *)to)[i] += ((const double *)from)[i];
-  } else {
-#pragma omp simd
-    for (size_t i = 0; i < (size_t)bytes / sizeof(float); i++)
-      ((float *)to)[i] += ((const float *)from)[i];
+    return;
   }
+#pragma omp simd
+  for (size_t i = 0; i < (size_t)bytes / sizeof(float); i++)
+    ((float *)to)[i] += ((const float *)from)[i];
 }
