@@ -1,7 +1,6 @@
 #include "emb_layernorm.h"
 
 #include <ext_tensor/isa.h>
-#include <ext_tensor/shape.h>
 #include <inttypes.h>
 #include <math.h>
 
@@ -25,7 +24,7 @@ ext_status describe_bad_id(ext_fault fault) {
 /* Paddle's [B, S, 1] reads as [B, S]. */
 static int rank_of_ids(const ext_tensor *ids) { return (int)ext_min(ext_tensor_ndim(ids), 2); }
 
-static ext_status emb_layernorm_shape(ext_call *call) {
+ext_status embedding_result_shape(ext_call *call, int *result_ndim, ext_extent result[3]) {
   double eps = ext_attr_float(call, "eps");
   if (!(eps >= 0) || isinf(eps))
     return ext_fail(EXT_INVALID_ARGUMENT, "eps is %g, but must be finite and not negative", eps);
@@ -54,7 +53,16 @@ static ext_status emb_layernorm_shape(ext_call *call) {
                       ext_shape_text(ids[k]).chars);
     }
   }
-  return ext_set_output_shape(call, "y", token_rank + 1, shape + 2 - token_rank);
+  *result_ndim = token_rank + 1;
+  for (int d = 0; d <= token_rank; d++) result[d] = shape[2 - token_rank + d];
+  return EXT_OK;
+}
+
+static ext_status emb_layernorm_shape(ext_call *call) {
+  int ndim = 0;
+  ext_extent shape[3];
+  EXT_TRY(embedding_result_shape(call, &ndim, shape));
+  return ext_set_output_shape(call, "y", ndim, shape);
 }
 
 static lookup lookup_of(const ext_tensor *ids, const ext_tensor *table) {
@@ -71,28 +79,33 @@ static lookup lookup_of(const ext_tensor *ids, const ext_tensor *table) {
   };
 }
 
-static ext_status run(ext_call *call, embedding_kernel *kernel) {
-  const ext_tensor *const *ids = ext_inputs(call, "ids"), *const *tables =
-                                                              ext_inputs(call, "tables");
-  const ext_tensor *scale = ext_input(call, "scale"), *bias = ext_input(call, "bias");
-  ext_tensor *y = ext_output(call, "y");
-  if (ext_tensor_size(y) == 0) return EXT_OK;
+embedding_job embedding_job_of(ext_call *call, const ext_tensor *y, lookup *lookups) {
+  const ext_tensor *const *ids = ext_inputs(call, "ids");
+  const ext_tensor *const *tables = ext_inputs(call, "tables");
+  const ext_tensor *scale = ext_input(call, "scale");
   embedding_job job = {
-      .out = ext_tensor_mutable_data(y, ext_tensor_dtype(y)),
       .stream = ext_tensor_stream(y),
       .scale = ext_tensor_data(scale, ext_tensor_dtype(scale)),
-      .bias = ext_tensor_data(bias, ext_tensor_dtype(bias)),
       .dtype = ext_tensor_dtype(y),
       .scale_dtype = ext_tensor_dtype(scale),
-      .bias_dtype = ext_tensor_dtype(bias),
+      .bias_dtype = ext_tensor_dtype(ext_input(call, "bias")),
       .table_count = (int)ext_dim(call, "K"),
       .tokens = ext_tensor_size(y) / ext_tensor_size(scale),
       .positions = ext_tensor_shape(y)[ext_tensor_ndim(y) - 2],
       .hidden = ext_tensor_size(scale),
       .eps = ext_attr_float(call, "eps"),
   };
-  lookup lookups[MAX_TABLES];
   for (int k = 0; k < job.table_count; k++) lookups[k] = lookup_of(ids[k], tables[k]);
+  return job;
+}
+
+static ext_status run(ext_call *call, embedding_kernel *kernel) {
+  ext_tensor *y = ext_output(call, "y");
+  if (ext_tensor_size(y) == 0) return EXT_OK;
+  lookup lookups[MAX_TABLES];
+  embedding_job job = embedding_job_of(call, y, lookups);
+  job.out = ext_tensor_mutable_data(y, job.dtype);
+  job.bias = ext_tensor_data(ext_input(call, "bias"), job.bias_dtype);
   return kernel(call, &job, lookups);
 }
 

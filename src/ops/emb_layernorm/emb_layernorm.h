@@ -3,6 +3,7 @@
 
 #include <ext_tensor/fault.h>
 #include <ext_tensor/numeric.h>
+#include <ext_tensor/shape.h>
 
 EXT_BEGIN_C
 
@@ -31,6 +32,12 @@ typedef ext_status embedding_kernel(ext_call *call, const embedding_job *job,
 embedding_kernel emb_layernorm_gpu;
 
 ext_fault_describer describe_bad_id;
+
+/* Checks eps and the shapes of the ids, and gives the shape of the result. */
+ext_status embedding_result_shape(ext_call *call, int *ndim, ext_extent shape[3]);
+
+/* Fills `lookups`, and all of the job but `out` and `bias`. `y` is the result or its gradient. */
+embedding_job embedding_job_of(ext_call *call, const ext_tensor *y, lookup *lookups);
 
 EXT_END_C
 

@@ -1,36 +1,10 @@
 /* Three passes over a token's row, of which only the first leaves the L1 cache. */
-#include <ext_tensor/simd.h>
-#include <math.h>
-#include <stdlib.h>
-
-#include "emb_layernorm.h"
-
-enum {
-  GRAIN = 16384,    /* elements; less takes no longer than waking a thread */
-  STEP_VECTORS = 4, /* independent sums, which hide the latency of an add */
-  BLOCK_STEPS = 32, /* sums move on to a double this often, so that wide rows stay accurate */
-};
+#include "token_cpu.h"
 
 typedef struct work {
   const embedding_job *job;
   const lookup *lookups;
 } work;
-
-typedef struct token {
-  const char *rows[MAX_TABLES];
-} token;
-
-static ext_status find_rows(const work *w, int64_t number, token *t) {
-  int64_t batch = number / w->job->positions, position = number % w->job->positions;
-  int64_t row_bytes = w->job->hidden * (int64_t)ext_dtype_size(w->job->dtype);
-  for (int k = 0; k < w->job->table_count; k++) {
-    const lookup *from = &w->lookups[k];
-    int64_t id = id_at(from, batch, position);
-    if (id < 0 || id >= from->rows) return describe_bad_id(bad_id(from, k, batch, position));
-    t->rows[k] = (const char *)from->table + id * row_bytes;
-  }
-  return EXT_OK;
-}
 
 #define real float
 #define vector ext_f32v
