@@ -123,7 +123,8 @@ class BertEmbLayerNorm(EmbLayerNorm):
         token_type_ids: Tensor | None = None,
         position_ids: Tensor | None = None,
         inputs_embeds: Tensor | None = None,
-        past_key_values_length: int = 0,
+        cache_length: int = 0,
+        past_key_values_length: int = 0,  # its name in earlier releases of transformers
     ) -> Tensor:
         if inputs_embeds is not None:  # a table with a row for each token
             words = inputs_embeds.flatten(0, 1)
@@ -135,7 +136,7 @@ class BertEmbLayerNorm(EmbLayerNorm):
         else:
             words = _table_of(self.word_embeddings)
         if position_ids is None:  # one row, which broadcasts over the batch
-            first = past_key_values_length
+            first = cache_length or past_key_values_length
             position_ids = torch.arange(first, first + input_ids.shape[1], device=input_ids.device)
         if token_type_ids is None:
             token_type_ids = input_ids.new_zeros(1)
