@@ -1,0 +1,297 @@
+"""The ops as layers, and in the workers of a DataLoader."""
+
+import copy
+import pickle
+
+import ext_tensor as et
+import pytest
+import torch
+import torch.nn.functional as F
+from ext_tensor import ops
+from ext_tensor.torch import EmbLayerNorm, PReLU, SequencePool
+from support import offsets_of, refused
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.data import DataLoader
+from torch_cases import Inputs, leaves_of
+
+PAD = 0
+
+
+def randomized(module, device=None):
+    """With no weight left at a value, such as 0 or 1, that could hide a mistake."""
+    for weight in module.parameters():
+        nn.init.normal_(weight)
+    return module.to(device=device, dtype=torch.float64)
+
+
+def outcome(function, module, *arguments, **keywords):
+    """The result, and the gradients of the arguments and of the module's weights."""
+    torch.manual_seed(1)
+    y = function(*arguments, **keywords)
+    leaves = leaves_of([arguments, keywords]) + list(module.parameters())
+    y_grad = torch.randn(y.shape, dtype=y.dtype, device=y.device)
+    return y, torch.autograd.grad(y, leaves, y_grad, allow_unused=True)
+
+
+def assert_alike(ours, theirs, *arguments, **keywords):
+    """`theirs` is a module with weights of its own, or a function of those of ours."""
+    owner = theirs if isinstance(theirs, nn.Module) else ours
+    assert_close(
+        outcome(ours, ours, *arguments, **keywords), outcome(theirs, owner, *arguments, **keywords)
+    )
+
+
+def tiny(family="Bert", device=None):
+    transformers = pytest.importorskip("transformers")
+    config = getattr(transformers, f"{family}Config")(
+        vocab_size=11,
+        hidden_size=8,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        intermediate_size=8,
+        max_position_embeddings=9,
+        pad_token_id=PAD,
+    )
+    return randomized(getattr(transformers, f"{family}Model")(config), device)
+
+
+def tokens(device):
+    return torch.tensor([[3, 7, 3, 10, 1], [5, 3, PAD, PAD, PAD]], device=device)
+
+
+# ---- PReLU ----
+
+
+@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize("shape", [(4, 3), (2, 3, 4, 5)])
+def test_prelu_loads_the_state_of_pytorchs_and_acts_like_it(count, shape, device):
+    theirs = randomized(nn.PReLU(count), device)
+    ours = PReLU(count, device=device, dtype=torch.float64)
+    ours.load_state_dict(theirs.state_dict())
+    assert_alike(ours, theirs, Inputs(device).leaf(*shape))
+
+
+@pytest.mark.parametrize("shape", [(), (5,)])
+def test_prelu_with_one_weight_takes_an_input_without_channels(shape):
+    theirs, ours = nn.PReLU(init=0.5).double(), PReLU(init=0.5).double()
+    assert_alike(ours, theirs, -Inputs("cpu").leaf(*shape, low=1))
+
+
+@pytest.mark.parametrize(
+    ("settings", "weight_shape"),
+    [({"data_format": "NHWC"}, (4,)), ({"mode": "element"}, (3, 4))],
+    ids=["NHWC", "element"],
+)
+def test_prelu_lays_its_weights_out_by_mode_and_format(settings, weight_shape, device):
+    ours = randomized(PReLU(torch.Size(weight_shape).numel(), **settings), device)
+
+    def formula(x):
+        return torch.where(x > 0, x, ours.weight.view(weight_shape) * x)
+
+    assert_alike(ours, formula, Inputs(device).leaf(2, 3, 4))
+
+
+def test_prelu_refuses_an_input_with_other_channels():
+    with refused(ValueError, "3", "5"):
+        PReLU(3)(torch.ones(2, 5))
+
+
+# ---- SequencePool ----
+
+
+def pooled(x, lengths, reduce, pad_value=0.0):
+    pad = x.new_full(x.shape[1:], pad_value)
+    return torch.stack([reduce(rows, 0) if len(rows) else pad for rows in x.split(lengths)])
+
+
+def test_a_pool_takes_the_mean_and_pads_with_zero_by_default(device):
+    x, offsets = Inputs(device).leaf(7, 3), offsets_of([3, 0, 4], device=device)
+    assert_alike(SequencePool(), lambda x, _: pooled(x, [3, 0, 4], torch.mean), x, offsets)
+
+
+@pytest.mark.parametrize(
+    ("pool_type", "reducers"),
+    [("sum", [torch.sum, torch.sum]), (("max", "mean"), [torch.amax, torch.mean])],
+    ids=["one type", "a type for each"],
+)
+def test_a_pool_joins_the_results_of_a_list(pool_type, reducers, device):
+    make, lengths = Inputs(device), [[2, 0, 3], [0, 1, 3]]
+
+    def formula(xs, _):
+        slots = zip(xs, lengths, reducers, strict=True)
+        return torch.cat([pooled(*slot, pad_value=-2.0) for slot in slots], dim=1)
+
+    xs, offsets = [make.leaf(5, 2), make.leaf(4, 3)], [make.offsets(*each) for each in lengths]
+    assert_alike(SequencePool(pool_type, pad_value=-2.0), formula, xs, offsets)
+
+
+def test_a_pool_with_several_types_refuses_a_single_input():
+    with refused(TypeError, "pool_type"):
+        SequencePool(["sum", "max"])(torch.ones(3, 2), offsets_of([3]))
+
+
+# ---- EmbLayerNorm ----
+
+
+@pytest.mark.parametrize("as_list", [False, True])
+def test_the_embedding_layer_normalises_the_sum_of_its_tables_rows(as_list, device):
+    ours, make = randomized(EmbLayerNorm([7, 4], 6, eps=0.1), device), Inputs(device)
+    ids = [make.ids(7, 2, 3), make.ids(4, 1, 3)]
+
+    def formula(*_):
+        rows = ours.tables[0](ids[0]) + ours.tables[1](ids[1])
+        return F.layer_norm(rows, (6,), ours.norm.weight, ours.norm.bias, 0.1)
+
+    assert_alike(ours, formula, *([ids] if as_list else ids))
+
+
+def test_from_bert_shares_the_weights_and_keeps_their_names():
+    bert = tiny()
+    before = bert.state_dict(keep_vars=True)
+    bert.embeddings = EmbLayerNorm.from_bert(bert.embeddings)
+    after = bert.state_dict(keep_vars=True)
+    assert list(after) == list(before)
+    assert all(after[name] is before[name] for name in before)
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_a_bert_with_our_embeddings_gives_the_same_results_and_gradients(training, device):
+    stock = tiny(device=device).train(training)
+    ours, ids = copy.deepcopy(stock), tokens(device)
+    ours.embeddings = EmbLayerNorm.from_bert(ours.embeddings)
+
+    def run(bert):
+        return outcome(lambda: bert(ids, attention_mask=ids != PAD).last_hidden_state, bert)
+
+    assert_close(run(ours), run(stock))
+
+
+KEYWORDS = {
+    "token_type_ids": lambda m: {"token_type_ids": m.ids(2, 2, 5)},
+    "position_ids": lambda m: {"position_ids": m.ids(9, 2, 5)},
+    "one_row_of_positions": lambda m: {"position_ids": m.ids(9, 1, 5)},
+    "inputs_embeds": lambda m: {"input_ids": None, "inputs_embeds": m.leaf(2, 5, 8)},
+}
+
+
+@pytest.mark.parametrize("case", KEYWORDS)
+def test_from_bert_takes_berts_other_arguments(case, device):
+    stock = tiny(device=device).embeddings
+    keywords = {"input_ids": tokens(device)} | KEYWORDS[case](Inputs(device))
+    assert_alike(EmbLayerNorm.from_bert(stock), stock, **keywords)
+
+
+@pytest.mark.parametrize("name", ["cache_length", "past_key_values_length"])
+def test_from_bert_counts_positions_on_from_a_cache(name):
+    stock, ids = tiny().embeddings.eval(), tokens("cpu")
+    wanted = stock(ids, position_ids=torch.arange(3, 8)[None])
+    assert_close(EmbLayerNorm.from_bert(stock)(ids, **{name: 3}), wanted)
+
+
+def test_the_padding_row_gets_no_gradient(device):
+    ours, ids = EmbLayerNorm.from_bert(tiny(device=device).embeddings.eval()), tokens(device)
+    ours(ids).square().sum().backward()
+    touched = ours.word_embeddings.weight.grad.any(dim=1).nonzero().flatten()
+    assert touched.tolist() == sorted(set(ids.flatten().tolist()) - {PAD})
+
+
+def test_from_bert_asks_for_ids_or_embeddings():
+    with refused(TypeError, "input_ids", "inputs_embeds"):
+        EmbLayerNorm.from_bert(tiny().embeddings)()
+
+
+def test_from_bert_refuses_roberta_whose_positions_skip_padding():
+    with refused(TypeError, "RobertaEmbeddings", "positions"):
+        EmbLayerNorm.from_bert(tiny("Roberta").embeddings)
+
+
+def test_from_bert_refuses_a_module_with_other_layers():
+    with refused(TypeError, "word_embeddings", "BertModel"):
+        EmbLayerNorm.from_bert(tiny())
+
+
+# ---- Every layer ----
+
+# Each gives a layer, and its arguments.
+LAYERS = {
+    "PReLU": lambda m: (PReLU(4, data_format="NHWC"), m.leaf(2, 3, 4)),
+    "SequencePool": lambda m: (SequencePool("max", 1.0), m.leaf(5, 2), m.offsets(2, 0, 3)),
+    "SequencePool_of_lists": lambda m: (
+        SequencePool(["sqrt", "min"]),
+        [m.leaf(5, 2), m.leaf(3, 4)],
+        [m.offsets(2, 3), m.offsets(0, 3)],
+    ),
+    "EmbLayerNorm": lambda m: (EmbLayerNorm([7, 4], 6, 0.1), m.ids(7, 2, 3), m.ids(4, 2, 3)),
+    "from_bert": lambda m: (EmbLayerNorm.from_bert(tiny().embeddings.eval()), tokens(m.device)),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize(
+    "duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))], ids=["deep", "pickled"]
+)
+def test_a_copy_of_a_layer_acts_alike_with_weights_of_its_own(name, duplicate):
+    layer, *arguments = LAYERS[name](Inputs("cpu"))
+    twin = duplicate(randomized(layer))
+    assert_alike(twin, layer, *arguments)
+    assert not {p.data_ptr() for p in twin.parameters()} & {
+        p.data_ptr() for p in layer.parameters()
+    }
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_layer_compiles_to_one_graph(name, device, fresh_compiler):
+    layer, *arguments = LAYERS[name](Inputs(device))
+    compiled = torch.compile(randomized(layer, device), fullgraph=True, backend="aot_eager")
+    assert_alike(compiled, layer, *arguments)
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_layer_made_on_the_meta_device_gives_shapes_and_then_takes_weights(name):
+    layer, *arguments = LAYERS[name](Inputs("cpu"))
+    wanted = randomized(layer)(*arguments)
+    with torch.device("meta"):
+        hollow, *stand_ins = LAYERS[name](Inputs("meta"))
+    y = hollow.double()(*stand_ins)
+    assert (y.device.type, y.shape, y.dtype) == ("meta", wanted.shape, wanted.dtype)
+    hollow.to_empty(device="cpu").load_state_dict(layer.state_dict())
+    assert_alike(hollow, layer, *arguments)
+
+
+def test_the_layers_make_their_weights_on_the_device_and_in_the_dtype_given():
+    where = {"device": "meta", "dtype": torch.bfloat16}
+    weights = [*PReLU(3, **where).parameters(), *EmbLayerNorm([7, 4], 6, **where).parameters()]
+    assert [(each.device.type, each.dtype) for each in weights] == [("meta", torch.bfloat16)] * 5
+
+
+# ---- DataLoader ----
+
+
+class Samples(torch.utils.data.Dataset):
+    """Holds an op and a library, so that a spawned worker has to unpickle them."""
+
+    SIZE = 1 << 20  # enough for an op to use its threads
+
+    def __init__(self, library):
+        self.add, self.library = ops.elementwise_add, library
+
+    def __len__(self):
+        return 3
+
+    def __getitem__(self, index):
+        x = self.add(torch.zeros(self.SIZE, dtype=torch.float64), index)[-4:]
+        return self.library.halves(x)[1], self.library.grow(x, -x)[1]
+
+
+@pytest.mark.filterwarnings("ignore:.*use of fork")
+@pytest.mark.parametrize("start_method", ["fork", "spawn"])
+def test_ops_run_in_a_loaders_workers_after_the_parent_used_threads(start_method, trainable):
+    et.set_num_threads(2)
+    samples = Samples(trainable)
+    wanted = [list(samples[index]) for index in range(len(samples))]
+    loader = DataLoader(
+        samples, batch_size=None, num_workers=1, multiprocessing_context=start_method, timeout=120
+    )
+    assert_close(list(loader), wanted, rtol=0, atol=0)
+    assert wanted[2][1].tolist() == [4.0] * 4
