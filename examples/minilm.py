@@ -1,86 +1,126 @@
-"""Embeds sentences with MiniLM, with our ops at both ends, and compares with the stock model.
+"""Runs and fine-tunes MiniLM with our layers at both ends, beside the stock model.
 
-emb_layernorm replaces three lookups, two adds and a LayerNorm; sequence_pool takes the mean of each
+EmbLayerNorm replaces three lookups, two adds and a LayerNorm; SequencePool takes the mean of each
 sentence's tokens. Needs `transformers`.
 """
 
 import argparse
+import copy
 import sys
 from typing import Any
 
 import ext_tensor as et
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from ext_tensor.torch import EmbLayerNorm, SequencePool
+from torch import Tensor, nn
 from transformers import AutoModel, AutoTokenizer
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-TOLERANCE = 1e-5
 SENTENCES = [
     "A cat is sleeping on the sofa.",
     "The kitten naps on the couch all afternoon.",
     "Interest rates rose.",
     "The central bank made borrowing more expensive again this quarter.",
 ]
+# Who sees to what in a made-up office, which the model can't know yet.
+PAIRS = [
+    ("The printer is jammed again.", "Ask Marta."),
+    ("I forgot my password.", "Go up to the third floor."),
+    ("We are out of coffee.", "Tell Oscar before noon."),
+    ("My pay is late.", "Fill in the green form."),
+    ("The roof leaks over my desk.", "Ring extension twelve."),
+    ("Where can I park?", "Priya keeps the list."),
+]
+STEPS = 24
+LEARNING_RATE = 2e-3
+SCALE = 20  # from cosines to logits
+
+EMBEDDING_TOLERANCE = 1e-5
+# The models add in different orders, so a cosine may differ by a few roundings, say 4. A logit
+# differs by SCALE times that, and each step's update hands its difference on to the next.
+LOSS_TOLERANCE = 4 * torch.finfo(torch.float32).eps * SCALE * STEPS
 
 
-class FusedEmbeddings(torch.nn.Module):
-    """Stands in for BERT's embedding layer, and uses its weights."""
-
-    def __init__(self, stock: Any) -> None:
+class StockEncoder(nn.Module):
+    def __init__(self, bert: Any) -> None:
         super().__init__()
-        layers = stock.word_embeddings, stock.token_type_embeddings, stock.position_embeddings
-        self.tables = [layer.weight for layer in layers]
-        self.norm = stock.LayerNorm
+        self.bert = bert
 
-    def forward(self, input_ids: Tensor, token_type_ids: Tensor, **_: object) -> Tensor:
-        # One row of positions broadcasts over the batch.
-        positions = torch.arange(input_ids.shape[1], device=input_ids.device)[None]
-        ids = [input_ids, token_type_ids, positions]
-        norm = self.norm
-        y: Tensor = et.ops.emb_layernorm(ids, self.tables, norm.weight, norm.bias, eps=norm.eps)
-        return y
+    def forward(self, batch: Any) -> Tensor:
+        tokens: Tensor = self.bert(**batch).last_hidden_state
+        mask: Tensor = batch["attention_mask"]
+        return (tokens * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
 
 
-def stock_mean(tokens: Tensor, mask: Tensor) -> Tensor:
-    return (tokens * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
+class OurEncoder(nn.Module):
+    def __init__(self, bert: Any) -> None:
+        super().__init__()
+        bert.embeddings = EmbLayerNorm.from_bert(bert.embeddings)
+        self.bert = bert
+        self.pool = SequencePool("average")
+
+    def forward(self, batch: Any) -> Tensor:
+        tokens, mask = self.bert(**batch).last_hidden_state, batch["attention_mask"]
+        packed = tokens[mask.bool()]  # the sentences end to end, without padding
+        mean: Tensor = self.pool(packed, F.pad(mask.sum(1).cumsum(0), (1, 0)))
+        return mean
 
 
-def our_mean(tokens: Tensor, mask: Tensor) -> Tensor:
-    packed = tokens[mask.bool()]  # the sentences end to end, without padding
-    offsets = F.pad(mask.sum(1).cumsum(0), (1, 0))
-    mean: Tensor = et.ops.sequence_pool(packed, offsets, pool_type="average")
-    return mean
+def fine_tune(encoder: nn.Module, batch: Any) -> Tensor:
+    """Each step's loss, as every question learns to pick its own answer out of the batch."""
+    torch.manual_seed(0)  # so that dropout drops the same values in both models
+    # Not Adam, which would blow a gradient that is only rounding error up to a full step.
+    optimizer = torch.optim.SGD(encoder.train().parameters(), LEARNING_RATE)
+    losses = []
+    for _ in range(STEPS):
+        questions, answers = F.normalize(encoder(batch)).chunk(2)
+        loss = -(SCALE * questions @ answers.T).log_softmax(1).diagonal().mean()
+        optimizer.zero_grad()
+        loss.backward()  # type: ignore[no-untyped-call]
+        optimizer.step()
+        losses.append(loss.item())
+    return torch.tensor(losses)
 
 
-def main() -> int:
+def require_close(what: str, ours: Tensor, stock: Tensor, tolerance: float) -> None:
+    difference = (ours - stock).abs().max().item()
+    print(f"Largest difference from the stock model's {what}: {difference:.1e}")
+    if not difference <= tolerance:  # so that NaN fails too
+        sys.exit(f"That is more than {tolerance:.1e}.")
+
+
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default=MODEL, help="a BERT model's name or folder")
     name = parser.parse_args().model
     device = "cuda" if et.gpu_count() and torch.cuda.is_available() else "cpu"
 
-    model = AutoModel.from_pretrained(name, dtype=torch.float32)
-    model.to(device).eval().requires_grad_(False)
+    bert = AutoModel.from_pretrained(name, dtype=torch.float32).to(device)
+    stock, ours = StockEncoder(bert).eval(), OurEncoder(copy.deepcopy(bert)).eval()
     tokenizer = AutoTokenizer.from_pretrained(name)
-    batch = tokenizer(SENTENCES, padding=True, return_token_type_ids=True, return_tensors="pt")
-    batch = batch.to(device)
-    mask = batch["attention_mask"]
 
-    stock = stock_mean(model(**batch).last_hidden_state, mask)
-    model.embeddings = FusedEmbeddings(model.embeddings)
-    ours = our_mean(model(**batch).last_hidden_state, mask)
+    def tokenize(sentences: list[str]) -> Any:
+        return tokenizer(sentences, padding=True, return_tensors="pt").to(device)
 
-    unit = F.normalize(ours)
-    print("Cosine similarities:")
+    with torch.no_grad():
+        got, wanted = ours(tokenize(SENTENCES)), stock(tokenize(SENTENCES))
+    unit = F.normalize(got)
+    print(f"Cosine similarities, on {device}:")
     for row, sentence in zip((unit @ unit.T).tolist(), SENTENCES, strict=True):
         print(" ".join(f"{value:5.2f}" for value in row), "", sentence)
-    difference = (ours - stock).abs().max().item()
-    print(f"Largest difference from the stock model, on {device}: {difference:.1e}")
-    if not difference <= TOLERANCE:  # so that NaN fails too
-        print(f"That is more than {TOLERANCE:g}.", file=sys.stderr)
-        return 1
-    return 0
+    require_close("embeddings", got, wanted, EMBEDDING_TOLERANCE)
+
+    batch = tokenize([question for question, _ in PAIRS] + [answer for _, answer in PAIRS])
+    got, wanted = fine_tune(ours, batch), fine_tune(stock, batch)
+    print("\nStep  Our loss     Stock")
+    for step in range(STEPS):
+        bar = "#" * int(40 * got[step] / got.max()) if got.isfinite().all() else ""
+        print(f"{step:4} {got[step]:9.6f} {wanted[step]:9.6f}  {bar}")
+    require_close("losses", got, wanted, LOSS_TOLERANCE)
+    if not got[-1] < got[0] / 2:
+        sys.exit("The loss did not fall by half.")
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()
