@@ -1,8 +1,8 @@
-# make demo            builds, and runs the C examples, the PyTorch exchange and the example ops
+# make demo            builds, and runs the C examples, the PyTorch examples and the example ops
 # make test            builds, and runs the C and Python tests
 # make test-packaging  builds, and tests the wheel, the CMake package and `ext-tensor new`
 # make bench           builds, and runs the benchmark; pass its flags as BENCH="--only pool"
-# make minilm          builds, and embeds sentences with MiniLM (downloads the model)
+# make minilm          builds, and runs and fine-tunes MiniLM (downloads the model)
 # make lint            runs the format checks, the linters and the type checker, after make test
 #
 # What they need goes into .venv and build. With OFFLINE=1 nothing is fetched: PYTHON must have the
@@ -39,6 +39,7 @@ demo: package
 	  "$(BUILD)/cmake/examples/example_$$name" || exit; \
 	done
 	$(python) examples/torch_exchange.py
+	$(python) examples/click_through.py --no-compile
 	@for script in $(filter-out %_check.py,$(sort $(wildcard examples/ops/*.py))); do \
 	  echo "== $$script"; \
 	  EXT_TENSOR_CACHE="$(BUILD)/ops" $(python) $$script || exit; \

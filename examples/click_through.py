@@ -1,0 +1,125 @@
+"""Trains a click-through model with our layers and in stock PyTorch, and times a step of each.
+
+The models are in click_models.py.
+"""
+
+import argparse
+import copy
+import platform
+import random
+import re
+import sys
+import time
+from pathlib import Path
+from statistics import median
+
+import ext_tensor as et
+import torch
+from click_models import MODELS, ClickModel, Slots, random_batch
+from torch import Tensor
+
+Batch = tuple[list[Slots], Tensor]
+SIZES = {"cuda": (4096, 100_000), "cpu": (128, 5_000)}  # samples in a batch, and rows in a table
+BATCHES = 4
+WARM_UP = 4  # steps, of which the first compiles
+LOSS_TOLERANCE = 1e-3  # one rounding of TF32, in which a GPU multiplies the MLP's matrices
+
+
+def check_gradients(models: dict[str, ClickModel], batch: Batch) -> None:
+    """In float64, as float32's rounding can put a value on the other side of PReLU's kink."""
+    results = {}
+    for name, model in models.items():
+        exact = copy.deepcopy(model).double()
+        loss = exact(*batch)
+        results[name] = loss, torch.autograd.grad(loss, list(exact.parameters()))
+        torch.testing.assert_close(results[name], results["ours"], rtol=1e-9, atol=1e-13)
+    print("All models give the same loss and gradients.")
+
+
+class Run:
+    """A copy of a model in training, with each step's loss and milliseconds."""
+
+    def __init__(self, model: ClickModel, compiled: bool) -> None:
+        self.model = copy.deepcopy(model)
+        if compiled:
+            self.model.compile(fullgraph=True, dynamic=False)  # type: ignore[no-untyped-call]
+        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.05, fused=True)
+        self.losses: list[float] = []
+        self.times: list[float] = []
+
+    def step(self, batch: Batch) -> None:
+        start = time.perf_counter()
+        self.optimizer.zero_grad()
+        loss = self.model(*batch)
+        loss.backward()
+        self.optimizer.step()
+        if loss.is_cuda:
+            torch.cuda.synchronize()
+        self.times.append(1e3 * (time.perf_counter() - start))
+        self.losses.append(loss.item())
+
+
+def hardware(device: str) -> str:
+    if device == "cuda":
+        return torch.cuda.get_device_name()
+    cpuinfo = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
+    return f"{model[1] if model else platform.machine()}, {torch.get_num_threads()} threads"
+
+
+def report(runs: dict[tuple[str, str], Run], modes: list[str]) -> None:
+    times = {key: median(run.times[WARM_UP:]) for key, run in runs.items()}
+
+    def line(name: str, cells: list[str]) -> None:
+        print(f"{name:28}" + "".join(f"{cell:>15}" for cell in cells))
+
+    line("Median ms for a step", modes)
+    for name in MODELS:
+        line(name, [f"{times[name, mode]:.2f}" for mode in modes])
+    best = {mode: min(times[name, mode] for name in MODELS if name != "ours") for mode in modes}
+    line("best stock / ours", [f"{best[mode] / times['ours', mode]:.2f}" for mode in modes])
+
+
+def main() -> None:
+    present = ["cuda", "cpu"] if et.gpu_count() and torch.cuda.is_available() else ["cpu"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=present, default=present[0])
+    parser.add_argument("--no-compile", action="store_true", help="time only the eager models")
+    parser.add_argument("--steps", type=int, default=25, help="timed steps of each model")
+    args = parser.parse_args()
+    if args.steps < 1:
+        parser.error("--steps must be at least 1")
+    if args.device == "cuda":
+        torch.set_float32_matmul_precision("high")
+    et.set_num_threads(torch.get_num_threads())
+
+    samples, rows = SIZES[args.device]
+    torch.manual_seed(0)
+    with torch.device(args.device):
+        batches = [random_batch(samples, rows) for _ in range(BATCHES)]
+        models = {name: make(rows) for name, make in MODELS.items()}
+    for model in models.values():
+        model.load_state_dict(models["ours"].state_dict())
+    ids = sum(len(slots.ids) for slots in batches[0][0])
+    print(f"{hardware(args.device)}: batches of {samples:,} samples, with {ids:,} ids.")
+    check_gradients(models, batches[0])
+
+    modes = ["eager"] if args.no_compile else ["eager", "torch.compile"]
+    runs = {(name, mode): Run(models[name], mode != "eager") for name in models for mode in modes}
+    for step in range(WARM_UP + args.steps):
+        # Interleaved and shuffled, so that drift and a predecessor's cache fall on all alike.
+        for run in random.Random(step).sample(list(runs.values()), len(runs)):
+            run.step(batches[step % BATCHES])
+    report(runs, modes)
+
+    losses = torch.tensor([run.losses for run in runs.values()])
+    gap = (losses - losses[0]).abs().max()
+    print(
+        f"The loss went from {losses[0, 0]:.3f} to {losses[0, -1]:.3f}, in all to within {gap:.0e}."
+    )
+    if not gap <= LOSS_TOLERANCE:  # so that NaN fails too
+        sys.exit(f"That is more than {LOSS_TOLERANCE:g}.")
+
+
+if __name__ == "__main__":
+    main()
