@@ -14,6 +14,7 @@ import torch
 
 from .builds import BUILDS, measure_build
 from .chart import draw
+from .gradients import GRADIENT_ROWS
 from .host import host_rows
 from .measure import Result, describe, measure_limit, measure_row
 from .report import Report, hardware, micros, ratio
@@ -26,7 +27,7 @@ def run(device: str, only: re.Pattern[str], with_peers: bool, output: Path) -> b
     """Reports on one device. False if a call of ours failed or gave a wrong value."""
     on_host = {name: row for name, row in host_rows(device).items() if only.search(name)}
     builds = [name for name, each in BUILDS.items() if each.device == device and only.search(name)]
-    if not (on_host or builds or any(map(only.search, ROWS | THIRD_PARTY_ROWS))):
+    if not (on_host or builds or any(map(only.search, ROWS | GRADIENT_ROWS | THIRD_PARTY_ROWS))):
         print(f"no {device} row matches {only.pattern!r}", file=sys.stderr)
         return False
 
@@ -60,7 +61,9 @@ def run(device: str, only: re.Pattern[str], with_peers: bool, output: Path) -> b
 
     if results := table(ROWS):
         report.geomean(results)
-    all_results = results + table(THIRD_PARTY_ROWS)
+    if gradients := table(GRADIENT_ROWS):
+        report.geomean(gradients)
+    all_results = results + gradients + table(THIRD_PARTY_ROWS)
 
     if on_host:
         report.table("Ours", "PyTorch", "PyTorch / ours")

@@ -10,6 +10,7 @@ from .rows import Data
 from .timing import ROUNDS, wall_times
 
 CALLS = 1000  # per sample, to dwarf the clock and the final wait
+BACKWARD_CALLS = 200  # each takes about ten times as long
 COPY_FLOATS = 2**26
 COPY_ROUNDS = 7  # a slow copy takes 0.2 s
 
@@ -35,6 +36,24 @@ def small_call(device: str, into_out: bool) -> dict[str, float]:
     return {name: time / CALLS for name, time in times.items()}
 
 
+def small_backward(device: str) -> dict[str, float]:
+    data = Data(device)
+    x, y, z_grad = data.normal((8,)), data.normal((8,)), data.normal((8,))
+    leaves = x.requires_grad_(), y.requires_grad_()
+
+    def repeat(mul: Callable[..., torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        for _ in range(BACKWARD_CALLS):
+            gradients = torch.autograd.grad(mul(x, y), leaves, z_grad)
+        if device == "cuda":
+            torch.cuda.synchronize()
+        return gradients
+
+    calls = {"ours": partial(repeat, et.ops.elementwise_mul), "torch": partial(repeat, torch.mul)}
+    if not all(map(torch.equal, calls["ours"](), calls["torch"]())):
+        raise ValueError("the gradients are wrong")
+    return {name: time / BACKWARD_CALLS for name, time in wall_times(calls, ROUNDS).items()}
+
+
 def copy(source: str, target: str) -> dict[str, float]:
     x = Data("cuda").normal((COPY_FLOATS,)).to(source)
     tensor = et.from_dlpack(x)
@@ -57,6 +76,7 @@ def host_rows(device: str) -> dict[str, Callable[[], dict[str, float]]]:
     rows: dict[str, Callable[[], dict[str, float]]] = {
         "call add on 8 floats": partial(small_call, device, into_out=False),
         "call add on 8 floats, out=": partial(small_call, device, into_out=True),
+        "call mul and its backward": partial(small_backward, device),
     }
     if device == "cuda":
         rows["copy_to 256 MB up"] = partial(copy, "cpu", "cuda:0")

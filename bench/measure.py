@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from .rows import Call, Case, Data
+from .rows import Call, Case, Data, listed, nbytes
 from .timing import Clock
 
 
@@ -60,13 +60,13 @@ def measure_limit(device: str, clock: Clock) -> Limit:
 
 def measure_row(name: str, case: Case, clock: Clock, limit: Limit, with_peers: bool) -> Result:
     calls = {"ours": clock.prepare(case.ours)}
-    output = calls["ours"]()  # on a GPU this checks the very graph that is timed
-    case.check(output)
+    outputs = listed(calls["ours"]())  # on a GPU this checks the very graph that is timed
+    case.check(outputs)
 
     peers = dict(case.eager) if with_peers else {}
     if with_peers and case.compilable:
         torch.compiler.reset()  # rows share code, and would run into the limit on recompiles
-        peers["torch.compile"] = torch.compile(case.eager["eager"], fullgraph=True, dynamic=False)
+        peers["torch.compile"] = case.compiled()
     failures = {}
     for peer, call in peers.items():
         try:
@@ -75,7 +75,7 @@ def measure_row(name: str, case: Case, clock: Clock, limit: Limit, with_peers: b
             failures[peer] = describe(error)
 
     times = clock.time(calls)
-    result = Result(name, limit.time(case.input_bytes + output.nbytes), times.pop("ours"))
+    result = Result(name, limit.time(case.input_bytes + nbytes(*outputs)), times.pop("ours"))
     result.failures = failures
     result.compiled = times.pop("torch.compile", None)
     if times:

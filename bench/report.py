@@ -57,7 +57,7 @@ class Report:
         self.line("|---|" + "--:|" * len(columns))
 
     def cells(self, name: str, *values: str) -> None:
-        self.line(f"| {name:26} | " + " | ".join(f"{value:>7}" for value in values) + " |")
+        self.line(f"| {name:27} | " + " | ".join(f"{value:>7}" for value in values) + " |")
 
     def row(self, r: Result) -> None:
         eager = "failed" if r.eager is None and r.failures.keys() - {"torch.compile"} else ""

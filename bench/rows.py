@@ -1,16 +1,22 @@
 """What is measured: each row's data, our call, its peers and its compulsory bytes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import ext_tensor as et
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-Call = Callable[[], Tensor]
+Outputs = Tensor | Sequence[Tensor]
+Call = Callable[[], Outputs]
 Shape = tuple[int, ...]
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
+
+
+def listed(outputs: Outputs) -> list[Tensor]:
+    return [outputs] if isinstance(outputs, Tensor) else list(outputs)
 
 
 @dataclass
@@ -24,14 +30,25 @@ class Case:
     rtol: float = 0.0
     atol: float = 0.0
     compilable: bool = True
+    operands: tuple[Any, ...] = ()  # for the row of its gradient
 
-    def check(self, got: Tensor) -> None:
-        want = (self.reference or self.eager["eager"])()
+    def compiled(self) -> Call:
+        return torch.compile(self.eager["eager"], fullgraph=True, dynamic=False)
+
+    def absolute_tolerance(self, want: Tensor) -> float:
+        return self.atol
+
+    def check(self, outputs: Outputs) -> None:
+        wanted = (self.reference or self.eager["eager"])()
+        for got, want in zip(listed(outputs), listed(wanted), strict=True):
+            self.compare(got, want)
+
+    def compare(self, got: Tensor, want: Tensor) -> None:
         if (got.shape, got.dtype) != (want.shape, want.dtype):
             raise ValueError(f"got {got.dtype} {got.shape}, wanted {want.dtype} {want.shape}")
         if got.dtype != torch.int32:  # float32 holds every other result exactly
             got, want = got.float(), want.float()
-        wrong = int((~torch.isclose(got, want, self.rtol, self.atol)).sum())
+        wrong = int((~torch.isclose(got, want, self.rtol, self.absolute_tolerance(want))).sum())
         if wrong:
             raise ValueError(f"{wrong} of {got.numel()} values are wrong")
 
@@ -72,25 +89,26 @@ def nbytes(*tensors: Tensor) -> int:
     return sum(tensor.nbytes for tensor in tensors)
 
 
+def embed(ids: list[Tensor], tables: Sequence[Tensor], scale: Tensor, bias: Tensor) -> Tensor:
+    word, position, kind = [F.embedding(ids[k], tables[k]) for k in range(3)]
+    return F.layer_norm(word + position + kind, scale.shape, scale, bias)
+
+
 def embedding(data: Data, shape: Shape, width: int, dtype: torch.dtype) -> Case:
     shape = data.batch(shape)
     tables = [data.normal((rows, width), dtype) for rows in (30522, 512, 2)]
     positions = torch.arange(shape[1], device=data.device).repeat(shape[0], 1)
     ids = [data.integers(0, 30521, shape), positions, data.integers(0, 1, shape)]
     scale, bias = data.normal((width,), dtype), data.normal((width,), dtype)
-
-    def formula(tables: list[Tensor], scale: Tensor, bias: Tensor) -> Tensor:
-        word, position, kind = [F.embedding(ids[k], tables[k]) for k in range(3)]
-        return F.layer_norm(word + position + kind, (width,), scale, bias)
-
     distinct_rows = sum(len(torch.unique(each)) for each in ids)
     return Case(
         lambda: et.ops.emb_layernorm(ids, tables, scale, bias),
-        {"eager": lambda: formula(tables, scale, bias)},
+        {"eager": lambda: embed(ids, tables, scale, bias)},
         nbytes(*ids, scale, bias) + distinct_rows * width * dtype.itemsize,
-        lambda: formula([t.float() for t in tables], scale.float(), bias.float()).to(dtype),
+        lambda: embed(ids, [t.float() for t in tables], scale.float(), bias.float()).to(dtype),
         rtol=2 * torch.finfo(dtype).eps,
         atol=1e-4,
+        operands=(ids, tables, scale, bias),
     )
 
 
@@ -98,7 +116,13 @@ def binary(name: str, x: Tensor, y: Tensor) -> Case:
     ours = getattr(et.ops, f"elementwise_{name}")
     theirs = torch.maximum if name == "max" else getattr(torch, name)
     rtol = 1e-6 if name == "pow" else 0.0  # each side may be 4 ULP off
-    return Case(lambda: ours(x, y), {"eager": lambda: theirs(x, y)}, nbytes(x, y), rtol=rtol)
+    return Case(
+        lambda: ours(x, y),
+        {"eager": lambda: theirs(x, y)},
+        nbytes(x, y),
+        rtol=rtol,
+        operands=(x, y),
+    )
 
 
 def same(data: Data, name: str) -> Case:
@@ -148,7 +172,12 @@ def prelu(
     def eager() -> Tensor:
         return torch.where(x > 0, x, alpha * x) if mode == "element" else F.prelu(x, alpha)
 
-    return Case(lambda: et.ops.prelu(x, alpha, mode=mode), {"eager": eager}, nbytes(x, alpha))
+    return Case(
+        lambda: et.ops.prelu(x, alpha, mode=mode),
+        {"eager": eager},
+        nbytes(x, alpha),
+        operands=(x, alpha),
+    )
 
 
 class Sequences:
@@ -195,6 +224,7 @@ def pooled(s: Sequences) -> Case:
         rtol=1e-4,
         atol=1e-3,  # a sum of 200,000 rows may cancel to near zero
         compilable=False,
+        operands=(s,),
     )
 
 
@@ -226,6 +256,7 @@ def concat(data: Data) -> Case:
         rtol=1e-5,
         atol=1e-5,
         compilable=False,
+        operands=tuple(slots),
     )
 
 
@@ -236,7 +267,9 @@ def cast(data: Data, size: int, source: torch.dtype, target: str) -> Case:
     else:
         x = data.integers(0, min(torch.iinfo(source).max, 2**31 - 1), shape, source)
     dtype = getattr(torch, target)
-    return Case(lambda: et.ops.cast(x, target), {"eager": lambda: x.to(dtype)}, nbytes(x))
+    return Case(
+        lambda: et.ops.cast(x, target), {"eager": lambda: x.to(dtype)}, nbytes(x), operands=(x,)
+    )
 
 
 ROWS: dict[str, Callable[[Data], Case]] = {

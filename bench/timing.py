@@ -6,13 +6,13 @@ import random
 import time
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from statistics import median
 from typing import Protocol
 
 import torch
-from torch import Tensor
 
-from .rows import Call
+from .rows import Call, Outputs
 
 ROUNDS = 25  # the median has settled by then, and a slow peer still takes only seconds
 
@@ -61,13 +61,14 @@ class GpuClock:
         self.stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
         # Several times any L2, and slow enough to read that the host keeps ahead of the device.
         self.ballast = torch.ones(2**27, device="cuda")
+        self.failed: list[torch.cuda.CUDAGraph] = []
 
     def flush(self) -> None:
         # By reading: writing would leave dirty lines for the timed kernel to write back.
         self.ballast.sum()
 
     def prepare(self, call: Call) -> Call:
-        graph = torch.cuda.CUDAGraph()
+        graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
         torch.cuda.synchronize()
         with torch.cuda.stream(self.stream):
             call()
@@ -77,13 +78,19 @@ class GpuClock:
                 call()
                 torch.cuda.set_sync_debug_mode("default")
                 gc.disable()  # collecting an old graph would break this capture
-                with torch.cuda.graph(graph, stream=self.stream):
+                with torch.cuda.graph(graph, pool, self.stream):
                     result = call()
+            except Exception:
+                # A capture that breaks leaves the allocator serving its pool, and pointing at it.
+                self.failed.append(graph)
+                with suppress(RuntimeError):  # raised if it does not
+                    torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+                raise
             finally:
                 gc.enable()
                 torch.cuda.set_sync_debug_mode("default")
 
-        def replay() -> Tensor:
+        def replay() -> Outputs:
             graph.replay()
             return result
 
