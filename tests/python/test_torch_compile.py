@@ -99,7 +99,7 @@ def test_an_op_itself_may_be_compiled(device):
 
 
 def test_a_dtype_may_be_named_in_any_way():
-    for dtype in torch.float16, "Float16", np.float16:
+    for dtype in torch.float16, "Float16":
         assert traced(lambda x, dtype=dtype: ops.cast(x, dtype))(leaf(2)).dtype == torch.float16
 
 

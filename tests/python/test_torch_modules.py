@@ -269,19 +269,19 @@ def test_the_layers_make_their_weights_on_the_device_and_in_the_dtype_given():
 
 
 class Samples(torch.utils.data.Dataset):
-    """Holds an op and a library, so that a spawned worker has to unpickle them."""
+    """Holds ops, so that a spawned worker has to unpickle them."""
 
     SIZE = 1 << 20  # enough for an op to use its threads
 
     def __init__(self, library):
-        self.add, self.library = ops.elementwise_add, library
+        self.add, self.halves, self.grow = ops.elementwise_add, library.halves, library.grow
 
     def __len__(self):
         return 3
 
     def __getitem__(self, index):
         x = self.add(torch.zeros(self.SIZE, dtype=torch.float64), index)[-4:]
-        return self.library.halves(x)[1], self.library.grow(x, -x)[1]
+        return self.halves(x)[1], self.grow(x, -x)[1]
 
 
 @pytest.mark.filterwarnings("ignore:.*use of fork")

@@ -5,11 +5,12 @@ on its own. torch.compile and torch.export.load can't, so import it yourself for
 """
 
 from .. import _library
-from . import _registry
+from . import _registry, _workers
 from ._modules import EmbLayerNorm, PReLU, SequencePool
 
 __all__ = ["EmbLayerNorm", "PReLU", "SequencePool"]
 
+_workers.send_ops_with_their_libraries()
 _library.on_load.append(_registry.register)
 for _each in _library.loaded():
     _registry.register(_each)

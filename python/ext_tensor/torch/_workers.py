@@ -1,0 +1,21 @@
+"""Sends an op to a spawned process, such as a DataLoader's worker, together with its library.
+
+Elsewhere an op pickles by name alone, which a new process would not know.
+"""
+
+from multiprocessing.reduction import ForkingPickler
+from types import BuiltinFunctionType
+from typing import Any
+
+from .._library import builtins, loaded
+
+
+def _reduce(function: BuiltinFunctionType) -> Any:
+    for library in loaded():
+        if library is not builtins and vars(library).get(function.__name__) is function:
+            return getattr, (library, function.__name__)
+    return function.__reduce__()
+
+
+def send_ops_with_their_libraries() -> None:
+    ForkingPickler.register(BuiltinFunctionType, _reduce)
