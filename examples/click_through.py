@@ -30,6 +30,9 @@ def check_gradients(models: dict[str, ClickModel], batch: Batch) -> None:
     results = {}
     for name, model in models.items():
         exact = copy.deepcopy(model).double()
+        torch.manual_seed(1)
+        for table in exact.tables:  # breaks ties for a max, which scatter_reduce would share out
+            table.data += 1e-9 * torch.rand_like(table)
         loss = exact(*batch)
         results[name] = loss, torch.autograd.grad(loss, list(exact.parameters()))
         torch.testing.assert_close(results[name], results["ours"], rtol=1e-9, atol=1e-13)
