@@ -97,6 +97,23 @@ class Ours(ClickModel):
         return pooled
 
 
+class BagForEachSlot(ClickModel):
+    """As such a model is mostly written."""
+
+    def __init__(self, rows: int) -> None:
+        super().__init__(rows, nn.PReLU)
+
+    def features(self, batch: list[Slots]) -> Tensor:
+        columns = [
+            F.embedding_bag(ids, table, offsets, mode=mode, include_last_offset=True)
+            for table, slots in zip(self.tables, batch, strict=True)
+            for ids, offsets, mode in zip(
+                torch.split(slots.ids, slots.sizes), slots.offsets, POOLS, strict=True
+            )
+        ]
+        return torch.cat(columns, dim=1)
+
+
 Pool = Callable[[Tensor, Bags], Tensor]
 
 
@@ -128,10 +145,12 @@ def scatter_max(table: Tensor, bags: Bags) -> Tensor:
     return zeros.scatter_reduce(0, bags.owners[:, None].expand_as(x), x, "amax", include_self=False)
 
 
-# A bag never stores the rows that it looks up. The others don't mind skew, and the compiler can
-# fuse them. Which wins depends on the machine.
+USUAL = "a bag for each slot"
+# The rest are batched by hand. A bag never stores the rows that it looks up. The others don't
+# mind skew, and the compiler can fuse them. Which wins depends on the machine.
 MODELS: dict[str, Callable[[int], ClickModel]] = {
     "ours": Ours,
+    USUAL: BagForEachSlot,
     "embedding_bag": partial(Stock, sums=partial(bag, "sum"), maxes=partial(bag, "max")),
     "index_add_, bag for max": partial(Stock, sums=index_add, maxes=partial(bag, "max")),
     "index_add_, scatter_reduce": partial(Stock, sums=index_add, maxes=scatter_max),

@@ -15,13 +15,13 @@ from statistics import median
 
 import ext_tensor as et
 import torch
-from click_models import MODELS, ClickModel, Slots, random_batch
+from click_models import MODELS, USUAL, ClickModel, Slots, random_batch
 from torch import Tensor
 
 Batch = tuple[list[Slots], Tensor]
 SIZES = {"cuda": (4096, 100_000), "cpu": (128, 5_000)}  # samples in a batch, and rows in a table
 BATCHES = 4
-WARM_UP = 4  # steps, of which the first compiles
+WARM_UP = 7  # steps: one that compiles, one that captures each batch, and two more
 LOSS_TOLERANCE = 1e-3  # one rounding of TF32, in which a GPU multiplies the MLP's matrices
 
 
@@ -42,20 +42,36 @@ def check_gradients(models: dict[str, ClickModel], batch: Batch) -> None:
 class Run:
     """A copy of a model in training, with each step's loss and milliseconds."""
 
-    def __init__(self, model: ClickModel, compiled: bool) -> None:
-        self.model = copy.deepcopy(model)
-        if compiled:
+    def __init__(self, model: ClickModel, mode: str) -> None:
+        self.model, self.graphed = copy.deepcopy(model), "graph" in mode
+        if "compiled" in mode:
             self.model.compile(fullgraph=True, dynamic=False)  # type: ignore[no-untyped-call]
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.05, fused=True)
+        self.graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}  # by batch, with its loss
+        self.pool = torch.cuda.graph_pool_handle() if self.graphed else None
         self.losses: list[float] = []
         self.times: list[float] = []
 
+    def train(self, batch: Batch) -> Tensor:
+        self.optimizer.zero_grad()
+        loss: Tensor = self.model(*batch)
+        loss.backward()  # type: ignore[no-untyped-call]
+        self.optimizer.step()
+        return loss.detach()
+
+    def replay(self, batch: Batch) -> Tensor:
+        """The whole step as one CUDA graph, which takes the host's time out of it."""
+        if id(batch) not in self.graphs:
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, self.pool):
+                self.graphs[id(batch)] = graph, self.train(batch)
+        graph, loss = self.graphs[id(batch)]
+        graph.replay()
+        return loss
+
     def step(self, batch: Batch) -> None:
         start = time.perf_counter()
-        self.optimizer.zero_grad()
-        loss = self.model(*batch)
-        loss.backward()
-        self.optimizer.step()
+        loss = self.replay(batch) if self.graphed and self.times else self.train(batch)
         if loss.is_cuda:
             torch.cuda.synchronize()
         self.times.append(1e3 * (time.perf_counter() - start))
@@ -74,13 +90,14 @@ def report(runs: dict[tuple[str, str], Run], modes: list[str]) -> None:
     times = {key: median(run.times[WARM_UP:]) for key, run in runs.items()}
 
     def line(name: str, cells: list[str]) -> None:
-        print(f"{name:28}" + "".join(f"{cell:>15}" for cell in cells))
+        print(f"{name:28}" + "".join(f"{cell:>17}" for cell in cells))
 
     line("Median ms for a step", modes)
     for name in MODELS:
         line(name, [f"{times[name, mode]:.2f}" for mode in modes])
-    best = {mode: min(times[name, mode] for name in MODELS if name != "ours") for mode in modes}
-    line("best stock / ours", [f"{best[mode] / times['ours', mode]:.2f}" for mode in modes])
+    for title, stock in ("the usual", [USUAL]), ("the best stock", MODELS.keys() - {"ours"}):
+        leads = [min(times[name, mode] for name in stock) / times["ours", mode] for mode in modes]
+        line(f"{title} / ours", [f"{lead:.2f}" for lead in leads])
 
 
 def main() -> None:
@@ -107,8 +124,10 @@ def main() -> None:
     print(f"{hardware(args.device)}: batches of {samples:,} samples, with {ids:,} ids.")
     check_gradients(models, batches[0])
 
-    modes = ["eager"] if args.no_compile else ["eager", "torch.compile"]
-    runs = {(name, mode): Run(models[name], mode != "eager") for name in models for mode in modes}
+    modes = ["eager"] if args.no_compile else ["eager", "compiled"]
+    if args.device == "cuda":
+        modes += [f"{mode}, graph" for mode in modes]
+    runs = {(name, mode): Run(models[name], mode) for name in models for mode in modes}
     for step in range(WARM_UP + args.steps):
         # Interleaved and shuffled, so that drift and a predecessor's cache fall on all alike.
         for run in random.Random(step).sample(list(runs.values()), len(runs)):
