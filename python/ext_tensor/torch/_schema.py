@@ -2,8 +2,8 @@
 
 A schema has the declared arguments, and then keywords for what those can't say:
 
-    x__number: Scalar?    a Python number for the pointwise input x, which is then None. As a CPU
-                          tensor, it would keep a compiled model out of CUDA graphs
+    x__number: Scalar?    a Python number for the pointwise input x, which is then None. Wrapped
+                          as a tensor, it would put CPU work into a compiled GPU model
     y__wanted: bool       False skips the optional output y, which is then None
     ys__wanted: bool[]?   the same for each entry of a list, which then holds only the wanted ones.
                           An empty one skips them all
