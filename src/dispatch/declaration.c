@@ -161,13 +161,14 @@ static ext_status parse_input(parser *p) {
                      EXT_POINTWISE_MAX_INPUTS);
   }
   p->op->mutates |= input.mutated;
-  if (scan_keyword(&p->scan, "read") &&
-      p->op->input_count < MAX_PARAMS) { /* it names params that are not there yet */
-    p->readings[p->op->input_count] = p->scan.at;
+  /* Attributes are parsed first, as dims may name them, but inputs stand first. */
+  int index = p->op->input_count++;
+  EXT_TRY(add_param(p, index, &input));
+  if (scan_keyword(&p->scan, "read")) { /* it names params that are not there yet */
+    p->readings[index] = p->scan.at;
     p->scan.at += strcspn(p->scan.at, ",");
   }
-  /* Attributes are parsed first, as dims may name them, but inputs stand first. */
-  return add_param(p, p->op->input_count++, &input);
+  return EXT_OK;
 }
 
 static ext_status check_gradient_output(parser *p, const param *output) {

@@ -155,8 +155,8 @@ static ext_status shape_as_declared(ext_call *call, int index, int64_t entry) {
 }
 
 /* A gradient is shaped as its input was given, before a shape rule can reshape that. */
-static ext_status shape_gradient(ext_call *call, int index, const ext_tensor *const *given) {
-  const param *p = &call->op->params[index];
+static ext_status shape_gradient(ext_call *call, const param *p, const ext_tensor *const *given) {
+  int index = (int)(p - call->op->params);
   const argument *inputs = &call->arguments[p->gradient_of];
   for (int64_t k = 0; k < inputs->count; k++) {
     const ext_tensor *input = inputs->values[k].tensor;
@@ -194,7 +194,7 @@ ext_status call_shape_outputs(ext_call *call) {
     given[i] = call->arguments[i].single.tensor;
   for (int i = op->arg_count; i < op->param_count; i++) {
     EXT_TRY(make_entries(call, i));
-    if (op->params[i].gradient_of != NONE) EXT_TRY(shape_gradient(call, i, given));
+    if (op->params[i].gradient_of != NONE) EXT_TRY(shape_gradient(call, &op->params[i], given));
   }
   if (op->def.shape) EXT_TRY(call_enter_op(call, op->def.shape));
   call->shaped = true;
