@@ -72,6 +72,14 @@ def test_a_rebuild_takes_the_name_and_old_handles_keep_the_old_code(flags):
     assert value_and_slope(new.square) == (20, 20)
 
 
+def test_rebuilding_an_op_that_was_never_traced_leaves_compiled_code_alone():
+    compiled = torch.compile(lambda x: x + 1, backend="eager")
+    compiled(two())
+    build("aside", 1), build("aside", 2)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert compiled(two()).item() == 3
+
+
 def test_an_overload_that_is_held_follows_a_rebuild_or_says_why_not():
     build("held", 1)
     overload = torch.ops.held.square.default

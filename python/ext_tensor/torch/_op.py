@@ -16,7 +16,7 @@ class Op:
 
     operator: Operator
     gradient: "Op | None" = None
-    is_gradient = False
+    is_gradient = was_traced = False
 
     def __init__(self, declaration: Declaration, function: Callable[..., Any]) -> None:
         self.declaration, self.function = declaration, function

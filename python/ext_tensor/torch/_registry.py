@@ -50,7 +50,7 @@ def register(library: Library) -> None:
                 f"torch.ops.{library.name} is taken, so these ops are in torch.ops.{spare}",
                 stacklevel=3,
             )
-        if earlier:
+        if earlier and any(op.was_traced for op in _ops[earlier]):
             torch.compiler.reset()  # compiled code calls ops by name
 
 
@@ -150,6 +150,7 @@ def _fragment(namespace: str) -> Any:
 
 def _fake(op: Op, arguments: list[Any], wanted: Wanted) -> list[Any]:
     """Every trace of an op comes by here before it is compiled."""
+    op.was_traced = True
     _cache_tag.refresh()
     if op.mutates:
         _inductor.keep_storage_offsets()
