@@ -1,0 +1,33 @@
+/* The gradient ops from C, where an input that is not read need not be allocated. */
+#include "support.h"
+
+CPU_TEST(an_operand_is_needed_only_for_the_gradient_that_reads_it) {
+  const ext_op *op = ext_op_find("elementwise_mul_grad");
+  ext_arg args[] = {ext_arg_tensor("x", blank(EXT_FLOAT32, SHAPE(2))),
+                    ext_arg_tensor("y", counting(EXT_FLOAT32, SHAPE(3, 2))),
+                    ext_arg_tensor("z_grad", filled(EXT_FLOAT32, SHAPE(3, 2), 2))};
+  ext_tensor *only_x[] = {NULL, EXT_UNWANTED}, *both[] = {NULL, NULL};
+  EXPECT_OK(ext_op_call(op, COUNT(args), args, 2, only_x));
+  EXPECT_VALUES(keep(only_x[0]), 12, 18);
+
+  EXPECT_FAILURE(ext_op_call(op, COUNT(args), args, 2, both) != EXT_OK, EXT_INVALID_ARGUMENT,
+                 "elementwise_mul_grad: x", "not allocated");
+  ck_assert(!both[0] && !both[1]);
+}
+
+static ext_status pool_gradient(const char *type, ext_tensor **x_grad) {
+  return ext_op_call(
+      ext_op_find("sequence_pool_grad"),
+      ARGS(ext_arg_tensor("x", blank(EXT_FLOAT32, SHAPE(3))),
+           ext_arg_tensor("offsets", VECTOR(EXT_INT64, 0, 2, 3)),
+           ext_arg_tensor("y_grad", VECTOR(EXT_FLOAT32, 4, 5)), ext_arg_string("pool_type", type)),
+      1, x_grad);
+}
+
+CPU_TEST(a_pool_needs_its_input_only_to_find_a_winner) {
+  ext_tensor *of_mean = NULL, *of_max = NULL;
+  EXPECT_OK(pool_gradient("mean", &of_mean));
+  EXPECT_VALUES(keep(of_mean), 2, 2, 5);
+  EXPECT_FAILURE(pool_gradient("max", &of_max) != EXT_OK, EXT_INVALID_ARGUMENT,
+                 "sequence_pool_grad: x", "not allocated");
+}
