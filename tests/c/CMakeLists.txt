@@ -22,6 +22,7 @@ add_executable(ext_tensor_tests
   test_dlpack.c
   test_elementwise.c
   test_emb_layernorm.c
+  test_gradients.c
   test_language.c
   test_loading.c
   test_prelu.c
