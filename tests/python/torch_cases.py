@@ -2,9 +2,8 @@
 
 import torch
 from ext_tensor import ops
+from reference import POOLS
 from support import offsets_of
-
-POOLS = ["sum", "average", "sqrt", "max", "min", "first", "last"]
 
 
 class Inputs:

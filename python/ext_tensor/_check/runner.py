@@ -98,14 +98,14 @@ class Runner:
         for param in case.op.outputs:
             count = len(self.returned[param.name]) if param.is_list else 0
             labels = [label_of(param.name, k) for k in (range(count) if param.is_list else [-1])]
-            placed = [place_output(label, "?" in param.dims) for label in labels]
+            placed = [place_output(label, param.is_open) for label in labels]
             out.append(placed if param.is_list else placed[0])
         return out[0] if len(out) == 1 else tuple(out)
 
     def run(self, case: Case, setup: Setup, doing: str = "") -> Results:
         """A call with `like` or `unwanted` follows a plain one, which gives the lists' lengths."""
         self.setup, self.buffers = setup, []
-        self.open_outputs = [param.name for param in case.op.outputs if "?" in param.dims]
+        self.open_outputs = [param.name for param in case.op.outputs if param.is_open]
         arguments = self._arguments(case)
         if case.op.outputs and (setup.like is not None or setup.unwanted):
             arguments["out"] = self._out(case)

@@ -16,7 +16,7 @@ from torch.autograd.function import _SingleLevelFunction
 
 from . import _backward
 from ._op import Op
-from ._schema import as_list, as_returned, is_wanted, received, returned
+from ._schema import as_list, as_returned, is_wanted, received
 from ._untraced import untraced
 
 
@@ -77,12 +77,11 @@ def _record(
         outputs = node.apply(call, *tensors.values())
 
     results = _by_output(op, call.counts, outputs)
-    if not (wanted and op.gradient):
-        return as_returned(results)
-    for i, param in enumerate(op.operator.outputs):
-        kept = [x for k, x in enumerate(param.entries(results[i])) if is_wanted(wanted, i, k)]
-        results[i] = kept if param.is_list else kept[0] if kept else None
-    return returned(op.operator, results)
+    if wanted and op.gradient:
+        for i, param in enumerate(op.operator.outputs):
+            kept = [x for k, x in enumerate(param.entries(results[i])) if is_wanted(wanted, i, k)]
+            results[i] = kept if param.is_list else kept[0] if kept else None
+    return as_returned(results)
 
 
 def _refuse_tangents(op: Op, args: tuple[Any, ...]) -> None:

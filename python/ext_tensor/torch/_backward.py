@@ -97,8 +97,9 @@ def _plan(
     chosen = {names[i]: each for i, each in zip(op.choices, choices, strict=True)}
 
     wanted: dict[str, bool | list[bool]] = {}
+    all_tracked = set(tracked)
     for param in op.gradient.operator.outputs:
-        i, all_tracked = names.index(param.name.removesuffix("_grad")), set(tracked)
+        i = names.index(param.name.removesuffix("_grad"))
         entries = [(i, k) in all_tracked for k in range(length_of.get(i, 1))]
         wanted[param.name] = not param.optional or (any(entries) and (all(entries) or entries))
 

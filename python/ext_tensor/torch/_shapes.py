@@ -47,13 +47,9 @@ def _layout(value: Any) -> Any:
         gpu = -1 if value.device.type in ("cpu", "meta") else value.device.index or 0
         return value.dtype, gpu, tuple(value.shape), value.stride()
     # Only a kernel needs the value of a symbol that is an operand.
-    return (
-        1
-        if isinstance(value, torch.SymInt)
-        else 1.0
-        if isinstance(value, torch.SymFloat)
-        else value
-    )
+    if isinstance(value, torch.SymInt):
+        return 1
+    return 1.0 if isinstance(value, torch.SymFloat) else value
 
 
 def infer(op: Declaration, arguments: list[Any]) -> list[list[Any]]:
