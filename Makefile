@@ -55,7 +55,7 @@ test: $(call needs,test)
 test-packaging: package $(call needs,test)
 	$(python) -m pytest tests/packaging
 
-bench: package $(call needs,bench)
+bench: package $(call needs,bench$(if $(shell command -v nvidia-smi),-gpu))
 	$(python) -m bench $(BENCH)
 
 minilm: package $(call needs,minilm)

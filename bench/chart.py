@@ -1,47 +1,81 @@
-"""Draws each contestant's time over the limit."""
+"""Draws times over the limit: of each row, of the sweep, and by size."""
 
 import math
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from random import Random
 
 import matplotlib
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from .measure import Result
 
+Groups = Mapping[str, Sequence[Result]]
 
-def draw(results: list[Result], title: str, path: Path) -> None:
-    # Ours is last, so that it lies on top.
-    series: list[tuple[str, list[float | None], str, str, int]] = [
-        ("PyTorch eager", [r.eager for r in results], "s", "#9aa0a6", 30),
-        ("torch.compile", [r.compiled for r in results], "D", "#e69f00", 36),
-        ("ext_tensor", [r.ours for r in results], "o", "#0060b0", 24),
-    ]
-    figure = Figure(figsize=(8, 1.4 + 0.24 * len(results)), layout="constrained")
+
+def start(height: float, title: str) -> tuple[Figure, Axes]:
+    figure = Figure(figsize=(8, height), layout="constrained")
     axes = figure.subplots()
+    axes.set_frame_on(False)
+    axes.set_title(title, loc="left", fontsize=11)
+    axes.tick_params(length=0)
+    axes.grid(color="#e8e8e8")
+    return figure, axes
+
+
+def save(figure: Figure, path: Path) -> None:
+    figure.axes[0].minorticks_off()
+    figure.legend(loc="outside lower center", ncols=4, frameon=False, fontsize=9)
+    # Text stays text, and the same figures give the same file.
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "ext_tensor"}):
+        figure.savefig(path, metadata={"Date": None})
+
+
+def draw_gaps(groups: Groups, outsider: str, title: str, path: Path) -> None:
+    """A line for each group, with a dot for each contestant in each of its results."""
+    series: list[tuple[str, Callable[[Result], float | None], str, str]] = [
+        ("PyTorch eager", lambda r: r.eager, "s", "#9aa0a6"),
+        ("torch.compile", lambda r: r.compiled, "D", "#e69f00"),
+        (outsider, lambda r: r.outsider, "^", "#009e73"),
+        ("ext_tensor", lambda r: r.ours, "o", "#0060b0"),  # last, so that it lies on top
+    ]
+    crowded = any(len(results) > 1 for results in groups.values())
+    figure, axes = start(1.4 + (0.55 if crowded else 0.24) * len(groups), title)
+    jitter = Random(0)
+    placed = [
+        (r, line + crowded * jitter.uniform(-0.35, 0.35))
+        for line, results in enumerate(groups.values())
+        for r in results
+    ]
     low, high = 1.0, 2.0
-    for label, times, marker, color, size in series:
-        gaps = {k: time / results[k].limit for k, time in enumerate(times) if time is not None}
-        if gaps:
-            axes.scatter(
-                list(gaps.values()), list(gaps), size, color, marker=marker, label=label, zorder=3
-            )
-            low, high = min(low, *gaps.values()), max(high, *gaps.values())
+    for label, time_of, marker, color in series:
+        dots = [(time / r.limit, y) for r, y in placed if (time := time_of(r)) is not None]
+        if dots:
+            xs, ys = zip(*dots, strict=True)
+            axes.scatter(xs, ys, 10 if crowded else 28, color, marker=marker, label=label, zorder=3)
+            low, high = min(low, *xs), max(high, *xs)
 
     axes.set_xscale("log")
     ticks = [2.0**k for k in range(math.floor(math.log2(low)), math.ceil(math.log2(high)) + 1)]
     axes.set_xticks(ticks, [f"{tick:g}\N{MULTIPLICATION SIGN}" for tick in ticks])
     axes.set_xlim(low / 1.12, high * 1.12)
     axes.set_xlabel("Time over the memory limit (lower is better)")
-    axes.set_yticks(range(len(results)), [r.name for r in results], fontsize=9)
-    axes.set_ylim(len(results) - 0.4, -0.6)
-    axes.minorticks_off()
-    axes.tick_params(length=0)
-    axes.grid(color="#e8e8e8")
+    axes.set_yticks(range(len(groups)), list(groups), fontsize=9)
+    axes.set_ylim(len(groups) - 0.4, -0.6)
     axes.axvline(1, color="#444444", linewidth=1)
-    axes.set_frame_on(False)
-    axes.set_title(title, loc="left", fontsize=11)
-    figure.legend(loc="outside lower center", ncols=3, frameon=False, reverse=True)
+    save(figure, path)
 
-    # Text stays text, and the same figures give the same file.
-    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "ext_tensor"}):
-        figure.savefig(path, metadata={"Date": None})
+
+def draw_scaling(kinds: Groups, title: str, path: Path) -> None:
+    figure, axes = start(4.6, title)
+    every = sorted((r.bytes / 1e6, r.limit) for results in kinds.values() for r in results)
+    axes.loglog(*zip(*every, strict=True), color="#444444", linewidth=1, label="the limit")
+    for kind, results in kinds.items():
+        sizes, times = [r.bytes / 1e6 for r in results], [r.ours for r in results]
+        axes.loglog(sizes, times, "o-", markersize=3, linewidth=0.8, label=kind)
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter("{x:,g}")
+    axes.set_xlabel("Compulsory bytes, MB")
+    axes.set_ylabel("Microseconds")
+    save(figure, path)

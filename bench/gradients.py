@@ -7,13 +7,15 @@ from functools import cache, partial
 import ext_tensor as et
 import torch
 import torch._functorch.config
-import torch.nn.functional as F
 from torch import Tensor
 
-from .rows import ROWS, Call, Case, Data, Outputs, Sequences, embed, listed, nbytes
+from .case import Call, Case, Data, Outputs, Row, listed, nbytes
+from .embeddings import embed
+from .pointwise import torch_binary, torch_prelu
+from .pools import Pool, Sequences, side_by_side
+from .rows import ROWS
 
 Formula = Callable[..., Tensor]  # the forward, from the tensors that get a gradient
-Pool = Callable[[Sequences], Tensor]
 
 
 def backward_of(formula: Formula, inputs: Sequence[Tensor], y_grad: Tensor) -> Call:
@@ -78,30 +80,28 @@ def embedding(forward: Case, y_grad: Tensor) -> Case:
         tables_grad, *others = et.ops.emb_layernorm_grad(ids, tables, scale, bias, y_grad)
         return [*tables_grad, *others]
 
-    formulas = {"eager": lambda *leaves: embed(ids, leaves[:3], *leaves[3:])}
+    formulas = {"eager": lambda *leaves: embed(ids, leaves[:-2], *leaves[-2:])}
     return Gradient(
         ours, formulas, [*tables, scale, bias], y_grad, forward.input_bytes - bias.nbytes
     )
 
 
-def binary(name: str, forward: Case, z_grad: Tensor) -> Case:
-    x, y = forward.operands
+def binary(forward: Case, z_grad: Tensor) -> Case:
+    name, (x, y) = forward.op, forward.operands
     ours = partial(getattr(et.ops, f"elementwise_{name}_grad"), x, y, z_grad)
-    bytes_read = 0 if name == "add" else forward.input_bytes
-    return Gradient(
-        ours, {"eager": lambda x, y: getattr(torch, name)(x, y)}, [x, y], z_grad, bytes_read
-    )
+    bytes_read = 0 if name in ("add", "sub") else forward.input_bytes
+    theirs = torch_binary(name, x.dtype)
+    return Gradient(ours, {"eager": lambda x, y: theirs(x, y)}, [x, y], z_grad, bytes_read)
 
 
 def prelu(forward: Case, y_grad: Tensor) -> Case:
-    x, alpha = forward.operands
-    ours = partial(et.ops.prelu_grad, x, alpha, y_grad, mode="channel")
-    formulas = {"eager": lambda x, alpha: F.prelu(x, alpha)}
-    return Gradient(ours, formulas, [x, alpha], y_grad, forward.input_bytes)
+    x, alpha, mode = forward.operands
+    ours = partial(et.ops.prelu_grad, x, alpha, y_grad, mode=mode)
+    return Gradient(ours, {"eager": torch_prelu}, [x, alpha], y_grad, forward.input_bytes)
 
 
 def cast(forward: Case, y_grad: Tensor) -> Case:
-    (x,) = forward.operands
+    x, _ = forward.operands
     ours = partial(et.ops.cast_grad, x, y_grad, y_grad.dtype)
     return Gradient(ours, {"eager": lambda x: x.to(y_grad.dtype)}, [x], y_grad, 0)
 
@@ -120,7 +120,7 @@ def over(pool: Pool, slots: Sequence[Sequences]) -> Formula:
     def formula(*xs: Tensor) -> Tensor:
         for s, x in zip(stand_ins, xs, strict=True):
             s.x = x
-        return torch.cat([pool(s) for s in stand_ins], dim=1) if len(xs) > 1 else pool(s)
+        return side_by_side(pool, stand_ins)
 
     return formula
 
@@ -137,38 +137,46 @@ def pooled(forward: Case, y_grad: Tensor) -> Case:
     if len(slots) == 1:
         ours = partial(et.ops.sequence_pool_grad, xs[0], offsets[0], y_grad, kinds[0])
         to_compile = "scatter_reduce" if kinds == ["max"] else "index_add_"
-        pools[to_compile] = scatter
+        if xs[0].itemsize > 2 or kinds == ["max"]:  # it would add halves as halves
+            pools[to_compile] = scatter
+        if len(slots[0].counts) == 1:
+            to_compile, pools = "eager", {"eager": Sequences.whole}
     else:
         ours = partial(et.ops.sequence_pool_concat_grad, xs, offsets, y_grad, kinds)
         to_compile = ""  # a kernel for each slot would be slow to compile
         pools["index_add_, bag"] = lambda s: s.embedding_bag() if s.pool == "max" else s.index_add()
     formulas = {name: over(pool, slots) for name, pool in pools.items()}
     bytes_read = nbytes(*offsets, *[s.x for s in slots if s.pool == "max"])
-    return Gradient(ours, formulas, xs, y_grad, bytes_read, to_compile)
+    return Gradient(
+        ours, formulas, xs, y_grad, bytes_read, to_compile if to_compile in pools else ""
+    )
 
 
-def row(name: str, gradient: Callable[[Case, Tensor], Case], data: Data) -> Case:
-    forward = ROWS[name](data)
+def gradient_of(row: Row, data: Data) -> Case:
+    forward = row(data)
     (y,) = listed(forward.ours())
+    gradient = {"emb": embedding, "prelu": prelu, "pool": pooled, "cast": cast}.get(
+        forward.op, binary
+    )
     return gradient(forward, y.normal_(generator=data.generator))  # in the result's layout
 
 
-GRADIENTS: dict[str, Callable[[Case, Tensor], Case]] = {
-    "emb bert-base f16": embedding,
-    "emb minilm f16": embedding,
-    "add channel f16": partial(binary, "add"),
-    "mul channel 7x7 f16": partial(binary, "mul"),
-    "add row bf16": partial(binary, "add"),
-    "div column f32": partial(binary, "div"),
-    "pow same f32": partial(binary, "pow"),
-    "prelu channel NCHW f16": prelu,
-    "prelu channel NHWC f16": prelu,
-    "pool even sum w128": pooled,
-    "pool even max w768 f16": pooled,
-    "pool zipf sum w64": pooled,
-    "pool concat 64 slots": pooled,
-    "cast f32>f16": cast,
-}
-GRADIENT_ROWS: dict[str, Callable[[Data], Case]] = {
-    f"grad {name}": partial(row, name, gradient) for name, gradient in GRADIENTS.items()
+GRADIENT_ROWS: dict[str, Row] = {
+    f"grad {name}": partial(gradient_of, ROWS[name])
+    for name in [
+        "emb bert-base f16",
+        "emb minilm f16",
+        "add channel f16",
+        "mul channel 7x7 f16",
+        "add row bf16",
+        "div column f32",
+        "pow same f32",
+        "prelu channel NCHW f16",
+        "prelu channel NHWC f16",
+        "pool even sum w128",
+        "pool even max w768 f16",
+        "pool zipf sum w64",
+        "pool concat 64 slots",
+        "cast f32>f16",
+    ]
 }

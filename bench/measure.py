@@ -1,22 +1,21 @@
 """Measures the machine's limit, and one row against it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from enum import IntEnum
 
 import torch
 
-from .rows import Call, Case, Data, listed, nbytes
-from .timing import Clock
+from .case import Call, Case, Data, Row, listed, nbytes
+from .timing import Clock, CpuClock, GpuClock
+
+Outsider = Callable[[Case], float | None]  # times another framework, where it has the op
 
 
-@dataclass
-class Limit:
-    """The least time that a device needs to move some bytes."""
-
-    launch: float  # microseconds
-    rate: float  # bytes per microsecond
-
-    def time(self, nbytes: int) -> float:
-        return self.launch + nbytes / self.rate
+class Peers(IntEnum):
+    NONE = 0
+    EAGER = 1
+    COMPILED = 2  # and eager
 
 
 @dataclass
@@ -24,60 +23,93 @@ class Result:
     """One row's times, in microseconds. A peer that did not run has None."""
 
     name: str
+    bytes: int
     limit: float
     ours: float
     eager: float | None = None
     compiled: float | None = None
+    outsider: float | None = None
     eager_name: str = "eager"
-    failures: dict[str, str] = field(default_factory=dict)  # by peer
+
+    @property
+    def gap(self) -> float:
+        return self.ours / self.limit
 
     @property
     def lead(self) -> float | None:
         """The best peer's time over ours."""
-        peers = [time for time in (self.eager, self.compiled) if time is not None]
+        peers = [time for time in (self.eager, self.compiled, self.outsider) if time is not None]
         return min(peers) / self.ours if peers else None
 
 
-def describe(error: Exception) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+@dataclass
+class Failures:
+    """What went wrong. The run goes on, and lists these at its end."""
+
+    ours: list[str] = field(default_factory=list)
+    peers: list[str] = field(default_factory=list)
 
 
-def measure_limit(device: str, clock: Clock) -> Limit:
-    data = Data(device)
-    # On a GPU, so large that what stays in L2 doesn't count. A CPU's caches are not flushed, so
-    # there it is the size of a row, and they help both alike.
-    shape = (2**23 if device == "cpu" else 2**28,)
-    x, y, z, one = data.normal(shape), data.normal(shape), data.normal(shape), data.normal((1,))
-    streams: dict[str, tuple[int, Call]] = {
-        "copy": (2 * x.nbytes, lambda: z.copy_(x)),
-        "scale": (2 * x.nbytes, lambda: torch.mul(x, 2, out=z)),
-        "add": (3 * x.nbytes, lambda: torch.add(x, y, out=z)),
-    }
-    launch = clock.time({"empty": clock.prepare(lambda: one.fill_(1))})["empty"]
-    times = clock.time({name: clock.prepare(call) for name, (_, call) in streams.items()})
-    return Limit(launch, max(size / (times[name] - launch) for name, (size, _) in streams.items()))
+def describe(name: str, error: Exception) -> str:
+    return f"{name}: {type(error).__name__}: {' '.join(str(error).split())[:300]}"
 
 
-def measure_row(name: str, case: Case, clock: Clock, limit: Limit, with_peers: bool) -> Result:
-    calls = {"ours": clock.prepare(case.ours)}
-    outputs = listed(calls["ours"]())  # on a GPU this checks the very graph that is timed
-    case.check(outputs)
+class Machine:
+    """A device, its clock, and the least time that it needs to move some bytes."""
 
-    peers = dict(case.eager) if with_peers else {}
-    if with_peers and case.compilable:
-        torch.compiler.reset()  # rows share code, and would run into the limit on recompiles
-        peers["torch.compile"] = case.compiled()
-    failures = {}
-    for peer, call in peers.items():
+    def __init__(self, device: str, failures: Failures) -> None:
+        self.device, self.failures = device, failures
+        self.clock: Clock = GpuClock() if device == "cuda" else CpuClock()
+        data = Data(device)
+        # On a GPU, so large that what stays in L2 doesn't count. A CPU's caches are not flushed, so
+        # there it is the size of a row, and they help both alike.
+        shape = (2**23 if device == "cpu" else 2**28,)
+        x, y, z, one = data.normal(shape), data.normal(shape), data.normal(shape), data.normal((1,))
+        streams: dict[str, tuple[int, Call]] = {
+            "copy": (2 * x.nbytes, lambda: z.copy_(x)),
+            "scale": (2 * x.nbytes, lambda: torch.mul(x, 2, out=z)),
+            "add": (3 * x.nbytes, lambda: torch.add(x, y, out=z)),
+        }
+        self.launch = self.clock.time({"empty": self.clock.prepare(lambda: one.fill_(1))})["empty"]
+        times = self.clock.time({k: self.clock.prepare(call) for k, (_, call) in streams.items()})
+        # In bytes per microsecond.
+        self.rate = max(size / (times[name] - self.launch) for name, (size, _) in streams.items())
+
+    def measure(
+        self, name: str, row: Row, peers: Peers, outsider: Outsider | None = None
+    ) -> Result | None:
+        """None if our call failed, or gave a wrong value."""
         try:
-            calls[peer] = clock.prepare(call)
-        except Exception as error:  # reported, and the run goes on
-            failures[peer] = describe(error)
+            case = row(Data(self.device))
+            result = self.race(name, case, peers)
+        except Exception as error:
+            self.failures.ours.append(describe(name, error))
+            return None
+        try:
+            result.outsider = outsider(case) if outsider else None
+        except Exception as error:
+            self.failures.peers.append(describe(f"{name}, outside PyTorch", error))
+        return result
 
-    times = clock.time(calls)
-    result = Result(name, limit.time(case.input_bytes + nbytes(*outputs)), times.pop("ours"))
-    result.failures = failures
-    result.compiled = times.pop("torch.compile", None)
-    if times:
-        result.eager, result.eager_name = min((time, peer) for peer, time in times.items())
-    return result
+    def race(self, name: str, case: Case, peers: Peers) -> Result:
+        calls = {"ours": self.clock.prepare(case.ours)}
+        outputs = listed(calls["ours"]())  # on a GPU this checks the very graph that is timed
+        case.check(outputs)
+
+        rivals = dict(case.eager) if peers >= Peers.EAGER else {}
+        if peers >= Peers.COMPILED and case.compilable:
+            torch.compiler.reset()  # rows share code, and would run into the limit on recompiles
+            rivals["torch.compile"] = case.compiled()
+        for peer, call in rivals.items():
+            try:
+                calls[peer] = self.clock.prepare(call)
+            except Exception as error:
+                self.failures.peers.append(describe(f"{name}, {peer}", error))
+
+        times = self.clock.time(calls)
+        size = case.input_bytes + nbytes(*outputs)
+        result = Result(name, size, self.launch + size / self.rate, times.pop("ours"))
+        result.compiled = times.pop("torch.compile", None)
+        if times:
+            result.eager, result.eager_name = min((time, peer) for peer, time in times.items())
+        return result

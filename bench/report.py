@@ -2,13 +2,17 @@
 
 import platform
 import re
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from statistics import geometric_mean
 
 import ext_tensor as et
 import torch
 
-from .measure import Limit, Result
+from .measure import Machine, Result
+
+SWEEP_AIM = 1.3  # times the limit
+BEHIND = 1 / 1.05  # the lead below which a peer is ahead by more than noise
 
 
 def hardware(device: str) -> str:
@@ -20,59 +24,95 @@ def hardware(device: str) -> str:
 
 
 def micros(time: float | None) -> str:
-    return "" if time is None else f"{time:,.{2 if time < 10 else 1 if time < 1000 else 0}f}"
+    if time is None:
+        return ""
+    return f"{time:,.{3 if time < 1 else 2 if time < 10 else 1 if time < 1000 else 0}f}"
 
 
 def ratio(value: float | None) -> str:
     return "" if value is None else f"{value:.2f}"
 
 
-class Report:
-    """Prints each line and saves it at once, so that a run cut short keeps its figures."""
+def geomean(values: Iterable[float | None]) -> str:
+    known = [value for value in values if value is not None]
+    return ratio(geometric_mean(known)) if known else ""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+
+class Report:
+    """Saves each line at once, so that a run cut short keeps its figures."""
+
+    def __init__(self, path: Path, printed: bool = True) -> None:
+        self.path, self.printed = path, printed
+        self.outsider = ""
         path.write_text("", encoding="utf-8")
 
     def line(self, text: str = "") -> None:
-        print(text, flush=True)
+        if self.printed:
+            print(text, flush=True)
         with self.path.open("a", encoding="utf-8") as file:
             print(text, file=file)
 
-    def header(self, device: str, limit: Limit) -> None:
-        version = getattr(et, "__version__", "(unversioned)")
+    def header(self, device: str) -> None:
         self.line(f"### {hardware(device)}\n")
         self.line(
-            f"{et.get_num_threads()} CPU threads, {et.cpu_isa()}; ext_tensor {version}, "
-            f"PyTorch {torch.__version__}, Python {platform.python_version()}."
-        )
-        self.line(
-            f"Streaming {limit.rate / 1e3:,.1f} GB/s, empty launch {micros(limit.launch)} us. "
+            f"{et.get_num_threads()} CPU threads, {et.cpu_isa()}; ext_tensor {et.__version__}, "
+            f"PyTorch {torch.__version__}, Python {platform.python_version()}. "
             "Times are medians, in microseconds."
         )
 
+    def limit(self, machine: Machine) -> None:
+        rate, launch = machine.rate / 1e3, micros(machine.launch)
+        self.line(f"\nStreaming {rate:,.1f} GB/s, empty launch {launch} us.")
+
     def table(self, *columns: str) -> None:
         self.line()
-        self.cells("Row", *columns)
-        self.line("|---|" + "--:|" * len(columns))
+        self.cells(*columns)
+        self.line("|---|" + "--:|" * (len(columns) - 1))
 
     def cells(self, name: str, *values: str) -> None:
         self.line(f"| {name:27} | " + " | ".join(f"{value:>7}" for value in values) + " |")
 
+    def start_rows(self, outsider: str = "") -> None:
+        self.outsider = outsider
+        peers = ["Eager", "torch.compile", *filter(None, [outsider])]
+        self.table("Row", "Limit", "Ours", *peers, "Ours / limit", "Best peer / ours")
+
     def row(self, r: Result) -> None:
-        eager = "failed" if r.eager is None and r.failures.keys() - {"torch.compile"} else ""
-        if r.eager is not None:
-            eager = micros(r.eager) + ("" if r.eager_name == "eager" else f" ({r.eager_name})")
-        compiled = "failed" if "torch.compile" in r.failures else micros(r.compiled)
-        times = micros(r.limit), micros(r.ours), eager, compiled
-        self.cells(r.name, *times, ratio(r.ours / r.limit), ratio(r.lead))
+        eager = micros(r.eager) + ("" if r.eager_name == "eager" else f" ({r.eager_name})")
+        peers = [eager, micros(r.compiled), *([micros(r.outsider)] if self.outsider else [])]
+        self.cells(r.name, micros(r.limit), micros(r.ours), *peers, ratio(r.gap), ratio(r.lead))
+
+    def end_rows(self, results: Sequence[Result]) -> None:
+        gap, lead = geomean(r.gap for r in results), geomean(r.lead for r in results)
+        self.cells("**geomean**", *[""] * (5 if self.outsider else 4), gap, lead)
+
+    def sweep(self, families: Mapping[str, Sequence[Result]]) -> None:
+        every = [r for results in families.values() for r in results]
+        self.table(
+            "Family",
+            "Cases",
+            "Ours / limit",
+            "Worst",
+            f"Over {SWEEP_AIM}",
+            "Best peer / ours",
+            "5% behind a peer",
+        )
+        for family, results in {**families, "**all**": every}.items():
+            gaps, leads = [r.gap for r in results], [r.lead for r in results if r.lead]
+            self.cells(
+                family,
+                str(len(results)),
+                geomean(gaps),
+                ratio(max(gaps)),
+                str(sum(gap > SWEEP_AIM for gap in gaps)),
+                geomean(leads),
+                str(sum(lead < BEHIND for lead in leads)) if leads else "",
+            )
+        self.line("\nThe worst ten:")
+        self.start_rows()
+        for r in sorted(every, key=lambda r: -r.gap)[:10]:
+            self.row(r)
 
     def build(self, name: str, seconds: list[float]) -> None:
         times = [f"{each:.2f} s" if each >= 0.1 else f"{each * 1e3:.1f} ms" for each in seconds]
         self.cells(name, *times, *[ratio(theirs / seconds[0]) for theirs in seconds[2:3]])
-
-    def geomean(self, results: list[Result]) -> None:
-        gap = geometric_mean(r.ours / r.limit for r in results)
-        leads = [r.lead for r in results if r.lead is not None]
-        lead = geometric_mean(leads) if leads else None
-        self.cells("**geomean**", "", "", "", "", ratio(gap), ratio(lead))

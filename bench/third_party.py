@@ -1,6 +1,5 @@
 """Rows for an op that is not built in: the examples' one-line SwiGLU."""
 
-from collections.abc import Callable
 from pathlib import Path
 
 import ext_tensor as et
@@ -8,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .rows import BF16, F16, F32, Case, Data, nbytes
+from .case import BF16, F16, F32, Case, Data, Row, nbytes
 
 EXAMPLES = Path(__file__).parents[1] / "examples" / "ops"
 
@@ -34,7 +33,7 @@ def halves_of_one_projection(data: Data) -> Case:
     return swiglu(*data.normal(data.batch((8192, 2 * 11008)), BF16).chunk(2, dim=1))
 
 
-THIRD_PARTY_ROWS: dict[str, Callable[[Data], Case]] = {
+THIRD_PARTY_ROWS: dict[str, Row] = {
     "swiglu f32": lambda d: separate(d, F32),
     "swiglu f16": lambda d: separate(d, F16),
     "swiglu bf16": lambda d: separate(d, BF16),

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import math
 import random
 import time
 import warnings
@@ -12,9 +13,10 @@ from typing import Protocol
 
 import torch
 
-from .rows import Call, Outputs
+from .case import Call, Outputs
 
-ROUNDS = 25  # the median has settled by then, and a slow peer still takes only seconds
+ROUNDS = 25  # the median has settled by then
+FEWEST_ROUNDS = 3  # for a contestant that is slow enough to use up the clock's patience
 
 
 class Clock(Protocol):
@@ -25,11 +27,19 @@ class Clock(Protocol):
         """Times prepared calls, interleaved so that a drift in speed falls on all alike."""
 
 
-def wall_times(calls: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+def wants_more(samples: list[float], patience: float) -> bool:
+    return len(samples) < FEWEST_ROUNDS or sum(samples) < patience
+
+
+def wall_times(
+    calls: Mapping[str, Callable[[], object]], rounds: int, patience: float = math.inf
+) -> dict[str, float]:
     samples: dict[str, list[float]] = {name: [] for name in calls}
     order = random.Random(0)  # shuffled, because a call inherits its predecessor's cache
     for _ in range(rounds):
         for name in order.sample(list(calls), len(calls)):
+            if not wants_more(samples[name], patience):
+                continue
             start = time.perf_counter()
             result = calls[name]()
             samples[name].append((time.perf_counter() - start) * 1e6)
@@ -51,7 +61,7 @@ class CpuClock:
         return call
 
     def time(self, calls: Mapping[str, Call]) -> dict[str, float]:
-        return wall_times(calls, ROUNDS)
+        return wall_times(calls, ROUNDS, patience=300_000)
 
 
 class GpuClock:
@@ -99,10 +109,17 @@ class GpuClock:
         return replay
 
     def time(self, calls: Mapping[str, Call]) -> dict[str, float]:
+        samples = self.sample(calls, FEWEST_ROUNDS)
+        quick = {name: call for name, call in calls.items() if wants_more(samples[name], 15_000)}
+        for name, more in self.sample(quick, ROUNDS - FEWEST_ROUNDS).items():
+            samples[name] += more
+        return {name: median(times) for name, times in samples.items()}
+
+    def sample(self, calls: Mapping[str, Call], rounds: int) -> dict[str, list[float]]:
         spans: dict[str, list[tuple[torch.Event, torch.Event]]] = {name: [] for name in calls}
         for _ in range(8):  # a head start for the host, so the device never waits for a launch
             self.flush()
-        for _ in range(ROUNDS):
+        for _ in range(rounds):
             for name, replay in calls.items():
                 self.flush()
                 start = mark()
@@ -110,7 +127,7 @@ class GpuClock:
                 spans[name].append((start, mark()))
         torch.cuda.synchronize()
         return {
-            name: 1e3 * median(start.elapsed_time(end) for start, end in pairs)
+            name: [1e3 * start.elapsed_time(end) for start, end in pairs]
             for name, pairs in spans.items()
         }
 

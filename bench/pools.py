@@ -1,0 +1,97 @@
+"""Cases for sequence_pool and sequence_pool_concat."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import ext_tensor as et
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .case import F32, Call, Case, Data, nbytes
+
+
+class Sequences:
+    """One input of a pool. The peers' index tensors are made here, outside the timing."""
+
+    def __init__(
+        self, data: Data, lengths: Tensor, width: int, pool: str, dtype: torch.dtype = F32
+    ) -> None:
+        self.pool = pool
+        self.offsets = F.pad(lengths.cumsum(0), (1, 0))
+        self.x = data.normal((int(self.offsets[-1]), width), dtype)
+        self.rows = torch.arange(len(self.x), device=data.device)
+        self.owners = torch.repeat_interleave(lengths)
+        self.counts = lengths.to(dtype)[:, None]
+
+    def reference(self) -> Tensor:
+        if len(self.counts) == 1:
+            return self.reduce(self.x.double()).to(self.x.dtype)
+        exact = torch.segment_reduce(self.x.double(), self.pool, offsets=self.offsets)
+        return exact.masked_fill(self.counts == 0, 0).to(self.x.dtype)
+
+    def reduce(self, x: Tensor) -> Tensor:
+        """For a single sequence, which the other peers would give to a few threads."""
+        pooled = getattr(x, self.pool)(0, keepdim=True)
+        return pooled if isinstance(pooled, Tensor) else pooled.values
+
+    def whole(self) -> Tensor:
+        return self.reduce(self.x)
+
+    def segment_reduce(self) -> Tensor:
+        # Its checks would read from the device, which a graph can't capture.
+        return torch.segment_reduce(self.x, self.pool, offsets=self.offsets, unsafe=True)
+
+    def embedding_bag(self) -> Tensor:
+        return F.embedding_bag(
+            self.rows, self.x, self.offsets, mode=self.pool, include_last_offset=True
+        )
+
+    def index_add(self) -> Tensor:
+        sums = self.x.new_zeros(len(self.counts), self.x.shape[1])
+        sums.index_add_(0, self.owners, self.x)
+        return sums.div_(self.counts) if self.pool == "mean" else sums
+
+
+Pool = Callable[[Sequences], Tensor]
+
+
+def pooled(s: Sequences) -> Case:
+    eager: dict[str, Call] = {"segment_reduce": s.segment_reduce}
+    if s.pool != "min":
+        eager["embedding_bag"] = s.embedding_bag
+    if s.pool in ("sum", "mean") and s.x.itemsize > 2:  # it would add halves as halves
+        eager["index_add_"] = s.index_add
+    return Case(
+        lambda: et.ops.sequence_pool(s.x, s.offsets, s.pool),
+        {"eager": s.whole} if len(s.counts) == 1 else eager,
+        nbytes(s.x, s.offsets),
+        s.reference,
+        rtol=max(1e-4, torch.finfo(s.x.dtype).eps if s.pool in ("sum", "mean") else 0),
+        atol=1e-3,  # a sum of 200,000 rows may cancel to near zero
+        compilable=False,
+        op="pool",
+        operands=(s,),
+    )
+
+
+def side_by_side(pool: Pool, slots: Sequence[Sequences]) -> Tensor:
+    return torch.cat([pool(s) for s in slots], dim=1) if len(slots) > 1 else pool(slots[0])
+
+
+def concatenated(slots: Sequence[Sequences]) -> Case:
+    xs, offsets, pools = [s.x for s in slots], [s.offsets for s in slots], [s.pool for s in slots]
+    return Case(
+        lambda: et.ops.sequence_pool_concat(xs, offsets, pools),
+        {
+            "segment_reduce": partial(side_by_side, Sequences.segment_reduce, slots),
+            "embedding_bag": partial(side_by_side, Sequences.embedding_bag, slots),
+        },
+        nbytes(*xs, *offsets),
+        partial(side_by_side, Sequences.reference, slots),
+        rtol=max(1e-5, torch.finfo(xs[0].dtype).eps),
+        atol=1e-5,
+        compilable=False,
+        op="pool",
+        operands=tuple(slots),
+    )

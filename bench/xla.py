@@ -1,0 +1,134 @@
+"""JAX as a peer on the GPU: each row as one jitted function.
+
+XLA launches on a stream of its own, which our events can't bracket. So the profiler gives the time
+of its kernels, leaving out any gaps between them, and the clock's own overhead is added to that.
+"""
+
+import os
+from collections.abc import Callable, Sequence
+from itertools import groupby
+from statistics import median
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import torch
+from jax import Array
+from torch import Tensor
+
+from .case import Case, check_roughly, listed
+from .measure import Machine
+from .pointwise import SCALES
+from .pools import Sequences
+from .timing import ROUNDS, GpuClock
+
+Formula = tuple[Callable[..., Array], Sequence[Tensor]]
+
+
+def embedding(ids: list[Tensor], tables: list[Tensor], scale: Tensor, bias: Tensor) -> Formula:
+    def formula(scale: Array, bias: Array, *pairs: Array) -> Array:
+        rows = [table[i] for i, table in zip(pairs[: len(ids)], pairs[len(ids) :], strict=True)]
+        total = sum(row.astype(jnp.float32) for row in rows)
+        normal = jax.nn.standardize(total, epsilon=1e-5)
+        return (normal * scale + bias).astype(scale.dtype)
+
+    return formula, [scale, bias, *ids, *tables]
+
+
+def quantized(x: Array, y: Array) -> Array:
+    x_scale, y_scale, out_scale = SCALES
+    total = (x.astype(jnp.float32) * x_scale + y.astype(jnp.float32) * y_scale) / out_scale
+    return total.round().clip(-128, 127).astype(jnp.int8)
+
+
+def prelu(x: Tensor, alpha: Tensor, mode: str) -> Formula:
+    shaped = alpha.view(-1, *[1] * (x.ndim - 2)) if mode == "channel" else alpha
+    return lambda x, alpha: jnp.where(x > 0, x, alpha * x), [x, shaped]
+
+
+def pools(*slots: Sequences) -> Formula:
+    def pool(kind: str, x: Array, owners: Array, counts: Array) -> Array:
+        reduce = jax.ops.segment_max if kind == "max" else jax.ops.segment_sum
+        pooled = reduce(x, owners, len(counts), indices_are_sorted=True)
+        return pooled / counts if kind == "mean" else pooled
+
+    def formula(*arrays: Array) -> Array:
+        return jnp.hstack([pool(s.pool, *arrays[3 * k : 3 * k + 3]) for k, s in enumerate(slots)])
+
+    return formula, [each for s in slots for each in (s.x, s.owners.int(), s.counts)]
+
+
+def formula_of(case: Case) -> Formula:
+    makers: dict[str, Callable[..., Formula]] = {
+        "emb": embedding,
+        "quantized": lambda *operands: (quantized, operands),
+        "prelu": prelu,
+        "pool": pools,
+        "cast": lambda x, dtype: (lambda x: x.astype(dtype), [x]),
+    }
+    if case.op in makers:
+        return makers[case.op](*case.operands)
+    names = {"add": "add", "mul": "multiply", "div": "divide", "max": "maximum", "pow": "power"}
+    return getattr(jnp, names[case.op]), case.operands
+
+
+def jitted(case: Case) -> Callable[[], Array]:
+    """JAX has no strides, so arrays go in and out with their dims in the order of memory."""
+    formula, tensors = formula_of(case)
+    (ours,) = listed(case.ours())
+    orders = [t.dim_order() for t in tensors]
+    arrays = [jnp.from_dlpack(t.permute(t.dim_order())) for t in tensors]
+
+    @jax.jit
+    def function(*stored: Array) -> Array:
+        logical = (
+            jnp.moveaxis(array, range(array.ndim), order)
+            for array, order in zip(stored, orders, strict=True)
+        )
+        return formula(*logical).transpose(ours.dim_order())
+
+    def call() -> Array:
+        result: Array = function(*arrays).block_until_ready()
+        return result
+
+    check_roughly(torch.utils.dlpack.from_dlpack(call()), ours.permute(ours.dim_order()))
+    return call
+
+
+class Xla:
+    def __init__(self, machine: Machine) -> None:
+        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # it would take most of the memory
+        jax.config.update("jax_enable_x64", True)  # type: ignore[no-untyped-call]
+        jax.devices("gpu")  # raises if this JAX has only the CPU
+        assert isinstance(machine.clock, GpuClock)
+        self.clock = machine.clock
+        one = torch.empty(1, device="cuda")
+
+        def empty() -> None:
+            with torch.cuda.stream(self.clock.stream):
+                one.fill_(1)
+            torch.cuda.synchronize()
+
+        self.overhead = machine.launch - self.kernel_time(empty)
+
+    def __call__(self, case: Case) -> float:
+        return self.overhead + self.kernel_time(jitted(case))
+
+    def kernel_time(self, call: Callable[[], object]) -> float:
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            for _ in range(ROUNDS):
+                self.clock.flush()
+                torch.cuda.synchronize()
+                call()
+        events: Any = profile.events()
+        kernels = sorted(
+            (each for each in events if each.device_type.name == "CUDA"),
+            key=lambda each: each.time_range.start,
+        )
+        flushing = kernels[0].device_resource_id
+        calls = groupby(kernels, lambda each: each.device_resource_id != flushing)
+        return median(
+            float(sum(each.time_range.elapsed_us() for each in call))
+            for is_call, call in calls
+            if is_call
+        )
