@@ -112,7 +112,8 @@ EXT_API EXT_MUST_USE ext_status ext_set_stream(ext_place gpu, void *stream);
 /* Waits for every GPU that this library has used, and raises a bad value that a kernel met. */
 EXT_API EXT_MUST_USE ext_status ext_synchronize(void);
 
-/* CPU threads for one call, from 1 to 1024. It starts as OpenMP's default. */
+/* CPU threads for one call, from 1 to 1024. This is OpenMP's count, and so PyTorch's: whichever
+ * library sets it last sets it for both. A count set here holds for every calling thread. */
 EXT_API EXT_MUST_USE ext_status ext_set_num_threads(int count);
 EXT_API int ext_num_threads(void);
 

@@ -1,5 +1,6 @@
 """Importing, threads and fork."""
 
+import os
 import re
 import sys
 import threading
@@ -52,6 +53,56 @@ def test_the_thread_count_holds_for_every_thread():
     et.set_num_threads(3)
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(et.get_num_threads).result() == et.get_num_threads() == 3
+
+
+def counts_here_and_on_a_new_thread():
+    with ThreadPoolExecutor(1) as pool:
+        there = pool.submit(et.get_num_threads).result()
+    return et.get_num_threads(), there
+
+
+def test_the_latest_thread_count_wins_whichever_library_set_it():
+    for library, count in [(torch, 3), (et, 5), (torch, 3), (torch, 1), (et, 4), (torch, 2)]:
+        library.set_num_threads(count)
+        assert counts_here_and_on_a_new_thread() == (count, count)
+        assert torch.get_num_threads() == count
+
+
+def test_a_thread_that_has_made_calls_follows_a_later_count():
+    with ThreadPoolExecutor(1) as pool:
+        for count in (3, 1, 4):
+            et.set_num_threads(count)
+            assert pool.submit(et.get_num_threads).result() == count
+
+
+def test_the_thread_count_follows_the_environment_and_a_pytorch_that_is_imported_later():
+    code = """
+from concurrent.futures import ThreadPoolExecutor
+import ext_tensor as et
+def show():
+    print(ThreadPoolExecutor(1).submit(et.get_num_threads).result(), et.get_num_threads())
+show()
+et.set_num_threads(1)
+show()
+import torch
+show()
+torch.set_num_threads(3)
+show()
+"""
+    assert run_python(code, OMP_NUM_THREADS="2").splitlines() == ["2 2", "1 1", "1 1", "3 3"]
+
+
+@pytest.mark.parametrize("library", [et, torch], ids=["ours", "theirs"])
+def test_calls_between_those_of_pytorch_keep_the_same_workers(library):
+    library.set_num_threads(3)
+    x, started = torch.ones(1 << 18), set()
+    ops.elementwise_add(x, x)
+    before = set(os.listdir("/proc/self/task"))
+    for size in (1 << 18, 1 << 16, 1 << 17):
+        for add in (torch.add, ops.elementwise_add):
+            add(x[:size], x[:size])
+            started |= set(os.listdir("/proc/self/task")) - before
+    assert not started
 
 
 @pytest.mark.parametrize("count", [0, -1, 100_000])
