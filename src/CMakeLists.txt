@@ -47,15 +47,17 @@ ext_add_part(ext_runtime
     tensor/copy.c tensor/data.c tensor/dlpack.c tensor/layout.c tensor/storage.c tensor/tensor.c
     tensor/view.c
     cast/cast.c cast/print.c
-    dispatch/access.c dispatch/arguments.c dispatch/call.c dispatch/declaration.c dispatch/dims.c
-    dispatch/dtypes.c dispatch/extent.c dispatch/gradient.c dispatch/host.c dispatch/infer.c
-    dispatch/load.c dispatch/memory.c dispatch/outputs.c dispatch/overlap.c dispatch/parse_dims.c
-    dispatch/pointwise.c dispatch/reading.c dispatch/registry.c dispatch/scanner.c dispatch/shape.c
-    dispatch/state.c
-  PER_ISA loop/walk_cpu.c cast/cast_cpu.c
+    dispatch/access.c dispatch/alike.c dispatch/arguments.c dispatch/call.c dispatch/declaration.c
+    dispatch/dims.c dispatch/dtypes.c dispatch/extent.c dispatch/gradient.c dispatch/host.c
+    dispatch/infer.c dispatch/load.c dispatch/memory.c dispatch/outputs.c dispatch/overlap.c
+    dispatch/parse_dims.c dispatch/pointwise.c dispatch/reading.c dispatch/registry.c
+    dispatch/scanner.c dispatch/shape.c dispatch/state.c
+  PER_ISA loop/short_cpu.c loop/walk_cpu.c cast/cast_cpu.c
   CUDA cuda/device.c cuda/fault.c cuda/memory.c cuda/retire.c loop/copy_gpu.cu loop/sum_gpu.cu
     cast/cast_gpu.cu
   USES ext_internals OpenMP::OpenMP_C)
+# The link binds the library's calls of its own functions, so the compiler may inline them.
+target_compile_options(ext_runtime PRIVATE "$<$<COMPILE_LANGUAGE:C>:-fno-semantic-interposition>")
 if(EXT_CUDA)
   target_link_libraries(ext_runtime PRIVATE CUDA::cudart_static)
 else()

@@ -74,6 +74,7 @@ ext_tensor *operand_number(PyObject *object, operand *room) {
                               .place = ext_cpu(),
                               .dtype = dtype,
                               .is_number = true,
+                              .contiguous = true,
                               .size = 1};
   return &room->tensor;
 }

@@ -3,8 +3,6 @@
 #include <dlpack/dlpack.h>
 #include <strings.h>
 
-#include "base/error.h"
-
 const dtype_traits dtype_table[DTYPE_END] = {
     [EXT_NO_DTYPE] = {.name = "invalid"},
     [EXT_BOOL] = {"bool", 1, FAMILY_BOOL, kDLBool},
@@ -45,11 +43,6 @@ ext_dtype ext_dtype_from_name(const char *name) {
   ext_fail(EXT_WRONG_TYPE, "'%.64s' is not a dtype; use %s", name,
            text_of_dtypes(ALL_DTYPES).chars);
   return EXT_NO_DTYPE;
-}
-
-ext_status dtype_check(ext_dtype dtype) {
-  if (dtype_is_valid(dtype)) return EXT_OK;
-  return ext_fail(EXT_WRONG_TYPE, "%d is not a dtype", (int)dtype);
 }
 
 ext_text text_of_dtypes(dtype_set set) {

@@ -1,8 +1,7 @@
 /* What the library knows about each dtype, in one table. */
 #pragma once
 
-#include <ext_tensor.h>
-#include <ext_tensor/shape.h>
+#include "base/error.h"
 
 enum { DTYPE_END = EXT_COMPLEX128 + 1 };
 
@@ -26,7 +25,12 @@ extern const dtype_traits dtype_table[DTYPE_END];
 static inline bool dtype_is_valid(int64_t dtype) {
   return dtype > EXT_NO_DTYPE && dtype < DTYPE_END;
 }
-ext_status dtype_check(ext_dtype dtype);
+
+static inline ext_status dtype_check(ext_dtype dtype) {
+  if (dtype_is_valid(dtype)) return EXT_OK;
+  ext_fail(EXT_WRONG_TYPE, "%d is not a dtype", (int)dtype);
+  return EXT_WRONG_TYPE; /* spelt out for the static analyzer */
+}
 
 /* A set has one bit per dtype. */
 typedef uint64_t dtype_set;

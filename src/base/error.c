@@ -6,12 +6,11 @@
 #include <string.h>
 
 static _Thread_local ext_status last_status;
-static _Thread_local unsigned failures;
+_Thread_local unsigned error_count;
 static _Thread_local char last_message[ERROR_CAPACITY];
 
 const char *ext_last_error(void) { return last_message; }
 ext_status ext_last_status(void) { return last_status; }
-unsigned error_count(void) { return failures; }
 
 ext_status ext_fail(ext_status status, const char *format, ...) {
   char message[ERROR_CAPACITY] = "failed with no message"; /* an argument may be last_message */
@@ -20,7 +19,7 @@ ext_status ext_fail(ext_status status, const char *format, ...) {
   if (format) vsnprintf(message, sizeof message, format, arguments);
   va_end(arguments);
   memcpy(last_message, message, sizeof message);
-  failures++;
+  error_count++;
   return last_status = status;
 }
 

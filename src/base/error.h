@@ -6,17 +6,23 @@
 
 enum { ERROR_CAPACITY = 1024 };
 
+/* Keeps a function, and the code that leads to it, out of the way of a call that succeeds. */
+#define COLD __attribute__((cold, noinline))
+
+/* NOLINTNEXTLINE(readability-redundant-declaration): it adds the attribute */
+COLD ext_status ext_fail(ext_status status, const char *format, ...);
+
 /* Records a failure in a function that returns a pointer. */
 #define FAIL_NULL(...) (ext_fail(__VA_ARGS__), NULL)
 
 /* Puts "<context>: " before this thread's latest message, and returns its status. */
-ext_status error_prefix(const char *context);
+COLD ext_status error_prefix(const char *context);
 
 /* How many failures this thread has recorded. */
-unsigned error_count(void);
+extern _Thread_local unsigned error_count;
 
-ext_status error_null(const char *function, const char *argument);
-ext_status error_no_memory(size_t bytes);
+COLD ext_status error_null(const char *function, const char *argument);
+COLD ext_status error_no_memory(size_t bytes);
 
 /* Adds to `text`, ending it with "..." if it runs out of room. */
 void text_append(ext_text *text, const char *format, ...) __attribute__((format(printf, 2, 3)));

@@ -2,9 +2,9 @@
 
 #include <inttypes.h>
 
-#include "base/error.h"
-
 _Thread_local size_algebra *current_algebra;
+
+bool size_has_algebra(void) { return current_algebra != NULL; }
 
 int64_t size_ask(size_question question, int64_t a, int64_t b) {
   return current_algebra->answer(current_algebra, question, a, b);

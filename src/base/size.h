@@ -2,7 +2,9 @@
  * that stands for one of that host's symbols. Then the host does the arithmetic. */
 #pragma once
 
-#include <ext_tensor/shape.h>
+#include <ext_tensor/numeric.h>
+
+#include "base/error.h"
 
 /* Symbol number i is the word FIRST_SYMBOL + i. No size, and no likely attribute, is near. */
 #define FIRST_SYMBOL (INT64_MIN / 2)
@@ -28,15 +30,17 @@ typedef struct size_algebra {
 /* NULL on a thread that is not inferring shapes, where no word is a symbol. */
 extern _Thread_local size_algebra *current_algebra;
 
-static inline bool size_is_symbol(int64_t size) {
-  return (uint64_t)size - (uint64_t)FIRST_SYMBOL < SYMBOL_WORDS && current_algebra;
+COLD bool size_has_algebra(void);
+
+EXT_INLINE bool size_is_symbol(int64_t size) {
+  return (uint64_t)size - (uint64_t)FIRST_SYMBOL < SYMBOL_WORDS && size_has_algebra();
 }
 
-static inline bool size_either_is_symbol(int64_t a, int64_t b) {
+EXT_INLINE bool size_either_is_symbol(int64_t a, int64_t b) {
   return size_is_symbol(a) || size_is_symbol(b);
 }
 
-int64_t size_ask(size_question question, int64_t a, int64_t b);
+COLD int64_t size_ask(size_question question, int64_t a, int64_t b);
 
 /* These three give false on overflow. */
 static inline bool size_add(int64_t a, int64_t b, int64_t *sum) {

@@ -8,6 +8,9 @@
 enum { MAX_GPUS = 64 };
 
 static inline bool place_is_gpu(ext_place place) { return place.kind == EXT_PLACE_GPU; }
+static inline bool place_same(ext_place a, ext_place b) {
+  return a.kind == b.kind && a.index == b.index;
+}
 
 /* ---- place.c ---- */
 

@@ -6,7 +6,7 @@ static _Thread_local void *current_streams[MAX_GPUS];
 
 ext_place ext_cpu(void) { return (ext_place){EXT_PLACE_CPU, 0}; }
 ext_place ext_gpu(int index) { return (ext_place){EXT_PLACE_GPU, index}; }
-bool ext_place_equal(ext_place a, ext_place b) { return a.kind == b.kind && a.index == b.index; }
+bool ext_place_equal(ext_place a, ext_place b) { return place_same(a, b); }
 
 ext_status place_check(ext_place place) {
   if (place.kind == EXT_PLACE_CPU && place.index == 0) return EXT_OK;

@@ -1,6 +1,4 @@
 /* What a kernel asks of its call. */
-#include <string.h>
-
 #include "base/cpu.h"
 #include "dispatch/call.h"
 
@@ -15,16 +13,15 @@ void call_note_failure(ext_call *call) {
 
 ext_status call_abandon(ext_call *call) {
   call_note_failure(call);
-  if (call && pthread_equal(call->thread, pthread_self()) && !in_parallel_loop())
-    longjmp(call->way_out, 1);
+  if (call && call->thread == &error_count && !in_parallel_loop()) longjmp(call->way_out, 1);
   return ext_last_status();
 }
 
 ext_status call_enter_op(ext_call *call, ext_kernel *function) {
   if (setjmp(call->way_out) == 0) {
-    unsigned failures = error_count();
+    unsigned failures = *call->thread;
     ext_status status = function(call);
-    if (call->failure == EXT_OK && status != EXT_OK && error_count() == failures)
+    if (call->failure == EXT_OK && status != EXT_OK && *call->thread == failures)
       return ext_fail(status, "it gave the status %d with no message; return ext_fail(status, ...)",
                       status);
     if (call->failure == EXT_OK) return status;
@@ -32,32 +29,41 @@ ext_status call_enter_op(ext_call *call, ext_kernel *function) {
   return ext_fail(call->failure, "%s", call->failure_text.chars);
 }
 
-static void note_unknown(ext_call *call, const char *function, const char *name) {
+COLD static void note_unknown(ext_call *call, const char *function, const char *name) {
   ext_fail(EXT_RUNTIME_ERROR,
            "%s asked for '%.64s', but the declaration has nothing of that name and kind", function,
            name ? name : "NULL");
   call_abandon(call);
 }
 
-int call_find(ext_call *call, const char *name, unsigned kinds, bool is_list,
-              const char *function) {
-  for (int i = 0; call && name && i < call->op->param_count; i++) {
-    const param *p = &call->op->params[i];
-    bool of_kind =
-        kinds >> p->kind & 1 || (p->mutated && call->shaped && kinds >> PARAM_OUTPUT & 1);
-    if (of_kind && p->is_list == is_list && strcmp(p->name, name) == 0) return i;
+static inline int find(ext_call *call, const char *name, unsigned kinds, bool is_list,
+                       const char *function) {
+  if (call && name) {
+    for (int i = op_search_start(call->op, name); i < call->op->param_count; i++) {
+      const param *p = &call->op->params[i];
+      if (!same_name(p->name, name)) continue;
+      bool of_kind =
+          kinds >> p->kind & 1 || (p->mutated && call->shaped && kinds >> PARAM_OUTPUT & 1);
+      if (of_kind && p->is_list == is_list) return i;
+    }
   }
   note_unknown(call, function, name);
   return NONE;
 }
 
-static param_value single(ext_call *call, const char *name, unsigned kinds, const char *function) {
-  int index = call_find(call, name, kinds, false, function);
+int call_find(ext_call *call, const char *name, unsigned kinds, bool is_list,
+              const char *function) {
+  return find(call, name, kinds, is_list, function);
+}
+
+static inline param_value single(ext_call *call, const char *name, unsigned kinds,
+                                 const char *function) {
+  int index = find(call, name, kinds, false, function);
   return !call || index == NONE ? (param_value){0} : call->arguments[index].single;
 }
 
 static const void *list(ext_call *call, const char *name, unsigned kinds, const char *function) {
-  int index = call_find(call, name, kinds, true, function);
+  int index = find(call, name, kinds, true, function);
   if (!call || index == NONE) return NULL;
   const argument *a = &call->arguments[index];
   return a->count == 0 && call->op->params[index].optional ? NULL : a->values;
@@ -130,7 +136,9 @@ const char *const *ext_attr_strings(ext_call *call, const char *name) {
 /* Here and below, what only an absent input would give is 0. */
 int64_t call_named_size(ext_call *call, const char *name, const char *function) {
   for (int i = 0; call && name && i < call->op->symbol_count; i++) {
-    if (strcmp(call->op->symbols[i], name) == 0) return call->symbols[i].value;
+    if (!same_name(call->op->symbols[i], name)) continue;
+    return call->op->has_dims ? call->symbols[i].value
+                              : single(call, name, 1U << PARAM_INT, function).integer;
   }
   note_unknown(call, function, name);
   return 0;
@@ -142,8 +150,7 @@ int64_t ext_dim(ext_call *call, const char *name) {
 
 ext_dtype ext_type(ext_call *call, const char *name) {
   for (int i = 0; call && name && i < call->op->type_variable_count; i++) {
-    if (strcmp(call->op->type_variables[i].name, name) == 0)
-      return call->types[i].from.param ? call->types[i].dtype : EXT_NO_DTYPE;
+    if (same_name(call->op->type_variables[i].name, name)) return call->types[i].dtype;
   }
   note_unknown(call, __func__, name);
   return EXT_NO_DTYPE;

@@ -20,8 +20,11 @@ ext_text label_of(const param *p, int64_t index) {
 
 /* Here and below, a message goes on from the argument's label. */
 static ext_status convert_choice(const param *attribute, param_value *value) {
+  const char *given = value->string;
   for (int i = 0; i < attribute->choice_count; i++) {
-    if (strcasecmp(value->string, attribute->choices[i].name) == 0) {
+    const char *name = attribute->choices[i].name;
+    if ((*given ^ *name) & ~('a' ^ 'A')) continue; /* as strcasecmp is slow to start */
+    if (same_name(given, name) || strcasecmp(given, name) == 0) {
       value->integer = attribute->choices[i].position;
       return EXT_OK;
     }
@@ -37,7 +40,7 @@ static ext_status convert_choice(const param *attribute, param_value *value) {
   return ext_fail(EXT_INVALID_ARGUMENT, "is '%.64s', but must be %s", value->string, choices.chars);
 }
 
-static ext_status wrong_kind(const param *p, ext_arg_kind kind) {
+COLD static ext_status wrong_kind(const param *p, ext_arg_kind kind) {
   return ext_fail(EXT_WRONG_TYPE, "is %s, but must be %s", given_kinds[kind],
                   declared_kinds[p->kind]);
 }
@@ -77,9 +80,9 @@ ext_status call_keep_shape_alone(ext_call *call, param_value *input) {
   return layout_set_shape(own, given->ndim, given->shape);
 }
 
+/* For an input that is more than just read, or that has no memory. */
 static ext_status convert_tensor(ext_call *call, const param *input, param_value *value) {
   const ext_tensor *given = value->tensor;
-  if (!given) return ext_fail(EXT_INVALID_ARGUMENT, "is NULL");
   if (input->shape_only) return given->is_number ? EXT_OK : call_keep_shape_alone(call, value);
   if (call->infers) return EXT_OK;
   if (!given->data && !param_is_read_at_times(input))
@@ -96,9 +99,8 @@ static ext_status convert_tensor(ext_call *call, const param *input, param_value
   return EXT_OK;
 }
 
-static ext_status convert_input(ext_call *call, const param *input, ext_arg_kind kind,
-                                param_value *value) {
-  if (kind == EXT_ARG_TENSOR) return convert_tensor(call, input, value);
+static ext_status convert_number(ext_call *call, const param *input, ext_arg_kind kind,
+                                 param_value *value) {
   if (kind == EXT_ARG_STRING || !op_is_pointwise(call->op)) return wrong_kind(input, kind);
   struct number {
     ext_tensor tensor;
@@ -113,11 +115,34 @@ static ext_status convert_input(ext_call *call, const param *input, ext_arg_kind
   return EXT_OK;
 }
 
-static ext_status check_list(const param *p, const ext_arg *arg) {
-  if (arg->is_list != p->is_list) {
-    return ext_fail(EXT_WRONG_TYPE, "%s must %sbe a list", p->name, p->is_list ? "" : "not ");
+static inline void note_input(ext_call *call, const param *input, const ext_tensor *tensor) {
+  if (!call->survey.has_inputs) call->place = tensor->place;
+  call->survey.has_inputs = true;
+  if (!place_same(tensor->place, call->place)) call->survey.mixed_places = true;
+  if (tensor->ndim == 0 && !place_is_gpu(tensor->place)) call->survey.any_scalar = true;
+  call_note_tensor(call, input, tensor);
+}
+
+static inline ext_status convert(ext_call *call, const param *p, ext_arg_kind kind,
+                                 param_value *value) {
+  if (p->kind == PARAM_INT && kind == EXT_ARG_INT) return EXT_OK;
+  if (p->kind != PARAM_INPUT) return attribute_convert(p, kind, value);
+  if (kind != EXT_ARG_TENSOR) {
+    EXT_TRY(convert_number(call, p, kind, value));
+  } else if (!value->tensor) {
+    return ext_fail(EXT_INVALID_ARGUMENT, "is NULL");
+  } else if (!value->tensor->data || p->mutated || p->shape_only) {
+    EXT_TRY(convert_tensor(call, p, value));
   }
-  if (!p->is_list) return EXT_OK;
+  note_input(call, p, value->tensor);
+  return EXT_OK;
+}
+
+COLD static ext_status blame(ext_status status, const param *p, int64_t index) {
+  return ext_fail(status, "%s %s", label_of(p, index).chars, ext_last_error());
+}
+
+static ext_status check_list(const param *p, const ext_arg *arg) {
   if (p->min_length == p->max_length && arg->count != p->max_length) {
     return ext_fail(EXT_INVALID_ARGUMENT, "%s has %" PRId64 " entries, but must have %" PRId64,
                     p->name, arg->count, p->max_length);
@@ -131,10 +156,24 @@ static ext_status check_list(const param *p, const ext_arg *arg) {
                                          : EXT_OK;
 }
 
-static ext_status bind(ext_call *call, const param *p, const ext_arg *arg, argument *to) {
+__attribute__((noinline)) static ext_status bind_list(ext_call *call, const param *p,
+                                                      const ext_arg *arg, argument *to) {
   _Static_assert(sizeof(param_value) == sizeof(void *),
                  "lists of any kind are read as param_values");
-  if (to->values) return ext_fail(EXT_WRONG_TYPE, "%s is given twice", p->name);
+  EXT_TRY(check_list(p, arg));
+  size_t bytes = (size_t)arg->count * sizeof(param_value);
+  param_value *values = call_allocate(call, bytes);
+  if (!values) return EXT_OUT_OF_MEMORY;
+  if (bytes) memcpy(values, arg->as.list, bytes);
+  *to = (argument){.count = arg->count, .values = values};
+  for (int64_t i = 0; i < arg->count; i++) {
+    ext_status status = convert(call, p, arg->kind, &values[i]);
+    if (status != EXT_OK) return blame(status, p, i);
+  }
+  return EXT_OK;
+}
+
+static ext_status bind(ext_call *call, const param *p, const ext_arg *arg, argument *to) {
   if ((unsigned)arg->kind > EXT_ARG_STRING)
     return ext_fail(EXT_WRONG_TYPE, "%s has the unknown kind %d", p->name, (int)arg->kind);
   if (p->optional && (arg->is_list ? p->is_list && arg->count == 0
@@ -142,27 +181,30 @@ static ext_status bind(ext_call *call, const param *p, const ext_arg *arg, argum
     *to = (argument){.values = &to->single};
     return EXT_OK;
   }
-  EXT_TRY(check_list(p, arg));
-  to->count = p->is_list ? arg->count : 1;
-  size_t bytes = (size_t)to->count * sizeof(param_value);
-  to->values = p->is_list ? call_allocate(call, bytes) : &to->single;
-  if (!to->values) return EXT_OUT_OF_MEMORY;
-  if (bytes) memcpy(to->values, p->is_list ? arg->as.list : &arg->as, bytes);
+  if (arg->is_list != p->is_list)
+    return ext_fail(EXT_WRONG_TYPE, "%s must %sbe a list", p->name, p->is_list ? "" : "not ");
+  if (p->is_list) return bind_list(call, p, arg, to);
+  *to = (argument){1, &to->single, {.integer = arg->as.integer}};
+  ext_status status = convert(call, p, arg->kind, &to->single);
+  return status == EXT_OK ? EXT_OK : blame(status, p, 0);
+}
 
-  for (int64_t i = 0; i < to->count; i++) {
-    ext_status status = p->kind == PARAM_INPUT ? convert_input(call, p, arg->kind, &to->values[i])
-                                               : attribute_convert(p, arg->kind, &to->values[i]);
-    if (status != EXT_OK) return ext_fail(status, "%s %s", label_of(p, i).chars, ext_last_error());
-  }
+static ext_status bind_default(const param *p, argument *to) {
+  if (!p->has_default && !p->optional)
+    return ext_fail(EXT_WRONG_TYPE, "the argument %s is missing", p->name);
+  *to = (argument){.count = p->default_count, .values = p->has_default ? p->defaults : &to->single};
+  if (p->has_default && !p->is_list) to->single = p->defaults[0];
   return EXT_OK;
 }
 
-static ext_status find_param(const ext_op *op, const char *name, int *index) {
-  int found = op_find_param(op, name, strlen(name));
-  if (found >= 0 && found < op->arg_count) {
-    *index = found;
-    return EXT_OK;
+static int find_argument(const ext_op *op, const char *name) {
+  for (int i = op_search_start(op, name); i < op->arg_count; i++) {
+    if (same_name(op->params[i].name, name)) return i;
   }
+  return NONE;
+}
+
+COLD static ext_status refuse_name(const ext_op *op, const char *name) {
   ext_text names = {""};
   for (int i = 0; i < op->arg_count; i++)
     text_append(&names, "%s%s", i ? ", " : "", op->params[i].name);
@@ -173,23 +215,23 @@ ext_status call_bind(ext_call *call, int arg_count, const ext_arg *args) {
   const ext_op *op = call->op;
   if (arg_count < 0 || (arg_count > 0 && !args))
     return ext_fail(EXT_INVALID_ARGUMENT, "args is NULL, or its count is negative");
-  for (int i = 0; i < op->arg_count; i++) call->arguments[i].values = NULL;
 
-  for (int i = 0, index = 0; i < arg_count; i++, index++) {
-    if (args[i].name) EXT_TRY(find_param(op, args[i].name, &index));
+  int bound = call->alike ? op->input_count : 0;
+  param_set missing = (param_set)((UINT64_C(1) << op->arg_count) - (UINT64_C(1) << bound));
+  for (int i = bound, index = bound; i < arg_count; i++, index++) {
+    if (args[i].name) index = find_argument(op, args[i].name);
+    if (index == NONE) return refuse_name(op, args[i].name);
     if (index >= op->arg_count)
       return ext_fail(EXT_WRONG_TYPE, "%d arguments were given, but it takes %d", arg_count,
                       op->arg_count);
+    if (!(missing >> index & 1))
+      return ext_fail(EXT_WRONG_TYPE, "%s is given twice", op->params[index].name);
+    missing &= ~(1U << index);
     EXT_TRY(bind(call, &op->params[index], &args[i], &call->arguments[index]));
   }
-  for (int i = 0; i < op->arg_count; i++) {
-    argument *a = &call->arguments[i];
-    if (a->values) continue;
-    const param *p = &op->params[i];
-    if (!p->has_default && !p->optional)
-      return ext_fail(EXT_WRONG_TYPE, "the argument %s is missing", p->name);
-    *a = (argument){.count = p->default_count, .values = p->has_default ? p->defaults : &a->single};
-    if (p->has_default && !p->is_list) a->single = p->defaults[0];
+  while (missing) {
+    int i = param_set_take(&missing);
+    EXT_TRY(bind_default(&op->params[i], &call->arguments[i]));
   }
   return EXT_OK;
 }

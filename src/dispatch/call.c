@@ -13,9 +13,9 @@ typedef ext_status tensor_visitor(ext_call *call, origin is, param_value *value)
 
 /* Visits the tensors that have memory. */
 static inline ext_status visit_tensors(ext_call *call, tensor_visitor *visit) {
-  for (int i = 0; i < call->op->param_count; i++) {
+  for (param_set left = call->op->tensors; left;) {
+    int i = param_set_take(&left);
     const param *p = &call->op->params[i];
-    if (!param_is_tensor(p)) continue;
     for (int64_t k = 0; k < call->arguments[i].count; k++) {
       param_value *value = &call->arguments[i].values[k];
       if (value->tensor && value->tensor->data) EXT_TRY(visit(call, (origin){p, k}, value));
@@ -26,8 +26,7 @@ static inline ext_status visit_tensors(ext_call *call, tensor_visitor *visit) {
 
 static ext_status make_fit_for_kernel(ext_call *call, origin is, param_value *value) {
   const ext_tensor *tensor = value->tensor;
-  if (tensor_is_aligned(tensor) && (is.param->strided || ext_tensor_is_contiguous(tensor)))
-    return EXT_OK;
+  if (tensor_is_fit_for(tensor, is.param)) return EXT_OK;
   if (is.param->mutated && !tensor_is_aligned(tensor)) {
     return ext_fail(EXT_INVALID_ARGUMENT,
                     "%s is written in place, so it must be aligned to its element",
@@ -56,34 +55,23 @@ static ext_status end_use(ext_call *call, origin is, param_value *value) {
 
 static ext_status run_on_cpu(ext_call *call) {
   EXT_TRY(cpu_check_isa());
-  EXT_TRY(visit_tensors(call, make_fit_for_kernel));
+  if (call->survey.any_unfit) EXT_TRY(visit_tensors(call, make_fit_for_kernel));
   EXT_TRY(call_enter_op(call, call->op->def.cpu));
-  return call_finish_outputs(call);
+  return call->results ? call_finish_outputs(call) : EXT_OK;
 }
 
 static ext_status run_on_gpu(ext_call *call) {
-  EXT_TRY(visit_tensors(call, make_fit_for_kernel));
-  EXT_TRY(visit_tensors(call, begin_use));
+  if (call->survey.any_unfit) EXT_TRY(visit_tensors(call, make_fit_for_kernel));
+  if (call->survey.any_storage) EXT_TRY(visit_tensors(call, begin_use));
   ext_status status = call_enter_op(call, call->op->def.gpu);
   const char *cuda_error = call->op->take_cuda_error ? call->op->take_cuda_error() : NULL;
   if (cuda_error && status == EXT_OK)
     status = ext_fail(EXT_RUNTIME_ERROR, "CUDA failed in its kernel: %s", cuda_error);
-  EXT_TRY(visit_tensors(call, end_use)); /* a kernel that failed may have queued work first */
+  /* A kernel that failed may have queued work first. */
+  if (call->survey.any_storage) EXT_TRY(visit_tensors(call, end_use));
   EXT_TRY(status);
   EXT_TRY(call_finish_outputs(call));
   return gpu_check_if_asked(call->place.index);
-}
-
-static bool is_long_work(const ext_call *call) {
-  int64_t elements = 0;
-  for (int i = 0; i < call->op->param_count; i++) {
-    if (!param_is_tensor(&call->op->params[i])) continue;
-    for (int64_t k = 0; k < call->arguments[i].count && elements < LONG_WORK; k++) {
-      const ext_tensor *tensor = call->arguments[i].values[k].tensor;
-      elements += tensor ? tensor->size : 0;
-    }
-  }
-  return elements >= LONG_WORK;
 }
 
 static ext_status run(ext_call *call) {
@@ -95,7 +83,7 @@ static ext_status run(ext_call *call) {
     gpu_leave(call->place.index, previous);
     return status;
   }
-  call->paused = call->host->pause && is_long_work(call);
+  call->paused = call->host->pause && call->survey.elements >= LONG_WORK;
   if (call->paused) call->host->pause(call->host);
   status = run_on_cpu(call);
   if (call->paused) call->host->resume(call->host);
@@ -103,17 +91,22 @@ static ext_status run(ext_call *call) {
 }
 
 static ext_status check_and_run(ext_call *call, int arg_count, const ext_arg *args) {
+  call->alike = call_bind_alike(call, arg_count, args);
   EXT_TRY(call_bind(call, arg_count, args));
-  EXT_TRY(call_check_places_and_dtypes(call));
+  if (!call->alike) EXT_TRY(call_check_places_and_dtypes(call));
   bool on_gpu = place_is_gpu(call->place);
   if (!(on_gpu ? call->op->def.gpu : call->op->def.cpu)) {
     return ext_fail(
         EXT_INVALID_ARGUMENT, "it has no kernel for %s%s", text_of_place(call->place).chars,
         on_gpu && !call->op->take_cuda_error ? ", and its library has no CUDA code" : "");
   }
-  EXT_TRY(call_check_dims(call));
-  EXT_TRY(call_shape_outputs(call));
-  EXT_TRY(call_find_outputs(call));
+  if (call->op->has_dims) EXT_TRY(call_check_dims(call));
+  if (call->alike) {
+    EXT_TRY(call_settle_alike_output(call));
+  } else {
+    EXT_TRY(call_shape_outputs(call));
+    EXT_TRY(call_find_outputs(call));
+  }
   return run(call);
 }
 
@@ -121,8 +114,10 @@ static ext_status check_and_run(ext_call *call, int arg_count, const ext_arg *ar
 void call_start(ext_call *call, const ext_op *op, ext_host *host) {
   call->op = op;
   call->host = host;
-  call->thread = pthread_self();
-  call->shaped = call->paused = call->infers = false;
+  call->thread = &error_count;
+  call->place = (ext_place){EXT_PLACE_CPU, 0};
+  call->survey = (call_survey){0};
+  call->shaped = call->paused = call->infers = call->alike = false;
   call->failure = EXT_OK;
   call->results = NULL;
   call->blocks = NULL;
@@ -130,7 +125,7 @@ void call_start(ext_call *call, const ext_op *op, ext_host *host) {
 }
 
 ext_status call_end(ext_call *call, ext_status status) {
-  call_free_memory(call);
+  if (call->blocks) call_free_memory(call);
   return status == EXT_OK ? EXT_OK : ext_fail(status, "%s: %s", call->op->name, ext_last_error());
 }
 
@@ -140,7 +135,7 @@ ext_status ext_host_call(ext_host *host, const ext_op *op, int arg_count, const 
   ext_call call;
   call_start(&call, op, host);
   ext_status status = check_and_run(&call, arg_count, args);
-  call_hand_over_outputs(&call, status == EXT_OK);
+  if (call.results) call_hand_over_outputs(&call, status == EXT_OK);
   return call_end(&call, status);
 }
 

@@ -1,7 +1,6 @@
 /* One call of an op, and the steps that it goes through. */
 #pragma once
 
-#include <pthread.h>
 #include <setjmp.h>
 #include <stdalign.h>
 
@@ -12,7 +11,7 @@
  * absent input has a count of 0. An absent or unwanted output is a NULL tensor. */
 typedef struct argument {
   int64_t count;
-  param_value *values; /* NULL until given */
+  param_value *values;
   param_value single;
 } argument;
 
@@ -31,13 +30,25 @@ typedef struct call_result call_result; /* outputs.c */
 
 enum { CALL_ARENA_BYTES = 4096 }; /* enough that a call of a few tensors allocates nothing */
 
+/* What is noted of each tensor as it joins a call, so that a step with nothing to do is skipped. */
+typedef struct call_survey {
+  uint64_t elements;
+  bool has_inputs;
+  bool mixed_places; /* of the inputs. If not, they are on the call's */
+  bool any_scalar;   /* a rank-0 input on the CPU, or a number */
+  bool any_unfit;    /* a tensor that the kernel can't take as it is */
+  bool any_storage;  /* of ours, whose streams need ordering */
+} call_survey;
+
 struct ext_call {
   const ext_op *op;
   ext_host *host;
-  pthread_t thread;
-  bool paused; /* the host is */
-  bool infers; /* it ends at the shapes, and no tensor has memory */
+  const unsigned *thread; /* the error_count of the one that made the call */
+  bool paused;            /* the host is */
+  bool infers;            /* it ends at the shapes, and no tensor has memory */
+  bool alike;             /* its inputs are; see alike.c */
   ext_place place;
+  call_survey survey;
   argument arguments[MAX_PARAMS];
 
   struct {
@@ -46,7 +57,7 @@ struct ext_call {
   } symbols[MAX_SYMBOLS];
   struct {
     origin from;
-    ext_dtype dtype;
+    ext_dtype dtype; /* EXT_NO_DTYPE until it has one */
   } types[MAX_TYPE_VARIABLES];
   struct {
     origin from;
@@ -66,6 +77,16 @@ struct ext_call {
   alignas(16) char arena[CALL_ARENA_BYTES];
 };
 
+static inline bool tensor_is_fit_for(const ext_tensor *tensor, const param *p) {
+  return tensor_is_aligned(tensor) && (tensor->contiguous || p->strided);
+}
+
+static inline void call_note_tensor(ext_call *call, const param *p, const ext_tensor *tensor) {
+  call->survey.elements += (uint64_t)tensor->size;
+  if (!tensor_is_fit_for(tensor, p)) call->survey.any_unfit = true;
+  if (tensor->storage) call->survey.any_storage = true;
+}
+
 /* Around the steps. The end frees the call's memory, and puts the op's name before a failure. */
 void call_start(ext_call *call, const ext_op *op, ext_host *host);
 ext_status call_end(ext_call *call, ext_status status);
@@ -75,6 +96,18 @@ ext_status call_bind(ext_call *call, int arg_count, const ext_arg *args); /* arg
 ext_status call_check_places_and_dtypes(ext_call *call);                  /* dtypes.c */
 ext_status call_check_dims(ext_call *call);                               /* dims.c */
 ext_status call_shape_outputs(ext_call *call);                            /* shape.c */
+
+/* alike.c: the first binds the inputs if they are alike, and then stands for the second step. The
+ * other stands for call_shape_outputs and call_find_outputs. */
+bool call_bind_alike(ext_call *call, int arg_count, const ext_arg *args);
+ext_status call_settle_alike_output(ext_call *call);
+
+/* Describes a pointwise call's result after its shape rule. `given` has the inputs as they were
+ * before it, or is NULL if they were all contiguous. */
+ext_status call_shape_pointwise(ext_call *call, const ext_tensor *const *given);
+
+/* Finds memory for one described output, whose slot may hold the caller's. */
+ext_status call_find_memory(ext_call *call, origin is, param_value *value, ext_tensor **slot);
 
 /* The kernel runs between the first two. */
 ext_status call_find_outputs(ext_call *call); /* outputs.c */
@@ -88,7 +121,7 @@ ext_status call_check_overlaps(ext_call *call); /* overlap.c */
 ext_status call_keep_shape_alone(ext_call *call, param_value *input);
 
 /* "out", or "out for parts[3]". */
-ext_text call_out_label(const ext_call *call, origin output);
+COLD ext_text call_out_label(const ext_call *call, origin output);
 
 /* Holds a tensor to its declared dims. */
 ext_status call_check_shape(ext_call *call, origin here, const ext_tensor *tensor);
@@ -97,11 +130,21 @@ ext_status call_check_shape(ext_call *call, origin here, const ext_tensor *tenso
 ext_status call_declared_shape(ext_call *call, const param *output, int *ndim, int64_t *shape);
 
 /* The dtype of the param's type variable, or EXT_NO_DTYPE. */
-ext_dtype call_bound_dtype(const ext_call *call, const param *p);
+static inline ext_dtype call_bound_dtype(const ext_call *call, const param *p) {
+  return p->type_variable == NONE ? EXT_NO_DTYPE : call->types[p->type_variable].dtype;
+}
 
 /* ---- memory.c: all of it lasts until call_free_memory ---- */
 
-void *call_allocate(ext_call *call, size_t bytes);
+void *call_allocate_block(ext_call *call, size_t bytes);
+
+static inline void *call_allocate(ext_call *call, size_t bytes) {
+  bytes = (bytes + 15) / 16 * 16;
+  if (bytes > CALL_ARENA_BYTES - call->arena_used) return call_allocate_block(call, bytes);
+  call->arena_used += bytes;
+  return call->arena + call->arena_used - bytes;
+}
+
 ext_tensor *call_copy_fields(ext_call *call, const ext_tensor *tensor);
 
 /* Fails on any thread but the one that made the call, as a host can allocate on no other. */
@@ -121,11 +164,11 @@ void call_free_memory(ext_call *call);
 ext_status call_enter_op(ext_call *call, ext_kernel *function);
 
 /* Makes the call fail with this thread's latest error, whatever its kernel returns. */
-void call_note_failure(ext_call *call);
+COLD void call_note_failure(ext_call *call);
 
 /* The same for a mistake in the op, which is left at once where that is safe: it would go on with a
  * NULL that it does not expect. */
-ext_status call_abandon(ext_call *call);
+COLD ext_status call_abandon(ext_call *call);
 
 /* The index of a param of one of `kinds`, a bit each; or NONE, and the call fails. */
 int call_find(ext_call *call, const char *name, unsigned kinds, bool is_list, const char *function);
@@ -134,4 +177,4 @@ int call_find(ext_call *call, const char *name, unsigned kinds, bool is_list, co
 int64_t call_named_size(ext_call *call, const char *name, const char *function);
 
 /* "x", or "xs[3]". */
-ext_text label_of(const param *p, int64_t index);
+COLD ext_text label_of(const param *p, int64_t index);

@@ -334,6 +334,20 @@ static ext_status finish_input(parser *p, int index) {
   return parse_reading(p, &op->params[index]);
 }
 
+/* Notes what each call would else work out again. */
+static void index_param(ext_op *op, int index) {
+  const param *p = &op->params[index];
+  param_set bit = 1U << index;
+  bool takes_any_shape = p->rule_count == 1 && p->rules[0].kind == DIM_REST;
+  if (param_is_tensor(p)) op->tensors |= bit;
+  if (param_is_written(p)) op->written |= bit;
+  if (p->kind == PARAM_INPUT || p->kind == PARAM_DTYPE) op->typed_args |= bit;
+  if (p->kind == PARAM_INPUT && !takes_any_shape) op->shaped_inputs |= bit;
+  if (p->kind != PARAM_OUTPUT && p->symbol != NONE) op->symbol_givers |= bit;
+  op->has_dims |= (param_is_tensor(p) && !takes_any_shape) || (p->is_list && p->symbol != NONE);
+  op->first_with_initial[(unsigned char)p->name[0] % INITIALS] = (uint8_t)index;
+}
+
 ext_status declaration_parse(ext_op *op) {
   parser p = {.scan.names = op->names, .op = op};
   EXT_TRY(parse_field(&p, "types", op->def.types, ";", parse_type_variable));
@@ -345,5 +359,7 @@ ext_status declaration_parse(ext_op *op) {
     return scan_fail(&p.scan, "a pointwise op has at least one input, and one output");
   }
   for (int i = 0; i < op->input_count; i++) EXT_TRY(finish_input(&p, i));
+  for (int i = op->param_count - 1; i >= 0; i--) index_param(op, i);
+  op->alike_dtypes = op_alike_dtypes(op);
   return EXT_OK;
 }

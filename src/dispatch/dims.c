@@ -28,7 +28,7 @@ static bool evaluate(const ext_call *call, const dim_rule *rule, line *result) {
 
 /* With B at 0, `B * K` says nothing of K, which waits for a later dim and is 0 until then. Only
  * such a name can be one unknown too many. */
-static bool solve(ext_call *call, const dim_rule *rule, int64_t size, origin here) {
+static bool solve_line(ext_call *call, const dim_rule *rule, int64_t size, origin here) {
   line l;
   if (!evaluate(call, rule, &l)) return false;
   while (l.unknown_count > 1) {
@@ -46,6 +46,18 @@ static bool solve(ext_call *call, const dim_rule *rule, int64_t size, origin her
   return true;
 }
 
+/* Most dims are one name, and need no arithmetic. */
+static bool solve(ext_call *call, const dim_rule *rule, int64_t size, origin here) {
+  const dim_term *term = rule->terms;
+  if (rule->term_count != 1 || term->symbol_count != 1 || term->coefficient != 1)
+    return solve_line(call, rule, size, here);
+  int symbol = term->symbols[0];
+  if (call->symbols[symbol].from.param) return size_match(size, call->symbols[symbol].value);
+  call->symbols[symbol].from = here;
+  call->symbols[symbol].value = size;
+  return true;
+}
+
 static bool match_shared(ext_call *call, int ndim, const int64_t *shape, origin here) {
   if (!call->shared_dims.from.param) {
     call->shared_dims.from = here;
@@ -59,8 +71,8 @@ static bool match_shared(ext_call *call, int ndim, const int64_t *shape, origin 
 }
 
 /* Says what the names in the rule that failed, if there is one, stand for. */
-static ext_status mismatch(const ext_call *call, origin here, const ext_tensor *tensor,
-                           const dim_rule *rule) {
+COLD static ext_status mismatch(const ext_call *call, origin here, const ext_tensor *tensor,
+                                const dim_rule *rule) {
   ext_text known = {""};
   if (rule && rule->kind == DIM_SHARED) {
     origin from = call->shared_dims.from;
@@ -121,15 +133,17 @@ ext_status call_check_dims(ext_call *call) {
     call->symbols[i].from.param = NULL;
     call->symbols[i].value = 0;
   }
-  for (int i = 0; i < op->arg_count; i++) {
+  for (param_set left = op->symbol_givers; left;) {
+    int i = param_set_take(&left);
     bool absent = op->params[i].optional && call->arguments[i].count == 0;
-    if (op->params[i].symbol != NONE && !absent)
-      EXT_TRY(check_own_symbol(call, &op->params[i], &call->arguments[i]));
+    if (!absent) EXT_TRY(check_own_symbol(call, &op->params[i], &call->arguments[i]));
   }
-  for (int i = 0; i < op->input_count; i++) {
+  for (param_set left = op->shaped_inputs; left;) {
+    int i = param_set_take(&left);
+    const param_value *entries = call->arguments[i].values;
     for (int64_t k = 0; k < call->arguments[i].count; k++) {
-      EXT_TRY(
-          call_check_shape(call, (origin){&op->params[i], k}, call->arguments[i].values[k].tensor));
+      if (k == 0 || !layout_identical_shape(entries[k].tensor, entries[k - 1].tensor))
+        EXT_TRY(call_check_shape(call, (origin){&op->params[i], k}, entries[k].tensor));
     }
   }
   return EXT_OK;

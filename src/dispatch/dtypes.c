@@ -10,7 +10,7 @@ static bool is_scalar(const ext_call *call, const ext_tensor *tensor) {
 }
 
 /* A `shape` input may be anywhere, and gives the place only if no other input does. */
-static ext_status check_places(ext_call *call) {
+__attribute__((noinline)) static ext_status check_places(ext_call *call) {
   origin first = {NULL, 0};
   call->place = ext_cpu();
   for (int i = 0; i < call->op->input_count; i++) {
@@ -21,7 +21,7 @@ static ext_status check_places(ext_call *call) {
       if (!first.param || first.param->shape_only) {
         first = (origin){p, k};
         call->place = tensor->place;
-      } else if (!ext_place_equal(tensor->place, call->place)) {
+      } else if (!place_same(tensor->place, call->place)) {
         return ext_fail(EXT_INVALID_ARGUMENT,
                         "%s is on %s, but %s is on %s; copy one to the other's place",
                         label_of(p, k).chars, text_of_place(tensor->place).chars,
@@ -32,22 +32,12 @@ static ext_status check_places(ext_call *call) {
   return EXT_OK;
 }
 
-ext_dtype call_bound_dtype(const ext_call *call, const param *p) {
-  bool bound = p->type_variable != NONE && call->types[p->type_variable].from.param;
-  return bound ? call->types[p->type_variable].dtype : EXT_NO_DTYPE;
-}
-
-static ext_status check_dtype(ext_call *call, const param *p, int64_t index, ext_dtype dtype) {
+COLD static ext_status refuse_dtype(const ext_call *call, const param *p, int64_t index,
+                                    ext_dtype dtype) {
   int variable = p->type_variable;
   ext_dtype bound = call_bound_dtype(call, p);
-  dtype_set open = variable != NONE && !bound ? call->op->type_variables[variable].dtypes : 0;
-  if (open & dtype_bit(dtype)) {
-    call->types[variable].from = (origin){p, index};
-    call->types[variable].dtype = dtype;
-    return EXT_OK;
-  }
-  if (dtype == bound || p->dtypes & dtype_bit(dtype)) return EXT_OK;
   if (!bound) {
+    dtype_set open = variable == NONE ? 0 : call->op->type_variables[variable].dtypes;
     return ext_fail(EXT_WRONG_TYPE, "%s is %s, but must be %s", label_of(p, index).chars,
                     ext_dtype_name(dtype), text_of_dtypes(open | p->dtypes).chars);
   }
@@ -56,6 +46,21 @@ static ext_status check_dtype(ext_call *call, const param *p, int64_t index, ext
                   label_of(p, index).chars, ext_dtype_name(dtype),
                   text_of_dtypes(dtype_bit(bound) | p->dtypes).chars,
                   label_of(from.param, from.index).chars, ext_dtype_name(bound));
+}
+
+static inline ext_status check_dtype(ext_call *call, const param *p, int64_t index,
+                                     ext_dtype dtype) {
+  int variable = p->type_variable;
+  if (variable != NONE) {
+    ext_dtype bound = call->types[variable].dtype;
+    if (dtype == bound) return EXT_OK;
+    if (!bound && call->op->type_variables[variable].dtypes & dtype_bit(dtype)) {
+      call->types[variable].from = (origin){p, index};
+      call->types[variable].dtype = dtype;
+      return EXT_OK;
+    }
+  }
+  return p->dtypes & dtype_bit(dtype) ? EXT_OK : refuse_dtype(call, p, index, dtype);
 }
 
 static ext_text text_of_number(const ext_tensor *number) {
@@ -108,15 +113,17 @@ static bool waits_for_others(const ext_call *call, const ext_tensor *tensor) {
 }
 
 /* A float32 that is declared `T | float32` fits whatever T is, so it may settle T only last. */
-static ext_status check_dtypes(ext_call *call, bool last) {
-  for (int i = 0; i < call->op->arg_count; i++) {
+static inline ext_status check_dtypes(ext_call *call, bool last) {
+  for (param_set left = call->op->typed_args; left;) {
+    int i = param_set_take(&left);
     const param *p = &call->op->params[i];
-    for (int64_t k = 0; k < call->arguments[i].count; k++) {
-      param_value value = call->arguments[i].values[k];
-      if (p->kind == PARAM_DTYPE) EXT_TRY(check_dtype(call, p, k, (ext_dtype)value.integer));
-      if (p->kind == PARAM_INPUT && !waits_for_others(call, value.tensor) &&
-          (last || !(p->dtypes & dtype_bit(value.tensor->dtype))))
-        EXT_TRY(check_dtype(call, p, k, value.tensor->dtype));
+    const argument *a = &call->arguments[i];
+    for (int64_t k = 0; k < a->count; k++) {
+      bool is_input = p->kind == PARAM_INPUT;
+      if (is_input && call->survey.any_scalar && waits_for_others(call, a->values[k].tensor))
+        continue;
+      ext_dtype dtype = is_input ? a->values[k].tensor->dtype : (ext_dtype)a->values[k].integer;
+      if (last || !(p->dtypes & dtype_bit(dtype))) EXT_TRY(check_dtype(call, p, k, dtype));
     }
   }
   return EXT_OK;
@@ -124,19 +131,13 @@ static ext_status check_dtypes(ext_call *call, bool last) {
 
 static bool has_open_type(const ext_call *call) {
   for (int i = 0; i < call->op->type_variable_count; i++) {
-    if (!call->types[i].from.param) return true;
+    if (!call->types[i].dtype) return true;
   }
   return false;
 }
 
-ext_status call_check_places_and_dtypes(ext_call *call) {
+__attribute__((noinline)) static ext_status check_scalars(ext_call *call) {
   const ext_op *op = call->op;
-  EXT_TRY(check_places(call));
-  for (int i = 0; i < op->type_variable_count; i++) call->types[i].from.param = NULL;
-  EXT_TRY(check_dtypes(call, false));
-  if (has_open_type(call)) EXT_TRY(check_dtypes(call, true));
-  if (!op_is_pointwise(op)) return EXT_OK;
-
   for (int i = 0; i < op->input_count; i++) {
     const ext_tensor *tensor = call->arguments[i].single.tensor;
     bool stands_in = ext_computing_dtype(call_bound_dtype(call, &op->params[i])) == EXT_FLOAT32;
@@ -148,4 +149,12 @@ ext_status call_check_places_and_dtypes(ext_call *call) {
     if (value->tensor->is_number) EXT_TRY(convert_number(call, &op->params[i], value));
   }
   return EXT_OK;
+}
+
+ext_status call_check_places_and_dtypes(ext_call *call) {
+  if (call->survey.mixed_places) EXT_TRY(check_places(call));
+  for (int i = 0; i < call->op->type_variable_count; i++) call->types[i].dtype = EXT_NO_DTYPE;
+  EXT_TRY(check_dtypes(call, false));
+  if (has_open_type(call)) EXT_TRY(check_dtypes(call, true));
+  return call->survey.any_scalar && op_is_pointwise(call->op) ? check_scalars(call) : EXT_OK;
 }

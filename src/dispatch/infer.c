@@ -8,10 +8,7 @@ ext_status ext_host_describe(ext_inference *inference, ext_tensor *tensor, ext_p
   current_algebra = &inference->algebra;
   ext_status status = tensor_init(tensor, ext_cpu(), dtype, ndim, shape);
   tensor->place = place; /* which this machine need not have */
-  for (int d = 0; status == EXT_OK && d < ndim; d++) {
-    tensor->strides[d] = strides[d];
-    tensor->has_symbols |= size_is_symbol(strides[d]);
-  }
+  if (status == EXT_OK) layout_set_strides(tensor, strides);
   current_algebra = outer;
   return status;
 }
@@ -20,7 +17,7 @@ static ext_status infer(ext_inference *inference, ext_call *call, int arg_count,
                         const ext_arg *args) {
   EXT_TRY(call_bind(call, arg_count, args));
   EXT_TRY(call_check_places_and_dtypes(call));
-  EXT_TRY(call_check_dims(call));
+  if (call->op->has_dims) EXT_TRY(call_check_dims(call));
   EXT_TRY(call_shape_outputs(call));
   for (int i = 0; i < call->op->param_count; i++) {
     const argument *a = &call->arguments[i];

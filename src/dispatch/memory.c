@@ -12,20 +12,13 @@ static call_block *add_block(ext_call *call, size_t bytes) {
   return call->blocks = block;
 }
 
-static void *allocate_block(ext_call *call, size_t bytes) {
+void *call_allocate_block(ext_call *call, size_t bytes) {
   call_block *block = add_block(call, bytes);
   return block ? (char *)block + CACHE_LINE : NULL;
 }
 
-void *call_allocate(ext_call *call, size_t bytes) {
-  bytes = (bytes + 15) / 16 * 16;
-  if (bytes > CALL_ARENA_BYTES - call->arena_used) return allocate_block(call, bytes);
-  call->arena_used += bytes;
-  return call->arena + call->arena_used - bytes;
-}
-
 ext_status call_check_thread(const ext_call *call) {
-  if (pthread_equal(call->thread, pthread_self())) return EXT_OK;
+  if (call->thread == &error_count) return EXT_OK;
   return ext_fail(EXT_RUNTIME_ERROR, "only the thread that entered a kernel may ask for memory");
 }
 
@@ -45,7 +38,7 @@ static void *allocate_on_place(ext_call *call, size_t bytes) {
     if (tensor_init(&layout, call->place, EXT_UINT8, 1, &size) != EXT_OK) return NULL;
     return call_ask_host(call, &layout, HOST_SCRATCH, 0, &data) == EXT_OK ? data : NULL;
   }
-  if (!place_is_gpu(call->place)) return allocate_block(call, bytes);
+  if (!place_is_gpu(call->place)) return call_allocate_block(call, bytes);
   call_block *block = add_block(call, 0);
   if (!block) return NULL;
   return block->gpu_data = gpu_allocate(call->place.index, place_stream(call->place), bytes);
@@ -73,7 +66,7 @@ ext_tensor *call_temporary(ext_call *call, const ext_tensor *like, bool copy_val
   temporary->data =
       place_is_gpu(like->place) == place_is_gpu(call->place)
           ? allocate_on_place(call, tensor_bytes(like))
-          : allocate_block(call, tensor_bytes(like)); /* a scalar that goes with a GPU */
+          : call_allocate_block(call, tensor_bytes(like)); /* a scalar that goes with a GPU */
   if (!temporary->data || (copy_values && tensor_copy(temporary, like) != EXT_OK)) return NULL;
   return temporary;
 }

@@ -15,6 +15,7 @@ enum {
   MAX_CHOICES = 32,
   MAX_LIST_LENGTH = 4096,
   MAX_DEFAULTS = 128, /* values, over all of an op's attributes */
+  INITIALS = 32,      /* a letter each, in either case */
   NONE = -1,
 };
 
@@ -62,6 +63,15 @@ typedef union param_value {
   const char *string;
 } param_value;
 
+typedef uint32_t param_set; /* a bit for each of an op's params */
+
+/* Removes the first param from a set that is not empty, and gives its index. */
+static inline int param_set_take(param_set *set) {
+  int index = __builtin_ctz(*set);
+  *set &= *set - 1;
+  return index;
+}
+
 typedef struct param {
   const char *name;
   param_kind kind;
@@ -73,8 +83,8 @@ typedef struct param {
   int64_t min_length, max_length;
   int gradient_of; /* the input that an output is named after, or NONE */
 
-  uint32_t read_for; /* the outputs that alone need an input's values, a bit for each param; or 0 */
-  int read_if;       /* the attribute on which that depends instead, if `read_choices` is not 0 */
+  param_set read_for; /* the outputs that alone need an input's values; or none */
+  int read_if;        /* the attribute on which that depends instead, if `read_choices` is not 0 */
   uint32_t read_choices;
 
   int type_variable; /* or NONE */
@@ -92,7 +102,7 @@ typedef struct param {
 } param;
 
 struct ext_op {
-  const char *name;
+  const char *library, *name;
   ext_op_def def;
   const char *(*take_cuda_error)(void); /* may be NULL */
   const char *mistake; /* in the declaration; if there is one, the rest is not to be read */
@@ -101,6 +111,11 @@ struct ext_op {
   bool mutates, has_output_list, reads_at_times;
   int input_count, arg_count, param_count; /* params are inputs, then attributes, then outputs */
   int symbol_count, type_variable_count;
+  /* Sets of params, so that a step of a call looks only at those that concern it. */
+  param_set tensors, written, typed_args, shaped_inputs, symbol_givers;
+  bool has_dims; /* any but `[*]`, or a named length. If not, each symbol is an int's own */
+  dtype_set alike_dtypes;               /* for which a call may take the short cut of alike.c */
+  uint8_t first_with_initial[INITIALS]; /* the param at which a search for a name starts */
   const char *symbols[MAX_SYMBOLS];
   struct {
     const char *name;
@@ -113,10 +128,17 @@ struct ext_op {
 };
 
 static inline bool param_is_tensor(const param *p) { return p->kind <= PARAM_OUTPUT; }
+static inline bool param_is_written(const param *p) {
+  return p->mutated || p->kind == PARAM_OUTPUT;
+}
 static inline bool param_is_read_at_times(const param *p) { return p->read_for || p->read_choices; }
 static inline bool op_is_pointwise(const ext_op *op) { return op->def.flags & EXT_OP_POINTWISE; }
 
 static inline int op_output_count(const ext_op *op) { return op->param_count - op->arg_count; }
+
+static inline int op_search_start(const ext_op *op, const char *name) {
+  return op->first_with_initial[(unsigned char)name[0] % INITIALS];
+}
 
 /* The index of the param whose name is the first `length` characters of `name`, or NONE. */
 int op_find_param(const ext_op *op, const char *name, size_t length);
@@ -130,11 +152,25 @@ size_t declaration_names_size(const ext_op_def *def);
 /* Fills in a zeroed op from its `def`. */
 ext_status declaration_parse(ext_op *op);
 
+dtype_set op_alike_dtypes(const ext_op *op);
+
 /* Fails unless `gradient` takes only what `op` can give it, and gives gradients of its inputs. */
 ext_status declaration_check_gradient(const ext_op *gradient, const ext_op *op);
 
-/* Fails if the op is NULL, or its declaration has a mistake. */
-ext_status op_check_usable(const ext_op *op);
+static inline ext_status op_check_usable(const ext_op *op) {
+  if (op)
+    return op->mistake ? ext_fail(EXT_RUNTIME_ERROR, "%s: %s", op->name, op->mistake) : EXT_OK;
+  ext_fail(EXT_INVALID_ARGUMENT, "the op is NULL");
+  return EXT_INVALID_ARGUMENT; /* spelt out for the static analyzer */
+}
+
+/* Names are too short for strcmp to be worth its call. */
+static inline bool same_name(const char *a, const char *b) {
+  for (; *a == *b; a++, b++) {
+    if (!*a) return true;
+  }
+  return false;
+}
 
 /* Converts a single value of the given kind to what the attribute holds. */
 ext_status attribute_convert(const param *attribute, ext_arg_kind kind, param_value *value);

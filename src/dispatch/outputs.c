@@ -19,7 +19,8 @@ ext_text call_out_label(const ext_call *call, origin output) {
   return label;
 }
 
-static ext_status adopt_given(call_result *r, ext_tensor *out) {
+/* Fails unless `out` can take the result. Wording a label takes longer than a small op. */
+COLD static ext_status check_given(const call_result *r, const ext_tensor *out) {
   const ext_tensor *wanted = r->tensor;
   ext_text label = call_out_label(r->call, r->is);
   if (r->is.param->is_open) {
@@ -38,7 +39,15 @@ static ext_status adopt_given(call_result *r, ext_tensor *out) {
     return ext_fail(EXT_INVALID_ARGUMENT, "%s is on %s, but the inputs are on %s", label.chars,
                     text_of_place(out->place).chars, text_of_place(wanted->place).chars);
   }
-  EXT_TRY(tensor_check_writable(out, label.chars));
+  return tensor_check_writable(out, label.chars);
+}
+
+static ext_status adopt_given(call_result *r, ext_tensor *out) {
+  const ext_tensor *wanted = r->tensor;
+  bool plainly_fits = !r->is.param->is_open && out->dtype == wanted->dtype &&
+                      layout_identical_shape(out, wanted) &&
+                      place_same(out->place, wanted->place) && out->contiguous && !out->read_only;
+  if (!plainly_fits) EXT_TRY(check_given(r, out));
   if (!out->data) EXT_TRY(tensor_allocate(out));
   tensor_assign(r->tensor, out);
   r->tensor->borrowed = true;
@@ -87,7 +96,7 @@ static ext_status leave_open(call_result *r) {
   return EXT_OK;
 }
 
-static ext_status find_memory(ext_call *call, origin is, param_value *value, ext_tensor **slot) {
+ext_status call_find_memory(ext_call *call, origin is, param_value *value, ext_tensor **slot) {
   if (*slot == EXT_UNWANTED) {
     value->tensor = NULL;
     return is.param->optional
@@ -108,7 +117,9 @@ static ext_status find_memory(ext_call *call, origin is, param_value *value, ext
                      .slot = slot,
                      .next = call->results};
   call->results = r;
-  return *slot ? adopt_given(r, *slot) : is.param->is_open ? leave_open(r) : allocate(r);
+  EXT_TRY(*slot ? adopt_given(r, *slot) : is.param->is_open ? leave_open(r) : allocate(r));
+  call_note_tensor(call, is.param, r->tensor);
+  return EXT_OK;
 }
 
 ext_status call_find_outputs(ext_call *call) {
@@ -119,8 +130,8 @@ ext_status call_find_outputs(ext_call *call) {
     ext_tensor **slots = call->host->slots(call->host, i - op->arg_count, a->count);
     if (!slots) return ext_last_status();
     for (int64_t k = 0; k < a->count; k++) {
-      may_overlap |= slots[k] != NULL;
-      EXT_TRY(find_memory(call, (origin){&op->params[i], k}, &a->values[k], &slots[k]));
+      may_overlap |= slots[k] && slots[k] != EXT_UNWANTED;
+      EXT_TRY(call_find_memory(call, (origin){&op->params[i], k}, &a->values[k], &slots[k]));
     }
   }
   if (op->reads_at_times) EXT_TRY(call_drop_unread(call));

@@ -12,17 +12,15 @@ typedef struct use {
   const char *start, *end;
 } use;
 
-static bool is_written(const param *p) { return p->mutated || p->kind == PARAM_OUTPUT; }
-
 static ext_status check_pair(const ext_call *call, const use *a, const use *b) {
-  if (!is_written(a->from.param) && !is_written(b->from.param)) return EXT_OK;
+  if (!param_is_written(a->from.param) && !param_is_written(b->from.param)) return EXT_OK;
   if (!layout_overlaps(a->tensor, b->tensor)) return EXT_OK;
   bool in_place =
       op_is_pointwise(call->op) && call->op->params[call->op->arg_count].gradient_of == NONE;
   if (in_place && layout_coincides(a->tensor, b->tensor)) return EXT_OK;
 
-  bool b_leads =
-      is_written(b->from.param) && (!is_written(a->from.param) || b->from.param > a->from.param);
+  bool b_leads = param_is_written(b->from.param) &&
+                 (!param_is_written(a->from.param) || b->from.param > a->from.param);
   origin written = (b_leads ? b : a)->from, other = (b_leads ? a : b)->from;
   if (written.param->mutated) {
     return ext_fail(EXT_INVALID_ARGUMENT, "%s is written in place, but overlaps %s",
@@ -39,12 +37,28 @@ static int by_start(const void *a, const void *b) {
   return (first > second) - (first < second);
 }
 
-static ext_status check_neighbours(const ext_call *call, use *uses, int64_t count) {
-  for (use *u = uses; u < uses + count; u++) {
-    int64_t low, high, size = dtype_table[u->tensor->dtype].size;
-    layout_span(u->tensor, &low, &high);
-    u->start = u->tensor->data + low * size;
-    u->end = u->tensor->data + (high + 1) * size;
+static bool has_memory(const ext_tensor *tensor) {
+  return tensor && tensor->data && tensor->size > 0;
+}
+
+static use use_of(const ext_tensor *tensor, origin from) {
+  int64_t low, high, size = dtype_table[tensor->dtype].size;
+  layout_span(tensor, &low, &high);
+  return (use){tensor, from, tensor->data + low * size, tensor->data + (high + 1) * size};
+}
+
+__attribute__((noinline)) static ext_status check_neighbours(ext_call *call) {
+  const ext_op *op = call->op;
+  int64_t room = 0, count = 0;
+  for (int i = 0; i < op->param_count; i++) room += call->arguments[i].count;
+  use *uses = call_allocate(call, (size_t)room * sizeof *uses);
+  if (!uses) return EXT_OUT_OF_MEMORY;
+  for (param_set left = op->tensors; left;) {
+    int i = param_set_take(&left);
+    for (int64_t k = 0; k < call->arguments[i].count; k++) {
+      const ext_tensor *tensor = call->arguments[i].values[k].tensor;
+      if (has_memory(tensor)) uses[count++] = use_of(tensor, (origin){&op->params[i], k});
+    }
   }
   qsort(uses, (size_t)count, sizeof *uses, by_start);
   for (const use *a = uses; a < uses + count; a++) {
@@ -54,26 +68,31 @@ static ext_status check_neighbours(const ext_call *call, use *uses, int64_t coun
   return EXT_OK;
 }
 
-ext_status call_check_overlaps(ext_call *call) {
-  const ext_op *op = call->op;
-  int64_t room = 0, count = 0, written = 0;
-  for (int i = 0; i < op->param_count; i++) room += call->arguments[i].count;
-  use *uses = call_allocate(call, (size_t)room * sizeof *uses);
-  if (!uses) return EXT_OUT_OF_MEMORY;
-  for (int i = 0; i < op->param_count; i++) {
-    const param *p = &op->params[i];
-    for (int64_t k = 0; param_is_tensor(p) && k < call->arguments[i].count; k++) {
-      const ext_tensor *tensor = call->arguments[i].values[k].tensor;
-      if (!tensor || !tensor->data || tensor->size == 0) continue;
-      uses[count++] = (use){.tensor = tensor, .from = {p, k}};
-      written += is_written(p);
+/* A written tensor is the call's own copy of the fields, so no other has its address. */
+static ext_status check_against_others(const ext_call *call, const ext_tensor *written, origin is) {
+  for (param_set left = call->op->tensors; left;) {
+    int i = param_set_take(&left);
+    for (int64_t k = 0; k < call->arguments[i].count; k++) {
+      const ext_tensor *other = call->arguments[i].values[k].tensor;
+      if (other == written || !other || !layout_may_overlap(written, other) || !other->data)
+        continue;
+      EXT_TRY(check_pair(call, &(use){.tensor = written, .from = is},
+                         &(use){.tensor = other, .from = {&call->op->params[i], k}}));
     }
   }
-  if (written > FEW_WRITTEN) return check_neighbours(call, uses, count);
+  return EXT_OK;
+}
 
-  for (const use *a = uses; a < uses + count; a++) {
-    for (const use *b = uses; is_written(a->from.param) && b < uses + count; b++) {
-      if (a != b) EXT_TRY(check_pair(call, a, b));
+ext_status call_check_overlaps(ext_call *call) {
+  int checked = 0;
+  for (param_set left = call->op->written; left;) {
+    int i = param_set_take(&left);
+    for (int64_t k = 0; k < call->arguments[i].count; k++) {
+      const ext_tensor *tensor = call->arguments[i].values[k].tensor;
+      if (!has_memory(tensor)) continue;
+      if (call->arguments[i].count > FEW_WRITTEN || ++checked > FEW_WRITTEN)
+        return check_neighbours(call);
+      EXT_TRY(check_against_others(call, tensor, (origin){&call->op->params[i], k}));
     }
   }
   return EXT_OK;

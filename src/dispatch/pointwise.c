@@ -3,6 +3,7 @@
 
 #include "dispatch/call.h"
 #include "loop/gradient.h"
+#include "loop/short.h"
 
 static ext_status check_call(const ext_call *call, ext_place_kind wanted, bool has_function,
                              bool of_gradients) {
@@ -28,26 +29,60 @@ static void plan_loop(const ext_call *call, const ext_tensor *output, loop_plan 
   for (int i = 0; i < call->op->input_count; i++) add_input(call, i, plan);
 }
 
-static bool all_are(const loop_plan *plan, ext_dtype dtype) {
-  for (int i = 0; i < plan->operand_count; i++) {
-    if (plan->operands[i].dtype != dtype) return false;
+static bool inputs_are(const ext_call *call, ext_dtype dtype) {
+  for (int i = 0; i < call->op->input_count; i++) {
+    if (call->arguments[i].single.tensor->dtype != dtype) return false;
   }
   return true;
+}
+
+/* Whether a body can take a tensor's memory as it is, in a loop of `size` elements. */
+static bool is_array(const ext_tensor *tensor, int64_t size, bool takes_halves) {
+  return tensor->contiguous && tensor->size == size &&
+         (takes_halves || ext_computing_dtype(tensor->dtype) == tensor->dtype);
+}
+
+static bool make_short_loop(const ext_call *call, const ext_tensor *output, bool takes_halves,
+                            short_loop *loop) {
+  if (output->size > SHORT_LOOP || !is_array(output, output->size, takes_halves)) return false;
+  loop->size = output->size;
+  loop->output = output->data;
+  loop->output_bytes = dtype_table[output->dtype].size;
+  loop->input_count = call->op->input_count;
+  for (int i = 0; i < loop->input_count; i++) {
+    const ext_tensor *input = call->arguments[i].single.tensor;
+    if (!call->alike && !is_array(input, output->size, takes_halves)) return false;
+    loop->inputs[i] = input->data;
+    loop->input_bytes[i] = dtype_table[input->dtype].size;
+  }
+  return true;
+}
+
+/* Not inlined, so that a short loop does not pay for its registers. */
+__attribute__((noinline)) static ext_status run_planned(const ext_call *call,
+                                                        const ext_tensor *output,
+                                                        ext_pointwise_body *body, bool on_halves,
+                                                        const void *context) {
+  loop_plan plan;
+  plan_loop(call, output, &plan);
+  for (int i = 0; on_halves && i < plan.operand_count; i++)
+    plan.operands[i].dtype = EXT_UINT16; /* bits to move */
+  return loop_run_cpu(&plan, body, context);
 }
 
 ext_status ext_pointwise_cpu(ext_call *call, ext_pointwise_bodies bodies, const void *context) {
   EXT_TRY(check_call(call, EXT_PLACE_CPU, bodies.computing != NULL, false));
   const ext_tensor *output = call->arguments[call->op->arg_count].single.tensor;
   if (!output) return EXT_OK;
-  loop_plan plan;
-  plan_loop(call, output, &plan);
-  ext_pointwise_body *on_halves = all_are(&plan, EXT_FLOAT16)    ? bodies.float16
-                                  : all_are(&plan, EXT_BFLOAT16) ? bodies.bfloat16
-                                                                 : NULL;
-  if (!on_halves) return loop_run_cpu(&plan, bodies.computing, context);
-  for (int i = 0; i < plan.operand_count; i++)
-    plan.operands[i].dtype = EXT_UINT16; /* bits to move */
-  return loop_run_cpu(&plan, on_halves, context);
+  ext_pointwise_body *on_halves = output->dtype == EXT_FLOAT16    ? bodies.float16
+                                  : output->dtype == EXT_BFLOAT16 ? bodies.bfloat16
+                                                                  : NULL;
+  if (on_halves && !inputs_are(call, output->dtype)) on_halves = NULL;
+  ext_pointwise_body *body = on_halves ? on_halves : bodies.computing;
+  short_loop loop;
+  return make_short_loop(call, output, on_halves != NULL, &loop)
+             ? EXT_ISA_PICK(short_loop_run)(&loop, body, context)
+             : run_planned(call, output, body, on_halves != NULL, context);
 }
 
 ext_status ext_pointwise_gpu(ext_call *call, ext_loop_launcher *launch, const void *context) {

@@ -54,7 +54,7 @@ ext_status parse_reading(parser *p, param *input) {
   return scan_at_end(&p->scan) ? EXT_OK : scan_expect(&p->scan, ",");
 }
 
-static bool wants_any(const ext_call *call, uint32_t outputs) {
+static bool wants_any(const ext_call *call, param_set outputs) {
   for (int i = call->op->arg_count; i < call->op->param_count; i++) {
     for (int64_t k = 0; outputs >> i & 1 && k < call->arguments[i].count; k++) {
       if (call->arguments[i].values[k].tensor) return true;
@@ -76,10 +76,10 @@ ext_status call_drop_unread(ext_call *call) {
     bool is_wanted = wants_any(call, p->read_for);
     for (int64_t k = 0; k < call->arguments[i].count; k++) {
       param_value *value = &call->arguments[i].values[k];
-      if (p->read_for ? is_wanted : is_chosen(call, p, k)) {
-        EXT_TRY(tensor_check_readable(value->tensor, label_of(p, k).chars));
-      } else {
+      if (!(p->read_for ? is_wanted : is_chosen(call, p, k))) {
         EXT_TRY(call_keep_shape_alone(call, value));
+      } else if (!value->tensor->data) {
+        return tensor_check_readable(value->tensor, label_of(p, k).chars);
       }
     }
   }

@@ -83,6 +83,7 @@ const ext_op *ext_op_register(int abi_version, const char *library, const char *
     error_no_memory(size);
     return NULL;
   }
+  op->library = library;
   op->name = name;
   op->def = known;
   op->take_cuda_error = take_cuda_error;
@@ -99,11 +100,6 @@ const ext_op *ext_op_register(int abi_version, const char *library, const char *
   free(op);
   error_no_memory(size);
   return NULL;
-}
-
-ext_status op_check_usable(const ext_op *op) {
-  if (!op) return ext_fail(EXT_INVALID_ARGUMENT, "the op is NULL");
-  return op->mistake ? ext_fail(EXT_RUNTIME_ERROR, "%s: %s", op->name, op->mistake) : EXT_OK;
 }
 
 static bool is_named(const char *name, const char *wanted, size_t length) {

@@ -26,7 +26,7 @@ static ext_tensor *describe(ext_call *call, int index, int64_t entry, ext_dtype 
                             const int64_t *shape) {
   ext_tensor *output = call_allocate(call, sizeof *output);
   if (!output) return NULL;
-  if (tensor_init(output, ext_cpu(), dtype, ndim, shape) != EXT_OK) {
+  if (tensor_init(output, (ext_place){EXT_PLACE_CPU, 0}, dtype, ndim, shape) != EXT_OK) {
     return FAIL_NULL(ext_last_status(), "for the output %s, %s",
                      label_of(&call->op->params[index], entry).chars, ext_last_error());
   }
@@ -85,6 +85,7 @@ ext_status ext_reshape_input(ext_call *call, const char *name, int ndim, const e
     EXT_TRY(layout_set_shape(view, ndim, numbers));
   }
   call->arguments[index].single.tensor = view;
+  call->alike = false;
   return EXT_OK;
 }
 
@@ -121,11 +122,23 @@ static void follow_inputs(const ext_op *op, const ext_tensor *const *given, int 
   }
 }
 
-static ext_status shape_pointwise(ext_call *call, const ext_tensor *const *given) {
-  int ndim = 0, index = call->op->arg_count;
-  int64_t shape[EXT_MAX_NDIM];
+static bool inputs_have_one_shape(const ext_call *call) {
+  for (int i = 1; i < call->op->input_count; i++) {
+    if (!layout_identical_shape(call->arguments[0].single.tensor, call->arguments[i].single.tensor))
+      return false;
+  }
+  return true;
+}
+
+ext_status call_shape_pointwise(ext_call *call, const ext_tensor *const *given) {
+  int ndim = call->arguments[0].single.tensor->ndim, index = call->op->arg_count;
+  const int64_t *shape = call->arguments[0].single.tensor->shape;
+  int64_t joined[EXT_MAX_NDIM];
   const param *p = &call->op->params[index];
-  EXT_TRY(broadcast_inputs(call, &ndim, shape));
+  if (!inputs_have_one_shape(call)) {
+    EXT_TRY(broadcast_inputs(call, &ndim, joined));
+    shape = joined;
+  }
   if (p->gradient_of != NONE) {
     ext_tensor *loop = call_allocate(call, sizeof *loop);
     if (!loop) return EXT_OUT_OF_MEMORY;
@@ -136,7 +149,7 @@ static ext_status shape_pointwise(ext_call *call, const ext_tensor *const *given
   }
   ext_tensor *output = describe(call, index, 0, declared_dtype(call, p), ndim, shape);
   if (!output) return ext_last_status();
-  follow_inputs(call->op, given, 0, output);
+  if (given) follow_inputs(call->op, given, 0, output);
   call->broadcast = output;
   return EXT_OK;
 }
@@ -198,7 +211,7 @@ ext_status call_shape_outputs(ext_call *call) {
   }
   if (op->def.shape) EXT_TRY(call_enter_op(call, op->def.shape));
   call->shaped = true;
-  if (op_is_pointwise(op)) return shape_pointwise(call, given);
+  if (op_is_pointwise(op)) return call_shape_pointwise(call, given);
   for (int i = op->arg_count; i < op->param_count; i++) {
     for (int64_t k = 0; op->params[i].gradient_of == NONE && k < call->arguments[i].count; k++) {
       if (!call->arguments[i].values[k].tensor) EXT_TRY(shape_as_declared(call, i, k));

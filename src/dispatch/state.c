@@ -37,10 +37,10 @@ __attribute__((constructor)) static void make_key(void) {
 }
 
 static void *make_state(ext_call *call, void *(*make)(ext_call *), void (*destroy)(void *)) {
-  unsigned failures = error_count();
+  unsigned failures = error_count;
   void *value = place_is_gpu(call->place) ? gpu_outside_capture(make, call) : make(call);
   if (!value) {
-    if (error_count() == failures) ext_fail(EXT_RUNTIME_ERROR, "its state could not be made");
+    if (error_count == failures) ext_fail(EXT_RUNTIME_ERROR, "its state could not be made");
     return NULL;
   }
   kept_state *state = malloc(sizeof *state);

@@ -28,7 +28,13 @@ static void *data_unless_failed(const ext_tensor *tensor, ext_status status, con
   return NULL;
 }
 
+/* What a kernel mostly has, and which passes the checks below but those on writing. */
+static bool is_array_of(const ext_tensor *tensor, ext_dtype dtype) {
+  return tensor && tensor->data && tensor->dtype == dtype && tensor->contiguous;
+}
+
 const void *ext_tensor_strided_data(const ext_tensor *tensor, ext_dtype expected) {
+  if (is_array_of(tensor, expected)) return tensor->data;
   return data_unless_failed(tensor, check_access(tensor, expected), __func__);
 }
 
@@ -39,6 +45,7 @@ void *ext_tensor_mutable_strided_data(ext_tensor *tensor, ext_dtype expected) {
 }
 
 const void *ext_tensor_data(const ext_tensor *tensor, ext_dtype expected) {
+  if (is_array_of(tensor, expected)) return tensor->data;
   ext_status status = check_access(tensor, expected);
   if (status == EXT_OK) status = check_contiguous(tensor);
   return data_unless_failed(tensor, status, __func__);
@@ -69,6 +76,7 @@ void *ext_tensor_mutable_data_on(ext_tensor *tensor, ext_dtype dtype, ext_place 
 }
 
 void *ext_tensor_mutable_data(ext_tensor *tensor, ext_dtype dtype) {
+  if (is_array_of(tensor, dtype) && !tensor->read_only) return tensor->data;
   ext_status status = prepare_to_write(tensor, dtype, ext_tensor_place(tensor));
   return data_unless_failed(tensor, status, __func__);
 }

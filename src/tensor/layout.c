@@ -9,7 +9,7 @@
 /* Bytes that a tensor may span. It leaves room to add two spans, or to widen the dtype. */
 static const int64_t max_bytes = INT64_MAX / 32;
 
-static ext_status set_symbolic_shape(ext_tensor *tensor, int ndim, const int64_t *shape) {
+COLD static ext_status set_symbolic_shape(ext_tensor *tensor, int ndim, const int64_t *shape) {
   int64_t stride = 1, size = 1;
   for (int d = ndim - 1; d >= 0; d--) {
     tensor->shape[d] = shape[d];
@@ -24,7 +24,16 @@ static ext_status set_symbolic_shape(ext_tensor *tensor, int ndim, const int64_t
   tensor->ndim = ndim;
   tensor->size = size;
   tensor->has_symbols = true;
+  tensor->contiguous = false;
   return EXT_OK;
+}
+
+/* For a shape in which layout_set_shape stopped at `size`. */
+COLD static ext_status set_unusual_shape(ext_tensor *tensor, int ndim, const int64_t *shape,
+                                         int64_t size) {
+  if (size_is_symbol(size)) return set_symbolic_shape(tensor, ndim, shape);
+  return ext_fail(EXT_INVALID_ARGUMENT, "the shape %s %s", text_of_dims(ndim, shape).chars,
+                  size < 0 ? "has a negative dim" : "is too large: its size overflows");
 }
 
 ext_status layout_set_shape(ext_tensor *tensor, int ndim, const int64_t *shape) {
@@ -34,26 +43,40 @@ ext_status layout_set_shape(ext_tensor *tensor, int ndim, const int64_t *shape) 
   }
   if (ndim > 0 && !shape)
     return ext_fail(EXT_INVALID_ARGUMENT, "the shape is NULL, but the rank is %d", ndim);
-  int64_t stride = 1, bytes = dtype_table[tensor->dtype].size;
-  bool empty = false;
+  int64_t stride = 1, size = 1, bytes = dtype_table[tensor->dtype].size;
   for (int d = ndim - 1; d >= 0; d--) {
-    if (size_is_symbol(shape[d])) return set_symbolic_shape(tensor, ndim, shape);
-    if (shape[d] < 0)
-      return ext_fail(EXT_INVALID_ARGUMENT, "the shape %s has a negative dim",
-                      text_of_dims(ndim, shape).chars);
-    if (__builtin_mul_overflow(bytes, ext_max(shape[d], 1), &bytes) || bytes > max_bytes) {
-      return ext_fail(EXT_INVALID_ARGUMENT, "the shape %s is too large: its size overflows",
-                      text_of_dims(ndim, shape).chars);
-    }
-    tensor->shape[d] = shape[d];
+    int64_t dim = shape[d], step = ext_max(dim, 1);
+    if (dim < 0 || __builtin_mul_overflow(bytes, step, &bytes) || bytes > max_bytes)
+      return set_unusual_shape(tensor, ndim, shape, dim);
+    tensor->shape[d] = dim;
     tensor->strides[d] = stride;
-    stride *= ext_max(shape[d], 1);
-    empty |= shape[d] == 0;
+    stride *= step;
+    size *= dim;
   }
   tensor->ndim = ndim;
-  tensor->size = empty ? 0 : stride;
+  tensor->size = size;
   tensor->has_symbols = false;
+  tensor->contiguous = true;
   return EXT_OK;
+}
+
+/* Follows any change of strides. */
+static void note_strides(ext_tensor *tensor) {
+  bool contiguous = !tensor->has_symbols;
+  int64_t expected = 1;
+  for (int d = tensor->ndim - 1; d >= 0 && contiguous && tensor->size > 0; d--) {
+    contiguous = tensor->shape[d] == 1 || tensor->strides[d] == expected;
+    expected *= tensor->shape[d];
+  }
+  tensor->contiguous = contiguous;
+}
+
+void layout_set_strides(ext_tensor *tensor, const int64_t *strides) {
+  for (int d = 0; d < tensor->ndim; d++) {
+    tensor->strides[d] = strides[d];
+    if (size_is_symbol(strides[d])) tensor->has_symbols = true;
+  }
+  note_strides(tensor);
 }
 
 void layout_pin(const ext_tensor *tensor) {
@@ -64,6 +87,7 @@ void layout_pin(const ext_tensor *tensor) {
   }
   pinned->size = size_pin(tensor->size);
   pinned->has_symbols = false;
+  note_strides(pinned);
 }
 
 bool layout_same_shape(const ext_tensor *a, const ext_tensor *b) {
@@ -120,13 +144,14 @@ static bool is_dense(const ext_tensor *tensor) {
 
 bool layout_follow(ext_tensor *result, const ext_tensor *model) {
   if (!layout_same_shape(result, model)) return false;
-  if (model->size == 0 || (!model->has_symbols && ext_tensor_is_contiguous(model))) return true;
+  if (model->size == 0 || model->contiguous) return true;
   if (!is_dense(model)) return false;
   for (int d = 0; d < model->ndim; d++) {
     /* A dim of 1 may have any stride, but hosts refuse a negative one. */
     result->strides[d] = size_is_negative(model->strides[d]) ? 0 : model->strides[d];
   }
   result->has_symbols |= model->has_symbols;
+  note_strides(result);
   return true;
 }
 
@@ -161,7 +186,7 @@ static bool apart_within_a_stride(const ext_tensor *a, const ext_tensor *b) {
 }
 
 bool layout_overlaps(const ext_tensor *a, const ext_tensor *b) {
-  if (a->size == 0 || b->size == 0 || !ext_place_equal(a->place, b->place)) return false;
+  if (a->size == 0 || b->size == 0 || !place_same(a->place, b->place)) return false;
   interval first = footprint(a, 0), second = footprint(b, 0);
   if (first.start + first.length <= second.start || second.start + second.length <= first.start)
     return false;
@@ -194,5 +219,6 @@ bool layout_reshape(const ext_tensor *from, ext_tensor *to) {
     stride *= to->shape[d];
     run /= to->shape[d];
   }
+  note_strides(to);
   return true;
 }

@@ -2,7 +2,6 @@
 #include "tensor/tensor.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 #include "base/cpu.h"
 #include "base/dtype.h"
@@ -10,7 +9,7 @@
 
 ext_status tensor_init(ext_tensor *tensor, ext_place place, ext_dtype dtype, int ndim,
                        const int64_t *shape) {
-  EXT_TRY(place_check(place));
+  if (!place_same(place, (ext_place){EXT_PLACE_CPU, 0})) EXT_TRY(place_check(place));
   EXT_TRY(dtype_check(dtype));
   tensor->data = NULL;
   tensor->storage = NULL;
@@ -33,22 +32,14 @@ ext_status tensor_point_at(ext_tensor *tensor, void *data, const int64_t *stride
                     ext_shape_text(tensor).chars);
   if (strides) {
     int64_t low, high;
-    memcpy(tensor->strides, strides, (size_t)tensor->ndim * sizeof *strides);
-    if (!layout_span(tensor, &low, &high)) {
+    layout_set_strides(tensor, strides);
+    if (!tensor->contiguous && !layout_span(tensor, &low, &high)) {
       return ext_fail(EXT_BAD_BUFFER, "the strides %s of shape %s overflow 64 bits",
                       text_of_dims(tensor->ndim, strides).chars, ext_shape_text(tensor).chars);
     }
   }
   tensor->data = data;
   return EXT_OK;
-}
-
-void tensor_assign(ext_tensor *to, const ext_tensor *from) {
-  memcpy(to, from, offsetof(ext_tensor, shape));
-  for (int d = 0; d < from->ndim; d++) {
-    to->shape[d] = from->shape[d];
-    to->strides[d] = from->strides[d];
-  }
 }
 
 ext_tensor *tensor_new_handle(const ext_tensor *fields) {
@@ -61,14 +52,6 @@ ext_tensor *tensor_new_handle(const ext_tensor *fields) {
   tensor->lender = NULL;
   storage_retain(tensor->storage);
   return tensor;
-}
-
-size_t tensor_bytes(const ext_tensor *tensor) {
-  return (size_t)tensor->size * (size_t)dtype_table[tensor->dtype].size;
-}
-
-bool tensor_is_aligned(const ext_tensor *tensor) {
-  return ((uintptr_t)tensor->data & (uintptr_t)(dtype_table[tensor->dtype].size - 1)) == 0;
 }
 
 ext_status tensor_allocate(ext_tensor *tensor) {
@@ -93,7 +76,7 @@ ext_status tensor_check_readable(const ext_tensor *tensor, const char *name) {
 ext_status tensor_check_writable(const ext_tensor *tensor, const char *name) {
   if (!tensor) return ext_fail(EXT_INVALID_ARGUMENT, "%s is NULL", name);
   if (tensor->read_only) return ext_fail(EXT_BAD_BUFFER, "%s is read-only", name);
-  if (!layout_overlaps_itself(tensor)) return EXT_OK;
+  if (tensor->contiguous || !layout_overlaps_itself(tensor)) return EXT_OK;
   return ext_fail(EXT_INVALID_ARGUMENT, "%s overlaps itself: its shape is %s and its strides %s",
                   name, ext_shape_text(tensor).chars,
                   text_of_dims(tensor->ndim, tensor->strides).chars);
@@ -169,13 +152,7 @@ void *ext_tensor_stream(const ext_tensor *tensor) {
 }
 
 bool ext_tensor_is_contiguous(const ext_tensor *tensor) {
-  if (!has_numbers(tensor, __func__)) return false;
-  int64_t expected = 1;
-  for (int d = tensor->ndim - 1; d >= 0 && tensor->size > 0; d--) {
-    if (tensor->shape[d] != 1 && tensor->strides[d] != expected) return false;
-    expected *= tensor->shape[d];
-  }
-  return true;
+  return has_numbers(tensor, __func__) && tensor->contiguous;
 }
 
 ext_text ext_shape_text(const ext_tensor *tensor) {

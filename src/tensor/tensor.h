@@ -2,7 +2,9 @@
 #pragma once
 
 #include <ext_tensor.h>
+#include <string.h>
 
+#include "base/dtype.h"
 #include "base/size.h"
 #include "loop/loop.h"
 #include "tensor/storage.h"
@@ -21,6 +23,7 @@ struct ext_tensor {
   bool borrowed, read_only;
   bool is_number;   /* stands for a plain number, which takes its dtype from the other operands */
   bool has_symbols; /* among the sizes below; see base/size.h. It then has no memory */
+  bool contiguous;  /* dense and row-major, and has no symbols. Only layout.c writes strides */
   int ndim;
   int64_t size;
   int64_t shape[EXT_MAX_NDIM], strides[EXT_MAX_NDIM];
@@ -36,7 +39,13 @@ ext_status tensor_init(ext_tensor *tensor, ext_place place, ext_dtype dtype, int
 ext_status tensor_point_at(ext_tensor *tensor, void *data, const int64_t *strides);
 
 /* Copies the fields in use, and takes no reference. */
-void tensor_assign(ext_tensor *to, const ext_tensor *from);
+static inline void tensor_assign(ext_tensor *to, const ext_tensor *from) {
+  memcpy(to, from, offsetof(ext_tensor, shape));
+  for (int d = 0; d < from->ndim; d++) {
+    to->shape[d] = from->shape[d];
+    to->strides[d] = from->strides[d];
+  }
+}
 
 /* A new handle with these fields, and a reference to their storage. */
 ext_tensor *tensor_new_handle(const ext_tensor *fields);
@@ -52,18 +61,35 @@ ext_status tensor_allocate(ext_tensor *tensor);
 ext_status tensor_check_readable(const ext_tensor *tensor, const char *name);
 ext_status tensor_check_writable(const ext_tensor *tensor, const char *name);
 
-size_t tensor_bytes(const ext_tensor *tensor);
-bool tensor_is_aligned(const ext_tensor *tensor);
+static inline size_t tensor_bytes(const ext_tensor *tensor) {
+  return (size_t)tensor->size * (size_t)dtype_table[tensor->dtype].size;
+}
+
+static inline bool tensor_is_aligned(const ext_tensor *tensor) {
+  return ((uintptr_t)tensor->data & (uintptr_t)(dtype_table[tensor->dtype].size - 1)) == 0;
+}
 
 /* ---- layout.c ---- */
 
 /* Checks a shape, and that its bytes can be counted in 64 bits, and makes it the row-major one. */
 ext_status layout_set_shape(ext_tensor *tensor, int ndim, const int64_t *shape);
 
+/* Gives a tensor other strides, unchecked. */
+void layout_set_strides(ext_tensor *tensor, const int64_t *strides);
+
 /* Turns a tensor's symbols into their numbers, for a shape rule that reads it as a kernel would. */
 void layout_pin(const ext_tensor *tensor);
 
 bool layout_same_shape(const ext_tensor *a, const ext_tensor *b);
+
+/* The same, but a symbol equals only itself, so no host is asked. */
+static inline bool layout_identical_shape(const ext_tensor *a, const ext_tensor *b) {
+  if (a->ndim != b->ndim) return false;
+  for (int d = 0; d < a->ndim; d++) {
+    if (a->shape[d] != b->shape[d]) return false;
+  }
+  return true;
+}
 
 /* Gives `result` the strides of `model`, if that has its shape and is dense in some order of the
  * dims. This is the layout rule of pointwise results. */
@@ -72,6 +98,13 @@ bool layout_follow(ext_tensor *result, const ext_tensor *model);
 /* Both may say true of tensors that interleave in an unusual way, but never false of an overlap. */
 bool layout_overlaps_itself(const ext_tensor *tensor);
 bool layout_overlaps(const ext_tensor *a, const ext_tensor *b);
+
+/* A quick look that can rule an overlap out. */
+static inline bool layout_may_overlap(const ext_tensor *a, const ext_tensor *b) {
+  uintptr_t first = (uintptr_t)a->data, second = (uintptr_t)b->data;
+  return !a->contiguous || !b->contiguous ||
+         (first < second + tensor_bytes(b) && second < first + tensor_bytes(a));
+}
 
 /* Whether the two have each element at the same address. */
 bool layout_coincides(const ext_tensor *a, const ext_tensor *b);

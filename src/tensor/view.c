@@ -9,7 +9,7 @@
 static ext_status infer_shape(const ext_tensor *tensor, int ndim, const int64_t *shape,
                               ext_tensor *result) {
   if (ndim < 0 || ndim > EXT_MAX_NDIM || !shape) return layout_set_shape(result, ndim, shape);
-  int64_t dims[EXT_MAX_NDIM];
+  int64_t dims[EXT_MAX_NDIM] = {0};
   int unknown = -1;
   for (int d = 0; d < ndim; d++) {
     if (shape[d] < -1 || (shape[d] == -1 && unknown >= 0)) {

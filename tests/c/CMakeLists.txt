@@ -27,6 +27,7 @@ add_executable(ext_tensor_tests
   test_loading.c
   test_prelu.c
   test_sequence_pool.c
+  test_small_calls.c
   test_tensor.c
   test_threads.c
 )

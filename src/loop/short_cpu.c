@@ -1,0 +1,39 @@
+#include <ext_tensor/numeric.h>
+
+#include "base/cpu.h"
+#include "loop/short.h"
+
+enum { LANES = EXT_POINTWISE_LANES, GROUP_BYTES = LANES * sizeof(ext_complex128) };
+
+EXT_INLINE void fill_sized(size_t bytes, char *restrict group, const char *restrict element) {
+  for (size_t i = 0; i < LANES; i++) memcpy(group + i * bytes, element, bytes);
+}
+
+/* Fills a group with the `count` elements of a tail, and then with the first of them. */
+static void pad(char *restrict group, const char *restrict tail, int64_t count, int bytes) {
+  switch (bytes) {
+    case 1: fill_sized(1, group, tail); break;
+    case 2: fill_sized(2, group, tail); break;
+    case 4: fill_sized(4, group, tail); break;
+    case 8: fill_sized(8, group, tail); break;
+    default: fill_sized(16, group, tail);
+  }
+  memcpy(group, tail, (size_t)(count * bytes));
+}
+
+ext_status EXT_ISA_NAME(short_loop_run)(short_loop *loop, ext_pointwise_body *body,
+                                        const void *context) {
+  int64_t count = loop->size & (LANES - 1), done = loop->size - count;
+  if (done > 0) EXT_TRY(body(done / LANES, loop->output, loop->inputs, context));
+  if (count == 0) return EXT_OK;
+
+  _Alignas(CACHE_LINE) char results[GROUP_BYTES], groups[EXT_POINTWISE_MAX_INPUTS][GROUP_BYTES];
+  for (int i = 0; i < loop->input_count; i++) {
+    int bytes = loop->input_bytes[i];
+    pad(groups[i], (const char *)loop->inputs[i] + done * bytes, count, bytes);
+    loop->inputs[i] = groups[i];
+  }
+  EXT_TRY(body(1, results, loop->inputs, context));
+  memcpy(loop->output + done * loop->output_bytes, results, (size_t)(count * loop->output_bytes));
+  return EXT_OK;
+}
