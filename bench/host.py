@@ -31,6 +31,25 @@ def copy(source: str, target: str) -> dict[str, float]:
     return wall_times(calls, ROUNDS)
 
 
+def pinned_copy(upward: bool) -> dict[str, float]:
+    x = Data("cuda").normal((COPY_FLOATS,))
+    ours = [et.empty(x.shape, pinned=True), et.empty(x.shape, place="cuda:0")]
+    theirs = [torch.empty(x.shape, pin_memory=True), torch.empty_like(x)]
+    (source, target), (their_source, their_target) = (
+        pair if upward else pair[::-1] for pair in (ours, theirs)
+    )
+    source.copy_from(x)
+    their_source.copy_(x)
+    target.copy_from(source)
+    if not torch.equal(torch.utils.dlpack.from_dlpack(target).cuda(), x):
+        raise ValueError("the copy is wrong")
+    calls: dict[str, Callable[[], object]] = {
+        "ours": partial(target.copy_from, source),
+        "PyTorch": partial(their_target.copy_, their_source),
+    }
+    return wall_times(calls, ROUNDS)
+
+
 def fresh_result() -> dict[str, float]:
     data = Data("cpu")
     x, y = data.normal((FRESH_FLOATS,)), data.normal((FRESH_FLOATS,))
@@ -47,4 +66,6 @@ def host_rows(device: str) -> dict[str, Callable[[], dict[str, float]]]:
     return {
         "copy_to 256 MB up": partial(copy, "cpu", "cuda:0"),
         "copy_to 256 MB down": partial(copy, "cuda:0", "cpu"),
+        "copy_from 256 MB up, pinned": partial(pinned_copy, upward=True),
+        "copy_from 256 MB down, pinned": partial(pinned_copy, upward=False),
     }

@@ -115,7 +115,8 @@ class Xla:
         return self.overhead + self.kernel_time(jitted(case))
 
     def kernel_time(self, call: Callable[[], object]) -> float:
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        activities = [torch.profiler.ProfilerActivity.CUDA]
+        with torch.profiler.profile(activities=activities, acc_events=True) as profile:
             for _ in range(ROUNDS):
                 self.clock.flush()
                 torch.cuda.synchronize()

@@ -112,6 +112,9 @@ EXT_API EXT_MUST_USE ext_status ext_set_stream(ext_place gpu, void *stream);
 /* Waits for every GPU that this library has used, and raises a bad value that a kernel met. */
 EXT_API EXT_MUST_USE ext_status ext_synchronize(void);
 
+/* Waits likewise, and gives the system the GPU memory and pinned memory that was kept for reuse. */
+EXT_API EXT_MUST_USE ext_status ext_release_cached_memory(void);
+
 /* CPU threads for one call, from 1 to 1024. This is OpenMP's count, and so PyTorch's: whichever
  * library sets it last sets it for both. A count set here holds for every calling thread. */
 EXT_API EXT_MUST_USE ext_status ext_set_num_threads(int count);
@@ -129,6 +132,10 @@ typedef struct ext_tensor ext_tensor;
  * `shape` may be NULL. */
 EXT_API ext_tensor *ext_tensor_new(ext_place place, ext_dtype dtype, int ndim,
                                    const int64_t *shape);
+
+/* An allocated CPU tensor in page-locked memory, which crosses the bus with no staging. It needs a
+ * GPU. Like borrowed memory, this is never swapped for other memory. */
+EXT_API ext_tensor *ext_tensor_new_pinned(ext_dtype dtype, int ndim, const int64_t *shape);
 
 typedef struct ext_memory {
   void *data;                   /* the first element; may be NULL if there is none */

@@ -44,8 +44,8 @@ ext_add_part(ext_runtime
     base/cpu.c base/dtype.c base/error.c base/size.c base/threads.c base/version.c
     cuda/place.c
     loop/copy.c loop/cut.c loop/gradient.c loop/plan.c loop/run_cpu.c loop/run_gpu.c loop/sum_cpu.c
-    tensor/copy.c tensor/data.c tensor/dlpack.c tensor/layout.c tensor/storage.c tensor/tensor.c
-    tensor/view.c
+    tensor/copy.c tensor/data.c tensor/dlpack.c tensor/layout.c tensor/pinned.c tensor/storage.c
+    tensor/tensor.c tensor/view.c
     cast/cast.c cast/print.c
     dispatch/access.c dispatch/alike.c dispatch/arguments.c dispatch/call.c dispatch/declaration.c
     dispatch/dims.c dispatch/dtypes.c dispatch/extent.c dispatch/gradient.c dispatch/host.c
@@ -53,8 +53,8 @@ ext_add_part(ext_runtime
     dispatch/parse_dims.c dispatch/pointwise.c dispatch/reading.c dispatch/registry.c
     dispatch/scanner.c dispatch/shape.c dispatch/state.c
   PER_ISA loop/short_cpu.c loop/walk_cpu.c cast/cast_cpu.c
-  CUDA cuda/device.c cuda/fault.c cuda/memory.c cuda/retire.c loop/copy_gpu.cu loop/sum_gpu.cu
-    cast/cast_gpu.cu
+  CUDA cuda/copy.c cuda/device.c cuda/fault.c cuda/memory.c cuda/pinned.c cuda/retire.c
+    loop/copy_gpu.cu loop/sum_gpu.cu cast/cast_gpu.cu
   USES ext_internals OpenMP::OpenMP_C)
 # The link binds the library's calls of its own functions, so the compiler may inline them.
 target_compile_options(ext_runtime PRIVATE "$<$<COMPILE_LANGUAGE:C>:-fno-semantic-interposition>")

@@ -10,6 +10,7 @@ from ._core import (
     from_dlpack,
     get_num_threads,
     gpu_count,
+    release_cached_memory,
     set_num_threads,
     synchronize,
 )
@@ -31,6 +32,7 @@ __all__ = [
     "gpu_count",
     "load",
     "ops",
+    "release_cached_memory",
     "set_num_threads",
     "synchronize",
 ]

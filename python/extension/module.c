@@ -74,11 +74,18 @@ static PyObject *from_dlpack(PyObject *Py_UNUSED(module), PyObject *producer) {
   return tensor;
 }
 
-static PyObject *synchronize(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused)) {
+static PyObject *without_the_lock(ext_status (*wait)(void)) {
   PyThreadState *paused = PyEval_SaveThread();
-  ext_status status = ext_synchronize();
+  ext_status status = wait();
   PyEval_RestoreThread(paused);
   return none_unless_failed(status);
+}
+
+static PyObject *synchronize(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused)) {
+  return without_the_lock(ext_synchronize);
+}
+static PyObject *release_cached_memory(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused)) {
+  return without_the_lock(ext_release_cached_memory);
 }
 
 static PyObject *set_num_threads(PyObject *Py_UNUSED(module), PyObject *argument) {
@@ -111,9 +118,13 @@ static PyMethodDef functions[] = {
      "from_dlpack(x, /)\n--\n\nA Tensor that shares the memory of x, which has __dlpack__ or is a "
      "capsule."},
     {"empty", (PyCFunction)(void (*)(void))tensor_empty, METH_VARARGS | METH_KEYWORDS,
-     "empty(shape, dtype='float32', place='cpu')\n--\n\nA new Tensor whose values are undefined."},
+     "empty(shape, dtype='float32', place='cpu', *, pinned=False)\n--\n\nA new Tensor whose values "
+     "are undefined. A pinned one is in page-locked CPU memory."},
     {"synchronize", synchronize, METH_NOARGS,
      "synchronize()\n--\n\nWaits for the GPUs, and raises a bad value that a kernel met."},
+    {"release_cached_memory", release_cached_memory, METH_NOARGS,
+     "release_cached_memory()\n--\n\nWaits for the GPUs, and frees the memory that was kept for "
+     "reuse."},
     {"set_num_threads", set_num_threads, METH_O,
      "set_num_threads(count, /)\n--\n\nSets the CPU threads that one call may use."},
     {"get_num_threads", get_num_threads, METH_NOARGS,

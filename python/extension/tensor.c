@@ -67,13 +67,19 @@ int parse_dims(PyObject *object, void *result) {
 }
 
 PyObject *tensor_empty(PyObject *Py_UNUSED(module), PyObject *args, PyObject *kwargs) {
-  static char *names[] = {"shape", "dtype", "place", NULL};
+  static char *names[] = {"shape", "dtype", "place", "pinned", NULL};
   dim_list s;
   ext_dtype dtype = EXT_FLOAT32;
   ext_place place = ext_cpu();
-  if (!PyArg_ParseTupleAndKeywords(args, kwargs, "O&|O&O&:empty", names, parse_dims, &s,
-                                   parse_dtype, &dtype, parse_place, &place))
+  int pinned = false;
+  if (!PyArg_ParseTupleAndKeywords(args, kwargs, "O&|O&O&$p:empty", names, parse_dims, &s,
+                                   parse_dtype, &dtype, parse_place, &place, &pinned))
     return NULL;
+  if (pinned && place_is_gpu(place)) {
+    return PyErr_Format(PyExc_ValueError,
+                        "empty: only CPU memory can be pinned, but place is cuda:%d", place.index);
+  }
+  if (pinned) return tensor_wrap(ext_tensor_new_pinned(dtype, s.ndim, s.dims));
   ext_tensor *tensor = ext_tensor_new(place, dtype, s.ndim, s.dims);
   if (tensor && ext_tensor_mutable_data(tensor, dtype)) return tensor_wrap(tensor);
   ext_tensor_release(tensor);
@@ -112,6 +118,17 @@ static PyObject *copy_to(PyObject *self, PyObject *argument) {
   if (!parse_place(argument, &place)) return NULL;
   PyThreadState *paused = PyEval_SaveThread();
   return resume_and_wrap(paused, ext_tensor_copy_to(tensor_unwrap(self), place));
+}
+
+static PyObject *copy_from(PyObject *self, PyObject *argument) {
+  PyObject *source = tensor_import(argument);
+  if (!source) return add_error_context("copy_from", "source", -1), NULL;
+  PyThreadState *paused = PyEval_SaveThread();
+  ext_status status = ext_tensor_copy_from(tensor_unwrap(self), tensor_unwrap(source));
+  PyEval_RestoreThread(paused);
+  PyObject *result = status == EXT_OK ? Py_NewRef(Py_None) : raise_last_error();
+  Py_DECREF(source);
+  return result;
 }
 
 static PyObject *contiguous(PyObject *self, PyObject *Py_UNUSED(unused)) {
@@ -162,6 +179,9 @@ static PyMethodDef methods[] = {
      "reshape($self, shape, /)\n--\n\nA view of the same size; one dim may be -1."},
     {"cast", cast, METH_O, "cast($self, dtype, /)\n--\n\nThe values as dtype, in new storage."},
     {"copy_to", copy_to, METH_O, "copy_to($self, place, /)\n--\n\nA contiguous copy on place."},
+    {"copy_from", copy_from, METH_O,
+     "copy_from($self, source, /)\n--\n\nWrites into this tensor one of its shape, from any place "
+     "or dtype."},
     {"contiguous", contiguous, METH_NOARGS,
      "contiguous($self, /)\n--\n\nThe values, dense and row-major; copied only if need be."},
     {"__dlpack__", (PyCFunction)(void (*)(void))tensor_dlpack, METH_VARARGS | METH_KEYWORDS,

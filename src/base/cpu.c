@@ -52,15 +52,22 @@ ext_status cpu_check_isa(void) {
       refused_isa.chars, isa_names[best_isa]);
 }
 
+/* Faulting in small pages costs more than filling them. A block of two huge ones holds a whole one
+ * wherever it starts. */
+enum { HUGE_PAGE = 2 << 20, LARGE_BLOCK = 2 * HUGE_PAGE };
+
+void cpu_ask_huge_pages(void *data, size_t bytes) {
+  if (bytes < LARGE_BLOCK) return;
+  size_t skipped = -(uintptr_t)data % HUGE_PAGE;
+  madvise((char *)data + skipped, (bytes - skipped) / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
+}
+
 void *cpu_allocate(size_t bytes) {
-  /* Faulting in small pages costs more than filling them, so large blocks ask for huge ones. */
-  const size_t huge_page = (size_t)2 << 20;
-  bool large = bytes >= 2 * huge_page;
   void *data = NULL;
-  if (posix_memalign(&data, large ? huge_page : CACHE_LINE, bytes ? bytes : 1) != 0) {
+  if (posix_memalign(&data, bytes < LARGE_BLOCK ? CACHE_LINE : HUGE_PAGE, bytes ? bytes : 1) != 0) {
     error_no_memory(bytes);
     return NULL;
   }
-  if (large) madvise(data, bytes, MADV_HUGEPAGE);
+  cpu_ask_huge_pages(data, bytes);
   return data;
 }

@@ -11,5 +11,8 @@ ext_status cpu_check_isa(void);
 /* Aligned to a cache line, and not NULL for 0 bytes. Give it back with free. */
 void *cpu_allocate(size_t bytes);
 
+/* Asks that a block which is about to be written be faulted in as huge pages, if it is large. */
+void cpu_ask_huge_pages(void *data, size_t bytes);
+
 /* Whether this thread is within an OpenMP loop, ours or an op's own. */
 bool in_parallel_loop(void);

@@ -5,6 +5,7 @@
 int ext_gpu_count(void) { return 0; }
 const char *gpu_absence(void) { return "ext_tensor was built without CUDA"; }
 ext_status ext_synchronize(void) { return EXT_OK; }
+ext_status ext_release_cached_memory(void) { return EXT_OK; }
 ext_status gpu_raise_fault(void) { return EXT_OK; }
 
 #pragma GCC diagnostic ignored "-Wunused-parameter"
@@ -19,7 +20,10 @@ ext_status gpu_describe(int index, ext_text *name, int *architecture) { return r
 ext_status gpu_order(int index, void *stream, void *other) { return refuse(); }
 ext_status gpu_launch_status(void) { return refuse(); }
 ext_status gpu_check_if_asked(int index) { return refuse(); }
-void gpu_free(int index, void *stream, void *data) {}
+void gpu_free(int index, void *stream, void *data, size_t bytes) {}
+pinned_block *pinned_take(size_t bytes) { return NULL; }
+void *pinned_data(const pinned_block *block) { return NULL; }
+void pinned_retire(pinned_block *block) {}
 void gpu_retire(gpu_retiree *retiree) { retiree->finish(retiree); }
 
 void *gpu_allocate(int index, void *stream, size_t bytes) {

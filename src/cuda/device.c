@@ -1,4 +1,4 @@
-/* Devices, the order of streams, and copies. */
+/* Devices, and the order of streams. */
 #include <ext_tensor/numeric.h>
 #include <pthread.h>
 #include <stdatomic.h>
@@ -72,7 +72,7 @@ ext_status gpu_describe(int index, ext_text *name, int *architecture) {
 
 static bool is_in_graph(void *stream) { return stream && gpu_is_capturing(stream); }
 
-static ext_status order_across(int index, void *stream, int other_index, void *other) {
+ext_status gpu_order_across(int index, void *stream, int other_index, void *other) {
   int previous;
   EXT_TRY(gpu_enter(other_index, &previous));
   cudaEvent_t event = NULL;
@@ -88,50 +88,31 @@ static ext_status order_across(int index, void *stream, int other_index, void *o
 ext_status gpu_order(int index, void *stream, void *other) {
   /* An event can't cross the edge of a graph. Whoever replays it orders it with the rest. */
   if (is_in_graph(stream) != is_in_graph(other)) return EXT_OK;
-  return order_across(index, stream, index, other);
+  return gpu_order_across(index, stream, index, other);
 }
 
 ext_status gpu_launch_status(void) { return cuda_status(cudaGetLastError(), "launch a kernel"); }
 
-static ext_status copy_with_cpu(void *to, const void *from, size_t bytes, void *stream) {
-  if (gpu_is_capturing(stream)) {
-    return ext_fail(EXT_RUNTIME_ERROR,
-                    "a copy to or from the CPU waits, so a CUDA graph can't capture it");
-  }
-  EXT_TRY(cuda_status(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream), "copy"));
-  return cuda_status(cudaStreamSynchronize(stream), "finish a copy");
-}
-
-/* Runs on the source's stream, between two waits that tie it to the target's. */
-static ext_status copy_between_gpus(void *to, ext_place to_place, const void *from,
-                                    ext_place from_place, size_t bytes) {
-  void *source = place_stream(from_place), *target = place_stream(to_place);
-  EXT_TRY(order_across(from_place.index, source, to_place.index, target));
-  EXT_TRY(cuda_status(
-      cudaMemcpyPeerAsync(to, to_place.index, from, from_place.index, bytes, source), "copy"));
-  return order_across(to_place.index, target, from_place.index, source);
-}
-
-ext_status gpu_copy(void *to, ext_place to_place, const void *from, ext_place from_place,
-                    size_t bytes) {
-  ext_place gpu = place_is_gpu(from_place) ? from_place : to_place;
-  int previous;
-  EXT_TRY(gpu_enter(gpu.index, &previous));
-  ext_status status = to_place.kind == from_place.kind
-                          ? copy_between_gpus(to, to_place, from, from_place, bytes)
-                          : copy_with_cpu(to, from, bytes, place_stream(gpu));
-  gpu_leave(gpu.index, previous);
-  return status;
-}
-
-ext_status ext_synchronize(void) {
+static ext_status drain_used_devices(bool trim) {
   for (int index = 0; index < MAX_GPUS; index++) {
     if (!(used_devices >> index & 1)) continue;
     int previous;
     EXT_TRY(gpu_enter(index, &previous));
     ext_status status = retirees_drain(index);
+    if (status == EXT_OK && trim) status = pool_trim(index);
     gpu_leave(index, previous);
     EXT_TRY(status);
   }
+  return EXT_OK;
+}
+
+ext_status ext_synchronize(void) {
+  EXT_TRY(drain_used_devices(false));
   return gpu_raise_fault();
+}
+
+ext_status ext_release_cached_memory(void) {
+  EXT_TRY(drain_used_devices(true));
+  if (used_devices) pinned_keep_at_most(0);
+  return EXT_OK;
 }

@@ -43,6 +43,8 @@ ext_status gpu_order(int index, void *stream, void *other);
 /* The failure, if any, of this thread's latest launch. */
 ext_status gpu_launch_status(void);
 
+/* ---- copy.c ---- */
+
 /* Copies dense bytes on the current streams, and waits if either side is the CPU. */
 ext_status gpu_copy(void *to, ext_place to_place, const void *from, ext_place from_place,
                     size_t bytes);
@@ -51,7 +53,18 @@ ext_status gpu_copy(void *to, ext_place to_place, const void *from, ext_place fr
 
 /* Memory from our stream-ordered pool, for use on `stream`. */
 void *gpu_allocate(int index, void *stream, size_t bytes);
-void gpu_free(int index, void *stream, void *data);
+void gpu_free(int index, void *stream, void *data, size_t bytes);
+
+/* ---- pinned.c ---- */
+
+typedef struct pinned_block pinned_block;
+
+/* Page-locked CPU memory, for this thread's current GPU above all. */
+pinned_block *pinned_take(size_t bytes);
+void *pinned_data(const pinned_block *block);
+
+/* Lets go of a block, which that GPU may still be using. It makes no CUDA call. */
+void pinned_retire(pinned_block *block);
 
 /* ---- retire.c ---- */
 

@@ -20,6 +20,21 @@ static inline void cuda_restore_capture(enum cudaStreamCaptureMode mode) {
   cudaThreadExchangeStreamCaptureMode(&mode);
 }
 
+/* As gpu_order, for streams that may be on different GPUs. */
+ext_status gpu_order_across(int index, void *stream, int other_index, void *other);
+
+/* Gives the driver the pool's memory that is not in use. The GPU must be idle. */
+ext_status pool_trim(int index);
+
+/* Whether CPU memory is page-locked, by anyone. */
+bool pinned_holds(const void *address);
+
+/* Keeps a block that no GPU is using, for a later pinned_take. */
+void pinned_give_back(pinned_block *block);
+
+/* Unlocks the blocks that were kept longest. That waits for the GPU. */
+void pinned_keep_at_most(size_t limit);
+
 /* These two need the GPU to be current. The first finishes the retirees whose work is done. The
  * second waits for the whole GPU, and finishes them all. */
 void retirees_poll(int index);

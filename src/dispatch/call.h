@@ -24,6 +24,7 @@ typedef struct origin {
 typedef struct call_block {
   struct call_block *next;
   void *gpu_data; /* scratch from our pool, to free with the block */
+  size_t gpu_bytes;
 } call_block;
 
 typedef struct call_result call_result; /* outputs.c */

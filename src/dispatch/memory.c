@@ -41,6 +41,7 @@ static void *allocate_on_place(ext_call *call, size_t bytes) {
   if (!place_is_gpu(call->place)) return call_allocate_block(call, bytes);
   call_block *block = add_block(call, 0);
   if (!block) return NULL;
+  block->gpu_bytes = bytes;
   return block->gpu_data = gpu_allocate(call->place.index, place_stream(call->place), bytes);
 }
 
@@ -75,7 +76,8 @@ void call_free_memory(ext_call *call) {
   while (call->blocks) {
     call_block *block = call->blocks;
     call->blocks = block->next;
-    if (block->gpu_data) gpu_free(call->place.index, place_stream(call->place), block->gpu_data);
+    if (block->gpu_data)
+      gpu_free(call->place.index, place_stream(call->place), block->gpu_data, block->gpu_bytes);
     free(block);
   }
 }

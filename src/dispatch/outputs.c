@@ -1,4 +1,5 @@
 /* Finds memory for the outputs: the caller's own, the host's, or ours. */
+#include "base/cpu.h"
 #include "dispatch/call.h"
 
 /* An output as the caller will have it, while the kernel may be writing a temporary. */
@@ -60,6 +61,7 @@ static ext_status allocate(call_result *r) {
     void *data = NULL;
     int output = (int)(r->is.param - call->op->params) - call->op->arg_count;
     EXT_TRY(call_ask_host(call, r->tensor, output, r->is.index, &data));
+    if (!place_is_gpu(call->place)) cpu_ask_huge_pages(data, tensor_bytes(r->tensor));
     return tensor_point_at(r->tensor, data, NULL);
   }
   r->made = tensor_new_handle(r->tensor);

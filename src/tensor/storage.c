@@ -28,6 +28,7 @@ storage *storage_allocate(ext_place place, size_t bytes) {
     free(s);
     return NULL;
   }
+  s->owned_bytes = bytes;
   s->made_in_capture = place_is_gpu(place) && gpu_is_capturing(s->stream);
   return s;
 }
@@ -40,7 +41,7 @@ storage *storage_retain(storage *s) {
 static void destroy(storage *s) {
   if (s->deleter) s->deleter(s->owner);
   if (s->owned && place_is_gpu(s->place)) {
-    gpu_free(s->place.index, s->stream, s->owned);
+    gpu_free(s->place.index, s->stream, s->owned, s->owned_bytes);
   } else {
     free(s->owned);
   }

@@ -11,6 +11,7 @@ typedef struct storage {
   ext_place place;
   void *stream; /* on which it was made or imported; each use ends up ordered on this one */
   void *owned;  /* NULL if borrowed */
+  size_t owned_bytes;
   void (*deleter)(void *owner);
   void *owner;
   bool made_in_capture;

@@ -60,7 +60,8 @@ endforeach()
 
 if(EXT_CUDA)
   find_package(CUDAToolkit REQUIRED)
-  target_sources(ext_tensor_tests PRIVATE gpu_support.c test_graphs.c test_queueing.c test_streams.c)
+  target_sources(ext_tensor_tests PRIVATE
+    gpu_support.c test_graphs.c test_memory.c test_queueing.c test_streams.c)
   target_link_libraries(ext_tensor_tests PRIVATE CUDA::cudart_static)
 endif()
 
