@@ -19,6 +19,7 @@ from .pointwise import binary, cast, prelu
 from .pools import Sequences, concatenated, pooled
 
 SMALLEST, LARGEST = 24e6, 300e6  # bytes that a case moves on a GPU, roughly
+LARGEST_TABLE = 500e6
 
 FLOATS = [F16, BF16, F32, F64]
 COMMON_FLOATS = [F16, BF16, F32] * 2 + [F64]
@@ -164,7 +165,8 @@ def draw_embedding(rng: Random) -> Drawn:
     id_dtype, skewed = rng.choice([torch.int32, torch.int64]), rng.random() < 0.5
     length = rng.choice([77, 128, 512])
     shape = count_for(rng, length * width * dtype.itemsize) // 2 + 2, length
-    words = spread(rng, 1000, min(250_000, 5e8 / (width * dtype.itemsize)))
+    most_words = min(250_000, LARGEST_TABLE / (width * dtype.itemsize))
+    words = spread(rng, min(1000, most_words), most_words)
     sizes = [words, length, 2, 100][: rng.choice([1, 2, 3, 3, 4])]
     layout = Layout.draw(rng, 2, UNPERMUTED)
 

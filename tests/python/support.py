@@ -45,6 +45,19 @@ def to(device, *arguments):
     return [to(device, *a) if isinstance(a, list) else a.to(device) for a in arguments]
 
 
+def stall():
+    """Keeps the current stream busy until the host has queued all that follows."""
+    torch.cuda._sleep(400_000_000)
+
+
+def overwrite(targets, sources):
+    flat = torch.utils._pytree.tree_leaves
+    with torch.no_grad():
+        for target, source in zip(flat(targets), flat(sources), strict=True):
+            if isinstance(target, torch.Tensor):
+                target.copy_(source)
+
+
 def on_host(x):
     if isinstance(x, LaidOut):
         return x.read()

@@ -7,7 +7,7 @@ import ext_tensor as et
 import numpy as np
 import pytest
 import torch
-from support import assert_same, refused, run_python
+from support import assert_same, refused, run_python, stall
 
 pytestmark = pytest.mark.gpu
 
@@ -15,11 +15,6 @@ pytestmark = pytest.mark.gpu
 @pytest.fixture
 def x():
     return torch.arange(8.0, device="cuda")
-
-
-def stall():
-    """Keeps the current stream busy until the host has queued all that follows."""
-    torch.cuda._sleep(100_000_000)
 
 
 def test_a_bad_launch_fails_that_call_and_no_other(shipped, x):

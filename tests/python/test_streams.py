@@ -5,25 +5,12 @@ import numpy as np
 import pytest
 import torch
 from ext_tensor import ops
-from support import assert_same, refused, run_python, to
+from support import assert_same, overwrite, refused, run_python, stall, to
 from workloads import WORKLOADS
 
 pytestmark = pytest.mark.gpu
 
 SIZE = 1 << 16
-
-
-def stall():
-    """Keeps the current stream busy until the host has queued all that follows."""
-    torch.cuda._sleep(100_000_000)
-
-
-def overwrite(targets, sources):
-    for target, source in zip(targets, sources, strict=True):
-        if isinstance(target, list):
-            overwrite(target, source)
-        else:
-            target.copy_(source)
 
 
 @pytest.fixture

@@ -5,25 +5,13 @@ import ext_tensor.torch
 import pytest
 import torch
 from ext_tensor import ops
+from support import overwrite, stall
 from torch._dynamo.utils import counters
 from torch.testing import assert_close
 from torch_cases import CASES, Inputs, leaves_of, model, value_and_gradients
 
 pytestmark = pytest.mark.gpu
 m = Inputs("cuda", torch.float32)
-
-
-def stall():
-    """Keeps the current stream busy until the host has queued all that follows."""
-    torch.cuda._sleep(400_000_000)
-
-
-def overwrite(targets, sources):
-    flat = torch.utils._pytree.tree_leaves
-    with torch.no_grad():
-        for target, source in zip(flat(targets), flat(sources), strict=True):
-            if isinstance(target, torch.Tensor):
-                target.copy_(source)
 
 
 @pytest.mark.parametrize("case", CASES)
