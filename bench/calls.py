@@ -13,7 +13,9 @@ import torch
 from ext_tensor._build import toolchain
 from torch import Tensor
 
-from .rows import F16, Data, Sequences, embed
+from .case import F16, Data
+from .embeddings import embed
+from .pools import Sequences
 from .timing import ROUNDS, wall_times
 
 NATIVE = Path(__file__).parent / "native"
