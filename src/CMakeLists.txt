@@ -53,7 +53,7 @@ ext_add_part(ext_runtime
     dispatch/parse_dims.c dispatch/pointwise.c dispatch/reading.c dispatch/registry.c
     dispatch/scanner.c dispatch/shape.c dispatch/state.c
   PER_ISA loop/short_cpu.c loop/walk_cpu.c cast/cast_cpu.c
-  CUDA cuda/copy.c cuda/device.c cuda/fault.c cuda/memory.c cuda/pinned.c cuda/retire.c
+  CUDA cuda/copy.c cuda/device.c cuda/fault.c cuda/memory.c cuda/pinned.c cuda/ranges.c cuda/retire.c
     loop/copy_gpu.cu loop/sum_gpu.cu cast/cast_gpu.cu
   USES ext_internals OpenMP::OpenMP_C)
 # The link binds the library's calls of its own functions, so the compiler may inline them.

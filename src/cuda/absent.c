@@ -13,6 +13,8 @@ ext_status gpu_raise_fault(void) { return EXT_OK; }
 static ext_status refuse(void) { return ext_fail(EXT_RUNTIME_ERROR, "%s", gpu_absence()); }
 
 ext_status gpu_enter(int index, int *previous) { return refuse(); }
+bool gpu_begin_range(const char *library, const char *op) { return false; }
+void gpu_end_range(void) {}
 void gpu_leave(int index, int previous) {}
 bool gpu_is_capturing(void *stream) { return false; }
 void *gpu_outside_capture(void *(*make)(ext_call *), ext_call *call) { return make(call); }

@@ -39,7 +39,8 @@ ext_status cuda_status(cudaError_t error, const char *action) {
 ext_status gpu_enter(int index, int *previous) {
   uint64_t bit = UINT64_C(1) << index;
   if (!(used_devices & bit)) used_devices |= bit;
-  EXT_TRY(cuda_status(cudaGetDevice(previous), "find the current GPU"));
+  *previous = 0;
+  if (device_count > 1) EXT_TRY(cuda_status(cudaGetDevice(previous), "find the current GPU"));
   return *previous == index ? EXT_OK : cuda_status(cudaSetDevice(index), "select the GPU");
 }
 

@@ -81,6 +81,12 @@ typedef struct gpu_retiree {
 /* Calls `finish` once that work is done: now, or within a later call. Never waits. */
 void gpu_retire(gpu_retiree *retiree);
 
+/* ---- ranges.c ---- */
+
+/* Opens the range "library.op" if a profiler is attached, and says whether it did. */
+bool gpu_begin_range(const char *library, const char *op);
+void gpu_end_range(void);
+
 /* ---- fault.c ---- */
 
 ext_status gpu_open_fault_sink(int index, const char *op, ext_fault_describer *describe,

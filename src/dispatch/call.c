@@ -134,7 +134,9 @@ ext_status ext_host_call(ext_host *host, const ext_op *op, int arg_count, const 
   EXT_TRY(gpu_raise_fault());
   ext_call call;
   call_start(&call, op, host);
+  bool in_range = gpu_begin_range(op->library, op->name);
   ext_status status = check_and_run(&call, arg_count, args);
+  if (in_range) gpu_end_range();
   if (call.results) call_hand_over_outputs(&call, status == EXT_OK);
   return call_end(&call, status);
 }

@@ -1,0 +1,33 @@
+/* NVTX ranges, which show each op's call in a profiler such as Nsight Systems. */
+#include <nvtx3/nvToolsExt.h>
+#include <pthread.h>
+#include <stdatomic.h>
+
+#include "cuda/gpu.h"
+
+static pthread_once_t asked = PTHREAD_ONCE_INIT;
+static nvtxDomainHandle_t domain;
+static atomic_bool unwatched; /* a profiler attaches before the first range, or never */
+
+static void ask_for_domain(void) {
+  domain = nvtxDomainCreateA("ext_tensor");
+  unwatched = domain == NULL;
+}
+
+__attribute__((noinline)) static bool begin_if_watched(const char *library, const char *op) {
+  pthread_once(&asked, ask_for_domain);
+  if (!domain) return false;
+  ext_text name;
+  snprintf(name.chars, sizeof name.chars, "%s.%s", library, op);
+  nvtxDomainRangePushEx(domain, &(nvtxEventAttributes_t){.version = NVTX_VERSION,
+                                                         .size = NVTX_EVENT_ATTRIB_STRUCT_SIZE,
+                                                         .messageType = NVTX_MESSAGE_TYPE_ASCII,
+                                                         .message.ascii = name.chars});
+  return true;
+}
+
+bool gpu_begin_range(const char *library, const char *op) {
+  return !unwatched && begin_if_watched(library, op);
+}
+
+void gpu_end_range(void) { nvtxDomainRangePop(domain); }
