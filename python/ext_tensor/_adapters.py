@@ -9,6 +9,7 @@ _ADAPTERS = {
     ("torch", "Tensor"): "._torch",
     ("torch", "SymInt"): "._torch",  # like a subclass, these send a call to the dispatcher
     ("torch", "SymFloat"): "._torch",
+    (f"{__package__}._torch", "Unread"): "._torch",
     ("numpy", "ndarray"): "._numpy",
     ("cupy", "ndarray"): "._cupy",
 }

@@ -55,6 +55,10 @@ def function_of(
     op: object, module_name: str, doc: str, dispatch: Callable[..., Any] | None, /
 ) -> Callable[..., Any]: ...
 
+# From then on, a call of plain PyTorch tensors that needs a gradient goes to `record`, and not to
+# `dispatch`. It gets a list of the arguments, with None for those that are left out.
+def set_recorder(function: Callable[..., Any], record: Callable[[list[Any]], Any], /) -> None: ...
+
 # A dtype, a GPU's index or -1, a shape and strides. A size that is not an int is a symbol.
 _Layout = tuple[str, int, tuple[Any, ...], tuple[Any, ...]]
 

@@ -1,11 +1,15 @@
 """PyTorch. The extension reads tensors and streams from its table, and asks here for the rest."""
 
-from typing import NoReturn
+import ctypes
+from functools import cache
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, is_grad_enabled
 from torch.autograd import forward_ad
 from torch.nn import Parameter
+
+from ._adapters import gpu_index
 
 __all__ = ["Parameter", "Tensor", "is_grad_enabled"]
 
@@ -14,10 +18,13 @@ if torch.__version__ < "2.10":
 
 exchange_table = Tensor.__dlpack_c_exchange_api__
 is_neg, is_conj = Tensor.is_neg, Tensor.is_conj
-forward_ad_state = vars(forward_ad)
-# The public forms of these two each cost as much as a whole small op. Code that torch.compile
+forward_ad_state, dual_level = vars(forward_ad), "_current_level"
+# The public forms of these each cost as much as a whole small op. Code that torch.compile
 # generates allocates in the same way.
 empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+current_gpu = getattr(torch._C, "_cuda_getDevice", None)  # which a build without CUDA lacks
+gpu_of = cache(gpu_index)
 increment_versions = torch._C._increment_version
 # Each is true while something must see every op on this thread.
 interceptors = (
@@ -28,13 +35,66 @@ interceptors = (
 )
 is_autocasting = torch._C._is_any_autocast_enabled
 
+_IMPL_BYTES = 208  # c10 asserts that a TensorImpl is no larger
 
-def check_type(cls: type[Tensor]) -> None:
+
+class Unread(tuple[torch.Size, torch.dtype, torch.device]):
+    """All that is kept of a tensor whose values a gradient does not read. A plain call takes it."""
+
+    __slots__ = ()
+
+    def stand_in(self) -> Tensor:
+        """A tensor of one element, for the dispatcher."""
+        shape, dtype, device = self
+        return torch.empty_strided(shape, (0,) * len(shape), dtype=dtype, device=device)
+
+
+def _key(name: str) -> Any:
+    return torch._C._dispatch_key_parse(name)  # type: ignore[arg-type]
+
+
+def _key_set(*names: str) -> int:
+    return sum(torch._C.DispatchKeySet(_key(name)).raw_repr() for name in names)
+
+
+def _word_at(address: int) -> int:
+    return ctypes.c_uint64.from_address(address).value
+
+
+def native_layout(example: Tensor) -> tuple[Any, ...] | None:
+    """What torch_native.c needs to know of this PyTorch, or None if that is not as expected."""
+    try:
+        with torch._C.DisableTorchFunction():
+            impl, own_keys = example._cdata, torch._C._dispatch_keys(example).raw_repr()
+        intercepting = "Tracer", "FuncTorchDynamicLayerFrontMode", "FuncTorchDynamicLayerBackMode"
+        keys = [int(_key(name)) for name in intercepting]
+        harmless = _key_set(
+            "AutogradFunctionality", "ADInplaceOrView", "AutocastCPU", "AutocastCUDA"
+        )
+        key_sets = _key_set("CPU"), _key_set("CUDA"), harmless
+        library = ctypes.CDLL(torch._C.__file__)._handle
+    except (AttributeError, OSError, RuntimeError, TypeError):
+        return None
+    tensor_offset = object.__basicsize__
+    if torch.version.hip or _word_at(id(example) + tensor_offset) != impl:
+        return None
+    offsets = (at for at in range(0, _IMPL_BYTES, 8) if _word_at(impl + at) == own_keys)
+    keys_offset = next(offsets, None)
+    return None if keys_offset is None else (library, tensor_offset, keys_offset, key_sets, keys)
+
+
+def check_type(cls: type) -> None:
     """A call with a subclass goes through the dispatcher, which knows what to do with it."""
 
 
-def dtype_keyword(name: str) -> dict[str, torch.dtype]:
-    return {"dtype": getattr(torch, name)}
+def dtype_named(name: str) -> Any:
+    return getattr(torch, name)
+
+
+def empty_beside(
+    like: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
+) -> Tensor:
+    return like.new_empty_strided(shape, strides, dtype=dtype)
 
 
 def has_tangent(tensor: Tensor) -> bool:

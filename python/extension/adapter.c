@@ -4,10 +4,11 @@
 static PyObject *adapters_by_type;
 
 PyObject *adapter_of(PyObject *object) {
-  PyObject *type = (PyObject *)Py_TYPE(object);
+  PyObject *type = (PyObject *)Py_TYPE(object), *adapter = torch_adapter_if_plain(object);
+  if (adapter) return adapter;
   if (!adapters_by_type) adapters_by_type = PyDict_New();
   if (!adapters_by_type) return NULL;
-  PyObject *adapter = PyDict_GetItemWithError(adapters_by_type, type);
+  adapter = PyDict_GetItemWithError(adapters_by_type, type);
   if (adapter || PyErr_Occurred()) return adapter;
 
   adapter = call_helper("adapter_for", type);
@@ -26,10 +27,10 @@ int adapter_stream(PyObject *adapter, ext_place gpu, void **stream) {
   return PyErr_Occurred() ? -1 : 0;
 }
 
-static PyObject *array_allocate(PyObject *adapter, PyObject *like, PyObject *layout,
-                                ext_dtype dtype, void **data) {
+static PyObject *array_allocate(PyObject *adapter, PyObject *like, PyObject *shape,
+                                PyObject *strides, ext_dtype dtype, void **data) {
   PyObject *pair =
-      PyObject_CallMethod(adapter, "empty", "OOs", like, layout, ext_dtype_name(dtype));
+      PyObject_CallMethod(adapter, "empty", "O(OO)s", like, shape, strides, ext_dtype_name(dtype));
   PyObject *result = NULL, *address;
   if (pair && PyArg_ParseTuple(pair, "OO", &result, &address)) *data = PyLong_AsVoidPtr(address);
   result = PyErr_Occurred() ? NULL : Py_XNewRef(result);
@@ -41,12 +42,12 @@ PyObject *adapter_allocate(PyObject *adapter, PyObject *like, const ext_tensor *
                            void **data) {
   PyObject *shape = tuple_of_dims(layout->ndim, layout->shape),
            *strides = tuple_of_dims(layout->ndim, layout->strides);
-  PyObject *both = shape && strides ? PyTuple_Pack(2, shape, strides) : NULL, *result = NULL;
-  if (both)
-    result = adapter_is_torch(adapter) ? torch_allocate(like, layout, both, data)
-                                       : array_allocate(adapter, like, both, layout->dtype, data);
+  PyObject *result = NULL;
+  if (shape && strides)
+    result = adapter_is_torch(adapter)
+                 ? torch_allocate(like, layout, shape, strides, data)
+                 : array_allocate(adapter, like, shape, strides, layout->dtype, data);
   Py_XDECREF(shape);
   Py_XDECREF(strides);
-  Py_XDECREF(both);
   return result;
 }

@@ -8,8 +8,8 @@ int arguments_match(const ext_op *op, PyObject *const *args, Py_ssize_t count, P
                  op->arg_count);
     return -1;
   }
-  for (int i = 0; i < count; i++) given[i] = args[i];
-  for (Py_ssize_t k = 0; names && k < PyTuple_Size(names); k++) {
+  for (int i = 0; i < op->arg_count; i++) given[i] = i < count ? args[i] : NULL;
+  for (Py_ssize_t k = 0; names && k < Py_SIZE(names); k++) {
     PyObject *name = PyTuple_GetItem(names, k);
     bool is_out = op_output_count(op) > 0 && PyUnicode_CompareWithASCIIString(name, "out") == 0;
     PyObject **slot = is_out ? out : NULL;
@@ -54,14 +54,14 @@ static int read_value(py_call *call, const param *p, PyObject *object, operand *
     case EXT_ARG_TENSOR:
       value->tensor = call->inference ? inference_operand(call, object, room)
                                       : operand_read(call, object, use_of(p), room);
-      break;
+      return value->tensor ? 0 : -1;
     case EXT_ARG_INT:
       value->integer = call->inference && p->kind == PARAM_INT
                            ? inference_size(call->inference, object)
                            : PyLong_AsLongLong(object);
       break;
     case EXT_ARG_FLOAT: value->real = PyFloat_AsDouble(object); break;
-    case EXT_ARG_STRING: value->string = string_of(object); break;
+    case EXT_ARG_STRING: value->string = string_of(object); return value->string ? 0 : -1;
   }
   return PyErr_Occurred() ? -1 : 0;
 }

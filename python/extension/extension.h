@@ -72,20 +72,41 @@ PyObject *adapter_allocate(PyObject *adapter, PyObject *like, const ext_tensor *
 int torch_load(PyObject *adapter);
 bool adapter_is_torch(PyObject *adapter);
 
-int torch_stream(ext_place gpu, void **stream);
-PyObject *torch_allocate(PyObject *like, const ext_tensor *wanted, PyObject *layout, void **data);
+/* PyTorch's adapter if the object is a tensor of no subclass, which is quick to tell; or NULL. */
+PyObject *torch_adapter_if_plain(PyObject *object);
 
-/* Reasons for a call to go through PyTorch's dispatcher. */
+int torch_stream(ext_place gpu, void **stream);
+PyObject *torch_allocate(PyObject *like, const ext_tensor *wanted, PyObject *shape,
+                         PyObject *strides, void **data);
+
+/* Reasons for PyTorch to see a call. */
 int torch_is_intercepted(void); /* by a mode, a transform or a tracer */
 int torch_is_autocasting(void);
+bool torch_is_in_forward_mode(void);
+int torch_has_tangent(PyObject *object);
 int torch_needs_gradient(PyObject *object);
-bool torch_is_subclass(PyObject *object);
+
+/* An Unread of _torch.py stands for a tensor whose values a gradient does not read. */
+bool torch_is_unread(PyObject *object);
+int torch_describe_unread(PyObject *object, ext_tensor *tensor);
 
 /* Describes a PyTorch tensor, after the checks that PyTorch's own table leaves out. If it is lazily
  * negated or conjugated, `*resolved` is a new tensor with its values, and that is described; a NULL
  * `resolved` refuses such a tensor. */
 int torch_borrow(PyObject *object, ext_tensor *tensor, PyObject **resolved);
 int torch_note_write(PyObject *object);
+
+/* ---- torch_native.c: quicker forms of some of the above ---- */
+
+/* Takes what native_layout in _torch.py gave. The functions below need it to have set the flag. */
+int native_load(PyObject *given);
+extern bool native_is_ready;
+
+bool native_is_intercepted(void);
+bool native_needs_gradient(PyObject *object);
+
+/* False, with no exception, for any but an ordinary tensor whose memory holds its values. */
+bool native_describe(PyObject *object, ext_tensor *described);
 
 /* ---- operand.c ---- */
 
@@ -108,8 +129,14 @@ typedef struct py_call {
   void *previous_stream;
   PyThreadState *paused;
   py_output *outputs;
-  bool may_dispatch, met_torch, needs_dispatch; /* to PyTorch; the second only with the first */
-  struct py_inference *inference;               /* NULL in a call that runs */
+  struct py_inference *inference; /* NULL in a call that runs */
+
+  /* PyTorch may have to see the call, in its dispatcher or at least in its autograd graph. */
+  bool may_dispatch, needs_dispatch;
+  bool may_record, needs_record;
+  bool met_torch, met_other, met_unread; /* among the tensors */
+  bool in_forward_mode;                  /* known once it has met PyTorch */
+  ext_place unread_place;                /* a GPU, if any Unread is on one */
 } py_call;
 
 /* Room for an operand that has no handle of its own. */
@@ -121,7 +148,7 @@ typedef struct operand {
 /* Steals `object`, which may be NULL with an exception set. */
 int call_keep(py_call *call, PyObject *object);
 
-/* Zeroed memory for the length of the call, or NULL. */
+/* Memory for the length of the call, or NULL. */
 void *call_memory(py_call *call, size_t bytes);
 
 typedef enum operand_use { USE_VALUES, USE_SHAPE, USE_WRITTEN } operand_use;
@@ -130,6 +157,9 @@ typedef enum operand_use { USE_VALUES, USE_SHAPE, USE_WRITTEN } operand_use;
 ext_tensor *operand_read(py_call *call, PyObject *object, operand_use use, operand *room);
 ext_tensor *operand_number(PyObject *object, operand *room);
 ext_status call_leave_gpu(py_call *call);
+
+/* Whether the operands, now that they are all read, are a mix that only the dispatcher takes. */
+bool operands_need_dispatch(const py_call *call);
 
 /* ---- arguments.c ---- */
 
@@ -169,6 +199,9 @@ PyObject *outputs_pack(py_call *call);
 
 /* function_of(op, module_name, doc, dispatch): an op as a builtin function. */
 PyObject *function_of(PyObject *module, PyObject *args);
+
+/* set_recorder(function, record): see _core.pyi. */
+PyObject *set_recorder(PyObject *module, PyObject *args);
 
 /* ---- library.c ---- */
 

@@ -56,12 +56,15 @@ PyObject *tuple_of_dims(int ndim, const int64_t *dims) {
 }
 
 const char *string_of(PyObject *object) {
-  const char *text = NULL;
   if (!PyUnicode_Check(object)) {
     PyErr_Format(PyExc_TypeError, "expected a str, but got %R", Py_TYPE(object));
     return NULL;
   }
-  return PyArg_Parse(object, "s", &text) ? text : NULL;
+  Py_ssize_t length;
+  const char *text = PyUnicode_AsUTF8AndSize(object, &length);
+  if (!text || strlen(text) == (size_t)length) return text;
+  PyErr_SetString(PyExc_ValueError, "embedded null character");
+  return NULL;
 }
 
 static PyObject *none_unless_failed(ext_status status) {
@@ -136,6 +139,7 @@ static PyMethodDef functions[] = {
     {"load_library", load_library, METH_O, NULL},
     {"describe_builtins", describe_builtins, METH_NOARGS, NULL},
     {"function_of", function_of, METH_VARARGS, NULL},
+    {"set_recorder", set_recorder, METH_VARARGS, NULL},
     {"infer", infer, METH_VARARGS, NULL},
     {"watch", watch, METH_VARARGS, NULL},
     {"take_error", take_error, METH_NOARGS, NULL},

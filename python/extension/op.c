@@ -7,12 +7,49 @@ typedef struct py_op {
   PyMethodDef method;
   PyObject *doc;
   PyObject *dispatch; /* takes the calls that PyTorch must see; None if this is what it calls */
+  PyObject *record;   /* takes those that only autograd must see; may be NULL */
 } py_op;
 
 static void release_lock(ext_host *host) { ((py_call *)host)->paused = PyEval_SaveThread(); }
 static void take_lock(ext_host *host) { PyEval_RestoreThread(((py_call *)host)->paused); }
 
-static PyObject *read_and_call(py_call *call, PyObject **given, PyObject *out) {
+static bool lacks_an_argument(const ext_op *op, PyObject *const *given) {
+  for (int i = 0; i < op->arg_count; i++) {
+    if (!given[i] && !op->params[i].optional && !op->params[i].has_default) return true;
+  }
+  return false;
+}
+
+/* Gives `record` a list of the arguments, with None for those that are left out. */
+static PyObject *call_recorded(py_call *call, PyObject *record, PyObject *const *given) {
+  PyObject *arguments = PyList_New(call->op->arg_count);
+  if (!arguments) return NULL;
+  for (int i = 0; i < call->op->arg_count; i++)
+    PyList_SetItem(arguments, i, Py_NewRef(given[i] ? given[i] : Py_None));
+  PyObject *result = PyObject_CallFunctionObjArgs(record, arguments, NULL);
+  Py_DECREF(arguments);
+  return result;
+}
+
+static PyObject *call_plainly(py_call *call, int count, const ext_arg *args) {
+  call->host =
+      (ext_host){outputs_slots, call->adapter != Py_None || watcher ? outputs_allocate : NULL,
+                 release_lock, take_lock, .allocates_cpu_scratch = watcher != NULL};
+  ext_status status = ext_host_call(&call->host, call->op, count, args);
+  return status == EXT_OK ? outputs_pack(call) : raise_last_error();
+}
+
+/* Autocast changes only a call that its dtypes would fail, so no other pays for the question. */
+static bool may_be_saved_by_autocast(const py_call *call) {
+  if (!call->met_torch || !PyErr_ExceptionMatches(PyExc_TypeError)) return false;
+  PyObject *type, *error, *traceback;
+  PyErr_Fetch(&type, &error, &traceback);
+  bool is_autocasting = torch_is_autocasting() > 0;
+  PyErr_Restore(type, error, traceback);
+  return is_autocasting;
+}
+
+static PyObject *read_and_call(py_call *call, PyObject *record, PyObject **given, PyObject *out) {
   const ext_op *op = call->op;
   operand rooms[MAX_PARAMS];
   ext_arg args[MAX_PARAMS];
@@ -25,19 +62,25 @@ static PyObject *read_and_call(py_call *call, PyObject **given, PyObject *out) {
   PyObject *first_out = call->like;
   if (!place_is_gpu(call->place)) call->like = NULL; /* with no stream at stake, inputs lead */
   int count = arguments_read(call, given, rooms, args);
-  if (count < 0) return NULL;
+  /* The dispatcher's way words the mistakes in a call that needs a gradient. */
+  call->needs_dispatch |= call->needs_record && (count < 0 || lacks_an_argument(op, given));
+  if (count < 0 || call->needs_dispatch) return NULL;
   if (!call->like) call->like = first_out;
   if (out && !out_first && outputs_read(call, out, rooms + op->arg_count) < 0) return NULL;
+  call->needs_dispatch = operands_need_dispatch(call);
+  if (call->needs_dispatch) return NULL;
 
-  call->host =
-      (ext_host){outputs_slots, call->adapter != Py_None || watcher ? outputs_allocate : NULL,
-                 release_lock, take_lock, .allocates_cpu_scratch = watcher != NULL};
-  ext_status status = ext_host_call(&call->host, op, count, args);
-  if (status == EXT_OK) return outputs_pack(call);
-  /* Autocast changes only a call that its dtypes would fail, so no other pays for the question. */
-  if (status == EXT_WRONG_TYPE && call->met_torch && !PyErr_Occurred())
-    call->needs_dispatch = torch_is_autocasting() > 0;
-  return raise_last_error();
+  PyObject *result =
+      call->needs_record ? call_recorded(call, record, given) : call_plainly(call, count, args);
+  call->needs_dispatch = !result && may_be_saved_by_autocast(call);
+  return result;
+}
+
+static void release_kept(PyObject *kept) {
+  PyObject *type, *error, *traceback; /* a producer's deleter may run Python code */
+  PyErr_Fetch(&type, &error, &traceback);
+  Py_DECREF(kept);
+  PyErr_Restore(type, error, traceback);
 }
 
 static PyObject *call_again(PyObject *function, PyObject *const *args, Py_ssize_t count,
@@ -60,16 +103,16 @@ static PyObject *call_op(PyObject *self, PyObject *const *args, Py_ssize_t count
                   .adapter = Py_None,
                   .outputs = outputs,
                   .may_dispatch = state->dispatch != Py_None};
-  for (int i = 0; i < op_output_count(call.op); i++) outputs[i] = (py_output){0};
-  PyObject *given[MAX_PARAMS] = {0}, *out = NULL;
+  int output_count = op_output_count(call.op);
+  for (int i = 0; i < output_count; i++) outputs[i] = (py_output){0};
+  PyObject *given[MAX_PARAMS], *out = NULL;
   if (arguments_match(call.op, args, count, names, given, &out) < 0) return NULL;
-  PyObject *result = read_and_call(&call, given, out == Py_None ? NULL : out);
+  if (out == Py_None) out = NULL;
+  call.may_record = state->record && !out;
+  PyObject *result = read_and_call(&call, state->record, given, out);
 
-  PyObject *type, *error, *traceback; /* a producer's deleter may run Python code */
-  PyErr_Fetch(&type, &error, &traceback);
-  Py_XDECREF(call.kept);
-  PyErr_Restore(type, error, traceback);
-  for (int i = 0; i < op_output_count(call.op); i++) Py_XDECREF(outputs[i].result);
+  if (call.kept) release_kept(call.kept);
+  for (int i = 0; i < output_count; i++) Py_XDECREF(outputs[i].result);
   if (call_leave_gpu(&call) != EXT_OK) Py_CLEAR(result);
   if (!call.needs_dispatch) return result ? result : raise_last_error();
   PyErr_Clear();
@@ -80,6 +123,7 @@ static void free_holder(void *holder) {
   const py_op *state = PyModule_GetState(holder);
   Py_XDECREF(state->doc);
   Py_XDECREF(state->dispatch);
+  Py_XDECREF(state->record);
 }
 
 PyObject *function_of(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -96,8 +140,21 @@ PyObject *function_of(PyObject *Py_UNUSED(module), PyObject *args) {
       (py_op){op,
               {op->name, (PyCFunction)(void (*)(void))call_op, METH_FASTCALL | METH_KEYWORDS, text},
               Py_NewRef(doc),
-              Py_NewRef(dispatch)};
+              Py_NewRef(dispatch),
+              NULL};
   PyObject *function = PyCFunction_NewEx(&state->method, holder, module_name);
   Py_DECREF(holder);
   return function;
+}
+
+PyObject *set_recorder(PyObject *Py_UNUSED(module), PyObject *args) {
+  PyObject *function, *record;
+  if (!PyArg_ParseTuple(args, "O!O", &PyCFunction_Type, &function, &record)) return NULL;
+  bool is_op = PyCFunction_GetFunction(function) == (PyCFunction)(void (*)(void))call_op;
+  if (!is_op) return PyErr_Format(PyExc_TypeError, "%R is not an op", function);
+  py_op *state = PyModule_GetState(PyCFunction_GetSelf(function));
+  PyObject *earlier = state->record;
+  state->record = Py_NewRef(record);
+  Py_XDECREF(earlier);
+  Py_RETURN_NONE;
 }

@@ -11,13 +11,14 @@ int call_keep(py_call *call, PyObject *object) {
 
 void *call_memory(py_call *call, size_t bytes) {
   PyObject *memory = PyByteArray_FromStringAndSize(NULL, (Py_ssize_t)bytes);
-  return call_keep(call, memory) < 0 ? NULL : memset(PyByteArray_AsString(memory), 0, bytes);
+  return call_keep(call, memory) < 0 ? NULL : PyByteArray_AsString(memory);
 }
 
 ext_status call_leave_gpu(py_call *call) {
   ext_place place = call->place;
+  if (!place_is_gpu(place)) return EXT_OK;
   call->place = ext_cpu();
-  return place_is_gpu(place) ? ext_set_stream(place, call->previous_stream) : EXT_OK;
+  return ext_set_stream(place, call->previous_stream);
 }
 
 /* Results take the kind of the first tensor that is on the call's place. A `shape` input need not
@@ -25,7 +26,7 @@ ext_status call_leave_gpu(py_call *call) {
 static bool takes_the_lead(const py_call *call, ext_place place, operand_use use) {
   if (!call->like) return true;
   if (use == USE_SHAPE) return false;
-  return call->like_is_shape ? !ext_place_equal(place, call->place)
+  return call->like_is_shape ? !place_same(place, call->place)
                              : place_is_gpu(place) && !place_is_gpu(call->place);
 }
 
@@ -96,15 +97,41 @@ static ext_tensor *leave_to_dispatcher(py_call *call) {
   return NULL;
 }
 
-static int must_be_seen_by_torch(py_call *call, PyObject *object) {
-  int intercepted = call->met_torch ? 0 : torch_is_intercepted();
-  call->met_torch = true;
-  return intercepted ? intercepted : torch_is_subclass(object) ? 1 : torch_needs_gradient(object);
+static int must_be_dispatched(py_call *call, PyObject *object, operand_use use) {
+  if (!call->met_torch) {
+    call->met_torch = true;
+    call->in_forward_mode = torch_is_in_forward_mode();
+    int intercepted = torch_is_intercepted();
+    if (intercepted) return intercepted;
+  }
+  if (!torch_adapter_if_plain(object)) return 1;
+  int tangent = call->in_forward_mode ? torch_has_tangent(object) : 0;
+  if (tangent) return tangent;
+  int gradient = torch_needs_gradient(object);
+  if (gradient <= 0 || !call->may_record) return gradient;
+  call->needs_record |= use != USE_SHAPE;
+  return 0;
+}
+
+/* It takes no lead, as no result can be made after it. */
+static ext_tensor *read_unread(py_call *call, PyObject *object, operand *room) {
+  if (torch_describe_unread(object, &room->tensor) < 0) return leave_to_dispatcher(call);
+  call->met_unread = true;
+  if (place_is_gpu(room->tensor.place)) call->unread_place = room->tensor.place;
+  return &room->tensor;
+}
+
+bool operands_need_dispatch(const py_call *call) {
+  if (call->needs_record && call->met_other) return true;
+  bool unread_elsewhere =
+      place_is_gpu(call->unread_place) && !place_same(call->unread_place, call->place);
+  return call->met_unread && (!adapter_is_torch(call->adapter) || unread_elsewhere);
 }
 
 static ext_tensor *read_torch(py_call *call, PyObject *object, PyObject *adapter, operand_use use,
                               operand *room) {
-  int special = call->may_dispatch ? must_be_seen_by_torch(call, object) : 0;
+  if (call->may_dispatch && torch_is_unread(object)) return read_unread(call, object, room);
+  int special = call->may_dispatch ? must_be_dispatched(call, object, use) : 0;
   if (special) return special > 0 ? leave_to_dispatcher(call) : NULL;
 
   bool is_written = use == USE_WRITTEN;
@@ -125,6 +152,7 @@ static ext_tensor *read_torch(py_call *call, PyObject *object, PyObject *adapter
 
 static ext_tensor *read_producer(py_call *call, PyObject *object, PyObject *adapter,
                                  operand_use use, operand *room) {
+  call->met_other = true;
   ext_place place;
   if (producer_place(object, &place) < 0 || note_tensor(call, object, adapter, place, use) < 0)
     return NULL;
@@ -137,6 +165,7 @@ static ext_tensor *read_producer(py_call *call, PyObject *object, PyObject *adap
 
 ext_tensor *operand_read(py_call *call, PyObject *object, operand_use use, operand *room) {
   ext_tensor *own = tensor_unwrap(object);
+  call->met_other |= own != NULL;
   if (own) return note_tensor(call, object, Py_None, own->place, use) < 0 ? NULL : own;
   PyObject *adapter = adapter_of(object);
   if (!adapter) return NULL;

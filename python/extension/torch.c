@@ -1,13 +1,16 @@
-/* PyTorch, whose calls must cost a microsecond or two, and so is read through its DLPack table. */
+/* PyTorch, whose calls must cost about a microsecond. Its tensors are read by torch_native.c where
+ * that can, and else through its DLPack table. */
 #include "extension.h"
 
 static struct {
   PyObject *adapter;
   const DLPackExchangeAPI *table;
-  PyObject *dtype_keywords; /* {"dtype": torch.float32} and so on, by ext_dtype */
-  PyObject *plain_type, *parameter_type, *is_neg, *is_conj, *is_grad_enabled, *forward_ad,
-      *empty_on_cpu, *increment_versions, *interceptors, *is_autocasting;
-  PyObject *requires_grad, *storage_offset, *new_empty_strided, *dtype, *dual_level; /* names */
+  PyObject *dtypes[DTYPE_END];
+  PyObject *plain_type, *parameter_type, *unread_type;
+  PyObject *empty_on_cpu, *empty_on_current_gpu, *empty_beside, *current_gpu, *gpu_of;
+  PyObject *interceptors, *is_autocasting, *is_grad_enabled, *is_neg, *is_conj, *increment_versions;
+  PyObject *forward_ad, *dual_level;
+  bool sought_natives;
 } torch;
 
 int torch_load(PyObject *adapter) {
@@ -21,33 +24,31 @@ int torch_load(PyObject *adapter) {
                  torch.table->header.version.major, DLPACK_MAJOR_VERSION);
     return -1;
   }
-  torch.dtype_keywords = PyTuple_New(DTYPE_END);
   for (int dtype = EXT_BOOL; !PyErr_Occurred() && dtype < DTYPE_END; dtype++) {
-    PyTuple_SetItem(
-        torch.dtype_keywords, dtype,
-        PyObject_CallMethod(adapter, "dtype_keyword", "s", ext_dtype_name((ext_dtype)dtype)));
+    torch.dtypes[dtype] =
+        PyObject_CallMethod(adapter, "dtype_named", "s", ext_dtype_name((ext_dtype)dtype));
   }
   struct {
     PyObject **slot;
     const char *name;
   } members[] = {{&torch.plain_type, "Tensor"},
                  {&torch.parameter_type, "Parameter"},
+                 {&torch.unread_type, "Unread"},
+                 {&torch.empty_on_cpu, "empty_on_cpu"},
+                 {&torch.empty_on_current_gpu, "empty_on_current_gpu"},
+                 {&torch.empty_beside, "empty_beside"},
+                 {&torch.current_gpu, "current_gpu"},
+                 {&torch.gpu_of, "gpu_of"},
                  {&torch.interceptors, "interceptors"},
                  {&torch.is_autocasting, "is_autocasting"},
+                 {&torch.is_grad_enabled, "is_grad_enabled"},
                  {&torch.is_neg, "is_neg"},
                  {&torch.is_conj, "is_conj"},
-                 {&torch.is_grad_enabled, "is_grad_enabled"},
+                 {&torch.increment_versions, "increment_versions"},
                  {&torch.forward_ad, "forward_ad_state"},
-                 {&torch.empty_on_cpu, "empty_on_cpu"},
-                 {&torch.increment_versions, "increment_versions"}};
+                 {&torch.dual_level, "dual_level"}};
   for (size_t i = 0; i < sizeof members / sizeof *members && !PyErr_Occurred(); i++)
     *members[i].slot = PyObject_GetAttrString(adapter, members[i].name);
-  if (PyErr_Occurred()) return -1;
-  torch.dtype = PyUnicode_InternFromString("dtype");
-  torch.requires_grad = PyUnicode_InternFromString("requires_grad");
-  torch.new_empty_strided = PyUnicode_InternFromString("new_empty_strided");
-  torch.storage_offset = PyUnicode_InternFromString("storage_offset");
-  torch.dual_level = PyUnicode_InternFromString("_current_level");
   if (PyErr_Occurred()) return -1;
   torch.adapter = adapter;
   return 0;
@@ -55,43 +56,13 @@ int torch_load(PyObject *adapter) {
 
 bool adapter_is_torch(PyObject *adapter) { return adapter == torch.adapter; }
 
+PyObject *torch_adapter_if_plain(PyObject *object) {
+  PyObject *type = (PyObject *)Py_TYPE(object);
+  return type == torch.plain_type || type == torch.parameter_type ? torch.adapter : NULL;
+}
+
 int torch_stream(ext_place gpu, void **stream) {
   return torch.table->current_work_stream(kDLCUDA, gpu.index, stream) ? -1 : 0;
-}
-
-PyObject *torch_allocate(PyObject *like, const ext_tensor *wanted, PyObject *layout, void **data) {
-  PyObject *keywords = PyTuple_GetItem(torch.dtype_keywords, wanted->dtype), *result;
-  if (!place_is_gpu(wanted->place) && (PyObject *)Py_TYPE(like) == torch.plain_type) {
-    result = PyObject_CallFunctionObjArgs(torch.empty_on_cpu, PyTuple_GetItem(layout, 0),
-                                          PyTuple_GetItem(layout, 1),
-                                          PyDict_GetItem(keywords, torch.dtype), NULL);
-  } else {
-    PyObject *method = PyObject_GetAttr(like, torch.new_empty_strided);
-    result = method ? PyObject_Call(method, layout, keywords) : NULL;
-    Py_XDECREF(method);
-  }
-  DLTensor described;
-  if (result && torch.table->dltensor_from_py_object_no_sync(result, &described)) Py_CLEAR(result);
-  if (result) *data = described.data ? (char *)described.data + described.byte_offset : NULL;
-  return result;
-}
-
-/* Takes a new reference to a bool or an int: 1, 0, or -1 if it is NULL. */
-static int truth_of(PyObject *answer) {
-  int truth = answer ? PyObject_IsTrue(answer) : -1;
-  Py_XDECREF(answer);
-  return truth;
-}
-
-int torch_needs_gradient(PyObject *object) {
-  int marked = truth_of(PyObject_GetAttr(object, torch.requires_grad));
-  int needs = marked > 0 ? truth_of(PyObject_CallNoArgs(torch.is_grad_enabled)) : marked;
-  if (needs != 0) return needs;
-  PyObject *level = PyDict_GetItem(torch.forward_ad, torch.dual_level);
-  bool in_forward_mode = !level || PyLong_AsLong(level) >= 0;
-  return in_forward_mode
-             ? truth_of(PyObject_CallMethod(torch.adapter, "has_tangent", "(O)", object))
-             : 0;
 }
 
 /* A view of storage that has no memory (a sharded or functional tensor's) has its offset for an
@@ -99,7 +70,7 @@ int torch_needs_gradient(PyObject *object) {
 static int lacks_memory(PyObject *object, const DLTensor *described) {
   uintptr_t address = (uintptr_t)described->data;
   if (address == 0 || address >= (uintptr_t)1 << 40) return 0;
-  PyObject *offset = PyObject_CallMethodObjArgs(object, torch.storage_offset, NULL);
+  PyObject *offset = PyObject_CallMethod(object, "storage_offset", NULL);
   if (!offset) return -1;
   size_t elements = PyLong_AsSize_t(offset);
   Py_DECREF(offset);
@@ -122,7 +93,40 @@ static int describe(PyObject *object, ext_tensor *tensor) {
   return -1;
 }
 
+/* Takes a new reference to an int, or NULL. */
+static int index_of(PyObject *number, int *index) {
+  if (number) *index = (int)PyLong_AsLong(number);
+  Py_XDECREF(number);
+  return PyErr_Occurred() ? -1 : 0;
+}
+
+PyObject *torch_allocate(PyObject *like, const ext_tensor *wanted, PyObject *shape,
+                         PyObject *strides, void **data) {
+  bool on_gpu = place_is_gpu(wanted->place);
+  int current = 0;
+  if (on_gpu && ext_gpu_count() > 1 && index_of(PyObject_CallNoArgs(torch.current_gpu), &current))
+    return NULL;
+  PyObject *dtype = torch.dtypes[wanted->dtype];
+  PyObject *result =
+      torch_adapter_if_plain(like) && current == wanted->place.index
+          ? PyObject_CallFunctionObjArgs(on_gpu ? torch.empty_on_current_gpu : torch.empty_on_cpu,
+                                         shape, strides, dtype, NULL)
+          : PyObject_CallFunctionObjArgs(torch.empty_beside, like, shape, strides, dtype, NULL);
+  ext_tensor made;
+  if (result && torch_borrow(result, &made, NULL) < 0) Py_CLEAR(result);
+  if (result) *data = made.data;
+  return result;
+}
+
+/* Takes a new reference to a bool or an int: 1, 0, or -1 if it is NULL. */
+static int truth_of(PyObject *answer) {
+  int truth = answer ? PyObject_IsTrue(answer) : -1;
+  Py_XDECREF(answer);
+  return truth;
+}
+
 int torch_is_intercepted(void) {
+  if (native_is_ready) return native_is_intercepted();
   int found = 0;
   for (Py_ssize_t i = 0; found == 0 && i < Py_SIZE(torch.interceptors); i++)
     found = truth_of(PyObject_CallNoArgs(PyTuple_GetItem(torch.interceptors, i)));
@@ -131,13 +135,54 @@ int torch_is_intercepted(void) {
 
 int torch_is_autocasting(void) { return truth_of(PyObject_CallNoArgs(torch.is_autocasting)); }
 
-bool torch_is_subclass(PyObject *object) {
-  PyObject *type = (PyObject *)Py_TYPE(object);
-  return type != torch.plain_type && type != torch.parameter_type;
+bool torch_is_in_forward_mode(void) {
+  PyObject *level = PyDict_GetItemWithError(torch.forward_ad, torch.dual_level);
+  return !level || PyLong_AsLong(level) >= 0;
+}
+
+int torch_has_tangent(PyObject *object) {
+  return truth_of(PyObject_CallMethod(torch.adapter, "has_tangent", "(O)", object));
+}
+
+int torch_needs_gradient(PyObject *object) {
+  if (native_is_ready) return native_needs_gradient(object);
+  int marked = truth_of(PyObject_GetAttrString(object, "requires_grad"));
+  return marked > 0 ? truth_of(PyObject_CallNoArgs(torch.is_grad_enabled)) : marked;
+}
+
+bool torch_is_unread(PyObject *object) { return (PyObject *)Py_TYPE(object) == torch.unread_type; }
+
+int torch_describe_unread(PyObject *object, ext_tensor *tensor) {
+  PyObject *sizes = PyTuple_GetItem(object, 0), *given_dtype = PyTuple_GetItem(object, 1);
+  int gpu = -1, dtype = EXT_COMPLEX128;
+  if (index_of(PyObject_CallFunctionObjArgs(torch.gpu_of, PyTuple_GetItem(object, 2), NULL), &gpu))
+    return -1;
+  while (dtype > EXT_NO_DTYPE && torch.dtypes[dtype] != given_dtype) dtype--;
+  int64_t shape[EXT_MAX_NDIM];
+  int ndim = (int)PyTuple_Size(sizes);
+  for (int d = 0; d < ndim && d < EXT_MAX_NDIM; d++) {
+    PyObject *size = PyTuple_GetItem(sizes, d);
+    shape[d] = PyLong_CheckExact(size) ? PyLong_AsLongLong(size) : -1; /* a symbol is left alone */
+  }
+  ext_place place = gpu < 0 ? ext_cpu() : ext_gpu(gpu);
+  if (ext_host_wrap(tensor, place, (ext_dtype)dtype, ndim, shape, NULL, NULL) == EXT_OK) return 0;
+  return raise_last_error(), -1;
+}
+
+/* It needs a tensor to look at, and can't make one, as that might be traced. */
+static int seek_natives(PyObject *example) {
+  torch.sought_natives = true;
+  PyObject *layout = PyObject_CallMethod(torch.adapter, "native_layout", "(O)", example);
+  int status = !layout ? -1 : layout == Py_None ? 0 : native_load(layout);
+  Py_XDECREF(layout);
+  return status;
 }
 
 int torch_borrow(PyObject *object, ext_tensor *tensor, PyObject **resolved) {
+  bool is_plain = torch_adapter_if_plain(object) != NULL;
+  if (is_plain && native_is_ready && native_describe(object, tensor)) return 0;
   if (describe(object, tensor) < 0) return -1;
+  if (is_plain && !torch.sought_natives && seek_natives(object) < 0) return -1;
   int lazy = truth_of(PyObject_CallFunctionObjArgs(torch.is_neg, object, NULL));
   if (lazy == 0 && tensor->dtype >= EXT_COMPLEX64)
     lazy = truth_of(PyObject_CallFunctionObjArgs(torch.is_conj, object, NULL));
@@ -153,7 +198,10 @@ int torch_borrow(PyObject *object, ext_tensor *tensor, PyObject **resolved) {
 }
 
 int torch_note_write(PyObject *object) {
-  PyObject *result = PyObject_CallFunction(torch.increment_versions, "((O))", object);
+  PyObject *tensors = PyTuple_Pack(1, object);
+  PyObject *result =
+      tensors ? PyObject_CallFunctionObjArgs(torch.increment_versions, tensors, NULL) : NULL;
+  Py_XDECREF(tensors);
   Py_XDECREF(result);
   return result ? 0 : -1;
 }

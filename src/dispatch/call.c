@@ -121,7 +121,8 @@ void call_start(ext_call *call, const ext_op *op, ext_host *host) {
   call->failure = EXT_OK;
   call->results = NULL;
   call->blocks = NULL;
-  call->arena_used = 0;
+  call->spare = call->arena;
+  call->spare_bytes = sizeof call->arena;
 }
 
 ext_status call_end(ext_call *call, ext_status status) {

@@ -74,7 +74,8 @@ struct ext_call {
   jmp_buf way_out; /* of the op */
 
   call_block *blocks;
-  size_t arena_used;
+  char *spare; /* what is left of the arena, or of the latest block that took its place */
+  size_t spare_bytes;
   alignas(16) char arena[CALL_ARENA_BYTES];
 };
 
@@ -137,13 +138,14 @@ static inline ext_dtype call_bound_dtype(const ext_call *call, const param *p) {
 
 /* ---- memory.c: all of it lasts until call_free_memory ---- */
 
-void *call_allocate_block(ext_call *call, size_t bytes);
+bool call_grow_arena(ext_call *call, size_t bytes);
 
 static inline void *call_allocate(ext_call *call, size_t bytes) {
   bytes = (bytes + 15) / 16 * 16;
-  if (bytes > CALL_ARENA_BYTES - call->arena_used) return call_allocate_block(call, bytes);
-  call->arena_used += bytes;
-  return call->arena + call->arena_used - bytes;
+  if (bytes > call->spare_bytes && !call_grow_arena(call, bytes)) return NULL;
+  call->spare_bytes -= bytes;
+  call->spare += bytes;
+  return call->spare - bytes;
 }
 
 ext_tensor *call_copy_fields(ext_call *call, const ext_tensor *tensor);

@@ -9,6 +9,15 @@ ext_status ext_host_borrow_versioned(ext_tensor *tensor,
   return tensor_from_versioned(tensor, managed);
 }
 
+ext_status ext_host_wrap(ext_tensor *tensor, ext_place place, ext_dtype dtype, int ndim,
+                         const int64_t *shape, const int64_t *strides, void *data) {
+  EXT_TRY(tensor_init(tensor, place, dtype, ndim, shape));
+  if (strides || data) return tensor_point_at(tensor, data, strides);
+  static const int64_t zeros[EXT_MAX_NDIM];
+  layout_set_strides(tensor, zeros);
+  return EXT_OK;
+}
+
 ext_status ext_host_stream(ext_place place, void **stream) {
   EXT_TRY(place_check(place));
   *stream = place_stream(place);

@@ -51,6 +51,11 @@ EXT_API ext_status ext_host_borrow(ext_tensor *tensor, const void *dltensor);
 EXT_API ext_status ext_host_borrow_versioned(ext_tensor *tensor,
                                              const struct DLManagedTensorVersioned *managed);
 
+/* The same from its parts. With neither strides nor data it has no memory, and no layout that a
+ * result could follow. */
+EXT_API ext_status ext_host_wrap(ext_tensor *tensor, ext_place place, ext_dtype dtype, int ndim,
+                                 const int64_t *shape, const int64_t *strides, void *data);
+
 /* The current stream of a place, which is checked. */
 EXT_API ext_status ext_host_stream(ext_place place, void **stream);
 

@@ -12,9 +12,18 @@ static call_block *add_block(ext_call *call, size_t bytes) {
   return call->blocks = block;
 }
 
-void *call_allocate_block(ext_call *call, size_t bytes) {
+static void *allocate_block(ext_call *call, size_t bytes) {
   call_block *block = add_block(call, bytes);
   return block ? (char *)block + CACHE_LINE : NULL;
+}
+
+bool call_grow_arena(ext_call *call, size_t bytes) {
+  const size_t least =
+      32 << 10; /* so that a list of tensors takes a few blocks, and not one each */
+  if (bytes < least) bytes = least;
+  call->spare = allocate_block(call, bytes);
+  call->spare_bytes = call->spare ? bytes : 0;
+  return call->spare != NULL;
 }
 
 ext_status call_check_thread(const ext_call *call) {
@@ -38,7 +47,7 @@ static void *allocate_on_place(ext_call *call, size_t bytes) {
     if (tensor_init(&layout, call->place, EXT_UINT8, 1, &size) != EXT_OK) return NULL;
     return call_ask_host(call, &layout, HOST_SCRATCH, 0, &data) == EXT_OK ? data : NULL;
   }
-  if (!place_is_gpu(call->place)) return call_allocate_block(call, bytes);
+  if (!place_is_gpu(call->place)) return allocate_block(call, bytes);
   call_block *block = add_block(call, 0);
   if (!block) return NULL;
   block->gpu_bytes = bytes;
@@ -67,7 +76,7 @@ ext_tensor *call_temporary(ext_call *call, const ext_tensor *like, bool copy_val
   temporary->data =
       place_is_gpu(like->place) == place_is_gpu(call->place)
           ? allocate_on_place(call, tensor_bytes(like))
-          : call_allocate_block(call, tensor_bytes(like)); /* a scalar that goes with a GPU */
+          : allocate_block(call, tensor_bytes(like)); /* a scalar that goes with a GPU */
   if (!temporary->data || (copy_values && tensor_copy(temporary, like) != EXT_OK)) return NULL;
   return temporary;
 }

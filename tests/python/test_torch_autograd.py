@@ -234,7 +234,7 @@ def test_out_is_refused_where_a_gradient_would_be_lost():
             ops.prelu(plain, alpha, out=out)
 
 
-def test_a_call_that_needs_no_gradient_skips_the_dispatcher(device):
+def test_a_plain_call_skips_the_dispatcher(device):
     weight = torch.nn.Parameter(torch.ones(2, device=device))
 
     def dispatched(*arguments):
@@ -242,7 +242,9 @@ def test_a_call_that_needs_no_gradient_skips_the_dispatcher(device):
             ops.elementwise_add(*arguments)
         return "ext_tensor::elementwise_add" in [event.name for event in profile.events()]
 
-    assert dispatched(weight, 1)
+    with torch.device(device):  # which is a mode
+        assert dispatched(weight, 1)
+    assert not dispatched(weight, 1)
     assert not dispatched(weight.detach(), 1)
     with torch.no_grad(), torch.autocast(device):
         assert not dispatched(weight, weight)

@@ -1,11 +1,11 @@
-"""The kernel that puts an op into the autograd graph.
+"""Puts an op into the autograd graph: from the dispatcher, or straight from an eager call.
 
 PyTorch's own `register_autograd` would not do: it fails under torch.func, and drops tangents.
 """
 
-from collections.abc import Callable, Sequence
-from functools import cache
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,21 +19,34 @@ from ._op import Op
 from ._schema import as_list, as_returned, is_wanted, received
 from ._untraced import untraced
 
+_AUTOGRAD = DispatchKey.AutogradFunctionality
 
-class _Call(NamedTuple):
-    op: Op
-    keyset: DispatchKeySet
-    args: tuple[Any, ...]
-    keywords: dict[str, Any]
-    arguments: list[Any]
-    tracked: _backward.Tracked
-    counts: list[int]  # of each output's tensors, which the forward fills in
+
+def _node_for(op: Op) -> Any:
+    """A class for each op, so that a grad_fn has the op's name."""
+    methods = {"forward": staticmethod(_forward), "backward": staticmethod(_run_backward)}
+    return type(op.declaration.name, (_SingleLevelFunction,), methods)
+
+
+def recorder_for(op: Op) -> Callable[[list[Any]], Any]:
+    """Takes a call that needs a gradient and nothing else of the dispatcher, which is slow."""
+    node = _node_for(op)
+    optionals = [(i, p.default) for i, p in enumerate(op.operator.params) if not p.is_required]
+
+    @untraced
+    def record(arguments: list[Any]) -> Any:
+        if torch._C._dispatch_tls_is_dispatch_key_excluded(_AUTOGRAD):  # as in a kernel
+            return op.direct(*arguments)
+        for i, default in optionals:
+            if arguments[i] is None:
+                arguments[i] = default
+        return _apply(node, partial(op.direct, *arguments), *_backward.plan_for(op, arguments))
+
+    return record
 
 
 def kernel_for(op: Op) -> Callable[..., Any]:
-    # A class for each op, so that a grad_fn has the op's name.
-    methods = {"forward": staticmethod(_forward), "backward": staticmethod(_run_backward)}
-    node: Any = type(op.declaration.name, (_SingleLevelFunction,), methods)
+    node = _node_for(op)
 
     @untraced
     def kernel(keyset: DispatchKeySet, /, *args: Any, **keywords: Any) -> Any:
@@ -50,17 +63,11 @@ def _record(
     op: Op, node: Any, keyset: DispatchKeySet, args: tuple[Any, ...], keywords: dict[str, Any]
 ) -> Any:
     arguments, wanted = received(op.operator, args, keywords)
-    tensors = {
-        (i, k): entry
-        for i, param in enumerate(op.inputs)
-        if not param.shape_only
-        for k, entry in enumerate(param.entries(arguments[i]))
-        if isinstance(entry, Tensor) and entry.requires_grad
-    }
-    if not tensors:
+    plan, entries = _backward.plan_for(op, arguments)
+    if not plan.tracked:
         return _below_autograd(op, keyset, args, keywords)
     if op.mutates:
-        i, k = next(iter(tensors))
+        i, k = plan.labels[0]
         label = op.inputs[i].name + f"[{k}]" * (i in op.lists)
         raise RuntimeError(
             f"{op.declaration.name}: {label} requires grad, but an op that writes in place has no "
@@ -69,19 +76,34 @@ def _record(
     if wanted and op.gradient:  # which may read any output
         keywords = {name: each for name, each in keywords.items() if not name.endswith("__wanted")}
 
-    call = _Call(op, keyset, args, keywords, arguments, tuple(tensors), [])
+    compute = partial(_below_autograd, op, keyset, args, keywords)
     if torch._C._are_functorch_transforms_active():
         with enable_single_level_autograd_function():
-            outputs = node.apply(call, *tensors.values())
+            result = _apply(node, partial(_within_transform, compute), plan, entries)
     else:
-        outputs = node.apply(call, *tensors.values())
+        result = _apply(node, compute, plan, entries)
+    if not (wanted and op.gradient):
+        return result
 
-    results = _by_output(op, call.counts, outputs)
-    if wanted and op.gradient:
-        for i, param in enumerate(op.operator.outputs):
-            kept = [x for k, x in enumerate(param.entries(results[i])) if is_wanted(wanted, i, k)]
-            results[i] = kept if param.is_list else kept[0] if kept else None
+    results = as_list(op.operator, result)
+    for i, param in enumerate(op.operator.outputs):
+        kept = [x for k, x in enumerate(param.entries(results[i])) if is_wanted(wanted, i, k)]
+        results[i] = kept if param.is_list else kept[0] if kept else None
     return as_returned(results)
+
+
+def _within_transform(compute: Callable[[], Any]) -> Any:
+    # An outer transform needs these on, or it would take the results for constants.
+    with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
+        return compute()
+
+
+def _apply(node: Any, compute: Callable[[], Any], plan: _backward.Plan, entries: list[Any]) -> Any:
+    call: list[Any] = [plan, compute, entries]  # the forward may put a fuller plan in
+    outputs = node.apply(call, *[entries[i] for i in plan.tracked])
+    if not plan.kind.op.output_lists:
+        return outputs
+    return as_returned(_backward.gathered(outputs, call[0].outputs))
 
 
 def _refuse_tangents(op: Op, args: tuple[Any, ...]) -> None:
@@ -113,37 +135,18 @@ def _below_autograd(
         return op.operator.overload.redispatch(below, *args, **keywords)
 
 
-def _by_output(op: Op, counts: list[int], tensors: Sequence[Any]) -> list[Any]:
-    results: list[Any] = []
-    end = 0
-    for param, count in zip(op.operator.outputs, counts, strict=True):
-        start, end = end, end + count
-        results.append(
-            list(tensors[start:end]) if param.is_list else tensors[start] if count else None
-        )
-    return results
-
-
-def _forward(ctx: Any, call: _Call, *_: Tensor) -> tuple[Tensor, ...]:
-    op = call.op
-    if torch._C._are_functorch_transforms_active():
-        # An outer transform needs these on, or it would take the results for constants.
-        with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
-            result = _below_autograd(op, call.keyset, call.args, call.keywords)
-    else:
-        result = _below_autograd(op, call.keyset, call.args, call.keywords)
-    results = as_list(op.operator, result)
-    _backward.keep(ctx, op, call.tracked, call.arguments, results)
-
-    tensors: list[Tensor] = []
-    for param, each in zip(op.operator.outputs, results, strict=True):
-        entries = param.entries(each)
-        call.counts.append(len(entries))
-        tensors += entries
-    ctx.counts = call.counts
-    return tuple(tensors)
+def _forward(ctx: Any, call: list[Any], *_: Tensor) -> Any:
+    plan, compute, entries = call
+    op, outputs = plan.kind.op, compute()
+    results = as_list(op.operator, outputs)
+    if op.output_lists:
+        results, lengths = _backward.spread(results, op.output_lists)
+        call[0] = plan = _backward.with_output_lengths(plan, lengths)
+        outputs = tuple(results)
+    _backward.keep(ctx, plan, entries + results)
+    return outputs
 
 
 @untraced
 def _run_backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-    return None, *_backward.gradients(ctx, _by_output(ctx.op, ctx.counts, grads))
+    return None, *_backward.gradients(ctx, grads)

@@ -1,120 +1,166 @@
-"""The op `f_grad` as the backward of `f`. Its declaration says what the forward must keep."""
+"""The op `f_grad` as the backward of `f`. Its declaration says what the forward must keep.
 
-from collections.abc import Iterator
+Working that out takes longer than a small op, so it is done once for each kind of call. The plan
+then says it by position among the call's entries: its arguments and results, with lists spread out.
+"""
+
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from itertools import count, islice
+from operator import attrgetter
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from .._declaration import Param
+from .._torch import Unread
 from ._op import Op, as_out
 
-# The input and the entry of each tensor that requires grad.
-Tracked = tuple[tuple[int, int], ...]
+Place = int | list[int]  # of a param's entry, or of a list's
+Tracked = list[tuple[int, int]]  # the input and the entry of each tensor that requires grad
 
-_SAVED = object()  # marks the place of the next saved tensor
-
-
-class _Unread(NamedTuple):
-    """All that is kept of a tensor whose values the gradient does not read."""
-
-    shape: torch.Size
-    dtype: torch.dtype
-    device: torch.device
+_layout_of = attrgetter("shape", "dtype", "device")
 
 
-class _Plan(NamedTuple):
-    out: Any  # for the gradient, to skip what is not wanted
-    # By the gradient's param: where it is in the forward's arguments, then its results, and then
-    # their gradients; and whether its values are read, entry by entry if that may differ.
-    sources: list[tuple[int, bool | list[bool]]]
-    picks: list[tuple[int, int | None]]  # by tracked tensor: the gradient's output, and its entry
+class Kind(NamedTuple):
+    """All that matters about a call."""
+
+    op: Op
+    lengths: tuple[int, ...]  # of the arguments that are lists
+    marks: tuple[bool | None, ...]  # by entry: whether it requires grad, or None if it is no tensor
+    choices: tuple[tuple[str, ...], ...]
+    output_lengths: tuple[int, ...]  # empty until the op has run
+
+
+class Plan(NamedTuple):
+    kind: Kind
+    tracked: list[int]
+    labels: Tracked
+    outputs: list[Place]  # among the results' entries alone
     refusal: str | None
+    saved: Sequence[int] = ()
+    unread: Sequence[int] = ()
+    others: Sequence[int] = ()  # numbers, strings and the like
+    arguments: Sequence[Place] = ()  # for the gradient: among those three, then the results' grads
+    out: Any = None  # for the gradient, to skip what is not wanted
+    picks: Sequence[tuple[int, int | None]] = ()  # by tracked tensor: its output, and entry
 
 
-def keep(ctx: Any, op: Op, tracked: Tracked, arguments: list[Any], results: list[Any]) -> None:
-    # Little else about a call matters, and a plan takes longer to make than a small op to run.
-    lengths = tuple(len(arguments[i]) for i in op.lists)
-    choices = tuple(tuple(op.params[i].entries(arguments[i])) for i in op.choices)
-    plan = ctx.plan = _plan(op, tracked, lengths, choices)
-    known, saved = arguments + results, []
-
-    def kept(value: Any, is_read: bool) -> Any:
-        if not isinstance(value, Tensor):
-            return value
-        if not is_read:
-            return _Unread(value.shape, value.dtype, value.device)
-        saved.append(value)
-        return _SAVED
-
-    ctx.op, ctx.kept = op, []
-    for source, reads in plan.sources:
-        value: Any = known[source] if source < len(known) else None
-        if isinstance(reads, list):
-            ctx.kept.append(list(map(kept, value, reads)))
-        elif isinstance(value, list):
-            ctx.kept.append([kept(each, reads) for each in value])
-        else:
-            ctx.kept.append(kept(value, reads))
-    ctx.save_for_backward(*saved)
+def spread(values: list[Any], lists: list[int]) -> tuple[list[Any], tuple[int, ...]]:
+    """The entries of the values, and the lengths of those that are lists."""
+    entries = list(values)
+    for i in reversed(lists):
+        entries[i : i + 1] = values[i] or ()
+    return entries, tuple([len(values[i] or ()) for i in lists])
 
 
-def gradients(ctx: Any, result_grads: list[Any]) -> list[Tensor]:
+def gathered(entries: Sequence[Any], places: Sequence[Place]) -> list[Any]:
+    return [entries[at] if isinstance(at, int) else [entries[i] for i in at] for at in places]
+
+
+def plan_for(op: Op, arguments: list[Any]) -> tuple[Plan, list[Any]]:
+    """Also gives the entries of the arguments."""
+    entries, lengths = spread(arguments, op.lists) if op.lists else (arguments, ())
+    marks = tuple([getattr(entry, "requires_grad", None) for entry in entries])
+    if not op.choices:
+        return _plan(op, lengths, marks, (), ()), entries
+    choices = tuple([tuple(op.params[i].entries(arguments[i])) for i in op.choices])
+    return _plan(op, lengths, marks, choices, ()), entries
+
+
+def with_output_lengths(plan: Plan, lengths: tuple[int, ...]) -> Plan:
+    return _plan(*plan.kind._replace(output_lengths=lengths))
+
+
+def keep(ctx: Any, plan: Plan, entries: list[Any]) -> None:
+    ctx.save_for_backward(*[entries[i] for i in plan.saved])
+    kept: list[Any] = [
+        None if entries[i] is None else Unread(_layout_of(entries[i])) for i in plan.unread
+    ]
+    ctx.kept = plan, kept + [entries[i] for i in plan.others]
+
+
+def gradients(ctx: Any, result_grads: Sequence[Any]) -> list[Tensor]:
     """One for each tracked tensor."""
-    plan, op = ctx.plan, ctx.op
+    plan, kept = ctx.kept
     if plan.refusal:
         raise RuntimeError(plan.refusal)
-    saved, first_grad = iter(ctx.saved_tensors), len(op.params)
-    arguments = [
-        _restored(kept, saved) if source < first_grad else result_grads[source - first_grad]
-        for (source, _), kept in zip(plan.sources, ctx.kept, strict=True)
-    ]
-    results = op.gradient.function(*arguments, out=plan.out)  # a plain call, where it can be
+    arguments = gathered([*ctx.saved_tensors, *kept, *result_grads], plan.arguments)
+    results = plan.kind.op.gradient.function(*arguments, out=plan.out)  # plain, where it can be
     results = results if isinstance(results, tuple) else (results,)
     return [results[i] if entry is None else results[i][entry] for i, entry in plan.picks]
 
 
-def _restored(kept: Any, saved: Iterator[Tensor]) -> Any:
-    if isinstance(kept, list):
-        return [_restored(each, saved) for each in kept]
-    if isinstance(kept, _Unread):  # one element stands in
-        strides = (0,) * len(kept.shape)
-        return torch.empty_strided(kept.shape, strides, dtype=kept.dtype, device=kept.device)
-    return next(saved) if kept is _SAVED else kept
+def _places(params: Sequence[Param], lengths: Iterable[int]) -> list[list[int]]:
+    numbers, lengths = count(), iter(lengths)
+    return [list(islice(numbers, next(lengths, 0) if param.is_list else 1)) for param in params]
+
+
+def _as_place(param: Param, entries: list[int]) -> Place:
+    return entries if param.is_list else entries[0]
 
 
 @lru_cache(maxsize=1024)
-def _plan(
-    op: Op, tracked: Tracked, lengths: tuple[int, ...], choices: tuple[tuple[str, ...], ...]
-) -> _Plan:
-    if refusal := _refusal(op, tracked):
-        return _Plan(None, [], [], refusal)
+def _plan(*fields: Any) -> Plan:
+    kind = Kind(*fields)
+    op = kind.op
+    places = _places(op.params, kind.lengths + kind.output_lengths)
+    labels = [
+        (i, k)
+        for i, param in enumerate(op.inputs)
+        for k, at in enumerate(places[i])
+        if kind.marks[at] and not param.shape_only
+    ]
+    outputs = list(
+        map(_as_place, op.operator.outputs, _places(op.operator.outputs, kind.output_lengths))
+    )
+    plan = Plan(kind, [places[i][k] for i, k in labels], labels, outputs, _refusal(op, labels))
+    return plan if plan.refusal else _with_gradient(plan, places)
+
+
+def _with_gradient(plan: Plan, places: list[list[int]]) -> Plan:
+    op, marks, tracked = plan.kind.op, plan.kind.marks, set(plan.tracked)
     assert op.gradient
     names = [param.name for param in op.params]
-    names += [param.name + "_grad" for param in op.declaration.outputs]
-    length_of = dict(zip(op.lists, lengths, strict=True))
-    chosen = {names[i]: each for i, each in zip(op.choices, choices, strict=True)}
+    place_of = dict(zip(names, places, strict=True))
+    chosen = {names[i]: each for i, each in zip(op.choices, plan.kind.choices, strict=True)}
 
     wanted: dict[str, bool | list[bool]] = {}
-    all_tracked = set(tracked)
     for param in op.gradient.operator.outputs:
-        i = names.index(param.name.removesuffix("_grad"))
-        entries = [(i, k) in all_tracked for k in range(length_of.get(i, 1))]
+        entries = [at in tracked for at in place_of[param.name.removesuffix("_grad")]]
         wanted[param.name] = not param.optional or (any(entries) and (all(entries) or entries))
 
-    def reads(param: Param) -> bool | list[bool]:
+    def is_read(param: Param, entry: int) -> bool:
         if param.read_if:
-            readers = [name.lower() for name in param.readers]
-            by_entry = [choice.lower() in readers for choice in chosen[param.read_if]]
-            return by_entry if len(by_entry) > 1 else any(by_entry)
+            choices = chosen[param.read_if]
+            choice = choices[entry if len(choices) > 1 else 0]
+            return choice.lower() in map(str.lower, param.readers)
         return any(map(wanted.get, param.readers)) if param.readers else not param.shape_only
 
-    sources = [(names.index(param.name), reads(param)) for param in op.gradient.operator.params]
-    picks = [
-        (list(wanted).index(names[i] + "_grad"), k if i in length_of else None) for i, k in tracked
-    ]
-    return _Plan(as_out(list(wanted.values())), sources, picks, None)
+    saved, unread, others = list[int](), list[int](), list[int]()
+    for param in op.gradient.operator.params:
+        for k, at in enumerate(place_of.get(param.name, ())):
+            is_tensor = param.kind == "input" and (at >= len(marks) or marks[at] is not None)
+            (others if not is_tensor else saved if is_read(param, k) else unread).append(at)
+    position = {at: i for i, at in enumerate(saved + unread + others)}
+
+    def argument(param: Param) -> Place:
+        if param.name in place_of:
+            return _as_place(param, [position[at] for at in place_of[param.name]])
+        of_result = place_of[param.name.removesuffix("_grad")]
+        return _as_place(param, [len(position) + at - len(marks) for at in of_result])
+
+    return plan._replace(
+        saved=saved,
+        unread=unread,
+        others=others,
+        arguments=list(map(argument, op.gradient.operator.params)),
+        out=as_out(list(wanted.values())),
+        picks=[
+            (list(wanted).index(names[i] + "_grad"), k if op.params[i].is_list else None)
+            for i, k in plan.labels
+        ],
+    )
 
 
 def _refusal(op: Op, tracked: Tracked) -> str | None:

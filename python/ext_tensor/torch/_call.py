@@ -8,6 +8,7 @@ from torch import Tensor
 from .._adapters import dtype_name, plain_number
 from .._core import from_dlpack
 from .._declaration import Param
+from .._torch import Unread
 from ._schema import Operator, as_returned, invoke, is_number
 
 
@@ -56,6 +57,8 @@ def _bind(op: Operator, args: tuple[Any, ...], keywords: dict[str, Any]) -> list
 def _convert(op: Operator, param: Param, value: Any) -> Any:
     if value is None or isinstance(value, (Tensor, torch.dtype)):
         return value
+    if isinstance(value, Unread):
+        return value.stand_in()
     if param.kind == "dtype":
         dtype = getattr(torch, dtype_name(value).lower(), None)
         if not isinstance(dtype, torch.dtype):

@@ -21,17 +21,18 @@ class Op:
     def __init__(self, declaration: Declaration, function: Callable[..., Any]) -> None:
         self.declaration, self.function = declaration, function
         self.params, self.inputs = declaration.params, declaration.inputs
-        self.lists = [i for i, param in enumerate(self.inputs) if param.is_list]
+        self.lists = [i for i, param in enumerate(declaration.arguments) if param.is_list]
+        self.output_lists = [i for i, param in enumerate(declaration.outputs) if param.is_list]
         self.choices = [i for i, param in enumerate(self.params) if param.kind == "choice"]
         self.mutates = any(param.mutated for param in self.inputs)
         self.traced: list[Operator] = []  # `operator` again, in a form that torch.compile can read
         self._has_tensor = any(param.is_required for param in self.inputs)
-        self._direct = _core.function_of(declaration.handle, __name__, "", None)
+        self.direct = _core.function_of(declaration.handle, __name__, "", None)
 
     @untraced
     def run(self, /, *args: Any, **keywords: Any) -> Any:
         """The kernel for real tensors."""
-        result = self._run_with(args, keywords) if keywords else self._direct(*args)
+        result = self._run_with(args, keywords) if keywords else self.direct(*args)
         if self._has_tensor:
             return result
         # With no tensor to take after, results are of our own type.
@@ -40,8 +41,8 @@ class Op:
     def _run_with(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         arguments, wanted = received(self.operator, args, keywords)
         if wanted is None:
-            return self._direct(*arguments)
-        result = self._direct(*arguments, out=as_out(wanted))
+            return self.direct(*arguments)
+        result = self.direct(*arguments, out=as_out(wanted))
         return returned(self.operator, as_list(self.operator, result))
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
+from .._core import set_recorder
 from .._declaration import Declaration
 from .._library import Library, digest_of
 from . import _autocast, _autograd, _cache_tag, _inductor, _vmap
@@ -98,6 +99,8 @@ def _take_calls(library: Library, op: Op) -> None:
 
     torch.compiler.substitute_in_graph(op.function)(through_dispatcher)
     library._in_torch[op.declaration.name] = through_dispatcher
+    if op.gradient:
+        set_recorder(op.function, _autograd.recorder_for(op))
 
 
 def _tags(op: Declaration) -> list[Any]:

@@ -1,0 +1,123 @@
+/* Asks PyTorch's own libraries about a tensor and about this thread, since in Python the questions
+ * that each call has cost more than a small op. Nothing is linked: the functions are looked up, and
+ * where a PyTorch lacks any, torch.c goes on asking in Python. */
+#include "extension.h" /* first, as Python.h must be */
+
+#include <dlfcn.h>
+
+enum { INTERCEPTING_KEYS = 3, SCALAR_TYPES = 64 };
+
+bool native_is_ready;
+
+/* As native_layout in _torch.py finds it. A `tensor` is an at::Tensor, which points to an `impl`.
+ */
+static struct {
+  Py_ssize_t tensor_offset, keys_offset;                /* in the Python object, and in the impl */
+  unsigned long long cpu_keys, gpu_keys, harmless_keys; /* sets of dispatch keys */
+  unsigned short intercepting_keys[INTERCEPTING_KEYS];
+} layout;
+
+static ext_dtype dtypes[SCALAR_TYPES];
+
+static struct {
+  bool (*includes_key)(uint16_t key);
+  int64_t (*count_dispatch_modes)(void);
+  bool (*has_function_mode)(void);
+  bool (*is_grad_enabled)(void);
+  bool (*requires_grad)(const void *impl);
+  int32_t (*data)(const void *tensor, void **data);
+  int32_t (*dtype)(const void *tensor, int32_t *scalar_type);
+  int32_t (*gpu)(const void *tensor, int32_t *index);
+  int32_t (*ndim)(const void *tensor, int64_t *ndim);
+  int32_t (*shape)(const void *tensor, int64_t **shape);
+  int32_t (*strides)(const void *tensor, int64_t **strides);
+  int32_t (*storage_offset)(const void *tensor, int64_t *offset);
+} torch;
+
+/* The C++ ones never throw, and their names spell their parameters. The rest are the stable ABI. */
+static const struct {
+  void *slot;
+  const char *name;
+} functions[] = {
+    {&torch.includes_key, "_ZN3c104impl28tls_is_dispatch_key_includedENS_11DispatchKeyE"},
+    {&torch.count_dispatch_modes, "_ZN3c104impl20TorchDispatchModeTLS9stack_lenEv"},
+    {&torch.has_function_mode, "_ZN2at4impl27torch_function_mode_enabledEv"},
+    {&torch.is_grad_enabled, "_ZN3c108GradMode10is_enabledEv"},
+    {&torch.requires_grad, "_ZNK3c1010TensorImpl13requires_gradEv"},
+    {&torch.data, "aoti_torch_get_data_ptr"},
+    {&torch.dtype, "aoti_torch_get_dtype"},
+    {&torch.gpu, "aoti_torch_get_device_index"},
+    {&torch.ndim, "aoti_torch_get_dim"},
+    {&torch.shape, "aoti_torch_get_sizes"},
+    {&torch.strides, "aoti_torch_get_strides"},
+    {&torch.storage_offset, "aoti_torch_get_storage_offset"},
+};
+
+static bool look_up(void *library, const char *name, void *slot) {
+  void *function = dlsym(library, name);
+  memcpy(slot, &function, sizeof function);
+  return function != NULL;
+}
+
+static bool find_functions(void *library) {
+  for (size_t i = 0; i < sizeof functions / sizeof *functions; i++) {
+    if (!look_up(library, functions[i].name, functions[i].slot)) return false;
+  }
+  for (int dtype = EXT_BOOL; dtype < DTYPE_END; dtype++) {
+    ext_text name;
+    int32_t (*scalar_type)(void);
+    snprintf(name.chars, sizeof name.chars, "aoti_torch_dtype_%s",
+             ext_dtype_name((ext_dtype)dtype));
+    if (look_up(library, name.chars, &scalar_type) && (uint32_t)scalar_type() < SCALAR_TYPES)
+      dtypes[scalar_type()] = (ext_dtype)dtype;
+  }
+  return true;
+}
+
+int native_load(PyObject *given) {
+  PyObject *library;
+  unsigned short *keys = layout.intercepting_keys;
+  if (!PyArg_ParseTuple(given, "Onn(KKK)(HHH)", &library, &layout.tensor_offset,
+                        &layout.keys_offset, &layout.cpu_keys, &layout.gpu_keys,
+                        &layout.harmless_keys, &keys[0], &keys[1], &keys[2]))
+    return -1;
+  native_is_ready = find_functions(PyLong_AsVoidPtr(library));
+  return 0;
+}
+
+static const char *const *tensor_in(PyObject *object) {
+  return (const char *const *)((char *)object + layout.tensor_offset);
+}
+
+bool native_is_intercepted(void) {
+  for (int i = 0; i < INTERCEPTING_KEYS; i++) {
+    if (torch.includes_key(layout.intercepting_keys[i])) return true;
+  }
+  return torch.count_dispatch_modes() > 0 || torch.has_function_mode();
+}
+
+bool native_needs_gradient(PyObject *object) {
+  return torch.requires_grad(*tensor_in(object)) && torch.is_grad_enabled();
+}
+
+bool native_describe(PyObject *object, ext_tensor *described) {
+  const char *const *tensor = tensor_in(object);
+  uint64_t keys;
+  memcpy(&keys, *tensor + layout.keys_offset, sizeof keys);
+  keys &= ~layout.harmless_keys; /* any other makes it lazy, sparse, a wrapper or the like */
+  if (keys != layout.cpu_keys && keys != layout.gpu_keys) return false;
+
+  void *data;
+  int32_t scalar_type;
+  int64_t ndim, *shape, *strides, offset;
+  ext_place place = {keys == layout.cpu_keys ? EXT_PLACE_CPU : EXT_PLACE_GPU, 0};
+  if (torch.data(tensor, &data) || torch.dtype(tensor, &scalar_type) || torch.ndim(tensor, &ndim) ||
+      torch.shape(tensor, &shape) || torch.strides(tensor, &strides) ||
+      torch.storage_offset(tensor, &offset) ||
+      (place_is_gpu(place) && torch.gpu(tensor, &place.index)))
+    return false;
+  ext_dtype dtype = (uint32_t)scalar_type < SCALAR_TYPES ? dtypes[scalar_type] : EXT_NO_DTYPE;
+  /* A view of storage that has no memory has its offset for an address. */
+  if (offset != 0 && (uintptr_t)data == (uintptr_t)offset * ext_dtype_size(dtype)) return false;
+  return dtype && ext_host_wrap(described, place, dtype, (int)ndim, shape, strides, data) == EXT_OK;
+}
