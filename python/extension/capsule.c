@@ -80,6 +80,8 @@ static PyObject *exportable(PyObject *producer) {
   PyObject *adapter = adapter_of(producer);
   if (!adapter || !adapter_is_torch(adapter)) return adapter ? Py_NewRef(producer) : NULL;
   int needs_gradient = torch_needs_gradient(producer);
+  if (needs_gradient == 0 && torch_is_in_forward_mode())
+    needs_gradient = torch_has_tangent(producer);
   if (needs_gradient > 0) {
     PyErr_SetString(PyExc_RuntimeError,
                     "the tensor requires grad, which an ext_tensor.Tensor can't carry; pass "

@@ -145,7 +145,7 @@ int torch_has_tangent(PyObject *object) {
 }
 
 int torch_needs_gradient(PyObject *object) {
-  if (native_is_ready) return native_needs_gradient(object);
+  if (native_is_ready && torch_adapter_if_plain(object)) return native_needs_gradient(object);
   int marked = truth_of(PyObject_GetAttrString(object, "requires_grad"));
   return marked > 0 ? truth_of(PyObject_CallNoArgs(torch.is_grad_enabled)) : marked;
 }

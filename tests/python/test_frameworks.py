@@ -7,6 +7,8 @@ import pytest
 import torch
 from ext_tensor import ops
 from support import assert_same, refused
+from torch.autograd import forward_ad
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 GRID = np.arange(20.0).reshape(4, 5)
 NUMPY_VIEWS = {
@@ -80,6 +82,15 @@ def test_lazy_conjugates_and_negations_are_written_but_not_shared(device):
 def test_a_tensor_of_ours_cannot_carry_a_gradient(device):
     with refused(RuntimeError, "requires grad", "detach"):
         et.from_dlpack(torch.ones(1, device=device, requires_grad=True))
+    x = torch.ones(1, device=device)
+    with forward_ad.dual_level(), refused(RuntimeError, "detach"):
+        et.from_dlpack(forward_ad.make_dual(x, x))
+
+
+def test_a_symbol_of_pytorch_is_not_taken_for_a_tensor():
+    et.from_dlpack(torch.ones(1))
+    with pytest.raises(AttributeError):
+        et.from_dlpack(ShapeEnv().create_unbacked_symint())
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
