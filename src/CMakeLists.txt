@@ -43,7 +43,7 @@ ext_add_part(ext_runtime
   SOURCES
     base/cpu.c base/dtype.c base/error.c base/size.c base/threads.c base/version.c
     cuda/place.c
-    loop/copy.c loop/cut.c loop/gradient.c loop/plan.c loop/run_cpu.c loop/run_gpu.c loop/sum_cpu.c
+    loop/copy.c loop/cut.c loop/gradient.c loop/plan.c loop/run_cpu.c loop/run_gpu.c
     tensor/copy.c tensor/data.c tensor/dlpack.c tensor/layout.c tensor/pinned.c tensor/storage.c
     tensor/tensor.c tensor/view.c
     cast/cast.c cast/print.c
@@ -52,7 +52,10 @@ ext_add_part(ext_runtime
     dispatch/infer.c dispatch/load.c dispatch/memory.c dispatch/outputs.c dispatch/overlap.c
     dispatch/parse_dims.c dispatch/pointwise.c dispatch/reading.c dispatch/registry.c
     dispatch/scanner.c dispatch/shape.c dispatch/state.c
-  PER_ISA loop/short_cpu.c loop/walk_cpu.c cast/cast_cpu.c
+  PER_ISA
+    cast/cast_cpu.c
+    loop/move_cpu.c loop/short_cpu.c loop/sum_cpu.c loop/track_cpu.c loop/transpose_cpu.c
+    loop/walk_cpu.c
   CUDA cuda/copy.c cuda/device.c cuda/fault.c cuda/memory.c cuda/pinned.c cuda/ranges.c cuda/retire.c
     loop/copy_gpu.cu loop/sum_gpu.cu cast/cast_gpu.cu
   USES ext_internals OpenMP::OpenMP_C)

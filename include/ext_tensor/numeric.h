@@ -74,30 +74,33 @@ EXT_INLINE uint32_t ext_minifloat_encode(ext_minifloat format, float value) {
   uint32_t bits = ext_float_to_bits(value);
   int32_t magnitude = (int32_t)(bits & 0x7fffffff);
 
-  int32_t tie_breaker = (magnitude >> dropped) & 1;
-  int32_t normal = (magnitude - rebias + (1 << (dropped - 1)) - 1 + tie_breaker) >> dropped;
-  /* The last place of `anchor` is the smallest subnormal, so adding it makes the FPU round. */
-  uint32_t anchor = (uint32_t)(rebias + ((dropped + 1) << 23));
-  float anchored = ext_float_from_bits((uint32_t)magnitude) + ext_float_from_bits(anchor);
-  int32_t subnormal = (int32_t)(ext_float_to_bits(anchored) - anchor);
+  int32_t limit = (int32_t)(format.overflow << dropped) + rebias, smallest = rebias + (1 << 23);
+  int32_t clamped = magnitude < limit ? magnitude : limit, exponent = clamped & 0x7f800000;
+  exponent = exponent > smallest ? exponent : smallest;
 
-  int32_t code = magnitude < rebias + (1 << 23) ? subnormal : normal;
-  code = code < (int32_t)format.overflow ? code : (int32_t)format.overflow;
-  code = magnitude > 0x7f800000 ? (int32_t)format.nan : code;
-  return (uint32_t)code | (bits >> 31 << format.sign_bit);
+  /* The last place of `anchor` is that of the result, so adding it makes the FPU round. The sum's
+   * low bits are the code, since the anchor's own hold the rest of it. */
+  int32_t rest =
+      (exponent >> dropped) - (smallest >> dropped) + (int32_t)(bits >> 31 << format.sign_bit);
+  rest += magnitude > 0x7f800000 ? (int32_t)(format.nan - format.overflow) : 0;
+  float anchor = ext_float_from_bits((uint32_t)(exponent + (dropped << 23) + rest));
+  return ext_float_to_bits(ext_float_from_bits((uint32_t)clamped) + anchor) &
+         ((2U << format.sign_bit) - 1);
 }
 
 EXT_INLINE float ext_minifloat_decode(ext_minifloat format, uint32_t code) {
   uint32_t magnitude = code & ((1U << format.sign_bit) - 1);
   uint32_t rebias = (uint32_t)(127 - format.bias) << 23;
-  float smallest = ext_float_from_bits(rebias - ((uint32_t)(format.mantissa_bits - 1) << 23));
+  float smallest = ext_float_from_bits(rebias + (1 << 23));
 
-  uint32_t normal = (magnitude << (23 - format.mantissa_bits)) + rebias;
-  uint32_t subnormal = ext_float_to_bits((float)(int32_t)magnitude * smallest);
-  uint32_t special =
-      magnitude > format.overflow || magnitude == format.nan ? 0x7fc00000 : 0x7f800000;
-  uint32_t bits = magnitude >> format.mantissa_bits ? normal : subnormal;
-  bits = magnitude >= format.overflow ? special : bits;
+  /* Each formula gives too much outside its own range. */
+  float normal = ext_float_from_bits((magnitude << (23 - format.mantissa_bits)) + rebias);
+  float subnormal = normal + (normal - smallest);
+  uint32_t bits = ext_float_to_bits(subnormal < normal ? subnormal : normal);
+  uint32_t special = (int32_t)magnitude > (int32_t)format.overflow || format.overflow == format.nan
+                         ? 0x7fc00000
+                         : 0x7f800000;
+  bits = (int32_t)magnitude >= (int32_t)format.overflow ? special : bits;
   return ext_float_from_bits(bits | (code >> format.sign_bit << 31));
 }
 

@@ -42,26 +42,28 @@ typedef ext_f32v ext_vector_function2(ext_f32v x, ext_f32v y, const void *contex
 EXT_INLINE ext_status ext_pointwise_apply2(ext_vector_function2 *f, ext_dtype dtype, int64_t groups,
                                            void *out, const void *const *in, const void *context) {
   const int lanes = EXT_F32_LANES;
-  const void *xs = in[0], *ys = in[1];
-  for (int64_t group = 0; group < groups * EXT_POINTWISE_LANES; group += EXT_POINTWISE_LANES) {
+  const int64_t group_bytes = (int64_t)EXT_POINTWISE_LANES * (dtype == EXT_FLOAT32 ? 4 : 2);
+  const char *xs = (const char *)in[0], *ys = (const char *)in[1];
+  for (char *to = (char *)out; groups > 0;
+       groups--, to += group_bytes, xs += group_bytes, ys += group_bytes) {
     if (dtype != EXT_BFLOAT16) {
 #pragma GCC unroll 8
-      for (int64_t i = group; i < group + EXT_POINTWISE_LANES; i += lanes) {
+      for (int64_t i = 0; i < EXT_POINTWISE_LANES; i += lanes) {
         ext_f32v_store(
-            dtype, out, i, lanes,
+            dtype, to, i, lanes,
             f(ext_f32v_load(dtype, xs, i, lanes), ext_f32v_load(dtype, ys, i, lanes), context));
       }
       continue;
     }
     /* A bfloat16 is the top of a float, so pairs of them are split and joined with no shuffle. */
 #pragma GCC unroll 4
-    for (int64_t i = group / 2; i < (group + EXT_POINTWISE_LANES) / 2; i += lanes) {
+    for (int64_t i = 0; i < EXT_POINTWISE_LANES / 2; i += lanes) {
       ext_u32v x = (ext_u32v)ext_f32v_load(EXT_FLOAT32, xs, i, lanes),
                y = (ext_u32v)ext_f32v_load(EXT_FLOAT32, ys, i, lanes);
       ext_u32v low = ext_f32v_round_to_top(f((ext_f32v)(x << 16), (ext_f32v)(y << 16), context));
       ext_u32v high =
           ext_f32v_round_to_top(f((ext_f32v)(x & 0xffff0000), (ext_f32v)(y & 0xffff0000), context));
-      ext_f32v_store(EXT_FLOAT32, out, i, lanes, (ext_f32v)(low >> 16 | (high & 0xffff0000)));
+      ext_f32v_store(EXT_FLOAT32, to, i, lanes, (ext_f32v)(low >> 16 | (high & 0xffff0000)));
     }
   }
   return EXT_OK;

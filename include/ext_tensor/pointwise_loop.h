@@ -30,9 +30,19 @@ typedef struct ext_pointwise_bodies {
 EXT_API EXT_MUST_USE ext_status ext_pointwise_cpu(ext_call *call, ext_pointwise_bodies bodies,
                                                   const void *context);
 
-/* For an op whose outputs are all named `<input>_grad`. Runs a body for output number `output`, if
- * it is wanted, and sums the results over the dims along which that input was broadcast. An input
- * that is `shape`, or not `read for` this output, reaches the body as zeros. */
+/* What one output gets from each element. With no body, that is the last input as it is. */
+typedef struct ext_pointwise_term {
+  ext_pointwise_body *body;
+  const void *context;
+} ext_pointwise_term;
+
+/* For an op whose outputs are all named `<input>_grad`, with a term for each. Computes those that
+ * are wanted, and sums each over the dims along which its input was broadcast. A term must not
+ * depend on an input that is `shape`, or not `read for` its output, which may reach it as zeros. */
+EXT_API EXT_MUST_USE ext_status ext_pointwise_grads_cpu(ext_call *call,
+                                                        const ext_pointwise_term *terms);
+
+/* The same for output number `output` alone, which takes a pass over the inputs of its own. */
 EXT_API EXT_MUST_USE ext_status ext_pointwise_grad_cpu(ext_call *call, int output,
                                                        ext_pointwise_body *body,
                                                        const void *context);

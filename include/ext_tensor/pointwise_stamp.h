@@ -134,12 +134,21 @@
   EXT_WIDE_BODIES_(name, T, expressions)
 /* clang-format on */
 
-static inline ext_status ext_run_OP_(ext_call *call, ext_pointwise_body *body, int which) {
+/* A body's context is the number of its expression. */
+static inline ext_status ext_run_OP_(ext_call *call, ext_pointwise_body *body) {
+  const int which = 0;
   ext_pointwise_bodies bodies = {body, NULL, NULL};
   return ext_pointwise_cpu(call, bodies, &which);
 }
-static inline ext_status ext_run_GRAD_(ext_call *call, ext_pointwise_body *body, int which) {
-  return ext_pointwise_grad_cpu(call, which, body, &which);
+static inline ext_status ext_run_GRAD_(ext_call *call, ext_pointwise_body *body) {
+  int which[EXT_POINTWISE_MAX_INPUTS];
+  ext_pointwise_term terms[EXT_POINTWISE_MAX_INPUTS];
+  for (int i = 0; i < EXT_POINTWISE_MAX_INPUTS; i++) {
+    which[i] = i;
+    terms[i].body = body;
+    terms[i].context = &which[i];
+  }
+  return ext_pointwise_grads_cpu(call, terms);
 }
 
 #define EXT_CPU_KERNEL_(name, kind, inputs, expressions)                     \
@@ -149,9 +158,7 @@ static inline ext_status ext_run_GRAD_(ext_call *call, ext_pointwise_body *body,
     ext_pointwise_body *body = ext_type(call, "T") == EXT_FLOAT64            \
                                    ? EXT_ISA_PICK(ext_double_body_of_##name) \
                                    : EXT_ISA_PICK(ext_float_body_of_##name); \
-    for (int which = 0; which < EXT_COUNT_ expressions; which++)             \
-      EXT_TRY(ext_run_##kind##_(call, body, which));                         \
-    return EXT_OK;                                                           \
+    return ext_run_##kind##_(call, body);                                    \
   }
 
 /* The GPU. For a C file, the build finds the text between the @ signs, and gives it to nvcc. */

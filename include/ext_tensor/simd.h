@@ -76,6 +76,32 @@ EXT_INLINE ext_halfv ext_f32v_narrow(ext_dtype dtype, ext_f32v wide) {
 #endif
 }
 
+/* The halves of `first` and then of `second`, in fewer instructions than two of the above. */
+EXT_INLINE ext_u32v ext_f32v_narrow_pair(ext_dtype dtype, ext_f32v first, ext_f32v second) {
+#if defined(__AVX2__)
+  if (dtype == EXT_BFLOAT16) {
+    ext_u32v a = ext_f32v_round_to_top(first) >> 16, b = ext_f32v_round_to_top(second) >> 16;
+#if defined(__AVX512F__)
+    return (ext_u32v)_mm512_permutexvar_epi64(_mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7),
+                                              _mm512_packus_epi32((__m512i)a, (__m512i)b));
+#else
+    return (ext_u32v)_mm256_permute4x64_epi64(_mm256_packus_epi32((__m256i)a, (__m256i)b), 0xd8);
+#endif
+  }
+#endif
+  ext_halfv low = ext_f32v_narrow(dtype, first), high = ext_f32v_narrow(dtype, second);
+#if defined(__AVX512F__)
+  return (ext_u32v)_mm512_inserti64x4(_mm512_castsi256_si512((__m256i)low), (__m256i)high, 1);
+#elif defined(__AVX2__)
+  return (ext_u32v)_mm256_set_m128i((__m128i)high, (__m128i)low);
+#else
+  ext_u32v both;
+  memcpy(&both, &low, sizeof low);
+  memcpy((char *)&both + sizeof low, &high, sizeof high);
+  return both;
+#endif
+}
+
 /* Copies less than a vector, into or out of a whole one. */
 EXT_INLINE ext_u32v ext_vector_load_part(const void *from, int64_t bytes) {
 #if defined(__AVX512F__)

@@ -14,6 +14,8 @@
 enum {
   MAX_THREADS = 1024,
   RANGES_PER_THREAD = 16, /* so that uneven items, or a busy core, delay the end but little */
+  MIN_RANGES_TO_HELP =
+      4, /* in a shorter share, moving data between caches costs more than it saves */
 };
 
 static atomic_int requested, requests; /* ext_set_num_threads' latest count, and how many came */
@@ -128,6 +130,7 @@ ext_status ext_parallel_for(int64_t count, int64_t grain, ext_range_body *body, 
 
   int share_count = (int)ext_min(count / grain, threads);
   int each = (int)ext_min(count / grain / share_count, RANGES_PER_THREAD);
+  if (each < MIN_RANGES_TO_HELP) each = 1;
   int ranges = share_count * each;
   share shares[share_count];
   for (int i = 0; i < share_count; i++) atomic_init(&shares[i].taken, 0);

@@ -1,19 +1,54 @@
 #include <ext_tensor/isa.h>
 
+#include "base/dtype.h"
 #include "cast/cast.h"
 #include "cast/element.h"
 
+EXT_INLINE bool is_complex(ext_dtype dtype) {
+  return dtype == EXT_COMPLEX64 || dtype == EXT_COMPLEX128;
+}
+EXT_INLINE bool is_float8(ext_dtype dtype) {
+  return dtype == EXT_FLOAT8_E4M3FN || dtype == EXT_FLOAT8_E5M2;
+}
+EXT_INLINE bool fits_a_float(ext_dtype dtype) {
+  return dtype == EXT_FLOAT32 || element_size(dtype) <= 2;
+}
+
+/* Saturates and truncates, in a form that compiles to a few vector instructions. */
+EXT_INLINE void store_short_integer(ext_dtype to, void *out, float value) {
+  int32_t count = element_size(to) == 1 ? 1 << 8 : 1 << 16,
+          low = to == EXT_INT8 || to == EXT_INT16 ? -count / 2 : 0;
+  float lowest = (float)low, highest = (float)(low + count - 1),
+        clamped = value == value ? value : 0;
+  clamped = clamped > lowest ? clamped : lowest;
+  store_wrapped(to, out, (int32_t)(clamped < highest ? clamped : highest));
+}
+
+/* Where a float has no room for the low byte, the bit above it tells whether it had any. */
+EXT_INLINE float odd_float_of_int32(int32_t value) {
+  bool fits = (uint32_t)value + (1U << 24) < 1U << 25;
+  return (float)(fits ? value : (value | ((value & 0xff) + 0xff)) & ~0xff);
+}
+
 /* The loop widens halves before a body and narrows them after it, so a body that owes a half gives
- * a float32, rounded to odd unless it is exact. */
+ * a float32, rounded to odd. */
 EXT_INLINE void cast_computed(ext_dtype to, void *out, ext_dtype from, const void *in) {
-  bool exact = from != EXT_INT32 && from != EXT_INT64 && from != EXT_UINT32 && from != EXT_UINT64 &&
-               from != EXT_FLOAT64 && from != EXT_COMPLEX128;
-  if (to == ext_computing_dtype(to) || exact) {
-    cast_element(ext_computing_dtype(to), out, ext_computing_dtype(from), in);
-  } else if (is_integral(from)) {
-    *(float *)out = odd_float_of_integer(load_integer(from, in), from == EXT_UINT64);
+  if (to == EXT_FLOAT16) {
+    *(float *)out = from == EXT_FLOAT64 ? odd_float(*(const double *)in)
+                    : from == EXT_INT32 ? odd_float_of_int32(*(const int32_t *)in)
+                    : from == EXT_UINT32
+                        ? odd_float(*(const uint32_t *)in)
+                        : odd_float_of_integer(load_integer(from, in), from == EXT_UINT64);
+  } else if (from == EXT_FLOAT32 && is_integral(to) && to != EXT_BOOL && element_size(to) <= 2) {
+    store_short_integer(to, out, *(const float *)in);
+  } else if ((from == EXT_FLOAT32 || from == EXT_FLOAT64) && to == EXT_UINT64) {
+    /* This loop is scalar before AVX-512, and a branch on the sign would often be mispredicted. */
+    double value = from == EXT_FLOAT32 ? *(const float *)in : *(const double *)in;
+    uint64_t whole = fabs(value) < 0x1p63 ? (uint64_t)ext_max((int64_t)value, 0) : 0;
+    if (value >= 0x1p63) store_double(to, &whole, value, 0);
+    *(uint64_t *)out = whole;
   } else {
-    *(float *)out = odd_float(*(const double *)in);
+    cast_element(to, out, from, in);
   }
 }
 
@@ -28,10 +63,25 @@ EXT_INLINE ext_status cast_groups(ext_dtype to, void *out, ext_dtype from, const
   return EXT_OK;
 }
 
-static ext_status cast_any(int64_t groups, void *out, const void *const *in, const void *context) {
-  const cast_pair *pair = context;
-  return cast_groups(pair->to, out, pair->from, in[0], groups);
-}
+/* The casts that have a loop of their own. An integer wraps alike to either sign, so only the
+ * unsigned stands for both. Likewise float16 stands for either half. */
+/* clang-format off */
+#define FROM_INTEGER(X, from) \
+  X(from, BOOL) X(from, UINT8) X(from, UINT16) X(from, UINT32) X(from, UINT64) X(from, FLOAT32) X(from, FLOAT64)
+#define FROM_REAL(X, from)                                                \
+  X(from, BOOL) X(from, INT8) X(from, INT16) X(from, INT32) X(from, INT64) \
+  X(from, UINT8) X(from, UINT16) X(from, UINT32) X(from, UINT64)
+#define BOTH_WAYS(X, a, b) X(a, b) X(b, a)
+#define DIRECT_CASTS(X)                                                                  \
+  FROM_INTEGER(X, INT8) FROM_INTEGER(X, INT16) FROM_INTEGER(X, INT32) FROM_INTEGER(X, INT64) \
+  FROM_INTEGER(X, UINT8) FROM_INTEGER(X, UINT16) FROM_INTEGER(X, UINT32) FROM_INTEGER(X, UINT64) \
+  FROM_INTEGER(X, BOOL) FROM_REAL(X, FLOAT32) FROM_REAL(X, FLOAT64)                      \
+  X(INT32, FLOAT16) X(INT64, FLOAT16) X(UINT32, FLOAT16) X(UINT64, FLOAT16) X(FLOAT64, FLOAT16) \
+  BOTH_WAYS(X, FLOAT32, FLOAT8_E4M3FN) BOTH_WAYS(X, FLOAT32, FLOAT8_E5M2)                \
+  BOTH_WAYS(X, FLOAT32, FLOAT64) BOTH_WAYS(X, COMPLEX64, COMPLEX128)                     \
+  BOTH_WAYS(X, FLOAT32, COMPLEX64) BOTH_WAYS(X, FLOAT64, COMPLEX128)                     \
+  X(COMPLEX64, BOOL) X(COMPLEX128, BOOL)
+/* clang-format on */
 
 #define DEFINE_BODY(from, to)                                                        \
   static ext_status from##_to_##to(int64_t groups, void *out, const void *const *in, \
@@ -39,14 +89,64 @@ static ext_status cast_any(int64_t groups, void *out, const void *const *in, con
     (void)context;                                                                   \
     return cast_groups(EXT_##to, out, EXT_##from, in[0], groups);                    \
   }
-TUNED_CASTS(DEFINE_BODY)
+DIRECT_CASTS(DEFINE_BODY)
+
+#define TABLE_ENTRY(from, to) [EXT_##from][EXT_##to] = from##_to_##to,
+static ext_pointwise_body *const direct[EXT_COMPLEX128 + 1][EXT_COMPLEX128 + 1] = {
+    DIRECT_CASTS(TABLE_ENTRY)};
+
+static ext_dtype real_part(ext_dtype dtype) {
+  return dtype == EXT_COMPLEX64 ? EXT_FLOAT32 : EXT_FLOAT64;
+}
+
+/* The dtype to cast to first, which loses nothing that the target keeps. */
+static ext_dtype first_step(ext_dtype from, ext_dtype to) {
+  if (direct[from][to]) return to;
+  if (is_complex(from)) return real_part(from);
+  if (is_float8(from)) return EXT_FLOAT32;
+  if (is_complex(to)) return real_part(to);
+  if (is_integral(to)) return to + (EXT_UINT8 - EXT_INT8);
+  return fits_a_float(from) ? EXT_FLOAT32 : EXT_FLOAT16;
+}
+
+static bool arrives(ext_dtype step, ext_dtype to) {
+  return is_integral(step) || ext_computing_dtype(step) == ext_computing_dtype(to);
+}
+
+static ext_status take_step(ext_dtype from, ext_dtype to, int64_t groups, void *out,
+                            const void *in) {
+  ext_pointwise_body *body = direct[from][to];
+  return body ? body(groups, out, &in, NULL) : ext_fail(EXT_RUNTIME_ERROR, "a cast has no loop");
+}
+
+/* A cast that has no loop of its own takes two or three, through buffers in the L1 cache. */
+static ext_status cast_in_steps(int64_t groups, void *out, const void *const *in,
+                                const void *context) {
+  enum { GROUPS = 4, BYTES = GROUPS * EXT_POINTWISE_LANES * 8 };
+  _Alignas(64) char buffers[2][BYTES];
+  const cast_pair *pair = context;
+  const ext_dtype source = ext_computing_dtype(pair->from), to = pair->to;
+  for (int64_t done = 0; done < groups; done += GROUPS) {
+    int64_t index = done * EXT_POINTWISE_LANES, count = ext_min(GROUPS, groups - done);
+    const void *values = (const char *)in[0] + index * dtype_table[source].size;
+    ext_dtype from = source, step = first_step(from, to);
+    for (int i = 0; !arrives(step, to); i++) {
+      EXT_TRY(take_step(from, step, count, buffers[i % 2], values));
+      values = buffers[i % 2];
+      from = ext_computing_dtype(step);
+      step = first_step(from, to);
+    }
+    char *target = (char *)out + index * dtype_table[ext_computing_dtype(to)].size;
+    EXT_TRY(take_step(from, step, count, target, values));
+  }
+  return EXT_OK;
+}
 
 cast_body_finder EXT_ISA_NAME(find_cast_body);
 
 ext_pointwise_body *EXT_ISA_NAME(find_cast_body)(ext_dtype from, ext_dtype to) {
-#define TABLE_ENTRY(from, to) [EXT_##from][EXT_##to] = from##_to_##to,
-  static ext_pointwise_body *const tuned[EXT_COMPLEX128 + 1][EXT_COMPLEX128 + 1] = {
-      TUNED_CASTS(TABLE_ENTRY)};
-  if (ext_computing_dtype(from) == ext_computing_dtype(to)) return NULL;
-  return tuned[from][to] ? tuned[from][to] : cast_any;
+  from = ext_computing_dtype(from);
+  if (from == ext_computing_dtype(to)) return NULL;
+  ext_dtype step = first_step(from, to);
+  return arrives(step, to) ? direct[from][step] : cast_in_steps;
 }

@@ -108,6 +108,8 @@ static uint32_t inputs_read_for(const ext_call *call, int output) {
 /* A gradient that is wanted, and not just zeros. */
 typedef struct target {
   int output;
+  ext_dtype dtype; /* of its terms, were they rounded */
+  ext_pointwise_term term;
   ext_tensor *gradient;
   ext_tensor *written; /* it, or a stand-in, in the shape that a shape rule gave its input */
 } target;
@@ -127,12 +129,12 @@ static ext_status make_writable(ext_call *call, ext_dtype dtype, const ext_tenso
 }
 
 /* Leaves `written` NULL if there is nothing to compute. */
-static ext_status open_target(ext_call *call, int output, ext_dtype dtype, target *t) {
-  int index = call->op->arg_count + output;
-  *t = (target){output, (ext_tensor *)call->arguments[index].single.tensor, NULL};
+static ext_status open_target(ext_call *call, target *t) {
+  int index = call->op->arg_count + t->output;
+  t->gradient = (ext_tensor *)call->arguments[index].single.tensor;
   if (!t->gradient) return EXT_OK;
   if (call->broadcast->size == 0) return ext_tensor_fill(t->gradient, 0);
-  return make_writable(call, dtype,
+  return make_writable(call, t->dtype,
                        call->arguments[call->op->params[index].gradient_of].single.tensor, t);
 }
 
@@ -143,8 +145,8 @@ static ext_status close_target(const target *t) {
 }
 
 /* A sum of one term also serves to store it in another dtype. */
-static bool needs_sum(const ext_call *call, const target *t, ext_dtype dtype) {
-  return t->written->size != call->broadcast->size || t->written->dtype != dtype;
+static bool needs_sum(const ext_call *call, const target *t) {
+  return t->written->size != call->broadcast->size || t->written->dtype != t->dtype;
 }
 
 static bool can_sum(ext_dtype dtype) {
@@ -156,10 +158,12 @@ static bool can_sum(ext_dtype dtype) {
 static ext_status run_targets(ext_call *call, gradient_job job, const target *first,
                               const target *others, int count) {
   job.place = call->place;
-  job.sums = needs_sum(call, first, job.dtype);
+  job.dtype = first->dtype;
+  job.sums = needs_sum(call, first);
   job.input_count = call->op->input_count;
   job.output_count = 1 + count;
   job.outputs[0] = first->output;
+  job.terms[0] = first->term;
   job.summed_inputs = inputs_read_for(call, first->output);
   job.scratch = ext_scratch;
   job.call = call;
@@ -169,6 +173,7 @@ static ext_status run_targets(ext_call *call, gradient_job job, const target *fi
   uint32_t read = job.summed_inputs;
   for (int i = 0; i < count; i++) {
     job.outputs[1 + i] = others[i].output;
+    job.terms[1 + i] = others[i].term;
     read |= inputs_read_for(call, others[i].output);
   }
   loop_plan plan;
@@ -187,38 +192,15 @@ static ext_status run_targets(ext_call *call, gradient_job job, const target *fi
   return gradient_run(&plan, &job);
 }
 
-ext_status ext_pointwise_grad_cpu(ext_call *call, int output, ext_pointwise_body *body,
-                                  const void *context) {
-  EXT_TRY(check_call(call, EXT_PLACE_CPU, body != NULL, true));
-  if (output < 0 || output >= op_output_count(call->op))
-    return ext_fail(EXT_RUNTIME_ERROR, "it has no output number %d", output);
-  const param *p = &call->op->params[call->op->arg_count + output];
-  ext_dtype dtype = call_bound_dtype(call, p);
-  if (!dtype) dtype = call->arguments[p->gradient_of].single.tensor->dtype;
-
-  target t;
-  EXT_TRY(open_target(call, output, dtype, &t));
-  if (!t.written) return EXT_OK;
-  EXT_TRY(run_targets(call, (gradient_job){.dtype = dtype, .body = body, .context = context}, &t,
-                      NULL, 0));
-  return close_target(&t);
-}
-
 /* There is a pass for each sum, and the first of them stores all the other gradients too. */
-ext_status ext_pointwise_grad_gpu(ext_call *call, ext_dtype dtype, ext_gradient_launcher *launch,
-                                  const void *context) {
-  EXT_TRY(check_call(call, EXT_PLACE_GPU, launch != NULL, true));
-  EXT_TRY(dtype_check(dtype));
-  target summed[EXT_POINTWISE_MAX_INPUTS], stored[EXT_POINTWISE_MAX_INPUTS];
+static ext_status run_gradients(ext_call *call, gradient_job job, target *targets, int count) {
+  target summed[EXT_POINTWISE_MAX_INPUTS], stored[EXT_POINTWISE_MAX_INPUTS] = {0};
   int summed_count = 0, stored_count = 0;
-  for (int output = 0; output < op_output_count(call->op); output++) {
-    target t;
-    EXT_TRY(open_target(call, output, dtype, &t));
-    if (t.written)
-      *(needs_sum(call, &t, dtype) ? &summed[summed_count++] : &stored[stored_count++]) = t;
+  for (target *t = targets; t < targets + count; t++) {
+    EXT_TRY(open_target(call, t));
+    if (t->written) *(needs_sum(call, t) ? &summed[summed_count++] : &stored[stored_count++]) = *t;
   }
 
-  gradient_job job = {.dtype = dtype, .launch = launch, .context = context};
   if (summed_count == 0 && stored_count > 0)
     EXT_TRY(run_targets(call, job, stored, stored + 1, stored_count - 1));
   for (int i = 0; i < summed_count; i++) {
@@ -227,4 +209,38 @@ ext_status ext_pointwise_grad_gpu(ext_call *call, ext_dtype dtype, ext_gradient_
   }
   for (int i = 0; i < stored_count; i++) EXT_TRY(close_target(&stored[i]));
   return EXT_OK;
+}
+
+static target target_on_cpu(const ext_call *call, int output, ext_pointwise_term term) {
+  const param *p = &call->op->params[call->op->arg_count + output];
+  ext_dtype dtype = call_bound_dtype(call, p);
+  if (!dtype) dtype = call->arguments[p->gradient_of].single.tensor->dtype;
+  return (target){.output = output, .dtype = dtype, .term = term};
+}
+
+ext_status ext_pointwise_grads_cpu(ext_call *call, const ext_pointwise_term *terms) {
+  EXT_TRY(check_call(call, EXT_PLACE_CPU, terms != NULL, true));
+  target targets[EXT_POINTWISE_MAX_INPUTS];
+  int count = op_output_count(call->op);
+  for (int i = 0; i < count; i++) targets[i] = target_on_cpu(call, i, terms[i]);
+  return run_gradients(call, (gradient_job){0}, targets, count);
+}
+
+ext_status ext_pointwise_grad_cpu(ext_call *call, int output, ext_pointwise_body *body,
+                                  const void *context) {
+  EXT_TRY(check_call(call, EXT_PLACE_CPU, body != NULL, true));
+  if (output < 0 || output >= op_output_count(call->op))
+    return ext_fail(EXT_RUNTIME_ERROR, "it has no output number %d", output);
+  target only = target_on_cpu(call, output, (ext_pointwise_term){body, context});
+  return run_gradients(call, (gradient_job){0}, &only, 1);
+}
+
+ext_status ext_pointwise_grad_gpu(ext_call *call, ext_dtype dtype, ext_gradient_launcher *launch,
+                                  const void *context) {
+  EXT_TRY(check_call(call, EXT_PLACE_GPU, launch != NULL, true));
+  EXT_TRY(dtype_check(dtype));
+  target targets[EXT_POINTWISE_MAX_INPUTS];
+  int count = op_output_count(call->op);
+  for (int i = 0; i < count; i++) targets[i] = (target){.output = i, .dtype = dtype};
+  return run_gradients(call, (gradient_job){.launch = launch, .context = context}, targets, count);
 }

@@ -1,6 +1,7 @@
 /* Takes a gradient through its passes. */
 #include "loop/gradient.h"
 
+#include <ext_tensor/isa.h>
 #include <ext_tensor/numeric.h>
 #include <stdlib.h>
 
@@ -64,8 +65,34 @@ static ext_status sum_rest(loop_plan *rest, const gradient_job *job) {
   return gradient_run(rest, &adding);
 }
 
+gradient_summer EXT_ISA_VARIANTS(sum_on_cpu);
+
+/* The order of a sum may not suit the gradients that ride along. They then get a pass of their own.
+ */
+static ext_status run_pass_on_cpu(const gradient_pass *pass) {
+  const loop_plan *plan = pass->plan;
+  int stored = pass->job->output_count - 1;
+  bool suits = true;
+  for (int i = plan->operand_count - stored; i < plan->operand_count; i++)
+    suits &= plan->operands[i].strides[0] == 1;
+  if (suits) return EXT_ISA_PICK(sum_on_cpu)(pass);
+
+  loop_plan part = *plan;
+  gradient_job job = *pass->job;
+  gradient_pass alone = *pass;
+  part.operand_count -= stored;
+  job.output_count = 1;
+  alone.plan = &part;
+  alone.job = &job;
+  EXT_TRY(EXT_ISA_PICK(sum_on_cpu)(&alone));
+  part.operands[0] = part.operands[part.operand_count];
+  for (int i = 1; i < stored; i++, part.operand_count++)
+    part.operands[part.operand_count] = part.operands[part.operand_count + 1];
+  return loop_run_terms_cpu(&part, job.terms + 1, stored);
+}
+
 static ext_status run_pass(const gradient_pass *pass) {
-  return place_is_gpu(pass->job->place) ? launch_pass(pass) : gradient_pass_on_cpu(pass);
+  return place_is_gpu(pass->job->place) ? launch_pass(pass) : run_pass_on_cpu(pass);
 }
 
 static uint32_t find_fixed_inputs(const loop_plan *plan, int input_count, summed_dims dims) {
@@ -161,7 +188,7 @@ static int leading_input(const loop_plan *plan, const gradient_job *job) {
 
 ext_status gradient_run(loop_plan *plan, const gradient_job *job) {
   bool on_gpu = place_is_gpu(job->place);
-  if (!on_gpu && !job->sums) return loop_run_cpu(plan, job->body, job->context);
+  if (!on_gpu && !job->sums) return loop_run_terms_cpu(plan, job->terms, job->output_count);
   loop_sort_dims(plan, job->sums ? leading_input(plan, job) : 0);
   loop_merge_dims(plan);
   int dim = on_gpu ? loop_dim_to_halve(plan, dim_to_halve_first(plan)) : -1;

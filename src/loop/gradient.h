@@ -8,8 +8,8 @@
 
 #include "loop/loop.h"
 
-/* What goes with a plan whose operands are a gradient, the inputs, and then, on a GPU only, any
- * more gradients. The first is summed over the dims in which its stride is 0. The others have the
+/* What goes with a plan whose operands are a gradient, the inputs, and then any more
+ * gradients. The first is summed over the dims in which its stride is 0. The others have the
  * loop's shape, and ride along so that the inputs are read once. */
 typedef struct gradient_job {
   ext_place place;
@@ -19,7 +19,7 @@ typedef struct gradient_job {
   int outputs[EXT_POINTWISE_MAX_INPUTS]; /* the op's numbers for the gradients */
   uint32_t summed_inputs;                /* those that the first one reads, a bit for each */
 
-  ext_pointwise_body *body;
+  ext_pointwise_term terms[EXT_POINTWISE_MAX_INPUTS]; /* on the CPU, one for each gradient */
   ext_gradient_launcher *launch;
   const void *context;
 
@@ -37,10 +37,10 @@ typedef struct gradient_pass {
   const loop_plan *plan;
   ext_loop_cut cut;
   uint32_t fixed_inputs; /* those that are the same in each row of a segment */
-  const loop_plan *sums; /* copies the sums, from a dense array, to where they go; or NULL */
+  const loop_plan *sums; /* its output takes the sums, one after another; or NULL */
 } gradient_pass;
 
-ext_status gradient_pass_on_cpu(const gradient_pass *pass); /* sum_cpu.c */
+typedef ext_status gradient_summer(const gradient_pass *pass); /* sum_cpu.c */
 
 /* Passes its one input on, to be summed. The context is the dtype. */
 ext_gradient_launcher launch_sum; /* sum_gpu.cu */

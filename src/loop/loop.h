@@ -12,12 +12,11 @@ enum {
 typedef struct loop_operand {
   char *data;
   ext_dtype dtype;
-  bool by_value;  /* one element in CPU memory, which a GPU loop passes to its kernel */
-  int64_t origin; /* the flat index at `data`: 0, but for a CPU buffer that holds a part */
+  bool by_value; /* one element in CPU memory, which a GPU loop passes to its kernel */
   int64_t strides[LOOP_MAX_NDIM];
 } loop_operand;
 
-/* Dims are stored innermost first. Operand 0 is the output. */
+/* Dims are stored innermost first. Operand 0 is the output, and any others follow the inputs. */
 typedef struct loop_plan {
   int ndim, operand_count;
   int64_t size;
@@ -63,24 +62,35 @@ typedef struct loop_view {
   char *data;
   ext_dtype dtype;
   int ndim;
-  int64_t origin;
-  int64_t shape[LOOP_MAX_NDIM], strides[LOOP_MAX_NDIM];
+  int64_t shape[LOOP_MAX_NDIM + 1], strides[LOOP_MAX_NDIM + 1]; /* a CPU track may add a dim */
 } loop_view;
 
 void loop_view_of(const loop_plan *plan, int operand, loop_view *view);
 
+/* ---- The CPU ---- */
+
+/* Like loop_run_cpu, with a term for each output. */
+ext_status loop_run_terms_cpu(loop_plan *plan, const ext_pointwise_term *terms, int output_count);
+
 typedef struct loop_work {
-  ext_pointwise_body *body;
-  const void *context;
-  bool bypass_cache;
+  const ext_pointwise_term *terms;
+  int output_count;
+  bool streams;        /* the outputs bypass the cache */
+  uint32_t prefetched; /* the operands that are too large to be in it, a bit for each */
 } loop_work;
+
+loop_work loop_work_for(const loop_plan *plan, const ext_pointwise_term *terms, int output_count);
+
+/* Shares a plan's work, which is in `items` equal parts, among as many threads as it deserves. */
+ext_status loop_share(const loop_plan *plan, int64_t items, ext_range_body *body, void *context);
 
 /* Runs the flat indices [begin, end) on this thread. */
 typedef ext_status loop_walker(const loop_plan *plan, const loop_work *work, int64_t begin,
                                int64_t end);
 
-/* Adds one dense array of floats, or of doubles, to another. */
-typedef void loop_adder(bool in_doubles, void *to, const void *from, int64_t bytes);
+/* Copies the first two dims of an input into rows that are `pitch` elements apart. */
+typedef void loop_transposer(char *to, int64_t pitch, const loop_operand *in, int64_t columns,
+                             int64_t rows);
 
 /* ---- run_gpu.c ---- */
 

@@ -18,7 +18,6 @@ loop_operand *loop_add(loop_plan *plan, const void *data, ext_dtype dtype, int n
   operand->data = (char *)data;
   operand->dtype = dtype;
   operand->by_value = false;
-  operand->origin = 0;
   for (int d = 0, own = ndim - 1; d < plan->ndim; d++, own--) {
     operand->strides[d] = own >= 0 && shape[own] != 1 ? strides[own] : 0;
   }
@@ -94,7 +93,6 @@ void loop_view_of(const loop_plan *plan, int operand, loop_view *view) {
   const loop_operand *from = &plan->operands[operand];
   view->data = from->data;
   view->dtype = from->dtype;
-  view->origin = from->origin;
   view->shape[0] = plan->ndim ? plan->shape[0] : 1;
   view->strides[0] = plan->ndim ? from->strides[0] : 1;
   int last = 0;

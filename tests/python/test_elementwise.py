@@ -62,6 +62,29 @@ def test_float_pow_is_within_four_ulp(dtype, device):
     assert_within(ops.elementwise_pow(*to(device, x, y)), want, bound, dtype)
 
 
+def test_float_pow_is_within_four_ulp_to_the_ends_of_the_range(device):
+    x = torch.cat([random_bits(3000, "float32").abs(), torch.rand(3000) + 0.5])
+    x = x[x.isfinite() & (x > 0) & (x != 1)]
+    y = (torch.rand(len(x)) * 280 - 153) / x.double().log2().float()
+    want = np.power(x.double().numpy(), y.double().numpy())
+    bound = 4 * reference.ulp(want, "float32")
+    assert_within(ops.elementwise_pow(*to(device, x, y)), want, bound, "float32")
+
+
+@pytest.mark.parametrize(("base", "power"), [(-1.5, 3), (0, 1), (1e-40, 1), (2, 500), (3, 2)])
+def test_a_power_does_not_depend_on_its_neighbours(base, power, device):
+    x, y = to(device, torch.rand(256) + 0.5, randn(256))
+    y[128:] = 2
+    alone = ops.elementwise_pow(x, y)
+    x[::2], y[::2] = base, power
+    assert_same(ops.elementwise_pow(x, y)[1::2], alone[1::2])
+
+
+def test_a_fractional_power_of_minus_zero_or_minus_infinity_has_no_sign(device):
+    x, y = to(device, torch.tensor([[-0.0], [-np.inf]]), torch.tensor([1.5, -1.5]))
+    assert_same(ops.elementwise_pow(x, y), torch.tensor([[0, np.inf], [np.inf, 0]]))
+
+
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_float_pow_has_the_special_cases_of_c(dtype, device):
     sizes = np.array([0, 0.5, 1, 2, 3, np.inf])

@@ -128,6 +128,15 @@ def test_both_gradients_may_be_sums_or_neither(shapes, layouts, device):
     assert_exact(ops.elementwise_max_grad(x.to(device), *laid_out), "max", x, y, z_grad)
 
 
+@pytest.mark.parametrize("kept", [(1, 9001), (701, 1)], ids=str)
+@pytest.mark.parametrize("name", ["add", "mul"])
+def test_a_gradient_larger_than_the_cache_is_stored_beside_a_sum(name, kept, device):
+    x, y = small_integers((701, 9001), "float16"), small_integers(kept, "float16")
+    x_grad, y_grad = gradient_op(name)(*to(device, x, y, x))
+    assert torch.equal(x_grad.cpu(), x if name == "add" else x * y)
+    assert_same(y_grad, (x if name == "add" else x * x).float().sum_to_size(kept).half())
+
+
 def test_z_grad_may_be_one_value_expanded(device):
     x, y = small_integers((70, 33), "float32"), small_integers((33,), "float32")
     z_grad = torch.full((), 2.0, device=device).expand(70, 33)

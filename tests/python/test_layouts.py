@@ -94,6 +94,16 @@ def test_any_dims_may_be_broadcast(dtype, inner, device):
     assert_same(ops.elementwise_sub(*to(device, column, row)), column - row)
 
 
+@pytest.mark.parametrize("channels", [2, 3, 4, 5, 12, 24, 70])
+@pytest.mark.parametrize("dtype", SIZES)
+def test_any_number_of_channels_may_be_first_in_one_operand_and_last_in_the_other(
+    dtype, channels, device
+):
+    x, y = to(device, sample((2, channels, 1031), dtype), sample((2, 1031, channels), dtype))
+    assert_same(ops.elementwise_sub(x, y.mT), x - y.mT)
+    assert_same(ops.elementwise_sub(y, x.mT), y - x.mT)
+
+
 @pytest.mark.parametrize("shape", [(2, 3) * 5 + (2,), (2, 1, 1) * 10 + (1, 3)], ids=len)
 def test_high_ranks_work_when_no_dims_can_merge(shape, device):
     x, y = randn(shape), randn(shape)
@@ -134,7 +144,7 @@ def test_the_result_of_a_view_with_gaps_has_none(device):
     assert ops.elementwise_add(x, x).is_contiguous()
 
 
-@pytest.mark.parametrize("layout", ["dense", "shifted", "padded"])
+@pytest.mark.parametrize("layout", ["dense", "shifted", "padded", "transposed"])
 def test_outputs_larger_than_the_cache_are_written_whole(layout, device):
     """Past 12 MB the CPU's stores bypass the cache, and they must be aligned."""
     x, row = torch.rand(3203, 1031), randn(1031)

@@ -1,12 +1,13 @@
 /* Included once per float type, with `real`, `complex_number` and `MATH` defined. The formulas are
  * PyTorch's, so that they overflow and give NaN where its own do. */
 
-EXT_INLINE real EXT_JOIN(power_gradient, real)(bool of_y, real x, real y, real z_grad) {
+/* `power` is x to the power of y for y's gradient, and of y - 1 for x's. */
+EXT_INLINE real EXT_JOIN(power_gradient, real)(bool of_y, real x, real y, real z_grad, real power) {
   if (of_y) {
-    real slope = MATH(pow)(x, y) * MATH(log)(x);
+    real slope = power * MATH(log)(x);
     return z_grad * (((x == 0) & (y >= 0)) ? 0 : slope);
   }
-  real term = z_grad * (y * MATH(pow)(x, y - 1));
+  real term = z_grad * (y * power);
   return y == 0 ? 0 : term;
 }
 
@@ -24,7 +25,8 @@ EXT_INLINE real EXT_JOIN(gradient, real)(binary_fn fn, bool of_y, real x, real y
     case FN_DIV: return of_y ? -z_grad * (x / y / y) : z_grad / y;
     case FN_MIN: return EXT_JOIN(share, real)(of_y ? y > x : x > y, x == y, z_grad);
     case FN_MAX: return EXT_JOIN(share, real)(of_y ? y < x : x < y, x == y, z_grad);
-    default: return EXT_JOIN(power_gradient, real)(of_y, x, y, z_grad);
+    default:
+      return EXT_JOIN(power_gradient, real)(of_y, x, y, z_grad, MATH(pow)(x, of_y ? y : y - 1));
   }
 }
 
