@@ -43,7 +43,7 @@ ext_add_part(ext_runtime
   SOURCES
     base/cpu.c base/dtype.c base/error.c base/size.c base/threads.c base/version.c
     cuda/place.c
-    loop/copy.c loop/cut.c loop/gradient.c loop/plan.c loop/run_cpu.c loop/run_gpu.c
+    loop/copy.c loop/cut.c loop/gradient.c loop/plan.c loop/rows_cpu.c loop/run_cpu.c loop/run_gpu.c
     tensor/copy.c tensor/data.c tensor/dlpack.c tensor/layout.c tensor/pinned.c tensor/storage.c
     tensor/tensor.c tensor/view.c
     cast/cast.c cast/print.c

@@ -24,6 +24,15 @@ EXT_INLINE void store_short_integer(ext_dtype to, void *out, float value) {
   store_wrapped(to, out, (int32_t)(clamped < highest ? clamped : highest));
 }
 
+/* The same for eight bytes. That is scalar before AVX-512, so it takes one branch, a rare one. */
+EXT_INLINE void store_long_integer(ext_dtype to, void *out, double value) {
+  if (__builtin_expect(fabs(value) < 0x1p63, 1)) {
+    *(int64_t *)out = to == EXT_UINT64 ? ext_max((int64_t)value, 0) : (int64_t)value;
+  } else {
+    store_double(to, out, value, 0);
+  }
+}
+
 /* Where a float has no room for the low byte, the bit above it tells whether it had any. */
 EXT_INLINE float odd_float_of_int32(int32_t value) {
   bool fits = (uint32_t)value + (1U << 24) < 1U << 25;
@@ -41,12 +50,10 @@ EXT_INLINE void cast_computed(ext_dtype to, void *out, ext_dtype from, const voi
                         : odd_float_of_integer(load_integer(from, in), from == EXT_UINT64);
   } else if (from == EXT_FLOAT32 && is_integral(to) && to != EXT_BOOL && element_size(to) <= 2) {
     store_short_integer(to, out, *(const float *)in);
-  } else if ((from == EXT_FLOAT32 || from == EXT_FLOAT64) && to == EXT_UINT64) {
-    /* This loop is scalar before AVX-512, and a branch on the sign would often be mispredicted. */
-    double value = from == EXT_FLOAT32 ? *(const float *)in : *(const double *)in;
-    uint64_t whole = fabs(value) < 0x1p63 ? (uint64_t)ext_max((int64_t)value, 0) : 0;
-    if (value >= 0x1p63) store_double(to, &whole, value, 0);
-    *(uint64_t *)out = whole;
+  } else if (from == EXT_FLOAT32 && (to == EXT_INT64 || to == EXT_UINT64)) {
+    store_long_integer(to, out, *(const float *)in);
+  } else if (from == EXT_FLOAT64 && (to == EXT_INT64 || to == EXT_UINT64)) {
+    store_long_integer(to, out, *(const double *)in);
   } else {
     cast_element(to, out, from, in);
   }

@@ -84,6 +84,10 @@ loop_work loop_work_for(const loop_plan *plan, const ext_pointwise_term *terms, 
 /* Shares a plan's work, which is in `items` equal parts, among as many threads as it deserves. */
 ext_status loop_share(const loop_plan *plan, int64_t items, ext_range_body *body, void *context);
 
+/* rows_cpu.c */
+bool loop_suits_rows(const loop_plan *plan, const loop_work *work);
+ext_status loop_run_rows(const loop_plan *plan, ext_pointwise_term term);
+
 /* Runs the flat indices [begin, end) on this thread. */
 typedef ext_status loop_walker(const loop_plan *plan, const loop_work *work, int64_t begin,
                                int64_t end);

@@ -1,4 +1,4 @@
-/* Shares a loop among threads: in flat ranges, or in tiles if an input is transposed. */
+/* Shares a loop among threads: in flat ranges, in rows, or in tiles if an input is transposed. */
 #include <ext_tensor/numeric.h>
 #include <stdlib.h>
 
@@ -160,6 +160,7 @@ ext_status loop_run_terms_cpu(loop_plan *plan, const ext_pointwise_term *terms, 
   if (plan->size == 0) return EXT_OK;
   loop_simplify(plan);
   job j = {.plan = plan, .work = loop_work_for(plan, terms, output_count)};
+  if (loop_suits_rows(plan, &j.work)) return loop_run_rows(plan, terms[0]);
   int rows_dim = dim_of_rows(&j);
   if (rows_dim == 0 ||
       plan->shape[0] * dtype_table[plan->operands[0].dtype].size < MIN_TILE_ROW_BYTES ||

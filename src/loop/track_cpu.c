@@ -6,7 +6,7 @@
 
 enum {
   SHORT_DIM = 16, /* too few steps to pay for starting a loop */
-  MAX_SLAB = 32,  /* elements; a window has many of them, and may overhang by one at each end */
+  MAX_SLAB = 32,  /* elements; a window must have many of them */
 };
 
 /* Gives a dim 0 that is no run a run of one element inside it. */
@@ -144,7 +144,7 @@ void track_fetch(track *t, int64_t index, int64_t limit) {
     if (end <= t->end) return;
   } else if (!t->span) {
     end = ext_min(index + t->pace.window, limit);
-    if (t->slab <= MAX_SLAB && t->slab > 1) {
+    if (t->slab > 1 && t->slab <= t->pace.window / 4) { /* whole slabs are one loop */
       begin -= begin % t->slab;
       end = ext_ceil_div(end, t->slab) * t->slab;
     }

@@ -72,17 +72,19 @@ def test_float_pow_is_within_four_ulp_to_the_ends_of_the_range(device):
 
 
 @pytest.mark.parametrize(("base", "power"), [(-1.5, 3), (0, 1), (1e-40, 1), (2, 500), (3, 2)])
-def test_a_power_does_not_depend_on_its_neighbours(base, power, device):
-    x, y = to(device, torch.rand(256) + 0.5, randn(256))
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_power_does_not_depend_on_its_neighbours(dtype, base, power, device):
+    x, y = to(device, randn(256, dtype).abs() + 0.5, randn(256, dtype))
     y[128:] = 2
     alone = ops.elementwise_pow(x, y)
     x[::2], y[::2] = base, power
     assert_same(ops.elementwise_pow(x, y)[1::2], alone[1::2])
 
 
-def test_a_fractional_power_of_minus_zero_or_minus_infinity_has_no_sign(device):
-    x, y = to(device, torch.tensor([[-0.0], [-np.inf]]), torch.tensor([1.5, -1.5]))
-    assert_same(ops.elementwise_pow(x, y), torch.tensor([[0, np.inf], [np.inf, 0]]))
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_fractional_power_of_minus_zero_or_minus_infinity_has_no_sign(dtype, device):
+    x, y = tensor_of([[-0.0], [-np.inf]], dtype, device), tensor_of([1.5, -1.5], dtype, device)
+    assert_same(ops.elementwise_pow(x, y), tensor_of([[0, np.inf], [np.inf, 0]], dtype))
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

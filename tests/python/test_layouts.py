@@ -94,6 +94,17 @@ def test_any_dims_may_be_broadcast(dtype, inner, device):
     assert_same(ops.elementwise_sub(*to(device, column, row)), column - row)
 
 
+@pytest.mark.parametrize("width", [64, 192, 193, 1000])
+@pytest.mark.parametrize("dtype", SIZES)
+def test_a_slice_of_longer_rows_may_be_read_and_written_in_place(dtype, width, device):
+    whole, row = to(device, sample((3, 21, width + 5), dtype), sample((width,), dtype))
+    x, expected = whole[:, 1:, 2:-3], whole.clone()
+    expected[:, 1:, 2:-3] -= row
+    assert_same(ops.elementwise_sub(x, row), expected[:, 1:, 2:-3])
+    ops.elementwise_sub(x, row, out=x)
+    assert_same(whole, expected)
+
+
 @pytest.mark.parametrize("channels", [2, 3, 4, 5, 12, 24, 70])
 @pytest.mark.parametrize("dtype", SIZES)
 def test_any_number_of_channels_may_be_first_in_one_operand_and_last_in_the_other(

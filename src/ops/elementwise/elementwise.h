@@ -20,8 +20,8 @@ typedef enum binary_fn {
 /* Each applies X to some of the functions, and passes the rest of its arguments on. */
 #define BASIC_FNS(X, ...) \
   X(FN_ADD, __VA_ARGS__) X(FN_SUB, __VA_ARGS__) X(FN_MUL, __VA_ARGS__) X(FN_DIV, __VA_ARGS__)
-#define ALL_FNS(X, ...) \
-  BASIC_FNS(X, __VA_ARGS__) X(FN_MIN, __VA_ARGS__) X(FN_MAX, __VA_ARGS__) X(FN_POW, __VA_ARGS__)
+#define FNS_BUT_POW(X, ...) BASIC_FNS(X, __VA_ARGS__) X(FN_MIN, __VA_ARGS__) X(FN_MAX, __VA_ARGS__)
+#define ALL_FNS(X, ...) FNS_BUT_POW(X, __VA_ARGS__) X(FN_POW, __VA_ARGS__)
 
 typedef struct scales {
   float x, y, inverse_out;

@@ -1,8 +1,8 @@
-/* x to the power of y, in floats, for a CPU that can fuse a multiply and an add.
+/* x to the power of y on the CPU, for one group of a body.
  *
  * glibc's vector powf computes in doubles, and falls back to scalar code for a negative or zero x.
- * This keeps y * log2(x) as the sum of two floats instead. It is within 2 ULP, with C's special
- * cases. The polynomials are minimax fits. */
+ * Where a multiply and an add can be fused, this keeps y * log2(x) as the sum of two floats
+ * instead. It is within 2 ULP, with C's special cases. The polynomials are minimax fits. */
 #pragma once
 
 #include <ext_tensor/pointwise_loop.h>
@@ -89,9 +89,9 @@ EXT_INLINE float with_special_cases(float magnitude, float x, float y) {
   return ext_float_from_bits(ext_float_to_bits(magnitude) | sign | undefined);
 }
 
-/* One group of a body. A single loop would wait on its own long chain of results, so each stage
+/* A single loop would wait on its own long chain of results, so each stage
  * has one. The usual case skips some steps, and gives the same bits. */
-EXT_INLINE void power_of_group(float *out, const float *x, const float *y) {
+EXT_INLINE void power_of_floats(float *out, const float *x, const float *y) {
   enum { LANES = EXT_POINTWISE_LANES };
   const uint32_t smallest = 0x00800000, infinity = 0x7f800000;
   float high[LANES], low[LANES];
@@ -133,9 +133,30 @@ EXT_INLINE void power_of_group(float *out, const float *x, const float *y) {
 
 #else
 
-EXT_INLINE void power_of_group(float *out, const float *x, const float *y) {
+EXT_INLINE void power_of_floats(float *out, const float *x, const float *y) {
 #pragma omp simd
   for (int i = 0; i < EXT_POINTWISE_LANES; i++) out[i] = powf(x[i], y[i]);
 }
 
 #endif
+
+/* glibc's, kept off its scalar code by taking the sign out, and the square. */
+EXT_INLINE void power_of_doubles(double *out, const double *x, const double *y) {
+  double magnitudes[EXT_POINTWISE_LANES];
+  int64_t others = 0;
+  for (int i = 0; i < EXT_POINTWISE_LANES; i++) others += y[i] != 2;
+  if (others == 0) {
+#pragma omp simd
+    for (int i = 0; i < EXT_POINTWISE_LANES; i++) out[i] = x[i] * x[i];
+    return;
+  }
+#pragma omp simd
+  for (int i = 0; i < EXT_POINTWISE_LANES; i++) magnitudes[i] = pow(fabs(x[i]), y[i]);
+#pragma omp simd
+  for (int i = 0; i < EXT_POINTWISE_LANES; i++) {
+    bool is_whole = trunc(y[i]) == y[i], is_odd = is_whole & (trunc(y[i] / 2) != y[i] / 2);
+    double power = is_odd ? copysign(magnitudes[i], x[i]) : magnitudes[i];
+    power = ((x[i] < 0) & (x[i] > -INFINITY) & !is_whole) ? NAN : power;
+    out[i] = y[i] == 2 ? x[i] * x[i] : power;
+  }
+}
