@@ -16,9 +16,10 @@ enum {
   STREAM_BYTES = 12 << 20,  /* outputs this large would not stay in the cache anyway */
   UNCACHED_BYTES = 6 << 20, /* a smaller operand may be there, and prefetching would only cost */
 
-  TILE_BYTES = 128 << 10,  /* of a transposed input, so that its copy stays in the L2 cache */
+  TILE_BYTES = 256 << 10,  /* of a transposed input, so that its copy stays in the L2 cache */
   TILE_COLUMN_BYTES = 256, /* that input comes in pieces this long, and the others in longer ones */
   WHOLE_ROW = 2048,        /* elements; cutting a ragged row would leave many partial cache lines */
+  TILES_PER_THREAD = 8,    /* or smaller tiles, since one more for some threads must cost little */
   MIN_TILE = 1024,         /* elements; less does not pay for starting a walk */
   MIN_TILE_ROW_BYTES = 16, /* less has no room for the squares that are transposed */
 };
@@ -127,7 +128,8 @@ static ext_status run_in_tiles(job *j) {
   int64_t widest = 1, width = plan->shape[0], height = plan->shape[1];
   for (int i = 1; i <= input_count(j); i++)
     widest = ext_max(widest, dtype_table[plan->operands[i].dtype].size);
-  int64_t area = TILE_BYTES / widest, line = CACHE_LINE / widest;
+  int64_t share = ext_max(GRAIN, plan->size / TILES_PER_THREAD / ext_num_threads());
+  int64_t area = ext_min(TILE_BYTES / widest, share), line = CACHE_LINE / widest;
   j->tile_columns =
       width <= WHOLE_ROW && width % UNIT != 0
           ? width

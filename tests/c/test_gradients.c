@@ -1,4 +1,6 @@
-/* The gradient ops from C, where an input that is not read need not be allocated. */
+/* The gradient ops from C. An input that is not read need not be allocated. */
+#include <ext_tensor/pointwise_loop.h>
+
 #include "support.h"
 
 CPU_TEST(an_operand_is_needed_only_for_the_gradient_that_reads_it) {
@@ -13,6 +15,36 @@ CPU_TEST(an_operand_is_needed_only_for_the_gradient_that_reads_it) {
   EXPECT_FAILURE(ext_op_call(op, COUNT(args), args, 2, both) != EXT_OK, EXT_INVALID_ARGUMENT,
                  "elementwise_mul_grad: x", "not allocated");
   ck_assert(!both[0] && !both[1]);
+}
+
+static ext_status scale_last_input(int64_t groups, void *out, const void *const *in,
+                                   const void *factor) {
+  for (int64_t i = 0; i < groups * EXT_POINTWISE_LANES; i++)
+    ((float *)out)[i] = *(const float *)factor * ((const float *)in[2])[i];
+  return EXT_OK;
+}
+
+static ext_status weighted_sum_grad_cpu(ext_call *call) {
+  EXT_TRY(ext_pointwise_grad_cpu(call, 0, scale_last_input, &(float){2}));
+  return ext_pointwise_grad_cpu(call, 1, scale_last_input, &(float){3});
+}
+
+EXT_OP(weighted_sum_grad) = {
+    .inputs = "x: shape float32[*], y: shape float32[*], z_grad: strided float32[*]",
+    .outputs = "x_grad: optional float32[*], y_grad: optional float32[*]",
+    .cpu = weighted_sum_grad_cpu,
+    .flags = EXT_OP_POINTWISE,
+};
+
+CPU_TEST(a_kernel_may_compute_its_gradients_one_at_a_time) {
+  ext_tensor *z_grad = counting(EXT_FLOAT32, SHAPE(2, 2)), *gradients[] = {NULL, NULL};
+  EXPECT_OK(ext_op_call(
+      weighted_sum_grad_op,
+      ARGS(ext_arg_tensor("x", z_grad), ext_arg_tensor("y", blank(EXT_FLOAT32, SHAPE(2))),
+           ext_arg_tensor("z_grad", z_grad)),
+      2, gradients));
+  EXPECT_VALUES(keep(gradients[0]), 0, 2, 4, 6);
+  EXPECT_VALUES(keep(gradients[1]), 6, 12);
 }
 
 static ext_status pool_gradient(const char *type, ext_tensor **x_grad) {
