@@ -1,5 +1,6 @@
 """NumPy."""
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ def check_type(cls: type) -> None:
         raise TypeError("a masked array would lose its mask; pass array.filled()")
 
 
+@lru_cache
 def byte_layout(layout: Layout, dtype_name: str) -> dict[str, Any]:
     """Keywords for ndarray, from a shape and strides in elements."""
     if not hasattr(np, dtype_name):
@@ -23,6 +25,5 @@ def byte_layout(layout: Layout, dtype_name: str) -> dict[str, Any]:
     return {"shape": shape, "dtype": dtype, "strides": byte_strides}
 
 
-def empty(like: object, layout: Layout, dtype_name: str) -> tuple[object, int]:
-    array = np.ndarray(**byte_layout(layout, dtype_name))
-    return array, array.ctypes.data
+def empty(like: object, layout: Layout, dtype_name: str) -> tuple[object, None]:
+    return np.ndarray(**byte_layout(layout, dtype_name)), None

@@ -27,13 +27,25 @@ int adapter_stream(PyObject *adapter, ext_place gpu, void **stream) {
   return PyErr_Occurred() ? -1 : 0;
 }
 
+/* An adapter gives None for an address that DLPack can tell sooner. */
+static int read_address(PyObject *array, PyObject *address, void **data) {
+  if (address != Py_None) return *data = PyLong_AsVoidPtr(address), PyErr_Occurred() ? -1 : 0;
+  ext_tensor described;
+  PyObject *capsule = capsule_request(array, ext_cpu());
+  int status = capsule ? capsule_borrow(capsule, &described) : -1;
+  if (status == 0) *data = described.data;
+  Py_XDECREF(capsule);
+  return status;
+}
+
 static PyObject *array_allocate(PyObject *adapter, PyObject *like, PyObject *shape,
                                 PyObject *strides, ext_dtype dtype, void **data) {
   PyObject *pair =
       PyObject_CallMethod(adapter, "empty", "O(OO)s", like, shape, strides, ext_dtype_name(dtype));
   PyObject *result = NULL, *address;
-  if (pair && PyArg_ParseTuple(pair, "OO", &result, &address)) *data = PyLong_AsVoidPtr(address);
-  result = PyErr_Occurred() ? NULL : Py_XNewRef(result);
+  bool made = pair && PyArg_ParseTuple(pair, "OO", &result, &address) &&
+              read_address(result, address, data) == 0;
+  result = made ? Py_NewRef(result) : NULL;
   Py_XDECREF(pair);
   return result;
 }

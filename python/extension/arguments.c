@@ -43,6 +43,8 @@ static operand_use use_of(const param *input) {
 
 static int read_value(py_call *call, const param *p, PyObject *object, operand *room,
                       param_value *value) {
+  ext_dtype dtype = p->kind == PARAM_DTYPE ? torch_dtype_of(object) : EXT_NO_DTYPE;
+  if (dtype) return value->string = ext_dtype_name(dtype), 0;
   const char *helper = p->kind == PARAM_DTYPE && !PyUnicode_Check(object) ? "dtype_name"
                        : p->kind == PARAM_BOOL && !PyLong_Check(object)   ? "plain_number"
                                                                           : NULL;

@@ -5,14 +5,35 @@ static const char versioned_name[] = "dltensor_versioned", legacy_name[] = "dlte
 
 enum { LEGACY_DEFAULT_STREAM = 1, DONT_WAIT = -1 };
 
+/* What each import says, made once. */
+static struct {
+  PyObject *dlpack, *dlpack_device, *no_arguments, *cpu_keywords;
+} words;
+
+static PyObject *keywords_for(ext_place place, void *stream) {
+  if (!place_is_gpu(place))
+    return Py_BuildValue("{s(ii)}", "max_version", DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION);
+  return Py_BuildValue("{s(ii)sK}", "max_version", DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION,
+                       "stream",
+                       stream ? (unsigned long long)(uintptr_t)stream : LEGACY_DEFAULT_STREAM);
+}
+
+int capsule_load(void) {
+  words.dlpack = PyUnicode_InternFromString("__dlpack__");
+  words.dlpack_device = PyUnicode_InternFromString("__dlpack_device__");
+  words.no_arguments = PyTuple_New(0);
+  words.cpu_keywords = keywords_for(ext_cpu(), NULL);
+  return PyErr_Occurred() ? -1 : 0;
+}
+
 int producer_place(PyObject *producer, ext_place *place) {
-  if (!PyObject_HasAttrString(producer, "__dlpack__")) {
+  if (!PyObject_HasAttr(producer, words.dlpack)) {
     PyErr_Format(PyExc_TypeError, "expected a tensor, but got %R, which has no __dlpack__",
                  Py_TYPE(producer));
     return -1;
   }
   int type = kDLCPU, index = 0;
-  PyObject *device = PyObject_CallMethod(producer, "__dlpack_device__", NULL);
+  PyObject *device = PyObject_CallMethodObjArgs(producer, words.dlpack_device, NULL);
   bool parsed = device && PyArg_Parse(device, "(ii)", &type, &index);
   Py_XDECREF(device);
   *place = type == kDLCUDA || type == kDLCUDAManaged ? ext_gpu(index) : ext_cpu();
@@ -22,25 +43,19 @@ int producer_place(PyObject *producer, ext_place *place) {
 PyObject *capsule_request(PyObject *producer, ext_place place) {
   void *stream;
   if (ext_host_stream(place, &stream) != EXT_OK) return raise_last_error();
-  PyObject *method = PyObject_GetAttrString(producer, "__dlpack__"), *none = PyTuple_New(0),
-           *capsule = NULL;
-  PyObject *kwargs =
-      place_is_gpu(place)
-          ? Py_BuildValue("{s(ii)sK}", "max_version", DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION,
-                          "stream",
-                          stream ? (unsigned long long)(uintptr_t)stream : LEGACY_DEFAULT_STREAM)
-          : Py_BuildValue("{s(ii)}", "max_version", DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION);
-  if (method && none && kwargs) {
-    capsule = PyObject_Call(method, none, kwargs);
+  PyObject *method = PyObject_GetAttr(producer, words.dlpack), *capsule = NULL;
+  PyObject *keywords =
+      place_is_gpu(place) ? keywords_for(place, stream) : PyDict_Copy(words.cpu_keywords);
+  if (method && keywords) {
+    capsule = PyObject_Call(method, words.no_arguments, keywords);
     if (!capsule && PyErr_ExceptionMatches(PyExc_TypeError)) { /* how a legacy producer answers */
       PyErr_Clear();
-      if (PyDict_DelItemString(kwargs, "max_version") == 0)
-        capsule = PyObject_Call(method, none, kwargs);
+      if (PyDict_DelItemString(keywords, "max_version") == 0)
+        capsule = PyObject_Call(method, words.no_arguments, keywords);
     }
   }
   Py_XDECREF(method);
-  Py_XDECREF(none);
-  Py_XDECREF(kwargs);
+  Py_XDECREF(keywords);
   return capsule;
 }
 

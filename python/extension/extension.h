@@ -41,6 +41,8 @@ PyObject *tensor_empty(PyObject *module, PyObject *args, PyObject *kwargs);
 
 /* ---- capsule.c ---- */
 
+int capsule_load(void); /* before any other */
+
 /* The producer's place, or the CPU if it is one that the import itself will refuse. */
 int producer_place(PyObject *producer, ext_place *place);
 
@@ -85,6 +87,9 @@ int torch_is_autocasting(void);
 bool torch_is_in_forward_mode(void);
 int torch_has_tangent(PyObject *object);
 int torch_needs_gradient(PyObject *object);
+
+/* EXT_NO_DTYPE for any but a torch.dtype that we have too. */
+ext_dtype torch_dtype_of(PyObject *object);
 
 /* An Unread of _torch.py stands for a tensor whose values a gradient does not read. */
 bool torch_is_unread(PyObject *object);

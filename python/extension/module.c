@@ -151,7 +151,7 @@ PyMODINIT_FUNC PyInit__core(void) {
   static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "ext_tensor._core",
                                    .m_size = -1, .m_methods = functions};
   PyObject *module = PyModule_Create(&definition);
-  if (module && (tensor_type_add(module) < 0 ||
+  if (module && (capsule_load() < 0 || tensor_type_add(module) < 0 ||
                  PyModule_AddStringConstant(module, "__version__", ext_version()) < 0 ||
                  PyModule_AddIntConstant(module, "ABI_VERSION", EXT_ABI_VERSION) < 0))
     Py_CLEAR(module);

@@ -150,14 +150,20 @@ int torch_needs_gradient(PyObject *object) {
   return marked > 0 ? truth_of(PyObject_CallNoArgs(torch.is_grad_enabled)) : marked;
 }
 
+ext_dtype torch_dtype_of(PyObject *object) {
+  int dtype = EXT_COMPLEX128;
+  while (dtype > EXT_NO_DTYPE && torch.dtypes[dtype] != object) dtype--;
+  return (ext_dtype)dtype;
+}
+
 bool torch_is_unread(PyObject *object) { return (PyObject *)Py_TYPE(object) == torch.unread_type; }
 
 int torch_describe_unread(PyObject *object, ext_tensor *tensor) {
-  PyObject *sizes = PyTuple_GetItem(object, 0), *given_dtype = PyTuple_GetItem(object, 1);
-  int gpu = -1, dtype = EXT_COMPLEX128;
+  PyObject *sizes = PyTuple_GetItem(object, 0);
+  ext_dtype dtype = torch_dtype_of(PyTuple_GetItem(object, 1));
+  int gpu = -1;
   if (index_of(PyObject_CallFunctionObjArgs(torch.gpu_of, PyTuple_GetItem(object, 2), NULL), &gpu))
     return -1;
-  while (dtype > EXT_NO_DTYPE && torch.dtypes[dtype] != given_dtype) dtype--;
   int64_t shape[EXT_MAX_NDIM];
   int ndim = (int)PyTuple_Size(sizes);
   for (int d = 0; d < ndim && d < EXT_MAX_NDIM; d++) {
@@ -165,7 +171,7 @@ int torch_describe_unread(PyObject *object, ext_tensor *tensor) {
     shape[d] = PyLong_CheckExact(size) ? PyLong_AsLongLong(size) : -1; /* a symbol is left alone */
   }
   ext_place place = gpu < 0 ? ext_cpu() : ext_gpu(gpu);
-  if (ext_host_wrap(tensor, place, (ext_dtype)dtype, ndim, shape, NULL, NULL) == EXT_OK) return 0;
+  if (ext_host_wrap(tensor, place, dtype, ndim, shape, NULL, NULL) == EXT_OK) return 0;
   return raise_last_error(), -1;
 }
 
