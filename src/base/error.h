@@ -9,6 +9,9 @@ enum { ERROR_CAPACITY = 1024 };
 /* Keeps a function, and the code that leads to it, out of the way of a call that succeeds. */
 #define COLD __attribute__((cold, noinline))
 
+/* For the less common branch of a small function, which would else save registers on each call. */
+#define OUT_OF_LINE __attribute__((noinline))
+
 /* NOLINTNEXTLINE(readability-redundant-declaration): it adds the attribute */
 COLD ext_status ext_fail(ext_status status, const char *format, ...);
 

@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
+#include "base/error.h"
 #include "cuda/gpu.h"
 
 static pthread_once_t asked = PTHREAD_ONCE_INIT;
@@ -14,7 +15,7 @@ static void ask_for_domain(void) {
   unwatched = domain == NULL;
 }
 
-__attribute__((noinline)) static bool begin_if_watched(const char *library, const char *op) {
+OUT_OF_LINE static bool begin_if_watched(const char *library, const char *op) {
   pthread_once(&asked, ask_for_domain);
   if (!domain) return false;
   ext_text name;

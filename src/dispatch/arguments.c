@@ -156,8 +156,8 @@ static ext_status check_list(const param *p, const ext_arg *arg) {
                                          : EXT_OK;
 }
 
-__attribute__((noinline)) static ext_status bind_list(ext_call *call, const param *p,
-                                                      const ext_arg *arg, argument *to) {
+OUT_OF_LINE static ext_status bind_list(ext_call *call, const param *p, const ext_arg *arg,
+                                        argument *to) {
   _Static_assert(sizeof(param_value) == sizeof(void *),
                  "lists of any kind are read as param_values");
   EXT_TRY(check_list(p, arg));

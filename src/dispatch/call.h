@@ -17,7 +17,7 @@ typedef struct argument {
 
 /* Where a symbol, a type variable or `...` first got its value, for messages. */
 typedef struct origin {
-  const param *param; /* NULL while there is no value */
+  const param *param; /* NULL while a symbol or `...` has no value */
   int64_t index;
 } origin;
 

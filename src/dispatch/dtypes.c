@@ -10,7 +10,7 @@ static bool is_scalar(const ext_call *call, const ext_tensor *tensor) {
 }
 
 /* A `shape` input may be anywhere, and gives the place only if no other input does. */
-__attribute__((noinline)) static ext_status check_places(ext_call *call) {
+OUT_OF_LINE static ext_status check_places(ext_call *call) {
   origin first = {NULL, 0};
   call->place = ext_cpu();
   for (int i = 0; i < call->op->input_count; i++) {
@@ -136,7 +136,7 @@ static bool has_open_type(const ext_call *call) {
   return false;
 }
 
-__attribute__((noinline)) static ext_status check_scalars(ext_call *call) {
+OUT_OF_LINE static ext_status check_scalars(ext_call *call) {
   const ext_op *op = call->op;
   for (int i = 0; i < op->input_count; i++) {
     const ext_tensor *tensor = call->arguments[i].single.tensor;

@@ -47,7 +47,7 @@ static use use_of(const ext_tensor *tensor, origin from) {
   return (use){tensor, from, tensor->data + low * size, tensor->data + (high + 1) * size};
 }
 
-__attribute__((noinline)) static ext_status check_neighbours(ext_call *call) {
+OUT_OF_LINE static ext_status check_neighbours(ext_call *call) {
   const ext_op *op = call->op;
   int64_t room = 0, count = 0;
   for (int i = 0; i < op->param_count; i++) room += call->arguments[i].count;

@@ -58,11 +58,9 @@ static bool make_short_loop(const ext_call *call, const ext_tensor *output, bool
   return true;
 }
 
-/* Not inlined, so that a short loop does not pay for its registers. */
-__attribute__((noinline)) static ext_status run_planned(const ext_call *call,
-                                                        const ext_tensor *output,
-                                                        ext_pointwise_body *body, bool on_halves,
-                                                        const void *context) {
+OUT_OF_LINE static ext_status run_planned(const ext_call *call, const ext_tensor *output,
+                                          ext_pointwise_body *body, bool on_halves,
+                                          const void *context) {
   loop_plan plan;
   plan_loop(call, output, &plan);
   for (int i = 0; on_halves && i < plan.operand_count; i++)
