@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from .builds import BUILDS, measure_build
+from .calls import call_rows
 from .case import Row
 from .chart import draw_gaps, draw_scaling
 from .cores import INTERLEAVED_ROWS, measure_settings
@@ -57,6 +58,7 @@ class Run:
         """False if no row was asked for, or if a call of ours failed or gave a wrong value."""
         self.report.header(self.device)
         # First, as the CPU's clock does away with fresh pages, and a profiler slows launches.
+        self.on_host(call_rows(self.device))
         self.on_host(host_rows(self.device))
         self.fixed_rows()
         self.table(GRADIENT_ROWS)
