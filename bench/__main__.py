@@ -36,7 +36,9 @@ def main() -> int:
 
     # Each row is one kernel, so a pool of compilers would only compete with the timed calls.
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
-    warnings.filterwarnings("ignore", "Synchronization debug mode|Casting complex values")
+    # The last is from a peer that hands its input on, and launches nothing.
+    for expected in ("Synchronization debug mode", "Casting complex", "The CUDA Graph is empty"):
+        warnings.filterwarnings("ignore", expected)
     args.output.mkdir(parents=True, exist_ok=True)
     peers = Peers.NONE if args.no_peers else Peers.COMPILED
     sweep_peers = peers if args.compile_sweep else min(peers, Peers.EAGER)

@@ -6,7 +6,7 @@ from functools import partial
 from .case import F16, F32, Case, Data, Row
 from .gradients import gradient_of
 from .pools import Sequences, pooled
-from .rows import bert, broadcast, conversion, transposed
+from .rows import activation, bert, broadcast, conversion, transposed
 
 MEGABYTES = [1, 3, 10, 30, 100, 300, 1000, 3000, 10_000]  # moved on a GPU, roughly
 
@@ -19,21 +19,22 @@ def pool(data: Data, size: int) -> Case:
     return pooled(Sequences(data, data.lengths(size // (4 * 128 * 50), 1, 99), 128, "sum"))
 
 
-KINDS: dict[str, Callable[[Data, int], Case]] = {
+def prelu_gradient(data: Data, size: int) -> Case:
+    shape = size // (3 * 4 * 16 * 56 * 56), 16, 56, 56
+    return gradient_of(lambda d: activation(d, "channel", shape, F32), data)
+
+
+KINDS: dict[str, Callable[..., Case]] = {
     "mul channel 7x7 f16": channels,
     "add transposed f32": lambda d, size: transposed(d, size // (3 * 4 * 8192)),
     "cast f32>f16": lambda d, size: conversion(d, size // 6, F32, F16),
     "emb H768 f32": lambda d, size: bert(d, (size // (4 * 768 * 64), 64), 768, F32),
     "pool sum w128": pool,
-    "grad pool sum w128": lambda d, size: gradient_of(partial(sized, pool, size), d),
+    "grad prelu channel f32": prelu_gradient,
 }
 
 
-def sized(kind: Callable[[Data, int], Case], size: int, data: Data) -> Case:
-    return kind(data, size)
-
-
 SCALING: dict[str, dict[str, Row]] = {
-    name: {f"scaling {name} {mb} MB": partial(sized, kind, mb * 10**6) for mb in MEGABYTES}
+    name: {f"scaling {name} {mb} MB": partial(kind, size=mb * 10**6) for mb in MEGABYTES}
     for name, kind in KINDS.items()
 }
