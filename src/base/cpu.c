@@ -1,8 +1,12 @@
 #include "base/cpu.h"
 
 #include <stdlib.h>
+#include <string.h>
 #include <strings.h>
 #include <sys/mman.h>
+#ifdef __x86_64__
+#include <emmintrin.h>
+#endif
 
 #include "base/error.h"
 
@@ -70,4 +74,23 @@ void *cpu_allocate(size_t bytes) {
   }
   cpu_ask_huge_pages(data, bytes);
   return data;
+}
+
+void cpu_copy_streaming(char *to, const char *from, size_t bytes) {
+  size_t done = 0;
+#ifdef __x86_64__
+  const size_t parts = 4; /* read side by side, since the prefetcher stops at the end of a page */
+  done = -(uintptr_t)to % CACHE_LINE < bytes ? -(uintptr_t)to % CACHE_LINE : bytes;
+  memcpy(to, from, done);
+  size_t part = (bytes - done) / (parts * CACHE_LINE) * CACHE_LINE;
+  for (size_t first = done; first < done + part; first += CACHE_LINE) {
+    for (size_t line = first; line < done + parts * part; line += part) {
+      for (size_t at = line; at < line + CACHE_LINE; at += sizeof(__m128i))
+        _mm_stream_si128((__m128i *)(to + at), _mm_loadu_si128((const __m128i *)(from + at)));
+    }
+  }
+  _mm_sfence();
+  done += parts * part;
+#endif
+  memcpy(to + done, from + done, bytes - done);
 }

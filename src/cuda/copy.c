@@ -1,8 +1,8 @@
 /* Copies of dense bytes between places. */
 #include <ext_tensor/numeric.h>
 #include <stdatomic.h>
-#include <string.h>
 
+#include "base/cpu.h"
 #include "cuda/runtime.h"
 
 enum {
@@ -46,11 +46,11 @@ static cudaError_t run_lane(staged_copy *c, char *buffers, cudaEvent_t arrived) 
   chunk sent = {.buffer = buffers + CHUNK};
   for (char *spare = buffers;;) {
     chunk next = claim(c, spare);
-    if (c->upward && next.bytes) memcpy(next.buffer, c->from + next.start, next.bytes);
+    if (c->upward && next.bytes) cpu_copy_streaming(next.buffer, c->from + next.start, next.bytes);
     cudaError_t error = cudaEventSynchronize(arrived);
     if (error == cudaSuccess && next.bytes) error = send(c, next, arrived);
     if (error != cudaSuccess) return error;
-    if (!c->upward && sent.bytes) memcpy(c->to + sent.start, sent.buffer, sent.bytes);
+    if (!c->upward && sent.bytes) cpu_copy_streaming(c->to + sent.start, sent.buffer, sent.bytes);
     if (!next.bytes) return cudaSuccess;
     spare = sent.buffer;
     sent = next;
