@@ -35,9 +35,8 @@ def pinned_copy(upward: bool) -> dict[str, float]:
     x = Data("cuda").normal((COPY_FLOATS,))
     ours = [et.empty(x.shape, pinned=True), et.empty(x.shape, place="cuda:0")]
     theirs = [torch.empty(x.shape, pin_memory=True), torch.empty_like(x)]
-    (source, target), (their_source, their_target) = (
-        pair if upward else pair[::-1] for pair in (ours, theirs)
-    )
+    source, target = ours if upward else reversed(ours)
+    their_source, their_target = theirs if upward else reversed(theirs)
     source.copy_from(x)
     their_source.copy_(x)
     target.copy_from(source)
