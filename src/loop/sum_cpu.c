@@ -12,7 +12,7 @@ enum {
   PIECE_BYTES = 8192,     /* of terms, which stay in the L1 cache until they are added */
   MAX_TILE_BYTES = 16384, /* long enough to stream, with its running sums in the L2 cache */
   MIN_TILE_BYTES = 2048,  /* narrower tiles are only for giving each thread some */
-  ITEMS_PER_THREAD = 2,
+  ITEMS_PER_THREAD = 4,   /* so that one more for some threads costs little */
 };
 
 typedef struct tiling {
