@@ -50,25 +50,46 @@ EXT_API EXT_MUST_USE ext_status ext_pointwise_grad_cpu(ext_call *call, int outpu
 /* ---- What the library hands to the GPU kernels of these headers; ops don't read it ---------- */
 
 #define EXT_LOOP_DIMS 8
+#define EXT_LOOP_MAX_SPAN (1 << 30) /* of indices and offsets, with room to step past an end */
 
+/* n over the divisor is umulhi(2 * n, multiplier) >> shift, for n below 2^31. */
+typedef struct ext_loop_divisor {
+  uint32_t multiplier, shift;
+} ext_loop_divisor;
+
+static inline ext_loop_divisor ext_loop_divisor_of(uint32_t value) {
+  ext_loop_divisor result = {0, 0};
+  while (UINT64_C(1) << result.shift < value) result.shift++;
+  result.multiplier = (uint32_t)(((UINT64_C(1) << (31 + result.shift)) + value - 1) / value);
+  return result;
+}
+
+/* After every so many elements, the offset jumps from where the inner dims would have taken it. */
 typedef struct ext_loop_dim {
-  uint32_t size;
-  uint32_t multiplier, shift; /* n / size is (umulhi(n, multiplier) + n) >> shift, below 2^31 */
-  int32_t stride;
+  ext_loop_divisor elements;
+  uint32_t jump;
 } ext_loop_dim;
 
-/* How one operand maps the loop's flat index to an element. */
+/* How one operand maps the loop's flat index to an element. Strides and jumps are modulo 2^32. */
 typedef struct ext_loop_view {
   void *data;
-  int64_t ndim;                     /* 0 if the operand is `value` */
-  uint64_t value[2];                /* in the computing type */
-  ext_loop_dim dims[EXT_LOOP_DIMS]; /* innermost first */
+  uint64_t value[2];    /* in the computing type */
+  uint32_t run, stride; /* of the innermost dim */
+  int32_t grain; /* this many elements, from any multiple of it, are one value or an aligned pack */
+  int32_t outer_ndim;                    /* -1 if the operand is `value` */
+  ext_loop_dim outer[EXT_LOOP_DIMS - 1]; /* innermost first */
 } ext_loop_view;
+
+typedef struct ext_loop_extent {
+  uint32_t size;
+  uint32_t layer;      /* the elements in one step of the outermost dim */
+  uint32_t row_length; /* nonzero if an input is transposed: walk rows this long in tiles */
+  uint32_t height;     /* of the dim that follows a row */
+} ext_loop_extent;
 
 /* A part of the loop that is small enough for 32-bit indices. */
 typedef struct ext_loop_piece {
-  uint32_t size;
-  uint32_t row_length;        /* nonzero if an input is transposed: walk rows this long in tiles */
+  ext_loop_extent extent;
   const ext_loop_view *views; /* the output, then the inputs */
   void *stream;
 } ext_loop_piece;
@@ -78,9 +99,8 @@ typedef void ext_loop_launcher(const ext_loop_piece *piece, const void *context)
 EXT_API EXT_MUST_USE ext_status ext_pointwise_gpu(ext_call *call, ext_loop_launcher *launch,
                                                   const void *context);
 
-#define EXT_GRADIENT_THREADS 256    /* in a block, at most */
-#define EXT_GRADIENT_PACK 16        /* bytes of terms that a thread takes from a row */
-#define EXT_GRADIENT_ROWS_AT_ONCE 2 /* loads in flight for each input */
+#define EXT_GRADIENT_THREADS 256 /* in a block, at most */
+#define EXT_GRADIENT_PACK 16     /* bytes of terms that a thread takes from a row */
 
 /* How a gradient's loop is cut up. Its flat index runs through segments, each of which has sums of
  * its own. A segment is cut into rows, of which the last may be short, and its rows into chunks.
@@ -91,14 +111,16 @@ typedef struct ext_loop_cut {
   int64_t rows, width;
   int64_t chunks, chunk_rows;
   int64_t depth;
-  bool sums_rows; /* a row is one pack, and the halving goes on until one sum is left */
+  bool sums_rows;    /* a row is one pack, and the halving goes on until one sum is left */
+  bool sums_one_dim; /* so that a segment's rows are evenly spaced in every operand */
+  bool is_short; /* one chunk, of no more elements than a block has threads; and not the only one */
 } ext_loop_cut;
 
 typedef struct ext_gradient_piece {
-  ext_loop_cut cut;
-  int summed; /* the output whose view takes the chunks' sums, one after another; or -1 */
+  ext_loop_extent extent;
+  ext_loop_cut cut; /* if there is a sum */
+  int summed;       /* the output whose view takes the chunks' sums, one after another; or -1 */
   ext_dtype sums_dtype;
-  uint32_t fixed_inputs;                 /* those that are the same in each row, a bit for each */
   const ext_loop_view *inputs, *outputs; /* an output with no data is not computed */
   void *stream;
 } ext_gradient_piece;

@@ -1,3 +1,5 @@
+// There is a kernel for each pair of element sizes. It moves bits, and picks the conversion once
+// for each pack.
 #include <ext_tensor/pointwise.cuh>
 
 #include "cast/cast.h"
@@ -5,79 +7,76 @@
 
 namespace {
 
-// The types that cast_element reads and writes for the tuned dtypes.
-template <ext_dtype D>
-struct element {
-  using type = uint8_t;
-};
-template <>
-struct element<EXT_INT8> {
-  using type = int8_t;
-};
-template <>
-struct element<EXT_INT32> {
-  using type = int32_t;
-};
-template <>
-struct element<EXT_INT64> {
-  using type = int64_t;
-};
-template <>
-struct element<EXT_FLOAT16> {
-  using type = ext_float16;
-};
-template <>
-struct element<EXT_BFLOAT16> {
-  using type = ext_bfloat16;
-};
-template <>
-struct element<EXT_FLOAT32> {
-  using type = float;
-};
-template <>
-struct element<EXT_FLOAT64> {
-  using type = double;
-};
+template <class Bits, ext_dtype... Dtypes>
+struct family {};
 
-// A tuned pair that ends in a half starts from what float32 holds exactly, so it rounds once.
-template <ext_dtype From, ext_dtype To>
-struct tuned_cast {
-  using in = typename element<From>::type;
-  using out = typename element<To>::type;
-
-  __device__ ext::computing<out> operator()(ext::computing<in> value) const {
-    ext::computing<out> result;
-    cast_element(ext_computing_dtype(To), &result, ext_computing_dtype(From), &value);
-    return result;
+template <class F>
+void with_family(ext_dtype dtype, F f) {
+  switch (element_size(dtype)) {
+    case 1:
+      return f(
+          family<uint8_t, EXT_BOOL, EXT_INT8, EXT_UINT8, EXT_FLOAT8_E4M3FN, EXT_FLOAT8_E5M2>{});
+    case 2: return f(family<uint16_t, EXT_INT16, EXT_UINT16, EXT_FLOAT16, EXT_BFLOAT16>{});
+    case 4: return f(family<uint32_t, EXT_INT32, EXT_UINT32, EXT_FLOAT32>{});
+    case 8: return f(family<uint64_t, EXT_INT64, EXT_UINT64, EXT_FLOAT64, EXT_COMPLEX64>{});
+    default: return f(family<ext_complex128, EXT_COMPLEX128>{});
   }
-
-  static void launch(const ext_loop_piece *piece) {
-    tuned_cast functor;
-    ext::loop::launch<tuned_cast, out, in>(piece, &functor);
-  }
-};
-
-constexpr int block_threads = 256;
-
-__global__ void __launch_bounds__(block_threads)
-    any_cast(uint32_t size, cast_pair pair, const __grid_constant__ ext_loop_view out,
-             const __grid_constant__ ext_loop_view in) {
-  uint32_t index = blockIdx.x * block_threads + threadIdx.x;
-  if (index >= size) return;
-  int64_t to = ext::loop::locate(out, index).offset, from = ext::loop::locate(in, index).offset;
-  cast_element(pair.to, static_cast<char *>(out.data) + to * element_size(pair.to), pair.from,
-               static_cast<const char *>(in.data) + from * element_size(pair.from));
 }
+
+// cast_element reads and writes through pointers to the real types.
+template <ext_dtype From, ext_dtype To, class Out, class In>
+__device__ Out converted(In bits) {
+  alignas(In) char from[sizeof(In)];
+  alignas(Out) char to[sizeof(Out)];
+  memcpy(from, &bits, sizeof bits);
+  cast_element(To, to, From, from);
+  Out result;
+  memcpy(&result, to, sizeof result);
+  return result;
+}
+
+template <class Sources, class Targets>
+struct convert;
+
+template <class In, ext_dtype... Sources, class Out, ext_dtype... Targets>
+struct convert<family<In, Sources...>, family<Out, Targets...>> {
+  static constexpr int N = ext::loop::pack_length<Out, In>;
+  cast_pair pair;
+
+  template <ext_dtype From, ext_dtype To>
+  __device__ bool if_pair(const ext::pack<In, N> &in, ext::pack<Out, N> &out) const {
+    if (pair.to != To) return false;
+    Out results[N];
+#pragma unroll
+    for (int i = 0; i < N; i++) results[i] = converted<From, To, Out>(in.raw(i));
+    out = out.from_raw(results);
+    return true;
+  }
+
+  template <ext_dtype From>
+  __device__ bool if_source(const ext::pack<In, N> &in, ext::pack<Out, N> &out) const {
+    return pair.from == From && (if_pair<From, Targets>(in, out) || ...);
+  }
+
+  template <class Input>
+  __device__ ext::pack<Out, N> operator()(const Input &in) const {
+    ext::pack<Out, N> out{};
+    (void)(if_source<Sources>(in.packs[0], out) || ...);
+    return out;
+  }
+
+  void launch(const ext_loop_piece *piece) const {
+    ext::loop::launch_on_packs<Out, In>(piece, *this);
+  }
+};
 
 }  // namespace
 
 void launch_cast(const ext_loop_piece *piece, const void *context) {
   cast_pair pair = *static_cast<const cast_pair *>(context);
-#define LAUNCH_IF_TUNED(FROM, TO)                     \
-  if (pair.from == EXT_##FROM && pair.to == EXT_##TO) \
-    return tuned_cast<EXT_##FROM, EXT_##TO>::launch(piece);
-  TUNED_CASTS(LAUNCH_IF_TUNED)
-  any_cast<<<ext_ceil_div(piece->size, block_threads), block_threads, 0,
-             static_cast<cudaStream_t>(piece->stream)>>>(piece->size, pair, piece->views[0],
-                                                         piece->views[1]);
+  with_family(pair.from, [&](auto sources) {
+    with_family(pair.to, [&](auto targets) {
+      convert<decltype(sources), decltype(targets)>{pair}.launch(piece);
+    });
+  });
 }

@@ -12,9 +12,9 @@
 static ext_status launch_pass(const gradient_pass *pass) {
   const gradient_job *job = pass->job;
   ext_loop_view inputs[EXT_POINTWISE_MAX_INPUTS], outputs[EXT_POINTWISE_MAX_INPUTS] = {0};
-  ext_gradient_piece piece = {.cut = pass->cut,
+  ext_gradient_piece piece = {.extent = loop_gpu_extent(pass->plan, !pass->sums),
+                              .cut = pass->cut,
                               .summed = -1,
-                              .fixed_inputs = pass->fixed_inputs,
                               .inputs = inputs,
                               .outputs = outputs,
                               .stream = place_stream(job->place)};
@@ -95,19 +95,10 @@ static ext_status run_pass(const gradient_pass *pass) {
   return place_is_gpu(pass->job->place) ? launch_pass(pass) : run_pass_on_cpu(pass);
 }
 
-static uint32_t find_fixed_inputs(const loop_plan *plan, int input_count, summed_dims dims) {
-  uint32_t varying = 0;
-  for (int i = 0; i < input_count; i++) {
-    for (int d = dims.first; d < dims.end; d++)
-      varying |= (uint32_t)(plan->operands[1 + i].strides[d] != 0) << i;
-  }
-  return ~varying;
-}
-
 static ext_status sum(loop_plan *plan, const gradient_job *job) {
   summed_dims dims;
-  gradient_pass pass = {.job = job, .plan = plan, .cut = cut_for_summing(plan, job->dtype, &dims)};
-  pass.fixed_inputs = find_fixed_inputs(plan, job->input_count, dims);
+  gradient_pass pass = {
+      .job = job, .plan = plan, .cut = cut_for_summing(plan, job->dtype, job->place, &dims)};
 
   loop_plan rest, to_scratch;
   const int64_t *strides = plan->operands[0].strides;
@@ -194,6 +185,5 @@ ext_status gradient_run(loop_plan *plan, const gradient_job *job) {
   int dim = on_gpu ? loop_dim_to_halve(plan, dim_to_halve_first(plan)) : -1;
   if (dim >= 0) return run_in_halves(plan, job, dim);
   if (job->sums) return sum(plan, job);
-  return launch_pass(
-      &(gradient_pass){.job = job, .plan = plan, .cut = cut_for_storing(plan, job->dtype)});
+  return launch_pass(&(gradient_pass){.job = job, .plan = plan});
 }

@@ -36,7 +36,6 @@ typedef struct gradient_pass {
   const gradient_job *job;
   const loop_plan *plan;
   ext_loop_cut cut;
-  uint32_t fixed_inputs; /* those that are the same in each row of a segment */
   const loop_plan *sums; /* its output takes the sums, one after another; or NULL */
 } gradient_pass;
 

@@ -105,6 +105,6 @@ int loop_dim_to_halve(const loop_plan *plan, int preferred);
 /* Moves the first half of a dim to `head`. */
 void loop_halve(loop_plan *plan, int dim, loop_plan *head);
 
-/* These two are for a plan that fits. A row is 0 if there is no transposed operand to tile. */
+/* These two are for a plan that fits. */
 ext_loop_view loop_gpu_view(const loop_plan *plan, int operand);
-int64_t loop_tiled_row(const loop_plan *plan);
+ext_loop_extent loop_gpu_extent(const loop_plan *plan, bool may_tile);

@@ -7,8 +7,10 @@
 #include "loop/loop.h"
 
 enum {
-  MAX_SPAN = 1 << 30, /* of indices and offsets, with room for the kernel to step past an end */
   MIN_TILED_ROW = 32, /* shorter rows leave most of a tile empty, and suit the cache as they are */
+  MAX_PACK = 16,      /* elements */
+  NEAR_BYTES = 256,   /* neighbours any further apart share no cache line that is worth a tile */
+  CACHED_BYTES = 8 << 20, /* of a broadcast input; more may leave L2 before it is read again */
 };
 
 typedef struct job {
@@ -16,13 +18,6 @@ typedef struct job {
   const void *context;
   void *stream;
 } job;
-
-static ext_loop_dim dim_of(int64_t size, int64_t stride) {
-  uint32_t shift = 0;
-  while ((INT64_C(1) << shift) < size) shift++;
-  uint64_t multiplier = ((uint64_t)((INT64_C(1) << shift) - size) << 32) / (uint64_t)size + 1;
-  return (ext_loop_dim){(uint32_t)size, (uint32_t)multiplier, shift, (int32_t)stride};
-}
 
 static void read_value(const loop_operand *operand, void *value) {
   uint16_t bits;
@@ -36,8 +31,19 @@ static void read_value(const loop_operand *operand, void *value) {
   memcpy(value, &wide, sizeof wide);
 }
 
+static int32_t grain_of(const loop_view *view) {
+  uint64_t size = dtype_table[view->dtype].size, address = (uintptr_t)view->data;
+  uint64_t bits = MAX_PACK | (uint64_t)(view->ndim > 1 ? view->shape[0] : 0);
+  if (view->strides[0] != 0) {
+    if (view->strides[0] != 1 || address % size != 0) return 0;
+    bits |= address / size;
+    for (int d = 1; d < view->ndim; d++) bits |= (uint64_t)view->strides[d];
+  }
+  return (int32_t)(bits & -bits);
+}
+
 ext_loop_view loop_gpu_view(const loop_plan *plan, int operand) {
-  ext_loop_view result = {0};
+  ext_loop_view result = {.outer_ndim = -1};
   if (plan->operands[operand].by_value) {
     read_value(&plan->operands[operand], result.value);
     return result;
@@ -45,27 +51,62 @@ ext_loop_view loop_gpu_view(const loop_plan *plan, int operand) {
   loop_view view;
   loop_view_of(plan, operand, &view);
   result.data = view.data;
-  result.ndim = view.ndim;
-  for (int d = 0; d < view.ndim; d++) result.dims[d] = dim_of(view.shape[d], view.strides[d]);
+  result.run = (uint32_t)view.shape[0];
+  result.stride = (uint32_t)view.strides[0];
+  result.grain = grain_of(&view);
+  result.outer_ndim = view.ndim - 1;
+  for (int64_t d = 0, elements = 1; d < result.outer_ndim; d++) {
+    elements *= view.shape[d];
+    result.outer[d] =
+        (ext_loop_dim){ext_loop_divisor_of((uint32_t)elements),
+                       (uint32_t)(view.strides[d + 1] - view.shape[d] * view.strides[d])};
+  }
   return result;
 }
 
-int64_t loop_tiled_row(const loop_plan *plan) {
-  int64_t length = 1;
-  for (int d = loop_transposed_dim(plan) - 1; d >= 0; d--) length *= plan->shape[d];
-  return length >= MIN_TILED_ROW ? length : 0;
+/* The dim along which an input comes back to memory that an earlier dim has left, or 0. */
+static int dim_to_tile(const loop_plan *plan, const loop_operand *input) {
+  int64_t size = dtype_table[input->dtype].size, widest = 0, bytes = size, nearest = NEAR_BYTES;
+  int best = 0;
+  for (int d = 0; d < plan->ndim; d++) {
+    int64_t stride = llabs(input->strides[d]) * size;
+    bool comes_back = stride == 0 ? bytes > CACHED_BYTES : stride < widest;
+    if (comes_back && stride < nearest) best = d, nearest = stride;
+    widest = ext_max(widest, stride);
+    if (stride != 0) bytes *= plan->shape[d];
+  }
+  return best;
+}
+
+static int64_t size_within(const loop_plan *plan, int dim) {
+  int64_t size = 1;
+  for (int d = 0; d < dim; d++) size *= plan->shape[d];
+  return size;
+}
+
+ext_loop_extent loop_gpu_extent(const loop_plan *plan, bool may_tile) {
+  ext_loop_extent extent = {.size = (uint32_t)plan->size,
+                            .layer = (uint32_t)size_within(plan, plan->ndim - 1)};
+  int64_t largest = 0;
+  for (int i = 1; may_tile && plan->ndim > 1 && i < plan->operand_count; i++) {
+    int dim = dim_to_tile(plan, &plan->operands[i]);
+    int64_t row_length = size_within(plan, dim), reach = loop_reach(plan, i);
+    if (row_length < MIN_TILED_ROW || reach <= largest) continue;
+    extent.row_length = (uint32_t)row_length;
+    extent.height = (uint32_t)plan->shape[dim];
+    largest = reach;
+  }
+  return extent;
 }
 
 static void launch_piece(const loop_plan *plan, const job *j) {
   ext_loop_view views[LOOP_MAX_OPERANDS];
   for (int i = 0; i < plan->operand_count; i++) views[i] = loop_gpu_view(plan, i);
-  j->launch(
-      &(ext_loop_piece){(uint32_t)plan->size, (uint32_t)loop_tiled_row(plan), views, j->stream},
-      j->context);
+  j->launch(&(ext_loop_piece){loop_gpu_extent(plan, true), views, j->stream}, j->context);
 }
 
 int loop_dim_to_halve(const loop_plan *plan, int preferred) {
-  if (plan->ndim > EXT_LOOP_DIMS || plan->size > MAX_SPAN) return preferred;
+  if (plan->ndim > EXT_LOOP_DIMS || plan->size > EXT_LOOP_MAX_SPAN) return preferred;
   for (int i = 0; i < plan->operand_count; i++) {
     int64_t span = 0, widest = 0;
     int widest_dim = 0;
@@ -75,7 +116,7 @@ int loop_dim_to_halve(const loop_plan *plan, int preferred) {
       if (reach > widest) widest_dim = d;
       widest = ext_max(widest, reach);
     }
-    if (span > MAX_SPAN) return widest_dim;
+    if (span > EXT_LOOP_MAX_SPAN) return widest_dim;
   }
   return -1;
 }

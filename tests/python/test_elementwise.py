@@ -117,6 +117,16 @@ def test_integer_division_truncates_and_the_least_over_minus_one_wraps(device):
     assert ops.elementwise_div(x, y).tolist() == [-3, -3, -(2**31)]
 
 
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "uint16"])
+def test_short_integers_divide_exactly_at_and_beside_each_multiple(dtype, device):
+    limits = np.iinfo(dtype)
+    y = np.setdiff1d(np.arange(limits.min, limits.max + 1), [0])
+    x = np.stack([limits.max // abs(y) * abs(y) - less for less in (0, 1)]).clip(0)
+    x = np.concatenate([x, -x]) if limits.min else x
+    got = ops.elementwise_div(*(tensor_of(v.astype(dtype), dtype, device) for v in (x, y)))
+    assert_same(got, np.trunc(x / y).astype(dtype))
+
+
 def test_integer_pow_is_exact_past_the_digits_of_a_double(device):
     x, y = (tensor_of(v, "int64", device) for v in ([123456789, 3], [2, 39]))
     assert ops.elementwise_pow(x, y).tolist() == [123456789**2, 3**39]

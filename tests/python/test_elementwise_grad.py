@@ -41,6 +41,9 @@ SUMS = [
     ((70001,), ()),  # one long sum
     ((37, 1000), (37, 1)),  # a sum of each row
     ((301, 49), (301, 1)),  # of rows that start off a vector's alignment
+    ((37, 1001), (37, 1)),  # of long ones that do
+    ((3, 40001), (3, 1)),
+    ((70, 196), (70, 1)),
     ((1500, 3), (1500, 1)),  # of rows shorter than a vector
     ((600, 264), (264,)),  # of columns, in more than one part
     ((3, 9001), (9001,)),  # of few, long rows
@@ -50,7 +53,12 @@ SUMS = [
     ((5, 6, 64), (6, 1)),  # on both sides of the channel
     ((5, 6, 49), (6, 1)),
     ((300, 6, 49), (6, 1)),  # where the short inner dim is left to a second pass
+    ((30, 6, 401), (6, 1)),  # where the outer dim is
     ((7, 300, 5), (7, 1, 5)),  # between two dims that are kept
+    ((7, 1001, 3), (7, 1, 3)),
+    ((300, 33, 5), (300, 1, 5)),
+    ((300, 3, 3), (300, 1, 3)),
+    ((3, 49, 1001), (3, 1, 1001)),
     ((2,) * 12, (2, 1) * 6),  # with more dims than a GPU kernel takes
 ]
 
@@ -116,6 +124,18 @@ def test_every_term_of_a_sum_counts_once(dtype, device):
         arguments = [small_integers(each, dtype) for each in (shape, kept, shape)]
         gradients = ops.elementwise_mul_grad(*to(device, *arguments))
         assert_exact(gradients, "mul", *arguments, note=(shape, kept))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float16", "float32", "complex128"])
+@pytest.mark.parametrize("layout", ["dense", "shifted"])
+def test_the_devices_add_in_the_same_order_wherever_the_gradients_lie(dtype, layout):
+    for shape, kept in SUMS[:-1]:  # a GPU halves a loop of too many dims
+        arguments = operands("mul", dtype, shape, kept)
+        outs = blank(shape, dtype, layout, "cuda"), blank(kept, dtype, layout, "cuda")
+        ops.elementwise_mul_grad(*to("cuda", *arguments), out=outs)
+        for got, want in zip(outs, ops.elementwise_mul_grad(*arguments), strict=True):
+            assert_same(got, want, note=(shape, kept))
 
 
 @pytest.mark.parametrize("shapes", [[(130, 1), (1, 257)], [(130, 257), (130, 257)]], ids=str)

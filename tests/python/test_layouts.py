@@ -115,6 +115,35 @@ def test_any_number_of_channels_may_be_first_in_one_operand_and_last_in_the_othe
     assert_same(ops.elementwise_sub(y, x.mT), y - x.mT)
 
 
+@pytest.mark.parametrize(
+    ("shape", "order"),
+    [
+        ((132, 160), (1, 0)),  # aligned both ways
+        ((130, 160), (1, 0)),  # aligned rows, against an odd pitch
+        ((133, 161), (1, 0)),  # packs that go on in the next row
+        ((3, 161), (1, 0)),  # too few rows for any to be aligned alike
+        ((5, 3, 48), (0, 2, 1)),
+        ((5, 12, 48), (0, 2, 1)),
+        ((5, 49, 48), (0, 2, 1)),
+        ((37, 12, 49), (0, 2, 1)),
+        ((40, 37, 3), (1, 0, 2)),  # short runs that stay together
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("dtype", SIZES)
+def test_an_input_may_be_permuted(dtype, shape, order, device):
+    x, y = to(device, sample(shape, dtype), sample(shape, dtype))
+    permuted = y.permute(order).contiguous().permute(order)
+    assert_same(ops.elementwise_sub(x, permuted), x - y)
+    assert_same(et.from_dlpack(permuted).contiguous(), y)
+
+
+def test_a_broadcast_input_may_be_larger_than_the_cache(device):
+    y = sample((1021,)).repeat(2100).to(device)
+    x = torch.arange(5.0, device=device)[:, None] * y
+    assert torch.equal(ops.elementwise_sub(x, y), x - y)
+
+
 @pytest.mark.parametrize("shape", [(2, 3) * 5 + (2,), (2, 1, 1) * 10 + (1, 3)], ids=len)
 def test_high_ranks_work_when_no_dims_can_merge(shape, device):
     x, y = randn(shape), randn(shape)

@@ -1,13 +1,16 @@
 #include <ext_tensor/pointwise.cuh>
 
 #include "arithmetic.h"
+#include "power.cuh"
 #include "with_fn.cuh"
 
 namespace {
 
 template <binary_fn Fn>
 struct apply {
-  __device__ float operator()(float x, float y) const { return apply_float(Fn, x, y); }
+  __device__ float operator()(float x, float y) const {
+    return Fn == FN_POW ? power(x, y) : apply_float(Fn, x, y);
+  }
   __device__ double operator()(double x, double y) const { return apply_double(Fn, x, y); }
   __device__ ext_complex64 operator()(ext_complex64 x, ext_complex64 y) const {
     return apply_complex_float(Fn, x, y);

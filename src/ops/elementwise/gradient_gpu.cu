@@ -1,12 +1,14 @@
 #include <ext_tensor/pointwise_grad.cuh>
 
 #include "gradient.h"
+#include "power.cuh"
 
 namespace {
 
 template <class T>
 __device__ __forceinline__ T term(binary_fn fn, bool of_y, T x, T y, T z_grad) {
   if constexpr (std::is_same_v<T, float>) {
+    if (fn == FN_POW) return power_gradient_float(of_y, x, y, z_grad, power(x, of_y ? y : y - 1));
     return gradient_float(fn, of_y, x, y, z_grad);
   } else if constexpr (std::is_same_v<T, double>) {
     return gradient_double(fn, of_y, x, y, z_grad);
@@ -30,7 +32,7 @@ struct gradient {
 
   template <class T>
   __device__ T operator()(int output, T x, T y, T z_grad) const {
-    if constexpr (Fn == FN_POW || (Fn == FN_DIV && !std::is_same_v<T, float>)) {
+    if constexpr ((Fn == FN_POW || Fn == FN_DIV) && !std::is_same_v<T, float>) {
       return output ? long_term<Fn, true>(x, y, z_grad) : long_term<Fn, false>(x, y, z_grad);
     } else {
       return term(fn == Fn ? Fn : Twin, output, x, y, z_grad);

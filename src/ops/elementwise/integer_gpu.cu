@@ -7,6 +7,15 @@ namespace {
 
 __device__ __noinline__ void report_zero(const ext_fault_sink &sink) { ext::report(sink, {}); }
 
+// For 16 bits or fewer. The nudge outweighs the error of the fast division, so a whole quotient is
+// not cut to the one below, and it is too small to take any other to the one above.
+__device__ int32_t short_quotient(int32_t x, int32_t y) {
+  const float nudge = 1 + 0x1p-20F;
+  float inverse;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(static_cast<float>(y)));
+  return __float2int_rz(static_cast<float>(x) * nudge * inverse);
+}
+
 template <binary_fn Fn>
 struct apply {
   ext_fault_sink sink;  // for FN_DIV
@@ -14,7 +23,9 @@ struct apply {
   template <class T>
   __device__ T operator()(T x, T y) const {
     if (Fn == FN_DIV && y == 0) report_zero(sink);
-    if constexpr (sizeof(T) == 8) {
+    if constexpr (Fn == FN_DIV && sizeof(T) <= 2) {
+      return short_quotient(x, y);
+    } else if constexpr (sizeof(T) == 8) {
       return apply_uint64_t(Fn, std::is_signed_v<T>, x, y);
     } else {
       return apply_uint32_t(Fn, std::is_signed_v<T>, x, y);

@@ -1,4 +1,4 @@
-/* x to the power of y on the CPU, for one group of a body.
+/* x to the power of y on the CPU, for one group of a body. power.cuh takes the same steps.
  *
  * glibc's vector powf computes in doubles, and falls back to scalar code for a negative or zero x.
  * Where a multiply and an add can be fused, this keeps y * log2(x) as the sum of two floats
@@ -8,7 +8,7 @@
 #include <ext_tensor/pointwise_loop.h>
 #include <ext_tensor/pointwise_math.h>
 
-#if defined(__FMA__) || defined(__ARM_FEATURE_FMA)
+#if defined(__FMA__) || defined(__ARM_FEATURE_FMA) || defined(__CUDACC__)
 
 typedef struct float_sum {
   float high, low;
@@ -17,6 +17,16 @@ typedef struct float_sum {
 EXT_INLINE void split(float_sum sum, float *high, float *low) {
   *high = sum.high;
   *low = sum.low;
+}
+
+/* To within a last place. */
+EXT_INLINE float reciprocal(float x) {
+#ifdef __CUDA_ARCH__
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return 1 / x;
+#endif
 }
 
 /* That of x / 2^scaled, to about 31 bits. x must be positive and normal. */
@@ -30,7 +40,7 @@ EXT_INLINE float_sum precise_log2(float x, int32_t scaled) {
   float n = ext_float_from_bits((bits & 0x7fffff) + root_half) - 1;
 
   /* log2(1 + n) is c * atanh(s), where s is n / (2 + n). */
-  float inverse = 1 / (2 + n), s = n * inverse, z = s * s;
+  float inverse = reciprocal(2 + n), s = n * inverse, z = s * s;
   float s_low = fmaf(-s, n, fmaf(-2, s, n)) * inverse;
   float series =
       z * fmaf(fmaf(fmaf(0x1.5890b6p-2F, z, 0x1.a5d044p-2F), z, 0x1.2776ep-1F), z, 0x1.ec709ep-1F);

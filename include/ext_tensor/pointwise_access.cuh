@@ -1,0 +1,257 @@
+// How a thread of pointwise.cuh or pointwise_grad.cuh reaches an operand. Ops don't use it.
+//
+// Working out addresses costs a GPU more than most arithmetic does. So a thread takes several spans
+// of the loop that every operand lays out alike, and works them out for the first span only.
+#ifndef EXT_TENSOR_POINTWISE_ACCESS_CUH
+#define EXT_TENSOR_POINTWISE_ACCESS_CUH
+
+#include <ext_tensor/pointwise_loop.h>
+
+#include <ext_tensor/cuda.cuh>
+
+namespace ext {
+namespace loop {
+
+// N elements, at the flat indices `index + i * step`. Only those before `index + room` exist.
+// `room` is not clamped to a count from 0 to N, since ptxas 13.0 gets a comparison of such a
+// clamped value with N wrong.
+struct span {
+  uint32_t index, step;
+  int32_t room;
+  bool in_packs;  // the step is 1, and `index` a multiple of N
+
+  // Loads start this many elements before the end, and wrap round. Rows of a tile whose packs start
+  // at different columns then load the same column together.
+  uint32_t lag;
+
+  template <int N>
+  __device__ bool is_pack() const {
+    return in_packs && room >= N;
+  }
+};
+
+__host__ __device__ inline uint32_t divide(uint32_t n, ext_loop_divisor divisor) {
+#ifdef __CUDA_ARCH__
+  return __umulhi(2 * n, divisor.multiplier) >> divisor.shift;
+#else
+  return uint64_t{2 * n} * divisor.multiplier >> 32 >> divisor.shift;
+#endif
+}
+
+// Offsets wrap round, and are signed only once they are complete.
+template <class T>
+__device__ T *advance(T *start, uint32_t offset) {
+  return start + static_cast<int32_t>(offset);
+}
+
+__host__ __device__ inline uint32_t locate(const ext_loop_view &view, uint32_t index) {
+  uint32_t offset = index * view.stride;
+#ifdef __CUDA_ARCH__
+#pragma unroll 1
+#endif
+  for (int d = 0; d < view.outer_ndim; d++)
+    offset += divide(index, view.outer[d].elements) * view.outer[d].jump;
+  return offset;
+}
+
+// Spare elements repeat the last one, so that they can't meet a bad value of their own.
+template <int N>
+__device__ void locate_each(const ext_loop_view &view, span at, uint32_t (&offsets)[N]) {
+  asm volatile("" : "+r"(at.step));  // or what follows is hoisted, into N registers
+  if (view.outer_ndim == 0 && at.lag == 0 && at.room > static_cast<int32_t>((N - 1) * at.step)) {
+#pragma unroll
+    for (int i = 0; i < N; i++) offsets[i] = at.index * view.stride + i * (at.step * view.stride);
+    return;
+  }
+  const uint32_t wrap = at.lag ? N - 1 : ~0U;
+  uint32_t indices[N];
+#pragma unroll
+  for (int i = 0; i < N; i++) {
+    indices[i] = at.index + min((i * at.step - at.lag) & wrap, at.room - 1);
+    offsets[i] = indices[i] * view.stride;
+  }
+#pragma unroll 1
+  for (int d = 0; d < view.outer_ndim; d++) {
+#pragma unroll
+    for (int i = 0; i < N; i++)
+      offsets[i] += divide(indices[i], view.outer[d].elements) * view.outer[d].jump;
+  }
+}
+
+// The pack that starts `skip` elements into `low`, and goes on in `high`.
+template <class T, int N>
+__device__ pack<T, N> window(const pack<T, N> &low, const pack<T, N> &high, uint32_t skip) {
+  using word = typename pack<T, N>::word;
+  constexpr int count = pack<T, N>::word_count;
+  const uint32_t bytes = skip * sizeof(T);
+  word words[2 * count];
+#pragma unroll
+  for (int i = 0; i < count; i++) words[i] = low.words[i], words[count + i] = high.words[i];
+#pragma unroll
+  for (int by = count / 2; by * sizeof(word) >= sizeof(T); by /= 2) {
+#pragma unroll
+    for (int i = 0; i < count + by; i++)
+      words[i] = bytes & by * sizeof(word) ? words[i + by] : words[i];
+  }
+  pack<T, N> result;
+#pragma unroll
+  for (int i = 0; i < count; i++) {
+    if constexpr (sizeof(T) < sizeof(word)) {
+      result.words[i] = __funnelshift_r(words[i], words[i + 1], bytes * 8);
+    } else {
+      result.words[i] = words[i];
+    }
+  }
+  return result;
+}
+
+template <class T, int N>
+__device__ pack<T, N> repeat(T element) {
+  T elements[N];
+#pragma unroll
+  for (int i = 0; i < N; i++) elements[i] = element;
+  return pack<T, N>::from_raw(elements);
+}
+
+template <class T, int N>
+__device__ pack<T, N> gather(const T *start, const uint32_t (&offsets)[N]) {
+  T elements[N];
+#pragma unroll
+  for (int i = 0; i < N; i++) elements[i] = *advance(start, offsets[i]);
+  return pack<T, N>::from_raw(elements);
+}
+
+template <class T, int N>
+__device__ void write(const ext_loop_view &view, span at, const pack<T, N> &values) {
+  T *data = static_cast<T *>(view.data);
+  if (at.is_pack<N>() && view.grain >= N)
+    return values.store(advance(data, locate(view, at.index)));
+  uint32_t offsets[N];
+  at.lag = 0;
+  locate_each(view, at, offsets);
+#pragma unroll
+  for (int i = 0; i < N; i++) {
+    if (static_cast<int32_t>(i * at.step) < at.room) *advance(data, offsets[i]) = values.raw(i);
+  }
+}
+
+// An input's view, and how far it moves from each of a thread's spans to the next.
+struct source {
+  ext_loop_view view;
+  uint32_t delta;
+
+  source() = default;
+  source(const ext_loop_view &own_view, uint32_t gap) : view(own_view), delta(locate(view, gap)) {}
+};
+
+// One input's packs, in up to K spans.
+template <class T, int N, int K>
+struct input {
+  using packed = pack<T, N>;
+  const source &from;
+  packed packs[K];
+
+  __device__ bool is_plain(span at) const {
+    return at.is_pack<N>() && from.view.grain >= N && from.view.stride != 0;
+  }
+
+  // Spans past `count` repeat the last one.
+  template <class Read>
+  __device__ void read_each(const T *start, uint32_t count, Read read) {
+#pragma unroll
+    for (uint32_t k = 0; k < K; k++)
+      packs[k] = read(advance(start, min(k, count - 1) * from.delta));
+  }
+
+  // Aligned packs need no work once they arrive, so those of every input are asked for first.
+  __device__ void start_loading(span at, uint32_t count) {
+    if (!is_plain(at)) return;
+    read_each(advance(static_cast<const T *>(from.view.data), locate(from.view, at.index)), count,
+              [](const T *start) { return packed::load(start); });
+  }
+
+  __device__ void finish_loading(span at, uint32_t count) {
+    if (is_plain(at)) return;
+    const ext_loop_view &view = from.view;
+    const T *data = static_cast<const T *>(view.data);
+    if (view.outer_ndim < 0) {
+      fill(repeat<T, N>(reinterpret_cast<const T &>(view.value)));
+    } else if (at.is_pack<N>() && view.grain >= N) {
+      read_each(advance(data, locate(view, at.index)), count,
+                [](const T *start) { return repeat<T, N>(*start); });
+    } else if (sizeof(T) < 4 && at.is_pack<N>() && view.outer_ndim == 0 && view.stride == 1 &&
+               at.index + (count - 1) * from.delta + 2 * N <= view.run) {
+      // Dense, but misaligned. The two aligned packs round each one are both in the allocation.
+      const uint32_t skip = reinterpret_cast<uintptr_t>(data) / sizeof(T) % N;
+      read_each(data + at.index - skip, count, [&](const T *start) {
+        return window(packed::load(start), packed::load(start + N), skip);
+      });
+    } else {
+      uint32_t offsets[N];
+      locate_each(view, at, offsets);
+      if (sizeof(T) < 4 && from.delta == 0) {
+        fill(gather(data, offsets));
+      } else if (N > 1 && from.delta == 1 && count == K && are_aligned(data, offsets)) {
+        load_across(data, offsets);
+      } else if constexpr (N * K > 32) {  // more loads than there are registers for
+#pragma unroll 1
+        for (uint32_t k = 0; k < K; k += 2) {
+          packed first = gather(advance(data, min(k, count - 1) * from.delta), offsets);
+          packed second = gather(advance(data, min(k + 1, count - 1) * from.delta), offsets);
+          next(), next();
+          packs[K - 2] = first, packs[K - 1] = second;
+        }
+      } else {
+        read_each(data, count, [&](const T *start) { return gather(start, offsets); });
+      }
+      if (at.lag != 0) {
+#pragma unroll
+        for (packed &each : packs) each = window(each, each, at.lag);
+      }
+    }
+  }
+
+  // Where the spans lie side by side in a transposed input, one load has an element of each.
+  __device__ void load_across(const T *data, const uint32_t (&offsets)[N]) {
+    pack<T, K> across[N];
+#pragma unroll
+    for (int i = 0; i < N; i++) across[i] = pack<T, K>::load(advance(data, offsets[i]));
+#pragma unroll
+    for (int k = 0; k < K; k++) {
+      T elements[N];
+#pragma unroll
+      for (int i = 0; i < N; i++) elements[i] = across[i].raw(k);
+      packs[k] = packed::from_raw(elements);
+    }
+  }
+
+  __device__ static bool are_aligned(const T *data, const uint32_t (&offsets)[N]) {
+    uint32_t bits = 0;
+#pragma unroll
+    for (uint32_t offset : offsets) bits |= offset;
+    return bits % K == 0 && pack<T, K>::is_aligned(data);
+  }
+
+  __device__ void fill(const packed &values) {
+#pragma unroll
+    for (packed &each : packs) each = values;
+  }
+
+  // From the current span. A pack of halves can't hold a view's value, which is a float.
+  __device__ computing<T> get(int i) const {
+    const ext_loop_view &view = from.view;
+    return is_half<T> && view.outer_ndim < 0 ? reinterpret_cast<const computing<T> &>(view.value)
+                                             : packs[0].get(i);
+  }
+
+  // Moves the packs up, so that a rolled loop can walk them in registers.
+  __device__ void next() {
+#pragma unroll
+    for (int k = 1; k < K; k++) packs[k - 1] = packs[k];
+  }
+};
+
+}  // namespace loop
+}  // namespace ext
+
+#endif
