@@ -36,6 +36,20 @@ def random_bits(count, dtype):
     return torch.randint(256, (count * kind.itemsize,), dtype=torch.uint8).view(kind)
 
 
+def columns_of_wider(x, before, after, device):
+    """A copy of a matrix as a slice of columns, whose neighbours would spoil any result."""
+    wider = x.new_full((len(x), before + x.shape[1] + after), float("nan"), device=device)
+    return wider[:, before : before + x.shape[1]].copy_(x)
+
+
+def mixed_lengths(rows):
+    """Runs of tiny, middling, empty and long sequences, and a giant: about `rows` rows in all."""
+    runs = [torch.randint(most + 1, (rows // (3 * most) + 1,)) for most in (2, 40, 3000, 1)]
+    return torch.cat(
+        [*runs[:2], torch.zeros(rows // 8).long(), torch.tensor([rows // 3]), *runs[2:]]
+    )
+
+
 def offsets_of(lengths, dtype="int64", device="cpu"):
     return tensor_of(np.cumsum([0, *lengths]), dtype, device)
 

@@ -12,7 +12,9 @@ from support import (
     assert_same,
     assert_within,
     blank,
+    columns_of_wider,
     dtype_of,
+    mixed_lengths,
     offsets_of,
     randn,
     refused,
@@ -102,6 +104,33 @@ def test_x_offsets_and_out_may_have_any_layout(dtype, layout, device):
         assert_within(out, *expected(x, lengths, kind), note=kind)
 
 
+@pytest.mark.parametrize(("before", "after"), [(1, 0), (8, 8), (3, 40)])
+@pytest.mark.parametrize("dtype", ["float16", "float64"])
+def test_a_slice_of_columns_takes_in_none_of_its_neighbours(dtype, before, after, device):
+    lengths = [3, 0, 700, 1, 16, 17]
+    for width in (1, 2, 3, 8, 17, 264, 531):
+        x = randn((sum(lengths), width), dtype)
+        inputs = columns_of_wider(x, before, after, device), offsets_of(lengths, device=device)
+        for kind in ("average", "max", "last"):
+            got = ops.sequence_pool(*inputs, kind, PAD)
+            assert_within(got, *expected(x, lengths, kind), note=(kind, width))
+
+
+@pytest.mark.parametrize(("dtype", "width"), [("float16", 1), ("float32", 7), ("bfloat16", 328)])
+def test_a_long_run_of_rows_may_hold_every_kind_of_length(dtype, width, device):
+    # On a GPU, enough for each block to go through several tiles and windows.
+    lengths = mixed_lengths((40_000_000 if device == "cuda" else 400_000) // width).to(device)
+    x = torch.randint(-2, 3, (int(lengths.sum()), width), device=device)  # so that sums are exact
+    owners = torch.repeat_interleave(lengths)[:, None].expand_as(x)
+    offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
+    for kind, theirs in (("sum", "sum"), ("min", "amin")):
+        want = x.new_zeros(len(lengths), width).scatter_reduce(
+            0, owners, x, theirs, include_self=False
+        )
+        got = ops.sequence_pool(x.to(getattr(torch, dtype)), offsets, kind)
+        assert torch.equal(got, want.to(got.dtype)), kind
+
+
 def test_an_empty_sequence_gives_the_pad_value(device):
     x, offsets = to(device, torch.arange(5.0)[:, None], torch.tensor([0, 1, 1, 5, 5]))
     assert_same(ops.sequence_pool(x, offsets, "mean", -1), [[0], [-1], [2.5], [-1]])
@@ -176,6 +205,12 @@ def test_one_bad_offset_among_many_is_found(bad, device):
         ops.sequence_pool(*to(device, torch.ones(20_000, 4), offsets))
 
 
+@pytest.mark.parametrize("offsets", [[0, 9000, 0, 9000], [5, 9000], [0, 20, 30], [0] * 9000])
+def test_offsets_are_checked_wherever_the_work_is_cut(offsets, device):
+    with refused(ValueError, "sequence_pool", "offsets"):
+        ops.sequence_pool(*to(device, torch.ones(9000, 16), torch.tensor(offsets)))
+
+
 def test_offsets_are_checked_even_if_rows_have_no_width(device):
     with refused(ValueError, "sequence_pool", "offsets", "9"):
         ops.sequence_pool(*to(device, torch.ones(4, 0), torch.tensor([0, 9, 4])))
@@ -215,6 +250,19 @@ def test_concat_mixes_long_short_and_absent_sequences(widths, layout, device):
     xs = [randn((sum(n), width)) for n, width in zip(lengths, widths, strict=True)]
     out = blank((3, sum(widths)), "float32", layout, device)
     check_concat(xs, lengths, ["sqrt", "min", "sum", "max"], device, out)
+
+
+def test_a_large_concat_and_its_gradient_match_those_of_each_slot(device):
+    # On a GPU, a result this large is written in several rounds.
+    sequences, widths = 70_000 if device == "cuda" else 3000, [1, 3, 8, 2, 5, 17, 4]
+    lengths = [torch.randint(1 + i % 3 * 2, (sequences,)) for i in range(len(widths))]
+    offsets = [offsets_of(n.tolist(), device=device) for n in lengths]
+    xs = [randn((int(n.sum()), w)).round().to(device) for n, w in zip(lengths, widths, strict=True)]
+    y = ops.sequence_pool_concat(xs, offsets, KINDS, PAD)
+    gradients = ops.sequence_pool_concat_grad(xs, offsets, y, KINDS)
+    for i, part in enumerate(y.split(widths, dim=1)):
+        assert torch.equal(part, ops.sequence_pool(xs[i], offsets[i], KINDS[i], PAD)), i
+        assert torch.equal(gradients[i], ops.sequence_pool_grad(xs[i], offsets[i], part, KINDS[i]))
 
 
 def test_concat_names_the_slot_with_bad_offsets(device):

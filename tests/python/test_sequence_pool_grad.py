@@ -14,7 +14,9 @@ from support import (
     assert_same,
     assert_within,
     blank,
+    columns_of_wider,
     dtype_of,
+    mixed_lengths,
     offsets_of,
     randn,
     refused,
@@ -158,6 +160,44 @@ def test_every_tensor_may_have_any_layout(dtype, width, layout, device):
         out = blank(x.shape, dtype, layout, device)
         ops.sequence_pool_grad(*inputs, kind, out=out)
         assert_within(out, *expected(x, lengths, y_grad, kind), note=kind)
+
+
+@pytest.mark.parametrize(("before", "after"), [(1, 0), (8, 8), (3, 40)])
+@pytest.mark.parametrize("dtype", ["float16", "float64"])
+def test_a_slice_of_columns_has_winners_of_its_own(dtype, before, after, device):
+    lengths = [3, 0, 700, 1, 16, 17]
+    for width in (1, 2, 3, 8, 17, 264, 531):
+        x, y_grad = randn((sum(lengths), width), dtype), randn((len(lengths), width), dtype)
+        inputs = (
+            columns_of_wider(x, before, after, device),
+            *to(device, offsets_of(lengths), y_grad),
+        )
+        got = ops.sequence_pool_grad(*inputs, "max", out=poisoned(x, device))
+        assert_within(got, *expected(x, lengths, y_grad, "max"), note=width)
+
+
+@pytest.mark.parametrize(("dtype", "width"), [("float16", 1), ("float32", 7), ("bfloat16", 328)])
+def test_a_long_run_of_rows_may_hold_every_kind_of_length(dtype, width, device):
+    # On a GPU, enough for each block to go through several tiles and windows.
+    lengths = mixed_lengths((40_000_000 if device == "cuda" else 400_000) // width).to(device)
+    owners, offsets = (
+        torch.repeat_interleave(lengths),
+        torch.nn.functional.pad(lengths.cumsum(0), (1, 0)),
+    )
+    x, y_grad = (
+        torch.randn(rows, width, device=device).to(getattr(torch, dtype))
+        for rows in (len(owners), len(lengths))
+    )
+    assert torch.equal(ops.sequence_pool_grad(x, offsets, y_grad, "sum"), y_grad[owners])
+
+    def of_each_sequence(values, reduce):
+        results, index = values.new_zeros(y_grad.shape), owners[:, None].expand_as(x)
+        return results.scatter_reduce(0, index, values, reduce, include_self=False)[owners]
+
+    rows = torch.arange(len(x), device=device)[:, None]
+    winners = of_each_sequence(rows.where(x == of_each_sequence(x.float(), "amax"), len(x)), "amin")
+    got = ops.sequence_pool_grad(x, offsets, y_grad, "max", out=poisoned(x, device))
+    assert torch.equal(got, y_grad[owners].where(rows == winners, 0))
 
 
 def test_the_default_is_average_and_y_grad_may_be_one_expanded_number(device):

@@ -1,7 +1,10 @@
 /* Finds bad offsets on the CPU, and words them for both devices. */
 #include <inttypes.h>
+#include <stdatomic.h>
 
 #include "pool.h"
+
+enum { OFFSETS_PER_THREAD = 1 << 13 }; /* take longer to check than waking a thread does */
 
 ext_status describe_bad_offsets(ext_fault fault) {
   int64_t slot = fault.values[0], rows = fault.values[1], sequences = fault.values[2];
@@ -33,16 +36,53 @@ ext_status describe_bad_offsets(ext_fault fault) {
                   offsets, end, sequences + 1, x, rows);
 }
 
-ext_status check_offsets(const pool_slot *slot, int64_t slot_number, int64_t sequences,
-                         int64_t *longest) {
-  int64_t begin = offset_at(slot, 0), most = 0;
-  for (int64_t s = 0; s < ext_max(sequences, 1); s++) {
-    int64_t end = sequences ? offset_at(slot, s + 1) : begin;
-    if (!is_valid_sequence(slot, sequences, s, begin, end))
-      return describe_bad_offsets(bad_offsets(slot, slot_number, sequences, s, begin, end));
-    most = ext_max(most, end - begin);
-    begin = end;
+typedef struct survey {
+  const pool_job *job;
+  _Atomic int64_t longest;
+} survey;
+
+/* Checks sequences `first` to `last` of a slot. The common case has no branch to mispredict. */
+EXT_INLINE ext_status check_as(ext_dtype dtype, const pool_slot *slot, int64_t sequences,
+                               int64_t first, int64_t last, int64_t *longest) {
+  int64_t begin = offset_at(slot, first), end = offset_at(slot, ext_min(last, sequences));
+  uint64_t most = 0, signs = (uint64_t)begin; /* a fall is a length past any count of rows */
+  for (int64_t s = first; s < ext_min(last, sequences); s++) {
+    uint64_t next = (uint64_t)ext_index_at(slot->offsets, dtype, s + 1);
+    uint64_t length = next - (uint64_t)ext_index_at(slot->offsets, dtype, s);
+    most = length > most ? length : most;
+    signs |= next;
   }
-  *longest = most;
+  bool is_valid = (most | signs) <= INT64_MAX && (first > 0 || begin == 0) &&
+                  (last < sequences ? end <= slot->rows : end == slot->rows);
+  for (int64_t s = first; !is_valid && s < last; s++, begin = end) {
+    end = offset_at(slot, ext_min(s + 1, sequences));
+    if (!is_valid_sequence(slot, sequences, s, begin, end))
+      return describe_bad_offsets(bad_offsets(slot, sequences, s, begin, end));
+  }
+  *longest = ext_max(*longest, (int64_t)most);
+  return EXT_OK;
+}
+
+/* The items are the sequences of all slots. With none, a slot still has an entry to check. */
+static ext_status check_range(int64_t begin, int64_t end, void *context) {
+  survey *all = context;
+  int64_t sequences = all->job->sequences, each = ext_max(sequences, 1), longest = 0;
+  for (int64_t i = begin / each; i * each < end; i++) {
+    const pool_slot *slot = &all->job->slots[i];
+    int64_t first = ext_max(begin - i * each, 0), last = ext_min(end - i * each, each);
+    EXT_TRY(slot->offsets_dtype == EXT_INT64
+                ? check_as(EXT_INT64, slot, sequences, first, last, &longest)
+                : check_as(EXT_INT32, slot, sequences, first, last, &longest));
+  }
+  int64_t seen = all->longest;
+  while (seen < longest && !atomic_compare_exchange_weak(&all->longest, &seen, longest)) continue;
+  return EXT_OK;
+}
+
+ext_status check_offsets(const pool_job *job, int64_t *longest) {
+  survey all = {job, 0};
+  EXT_TRY(ext_parallel_for(job->slot_count * ext_max(job->sequences, 1), OFFSETS_PER_THREAD,
+                           check_range, &all));
+  *longest = all.longest;
   return EXT_OK;
 }

@@ -1,6 +1,7 @@
 /* Included once per computing type, with `real`, `vector` and `REAL_DTYPE` defined. */
 #define NAME(name) EXT_JOIN(name, real)
 #define LANES ((int64_t)(sizeof(vector) / sizeof(real)))
+#define SIZE_OF(dtype) ((dtype) == REAL_DTYPE ? (int64_t)sizeof(real) : 2)
 #define load EXT_JOIN(vector, load)
 #define store EXT_JOIN(vector, store)
 
@@ -10,129 +11,170 @@ EXT_INLINE vector NAME(combine)(pool_kind type, vector kept, vector next) {
   return kept + next;
 }
 
-/* Where a reduction stands, and what becomes of its result. */
-typedef struct NAME(reduction) {
-  const task *t;
-  real divisor;
-  bool to_shares;
-  int64_t at;        /* element of the output, or of the shares */
-  const char *ahead; /* rows are read in strips, but prefetched in the order of their addresses */
-  vector running[TILE_COLUMNS / LANES];
-} NAME(reduction);
+/* Adding -0 changes nothing, not even another -0. */
+EXT_INLINE vector NAME(neutral)(pool_kind type) {
+  return (real)(type == POOL_MAX ? -INFINITY : type == POOL_MIN ? INFINITY : -0.0F) - (vector){0};
+}
 
-/* Folds `rows` rows into the running result, for `count` vectors of `lanes` from column `c` on. */
-EXT_INLINE void NAME(reduce_strip)(ext_dtype dtype, pool_kind type, NAME(reduction) * r,
-                                   int64_t row, int64_t rows, bool first, bool last, int64_t c,
-                                   int count, int64_t lanes) {
-  const int64_t size = dtype == REAL_DTYPE ? (int64_t)sizeof(real) : 2, width = r->t->slot->width;
-  const char *x = (const char *)r->t->slot->x + (row * width + r->t->column + c) * size,
-             *ahead = r->ahead;
-  const int64_t step = width <= TILE_COLUMNS ? count * lanes * size : 0;
-  vector results[STRIP_VECTORS];
-  for (int v = 0; v < count; v++) results[v] = load(dtype, x, v * LANES, lanes);
-  for (int64_t i = 1;; i++) {
-    for (int64_t byte = 0; byte < count * LANES * size; byte += 64)
-      __builtin_prefetch(ahead + byte);
-    ahead += step;
-    if (i == rows) break;
-    x += width * size;
+/* What becomes of a reduction's result. */
+typedef struct NAME(target) {
+  void *row;
+  bool is_share;
+  real divisor;
+} NAME(target);
+
+EXT_INLINE void NAME(deliver)(ext_dtype dtype, NAME(target) to, int64_t c, int64_t lanes,
+                              vector result) {
+  if (to.is_share) {
+    store(REAL_DTYPE, to.row, c, lanes, result);
+  } else {
+    store(dtype, to.row, c, lanes, to.divisor == 1 ? result : result / to.divisor);
+  }
+}
+
+/* Reduces `rows` rows of `count` vectors, of which it reads `lanes` lanes. */
+EXT_INLINE void NAME(reduce_block)(ext_dtype dtype, pool_kind type, const char *x, int64_t step,
+                                   int64_t ahead, int64_t rows, int count, int64_t lanes,
+                                   vector *results) {
+#pragma GCC unroll 16
+  for (int v = 0; v < count; v++) results[v] = NAME(neutral)(type);
+  for (int64_t i = 0; i < rows; i++, x += step) {
+    for (int64_t byte = 0; byte < count * LANES * SIZE_OF(dtype); byte += 64)
+      __builtin_prefetch(x + ahead + byte);
+#pragma GCC unroll 16
     for (int v = 0; v < count; v++)
       results[v] = NAME(combine)(type, results[v], load(dtype, x, v * LANES, lanes));
   }
-  r->ahead = ahead;
+}
 
-  for (int v = 0; v < count; v++, c += LANES) {
-    vector result = first ? results[v] : NAME(combine)(type, r->running[c / LANES], results[v]);
-    if (!last) {
-      r->running[c / LANES] = result;
-    } else if (r->to_shares) {
-      store(REAL_DTYPE, r->t->shares, r->at + c, lanes, result);
-    } else {
-      store(dtype, r->t->job->out, r->at + c, lanes,
-            r->divisor == 1 ? result : result / r->divisor);
+/* Whether a vector may be read from any element of the rows before `end`. That is far cheaper than
+ * a part of one, and the lanes that take in what follows a row are never stored. */
+EXT_INLINE bool NAME(has_room)(const pool_task *t, int64_t end) {
+  return (t->slot->rows - end) * t->slot->stride >= LANES;
+}
+
+/* A block of a sequence's rows, and how far across it has been reduced. */
+typedef struct NAME(block) {
+  const char *x;
+  int64_t rows, column;
+  bool is_first, is_last;
+  vector *running; /* the result of the earlier blocks */
+} NAME(block);
+
+/* Goes on across the block, `count` vectors at a time, while it has so many that end by `limit`. */
+EXT_INLINE void NAME(go_across)(ext_dtype dtype, pool_kind type, const pool_task *t,
+                                NAME(block) * b, NAME(target) to, int count, int64_t lanes,
+                                int64_t limit) {
+  while (b->column + count * LANES <= limit) {
+    vector results[MAX_BLOCK_VECTORS];
+    NAME(reduce_block)(dtype, type, b->x + b->column * SIZE_OF(dtype), t->x_step, t->ahead, b->rows,
+                       count, lanes, results);
+#pragma GCC unroll 16
+    for (int v = 0; v < count; v++, b->column += LANES, b->running++) {
+      vector result = b->is_first ? results[v] : NAME(combine)(type, *b->running, results[v]);
+      if (b->is_last) {
+        NAME(deliver)(dtype, to, b->column, count > 1 ? LANES : t->columns - b->column, result);
+      } else {
+        *b->running = result;
+      }
     }
   }
 }
 
-EXT_INLINE void NAME(reduce_as)(ext_dtype dtype, pool_kind type, NAME(reduction) * r, int64_t begin,
-                                int64_t end) {
-  const int64_t columns = r->t->columns,
-                row_bytes = r->t->slot->width * (dtype == REAL_DTYPE ? (int64_t)sizeof(real) : 2);
-  r->ahead = (const char *)r->t->slot->x + begin * row_bytes +
-             ext_max(PREFETCH_BYTES, BLOCK_ROWS * row_bytes);
+EXT_INLINE void NAME(reduce_wide)(ext_dtype dtype, pool_kind type, const pool_task *t,
+                                  int64_t begin, int64_t end, NAME(target) to) {
+  const int64_t columns = t->columns, padded = columns + LANES - 1;
+  vector running[MAX_COLUMNS / LANES];
   for (int64_t row = begin; row < end; row += BLOCK_ROWS) {
-    int64_t rows = ext_min(BLOCK_ROWS, end - row), c = 0;
-    bool first = row == begin, last = row + rows == end;
-    for (; c + STRIP_VECTORS * LANES <= columns; c += STRIP_VECTORS * LANES)
-      NAME(reduce_strip)(dtype, type, r, row, rows, first, last, c, STRIP_VECTORS, LANES);
-    for (; c + LANES <= columns; c += LANES)
-      NAME(reduce_strip)(dtype, type, r, row, rows, first, last, c, 1, LANES);
-    if (c < columns) NAME(reduce_strip)(dtype, type, r, row, rows, first, last, c, 1, columns - c);
+    int64_t rows = ext_min(BLOCK_ROWS, end - row);
+    NAME(block) b = {t->x + row * t->x_step, rows, 0, row == begin, row + rows == end, running};
+    /* Only a plain sum needs no register besides its results. */
+    if (type == POOL_SUM && dtype == REAL_DTYPE)
+      NAME(go_across)(dtype, type, t, &b, to, MAX_BLOCK_VECTORS, LANES, columns);
+    NAME(go_across)(dtype, type, t, &b, to, 8, LANES, columns);
+    NAME(go_across)(dtype, type, t, &b, to, 4, LANES, columns);
+    NAME(go_across)(dtype, type, t, &b, to, 1, LANES, NAME(has_room)(t, end) ? padded : columns);
+    NAME(go_across)(dtype, type, t, &b, to, 1, columns - b.column, padded);
   }
 }
 
-EXT_INLINE void NAME(pool_task)(ext_dtype dtype, const task *t) {
-  const pool_slot *slot = t->slot;
-  int64_t stop = t->start + t->stretch;
-  NAME(reduction) r;
-  r.t = t;
-  for (int64_t s = sequence_at(t, t->start); s < t->job->sequences; s++) {
-    int64_t begin = offset_at(slot, s), end = offset_at(slot, s + 1);
-    if (begin + s >= stop) break;
-    int64_t at = s * t->job->out_width + slot->column + t->column;
-    bool starts_here = begin + s >= t->start, to_shares = is_long(t, end - begin);
-    if (!starts_here && !to_shares) continue;
-    if (begin == end) {
-      vector pad = (real)t->job->pad_value - (vector){0};
+/* For rows so narrow that a vector holds 2^`doublings` of them. */
+EXT_INLINE void NAME(reduce_narrow)(ext_dtype dtype, pool_kind type, const pool_task *t,
+                                    int doublings, int64_t begin, int64_t end, NAME(target) to) {
+  const int64_t step = t->x_step << doublings, whole = (end - begin) >> doublings;
+  const int64_t row_bytes = t->slot->stride * (int64_t)sizeof(real); /* in a vector */
+  const char *x = t->x + begin * t->x_step;
+  vector rest = load(dtype, x + whole * step, 0, LANES), block;
+  __builtin_prefetch(x + whole * step + t->ahead);
+  vector total = EXT_VECTOR_SELECT(first_bytes((end - begin - (whole << doublings)) * row_bytes),
+                                   rest, NAME(neutral)(type));
+  for (int64_t done = 0; done < whole; done += BLOCK_ROWS) {
+    NAME(reduce_block)(dtype, type, x + done * step, step, t->ahead,
+                       ext_min(BLOCK_ROWS, whole - done), 1, LANES, &block);
+    total = NAME(combine)(type, total, block);
+  }
+  for (int i = doublings - 1; i >= 0; i--)
+    total = NAME(combine)(type, total, (vector)shift_down((ext_u32v)total, row_bytes << i));
+  NAME(deliver)(dtype, to, 0, t->columns, total);
+}
+
+EXT_INLINE void NAME(pool_as)(ext_dtype dtype, pool_kind type, const pool_task *given) {
+  const pool_task task = *given, *t = &task; /* a copy, which no store can alias */
+  const pool_slot slot = *t->slot;
+  int doublings = 0;
+  while (slot.stride << (doublings + 1) <= LANES) doublings++;
+  for (int64_t s = t->first; s <= t->last; s++) {
+    int64_t begin = offset_at(&slot, s), end = offset_at(&slot, s + 1), length = end - begin;
+    void *share;
+    if (!take_rows(t, s, &begin, &end, &share)) continue;
+    char *y = t->y + s * t->y_step;
+    prefetch_y(t, s);
+    if (length == 0) {
       for (int64_t c = 0; c < t->columns; c += LANES)
-        store(dtype, t->job->out, at + c, t->columns - c, pad);
+        store(dtype, y, c, t->columns - c, (real)t->job->pad_value - (vector){0});
       continue;
     }
-    r.divisor = (real)divisor_of(slot->type, end - begin);
-    r.to_shares = to_shares;
-    r.at = at;
-    if (to_shares) {
-      r.at = t->share + (starts_here ? slot->width : 0);
-      begin = ext_max(begin, t->start - s);
-      end = ext_min(end, stop - s);
-    }
-    if (slot->type == POOL_FIRST) end = begin + 1;
-    if (slot->type == POOL_LAST) begin = end - 1;
-    switch (slot->type) {
-      case POOL_MAX: NAME(reduce_as)(dtype, POOL_MAX, &r, begin, end); break;
-      case POOL_MIN: NAME(reduce_as)(dtype, POOL_MIN, &r, begin, end); break;
-      default: NAME(reduce_as)(dtype, POOL_SUM, &r, begin, end);
+    NAME(target) to = {share ? share : y, share != NULL, (real)divisor_of(slot.type, length)};
+    if (slot.type == POOL_FIRST) end = begin + 1;
+    if (slot.type == POOL_LAST) begin = end - 1;
+    if (slot.stride <= LANES && NAME(has_room)(t, end)) {
+      NAME(reduce_narrow)(dtype, type, t, doublings, begin, end, to);
+    } else {
+      NAME(reduce_wide)(dtype, type, t, begin, end, to);
     }
   }
 }
 
-/* Finishes the long sequence that starts in this task, if there is one. It is the last there. */
-static void NAME(join_shares)(const task *t) {
-  const pool_slot *slot = t->slot;
-  int64_t s = sequence_at(t, t->start + t->stretch - 1), begin = offset_at(slot, s),
-          end = offset_at(slot, s + 1);
-  if (begin + s < t->start || !is_long(t, end - begin)) return;
-  int64_t count = ext_ceil_div(end + s - t->start, t->stretch);
-  int64_t at = s * t->job->out_width + slot->column + t->column;
+EXT_INLINE void NAME(pool)(ext_dtype dtype, const pool_task *t) {
+  switch (t->slot->type) {
+    case POOL_MAX: NAME(pool_as)(dtype, POOL_MAX, t); break;
+    case POOL_MIN: NAME(pool_as)(dtype, POOL_MIN, t); break;
+    default: NAME(pool_as)(dtype, POOL_SUM, t);
+  }
+}
 
+static void NAME(join_shares)(const pool_task *t, int64_t count) {
+  const pool_slot *slot = t->slot;
+  int64_t length = offset_at(slot, t->last + 1) - offset_at(slot, t->last);
   for (int64_t c = 0; c < t->columns; c += LANES) {
     int64_t lanes = t->columns - c;
     /* Pairwise, so that the error does not grow with the count: level k holds 2^k shares. */
     vector levels[64], total = {0};
     int depth = 0;
     for (int64_t i = 0; i < count; i++) {
-      total = load(REAL_DTYPE, t->shares, t->share + (i ? 2 * i : 1) * slot->width + c, lanes);
+      total = load(REAL_DTYPE, share_to_join(t, i), c, lanes);
       for (int64_t done = i; depth > 0 && (done & 1 || i + 1 == count); done >>= 1)
         total = NAME(combine)(slot->type, levels[--depth], total);
       levels[depth++] = total;
     }
-    store(t->job->dtype, t->job->out, at + c, lanes,
-          total / (real)divisor_of(slot->type, end - begin));
+    store(t->job->dtype, t->y + t->last * t->y_step, c, lanes,
+          total / (real)divisor_of(slot->type, length));
   }
 }
 
 #undef NAME
 #undef LANES
+#undef SIZE_OF
 #undef load
 #undef store
 #undef real

@@ -1,0 +1,65 @@
+/* How the pools and their gradients share their work among a CPU's threads. */
+#pragma once
+
+#include "pool.h"
+
+enum {
+  MAX_COLUMNS = 1024, /* of a task, so that a row of results stays in the L1 cache */
+  BLOCK_ROWS = 16,    /* are reduced in registers before they meet those results */
+};
+
+/* A stretch of a slot's path, and a strip of its columns. */
+typedef struct pool_task {
+  const pool_job *job;
+  const pool_slot *slot;
+  int64_t stretch;     /* in steps */
+  int64_t first, last; /* sequences, both included */
+  int64_t start, stop; /* rows */
+  int64_t columns;
+  int64_t size;    /* of an element */
+  int64_t longest; /* the most rows of a sequence that one task takes whole */
+
+  /* These point at the task's first column. Steps are the bytes from one row to the next. */
+  const char *x;
+  char *x_grad, *y;
+  char *shares; /* NULL if no sequence is long */
+  int64_t x_step, x_grad_step, y_step, share_step;
+  int64_t ahead; /* how many bytes ahead to prefetch x */
+} pool_task;
+
+typedef void task_worker(const pool_task *t);
+
+/* Finishes the task's last sequence, which starts in it, from its `count` shares. */
+typedef void task_joiner(const pool_task *t, int64_t count);
+
+/* Checks the offsets, and runs both passes. A share takes `share_bytes` for each column. */
+ext_status run_tasks(ext_call *call, const pool_job *job, int64_t share_bytes, task_worker *work,
+                     task_joiner *join);
+
+/* A stretch has two rows of shares: for a sequence that it continues, and for one that it starts.
+ */
+EXT_INLINE void *share_to_join(const pool_task *t, int64_t i) {
+  return t->shares + (i ? 2 * i : 1) * t->share_step;
+}
+
+/* Fetches the start of a later sequence's row of y. A concat's lie too far apart to be foreseen. */
+EXT_INLINE void prefetch_y(const pool_task *t, int64_t sequence) {
+  enum { SEQUENCES_AHEAD = 8, START_BYTES = 256 };
+  for (int64_t byte = 0; byte < ext_min(t->columns * t->size, START_BYTES); byte += 64)
+    __builtin_prefetch(t->y + (sequence + SEQUENCES_AHEAD) * t->y_step + byte);
+}
+
+/* Gives whether the task reduces any of sequence `s`, and narrows its rows to those. `share` is
+ * where their result goes, or NULL if they are the whole sequence. */
+EXT_INLINE bool take_rows(const pool_task *t, int64_t s, int64_t *begin, int64_t *end,
+                          void **share) {
+  *share = NULL;
+  if (s > t->first && s < t->last) return true;
+  bool starts_here = *begin >= t->start, crosses = !starts_here || *end > t->stop;
+  if (!crosses || !t->shares || *end - *begin <= t->longest) return starts_here;
+  if (*end == t->start) return false;
+  *share = t->shares + starts_here * t->share_step;
+  *begin = ext_max(*begin, t->start);
+  *end = ext_min(*end, t->stop);
+  return true;
+}
