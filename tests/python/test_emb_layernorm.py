@@ -19,6 +19,8 @@ from support import (
     to,
 )
 
+FULL_GPU_WIDTHS = [7, 64, 90, 125, 200, 333, 384, 501, 600, 769, 1024, 1280, 2501, 8192]
+
 
 def make(hidden, dtype="float32", shapes=((2, 5),) * 3):
     tables = [randn((7 + k % 5, hidden), dtype) for k in range(len(shapes))]
@@ -58,6 +60,30 @@ def test_from_1_to_64_tables_are_summed(dtype, hidden, count, device):
 @pytest.mark.parametrize(("tokens", "hidden"), [((7, 1001), 24), ((3, 1401), 772)])
 def test_many_tokens_each_get_their_own_rows(tokens, hidden, device):
     check(make(hidden, shapes=[tokens, (1, tokens[1])]), device)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_a_full_gpu_works_at_any_hidden_size(dtype):
+    """With few tokens, each thread holds few columns and takes one turn."""
+    for hidden in FULL_GPU_WIDTHS:
+        ids, tables, scale, bias = to("cuda", *make(hidden, dtype, [(35,)] * 3))
+        repeats = 2**23 // (35 * hidden)
+        got = ops.emb_layernorm([each.expand(repeats, 35) for each in ids], tables, scale, bias)
+        assert torch.equal(got, got[:1].expand_as(got)), hidden
+        assert_normalised(got[0], to("cpu", ids, tables, scale, bias))
+
+
+@pytest.mark.parametrize(("tokens", "hidden"), [((61, 333), 301), ((900, 333), 64)])
+def test_tokens_keep_their_places_when_a_table_is_larger_than_the_cache(tokens, hidden, device):
+    inputs = make(hidden, shapes=[(5, tokens[1])] * 2)
+    inputs[1][1] = randn((2**24 // (3 * hidden), hidden))
+    inputs[0][1] = torch.randint(len(inputs[1][1]), (5, tokens[1]))
+    ids, *rest = to(device, *inputs)
+    picks = torch.arange(tokens[0], device=device) % 5
+    got = ops.emb_layernorm([each[picks] for each in ids], *rest)
+    assert torch.equal(got, got[picks])
+    assert_normalised(got[:5], inputs)
 
 
 @pytest.mark.parametrize("dtype", [*HALVES, "float64"])
@@ -158,6 +184,13 @@ def test_an_id_out_of_range_is_named_and_work_goes_on(hidden, index, bad, device
         ops.emb_layernorm(*to(device, *inputs))
     inputs[0][1][3, 17] = 0
     check(inputs, device)
+
+
+def test_of_several_bad_ids_the_cpu_names_the_first_token_s():
+    inputs = make(8, shapes=[(40,)] * 2)
+    inputs[0][0][9], inputs[0][1][5] = 99, 88
+    with refused(IndexError, "ids[1] holds 88 at 5"):
+        ops.emb_layernorm(*inputs)
 
 
 def test_no_id_fits_an_empty_table(device):

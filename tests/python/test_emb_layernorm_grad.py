@@ -116,6 +116,30 @@ def test_ids_may_have_any_skew(dtype, hidden, skew, device):
     )
 
 
+@pytest.mark.parametrize(("dtype", "hidden"), [("float16", 37), ("float32", 64)])
+def test_a_large_table_s_unpicked_rows_are_cleared(dtype, hidden, device):
+    inputs = make(hidden, dtype, [(9000,)], rows=[2**23 // (hidden * 2) + 1])
+    assert_gradients(
+        ops.emb_layernorm_grad(*to(device, *inputs), out=blanks(inputs, device)), inputs
+    )
+
+
+def test_long_runs_may_lie_within_a_chunk(device):
+    check(make(3, shapes=[(150_000,)] * 4, rows=[400, 2, 1, 70_000]), device)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_a_full_gpu_works_at_any_hidden_size(dtype):
+    for hidden in [90, 125, 200, 333, 501, 600, 768, 769, 1024, 2501, 20000]:
+        inputs = make(hidden, dtype, [(35,)] * 3, rows=[40, 9, 2])
+        ids, tables, scale, bias, y_grad = to("cuda", *inputs)
+        repeats = min(2**24 >> (35 * hidden).bit_length(), 512)  # a power of two scales exactly
+        ids = [each.expand(repeats, 35) for each in ids]
+        got = ops.emb_layernorm_grad(ids, tables, scale, bias, y_grad.expand(repeats, -1, -1))
+        assert_gradients(got, [*inputs[:4], inputs[4] * repeats])
+
+
 @pytest.mark.parametrize("tokens", [1, 7, 8, 9, 255, 256, 257, 512, 513])
 def test_a_run_may_end_anywhere_in_a_chunk(tokens, device):
     check(make(12, shapes=[(tokens,)] * 3, rows=[1, 2, 40]), device)
@@ -172,7 +196,7 @@ def test_no_columns_give_empty_gradients(device):
 
 @pytest.mark.parametrize("count", [3, 5])
 def test_any_subset_of_the_gradients_may_be_wanted(count, device):
-    inputs = make(24, "float16", [(2, 150)] * count)
+    inputs = make(24, "float16", [(2, 150)] * count, rows=[*[7] * (count - 1), 2])
     arguments = to(device, *inputs)
     for wanted in product([False, True], repeat=5):
         wanted = (False,) * (count - 3) + wanted
@@ -239,18 +263,19 @@ def test_no_id_fits_an_empty_table(device):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("rows", [[7, 8], [2, 8], [7, 2]], ids=str)
 @pytest.mark.parametrize("bad_tokens", [1, 40])
-def test_on_the_gpu_a_bad_id_gives_nan_to_what_its_token_reaches(bad_tokens):
-    inputs = make(16, shapes=[(100,)] * 2)
+def test_on_the_gpu_a_bad_id_gives_nan_to_what_its_token_reaches(bad_tokens, rows):
+    inputs = make(16, shapes=[(100,)] * 2, rows=rows)
     ids, tables, scale, bias, y_grad = inputs
-    ids[0][:bad_tokens], ids[1][:bad_tokens] = 7, 3
+    ids[0][:bad_tokens], ids[1][:bad_tokens] = 7, 1
     out = blanks(inputs, "cuda")
     with refused(IndexError, "ids[0] holds 7"):
         ops.emb_layernorm_grad(*to("cuda", *inputs), out=out)
 
     others = [[each[bad_tokens:] for each in ids], tables, scale, bias, y_grad[bad_tokens:]]
     wants = [want for want, _ in expected(*others)]
-    wants[1][3] = wants[2][:] = np.nan
+    wants[1][1] = wants[2][:] = np.nan
     wants[3] = y_grad.double().sum(0)
     for gradient, want in zip(flat(out), wants, strict=True):
         assert_within(gradient, want, 1e-4)

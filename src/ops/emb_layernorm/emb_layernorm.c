@@ -69,21 +69,40 @@ static lookup lookup_of(const ext_tensor *ids, const ext_tensor *table) {
   const int64_t *shape = ext_tensor_shape(ids), *strides = ext_tensor_strides(ids);
   int last = rank_of_ids(ids) - 1;
   return (lookup){
-      .table = ext_tensor_data(table, ext_tensor_dtype(table)),
+      .table = ext_tensor_strided_data(table, ext_tensor_dtype(table)),
       .ids = ext_tensor_strided_data(ids, ext_tensor_dtype(ids)),
       .rows = ext_tensor_shape(table)[0],
       .batch_stride = last == 1 && shape[0] != 1 ? strides[0] : 0,
       .position_stride = shape[last] != 1 ? strides[last] : 0,
+      .row_stride = ext_tensor_shape(table)[0] > 1 ? ext_tensor_strides(table)[0] : 0,
       .ids_dtype = ext_tensor_dtype(ids),
       .ids_ndim = last + 1,
   };
 }
 
-embedding_job embedding_job_of(ext_call *call, const ext_tensor *y, lookup *lookups) {
+/* Rows may be any distance apart, but each must be dense. Other tables are copied. */
+static ext_status make_rows_dense(ext_call *call, const ext_tensor *table, lookup *from) {
+  const int64_t *shape = ext_tensor_shape(table);
+  if (shape[0] == 0 || shape[1] == 1 || ext_tensor_strides(table)[1] == 1) return EXT_OK;
+  ext_dtype dtype = ext_tensor_dtype(table);
+  void *data = ext_scratch(call, (size_t)ext_tensor_size(table) * ext_dtype_size(dtype));
+  ext_tensor *copy =
+      data ? ext_tensor_wrap(ext_tensor_place(table), dtype, 2, shape, (ext_memory){.data = data})
+           : NULL;
+  if (!copy) return ext_last_status();
+  ext_status status = ext_tensor_copy_from(copy, table);
+  ext_tensor_release(copy);
+  from->table = data;
+  from->row_stride = shape[1];
+  return status;
+}
+
+ext_status embedding_job_init(ext_call *call, const ext_tensor *y, embedding_job *job,
+                              lookup *lookups) {
   const ext_tensor *const *ids = ext_inputs(call, "ids");
   const ext_tensor *const *tables = ext_inputs(call, "tables");
   const ext_tensor *scale = ext_input(call, "scale");
-  embedding_job job = {
+  *job = (embedding_job){
       .stream = ext_tensor_stream(y),
       .scale = ext_tensor_data(scale, ext_tensor_dtype(scale)),
       .dtype = ext_tensor_dtype(y),
@@ -95,15 +114,19 @@ embedding_job embedding_job_of(ext_call *call, const ext_tensor *y, lookup *look
       .hidden = ext_tensor_size(scale),
       .eps = ext_attr_float(call, "eps"),
   };
-  for (int k = 0; k < job.table_count; k++) lookups[k] = lookup_of(ids[k], tables[k]);
-  return job;
+  for (int k = 0; k < job->table_count; k++) {
+    lookups[k] = lookup_of(ids[k], tables[k]);
+    EXT_TRY(make_rows_dense(call, tables[k], &lookups[k]));
+  }
+  return EXT_OK;
 }
 
 static ext_status run(ext_call *call, embedding_kernel *kernel) {
   ext_tensor *y = ext_output(call, "y");
   if (ext_tensor_size(y) == 0) return EXT_OK;
   lookup lookups[MAX_TABLES];
-  embedding_job job = embedding_job_of(call, y, lookups);
+  embedding_job job;
+  EXT_TRY(embedding_job_init(call, y, &job, lookups));
   job.out = ext_tensor_mutable_data(y, job.dtype);
   job.bias = ext_tensor_data(ext_input(call, "bias"), job.bias_dtype);
   return kernel(call, &job, lookups);
@@ -117,7 +140,8 @@ EXT_OP(emb_layernorm) = {
         "Adds the rows that each of ids picks from its table, and normalises each sum over its "
         "last dim.",
     .inputs =
-        "ids: list(K <= 64) strided int32 | int64[*], tables: list(K <= 64) T[_, H], scale: T | "
+        "ids: list(K <= 64) strided int32 | int64[*], tables: list(K <= 64) strided T[_, H], "
+        "scale: T | "
         "float32[H], bias: T | float32[H]",
     .attrs = "eps: float = 1e-5",
     .outputs = "y: T[*, H]",

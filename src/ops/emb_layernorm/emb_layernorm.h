@@ -14,8 +14,8 @@ typedef struct lookup {
   const void *table, *ids;
   int64_t rows;
   int64_t batch_stride, position_stride; /* 0 where the ids broadcast */
-  ext_dtype ids_dtype;
-  int ids_ndim; /* 1 or 2 */
+  /* These share a word, so that MAX_TABLES fit the arguments of a launch. */
+  int64_t row_stride : 48, ids_dtype : 8, ids_ndim : 8;
 } lookup;
 
 typedef struct embedding_job {
@@ -37,13 +37,18 @@ ext_fault_describer describe_bad_id;
 ext_status embedding_result_shape(ext_call *call, int *ndim, ext_extent shape[3]);
 
 /* Fills `lookups`, and all of the job but `out` and `bias`. `y` is the result or its gradient. */
-embedding_job embedding_job_of(ext_call *call, const ext_tensor *y, lookup *lookups);
+ext_status embedding_job_init(ext_call *call, const ext_tensor *y, embedding_job *job,
+                              lookup *lookups);
 
 EXT_END_C
 
 EXT_INLINE int64_t id_at(const lookup *from, int64_t batch, int64_t position) {
-  return ext_index_at(from->ids, from->ids_dtype,
+  return ext_index_at(from->ids, (ext_dtype)from->ids_dtype,
                       batch * from->batch_stride + position * from->position_stride);
+}
+
+EXT_INLINE bool is_row(const lookup *from, int64_t id) {
+  return (uint64_t)id < (uint64_t)from->rows;
 }
 
 EXT_INLINE ext_fault bad_id(const lookup *from, int table, int64_t batch, int64_t position) {

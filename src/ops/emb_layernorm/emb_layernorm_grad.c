@@ -43,15 +43,16 @@ ext_status gradient_job_allocate(ext_call *call, gradient_job *job, int64_t chun
   job->chunks = ext_ceil_div(forward->tokens, chunk_length);
   job->stride = padded(forward->hidden);
   int64_t recorded = needs_records(job) ? forward->tokens : 0;
-  bool keeps_sums = forward->table_count > RECORDED_ROWS;
+  bool keeps_sums = recorded > 0 && forward->table_count > RECORDED_ROWS;
   size_t row_bytes = gradient_row_bytes(forward);
+  int chunk_rows = 2 * job->sorted_lists + dense_count(job);
 
   size_t end = 0;
   size_t records = reserve(&end, recorded, record_bytes);
   size_t keys = reserve(&end, job->sorted_lists * forward->tokens, sizeof(uint64_t));
   size_t spare_keys = reserve(&end, job->sorted_lists * forward->tokens, sizeof(uint64_t));
   size_t sums = reserve(&end, keeps_sums ? recorded : 0, row_bytes);
-  size_t partials = reserve(&end, 2 * job->chunks * list_count(job), row_bytes);
+  size_t partials = reserve(&end, job->chunks * chunk_rows, row_bytes);
   size_t extra = reserve(&end, 1, extra_bytes);
   char *memory = ext_scratch(call, end);
   if (!memory) return ext_last_status();
@@ -79,21 +80,26 @@ static ext_status run(ext_call *call, gradient_kernel *kernel) {
       .y_grad = ext_tensor_data(y_grad, ext_tensor_dtype(y_grad)),
       .scale_grad = data_if_wanted(ext_output(call, "scale_grad")),
       .bias_grad = data_if_wanted(ext_output(call, "bias_grad")),
+      .small_table = -1,
   };
-  job.forward = embedding_job_of(call, y_grad, job.lookups);
+  EXT_TRY(embedding_job_init(call, y_grad, &job.forward, job.lookups));
   ext_tensor *const *tables_grad = ext_outputs(call, "tables_grad");
   int64_t rows = 0;
   for (int k = 0; k < job.forward.table_count; k++) {
     if (!tables_grad[k]) continue;
     job.table_grads[k] = data_if_wanted(tables_grad[k]);
-    job.sorted_lists++;
-    rows += job.lookups[k].rows + 1;
+    if (job.small_table < 0 && job.lookups[k].rows <= SMALL_ROWS) {
+      job.small_table = k;
+    } else {
+      job.sorted_lists++;
+      rows = ext_max(rows, job.lookups[k].rows + 1);
+    }
   }
   job.token_bits = bits_to_number(job.forward.tokens);
   job.row_bits = bits_to_number(rows);
   if (job.token_bits + job.row_bits > 64)
-    return ext_fail(EXT_INVALID_ARGUMENT, "the tokens times the tables' rows don't fit in 64 bits");
-  return list_count(&job) > 0 ? kernel(call, &job) : EXT_OK;
+    return ext_fail(EXT_INVALID_ARGUMENT, "the tokens times a table's rows don't fit in 64 bits");
+  return job.sorted_lists > 0 || has_dense_sums(&job) ? kernel(call, &job) : EXT_OK;
 }
 
 static ext_status on_cpu(ext_call *call) { return run(call, EXT_ISA_PICK(emb_layernorm_grad_cpu)); }
@@ -102,7 +108,7 @@ static inline ext_status on_gpu(ext_call *call) { return run(call, emb_layernorm
 EXT_OP(emb_layernorm_grad) = {
     .doc = "The gradients of emb_layernorm. Those of the tables are dense.",
     .inputs =
-        "ids: list(K <= 64) strided int32 | int64[*], tables: list(K <= 64) T[_, H], "
+        "ids: list(K <= 64) strided int32 | int64[*], tables: list(K <= 64) strided T[_, H], "
         "scale: T | float32[H], bias: shape T | float32[H], y_grad: T[*, H]",
     .attrs = "eps: float = 1e-5",
     .outputs =

@@ -6,8 +6,8 @@
  *
  *   measure  Record those means for each token, so that each column can be computed on its own.
  *   sort     For each wanted table, list the tokens by their id. A run is those of one id.
- *   sum      Cut each list into chunks of one length, whatever the skew, and add up each run. One
- *            more list, of the tokens in order, gives the gradients of scale and bias.
+ *   sum      Cut each list into chunks of one length, whatever the skew, and add up each run. Each
+ *            chunk also has dense sums, which need no order: for scale, bias and one small table.
  *   join     Add up the partial sums of the runs that were cut, in a fixed order.
  */
 #pragma once
@@ -17,7 +17,8 @@
 EXT_BEGIN_C
 
 enum {
-  MAX_CHUNK = 256,    /* tokens; it bounds the error of a sum in the computing type */
+  MAX_CHUNK = 256,    /* terms in a row; it bounds the error of a sum in the computing type */
+  SMALL_ROWS = 2,     /* as a table of segments has; the sums of more would not fit in registers */
   RECORDED_ROWS = 4,  /* with more tables, keeping v costs less than adding it up for each */
   ROW_ALIGNMENT = 16, /* elements, so that a row of scratch is whole vectors */
 };
@@ -26,7 +27,8 @@ typedef struct gradient_job {
   embedding_job forward;
   const void *y_grad;
   void *scale_grad, *bias_grad; /* NULL if unwanted, as are entries of table_grads */
-  int sorted_lists;             /* how many of the tables' gradients are wanted */
+  int small_table;              /* a wanted one of at most SMALL_ROWS rows, or -1 */
+  int sorted_lists;             /* how many of the other tables' gradients are wanted */
   int token_bits, row_bits;     /* of a key, from the lowest */
 
   /* From gradient_job_allocate. */
@@ -52,44 +54,34 @@ size_t gradient_row_bytes(const embedding_job *forward);
 ext_status gradient_job_allocate(ext_call *call, gradient_job *job, int64_t chunk_length,
                                  size_t record_bytes, size_t extra_bytes);
 
-/* Sorts the keys by row with `*bytes` of `extra`, and may swap them with the spare ones. Before the
- * scratch memory is allocated, it only sets `*bytes`. */
-ext_status gradient_job_sort_gpu(gradient_job *job, size_t *bytes);
-
 EXT_END_C
 
 EXT_INLINE bool needs_records(const gradient_job *job) {
-  return job->sorted_lists > 0 || job->scale_grad;
+  return job->sorted_lists > 0 || job->small_table >= 0 || job->scale_grad;
 }
 
-EXT_INLINE int list_count(const gradient_job *job) {
-  return job->sorted_lists + (job->scale_grad || job->bias_grad);
+EXT_INLINE bool has_dense_sums(const gradient_job *job) {
+  return job->small_table >= 0 || job->scale_grad || job->bias_grad;
 }
 
 EXT_INLINE int64_t chunk_end(const gradient_job *job, int64_t chunk) {
   return ext_min((chunk + 1) * job->chunk_length, job->forward.tokens);
 }
 
-/* The table of a sorted list. Keys number the rows of all of them in turn, so that one sort serves
- * every list. After each table's rows comes one for its bad ids, whose sum goes nowhere. */
-typedef struct target {
-  int table;
-  int64_t first_row;
-} target;
-
-EXT_INLINE target target_of(const gradient_job *job, int list) {
-  target to = {0, 0};
-  for (;; to.table++) {
-    if (!job->table_grads[to.table]) continue;
-    if (list-- == 0) return to;
-    to.first_row += job->lookups[to.table].rows + 1;
+EXT_INLINE int table_of(const gradient_job *job, int list) {
+  for (int k = 0;; k++) {
+    if (job->table_grads[k] && k != job->small_table && list-- == 0) return k;
   }
 }
 
-EXT_INLINE uint64_t key_of(const gradient_job *job, target to, int64_t id, int64_t token_number) {
-  int64_t rows = job->lookups[to.table].rows;
-  uint64_t row = (uint64_t)(to.first_row + (id >= 0 && id < rows ? id : rows));
-  return row << job->token_bits | (uint64_t)token_number;
+/* Bad ids get the row after the last, whose sum goes nowhere. */
+EXT_INLINE uint64_t key_of(const gradient_job *job, const lookup *from, int64_t id,
+                           int64_t token_number) {
+  return (uint64_t)(is_row(from, id) ? id : from->rows) << job->token_bits | (uint64_t)token_number;
+}
+
+EXT_INLINE int64_t row_of(const gradient_job *job, uint64_t key) {
+  return (int64_t)(key >> job->token_bits);
 }
 
 EXT_INLINE int64_t token_of(const gradient_job *job, uint64_t key) {
@@ -106,17 +98,28 @@ EXT_INLINE uint64_t key_after(const gradient_job *job, const uint64_t *keys, int
 }
 
 /* Where the sum of a key's run starts in its table's gradient, or -1 for a bad id. */
-EXT_INLINE int64_t offset_of(const gradient_job *job, target to, uint64_t key) {
-  int64_t id = (int64_t)(key >> job->token_bits) - to.first_row;
-  return id < job->lookups[to.table].rows ? id * job->forward.hidden : -1;
+EXT_INLINE int64_t offset_of(const gradient_job *job, int table, uint64_t key) {
+  int64_t id = row_of(job, key);
+  return id < job->lookups[table].rows ? id * job->forward.hidden : -1;
 }
 
 /* A chunk's head is its part of a run that began earlier, and its tail that of a run which begins
- * in it and goes on. The last list uses the two for scale and bias. */
-enum { HEAD = 0, TAIL = 1, OF_SCALE = 0, OF_BIAS = 1 };
+ * in it and goes on. */
+enum { HEAD, TAIL };
 
 EXT_INLINE int64_t partial_at(const gradient_job *job, int list, int64_t chunk, int which) {
   return (2 * (list * job->chunks + chunk) + which) * job->stride;
+}
+
+/* The dense sums are stored in pairs, as if of more lists. */
+enum { OF_SCALE, OF_BIAS, OF_SMALL, DENSE_SUMS = OF_SMALL + SMALL_ROWS };
+
+EXT_INLINE int dense_count(const gradient_job *job) {
+  return job->small_table < 0 ? OF_SMALL : DENSE_SUMS;
+}
+
+EXT_INLINE int64_t dense_at(const gradient_job *job, int64_t chunk, int sum) {
+  return partial_at(job, job->sorted_lists + sum / 2, chunk, sum % 2);
 }
 
 /* A row to be made from the partial sum at `first`, and `more` from `second` on, a chunk apart. */
@@ -147,28 +150,49 @@ EXT_INLINE join join_of_run(const gradient_job *job, int list, int64_t chunk) {
     if (reaches) last += step;
     widening &= reaches;
   }
-  target to = target_of(job, list);
+  int table = table_of(job, list);
   j.more = last - chunk;
-  j.offset = offset_of(job, to, key);
-  j.to = j.offset < 0 ? NULL : job->table_grads[to.table];
+  j.offset = offset_of(job, table, key);
+  j.to = j.offset < 0 ? NULL : job->table_grads[table];
+  return j;
+}
+
+EXT_INLINE join join_of_dense(const gradient_job *job, int sum) {
+  join j = {NULL,           job->forward.dtype, 0, dense_at(job, 0, sum), dense_at(job, 1, sum),
+            job->chunks - 1};
+  if (sum < OF_SMALL) {
+    j.to = sum == OF_SCALE ? job->scale_grad : job->bias_grad;
+    j.dtype = sum == OF_SCALE ? job->forward.scale_dtype : job->forward.bias_dtype;
+  } else if (job->small_table >= 0 && sum - OF_SMALL < job->lookups[job->small_table].rows) {
+    j.to = job->table_grads[job->small_table];
+    j.offset = (sum - OF_SMALL) * job->forward.hidden;
+  }
   return j;
 }
 
 EXT_INLINE int64_t join_count(const gradient_job *job) {
-  return 2 + job->sorted_lists * job->chunks;
+  return DENSE_SUMS + job->sorted_lists * job->chunks;
 }
 
-/* Scale and bias come first, as theirs are the longest. */
+/* The dense sums come first, as theirs are the longest. */
 EXT_INLINE join join_at(const gradient_job *job, int64_t number) {
-  if (number >= 2)
-    return join_of_run(job, (int)((number - 2) / job->chunks), (number - 2) % job->chunks);
-  join j = {number == OF_SCALE ? job->scale_grad : job->bias_grad,
-            number == OF_SCALE ? job->forward.scale_dtype : job->forward.bias_dtype,
-            0,
-            partial_at(job, job->sorted_lists, 0, (int)number),
-            partial_at(job, job->sorted_lists, 1, (int)number),
-            job->chunks - 1};
-  return j;
+  int64_t run = number - DENSE_SUMS;
+  return run < 0 ? join_of_dense(job, (int)number)
+                 : join_of_run(job, (int)(run / job->chunks), run % job->chunks);
+}
+
+/* The place of a list's first key whose row is at least `row`. */
+EXT_INLINE int64_t first_key_from(const gradient_job *job, const uint64_t *keys, int64_t row) {
+  int64_t low = 0;
+  for (int64_t high = job->forward.tokens; low < high;) {
+    int64_t middle = low + (high - low) / 2;
+    if (row_of(job, keys[middle]) < row) {
+      low = middle + 1;
+    } else {
+      high = middle;
+    }
+  }
+  return low;
 }
 
 EXT_INLINE void store_joined(const join *j, int64_t column, double sum) {

@@ -1,15 +1,16 @@
 /* Each step of emb_layernorm_grad.h is one parallel loop. A chunk's length depends only on the
  * shapes, and so does the order of a sum. */
 #include "emb_layernorm_grad.h"
+#include "put_cpu.h"
 #include "token_cpu.h"
 
 enum {
-  FEWEST_CHUNKS = 32, /* in a list, so that threads can share it */
-  MIN_CHUNK = 32,     /* tokens; shorter chunks only move the work to the join */
-  RECORDS_AHEAD = 8,  /* even narrow rows then take as long as a record does to come from memory */
-  DIGIT_BITS = 11,    /* its counts stay in the L1 cache, and two passes sort 4M rows */
-  CLEAR_GRAIN = 1 << 18, /* bytes; clearing fewer takes no longer than waking a thread */
-  JOIN_COLUMNS = 64,     /* summed side by side, which vectorises */
+  FEWEST_CHUNKS = 32,             /* in a list, so that threads can share it */
+  MIN_CHUNK = 32,                 /* tokens; shorter chunks only move the work to the join */
+  LONGEST_CHUNK = 16 * MAX_CHUNK, /* its partial sums are then well under 1% of its y_grad */
+  DIGIT_BITS = 11,                /* its counts stay in the L1 cache, and two passes sort 4M rows */
+  CLEAR_GRAIN = 1 << 18,          /* bytes; clearing fewer takes no longer than waking a thread */
+  JOIN_COLUMNS = 64,              /* summed side by side, which vectorises */
 };
 
 #define real float
@@ -25,24 +26,29 @@ enum {
        ? step##_double(EXT_FLOAT64, job, __VA_ARGS__) \
        : EXT_DISPATCH_FLOAT((job)->forward.dtype, step##_float, job, __VA_ARGS__))
 
-static ext_status measure_chunks(int64_t begin, int64_t end, void *context) {
-  const gradient_job *job = context;
-  size_t step = (size_t)STEP_VECTORS * EXT_VECTOR_BYTES;
-  void *row =
-      aligned_alloc(EXT_VECTOR_BYTES, (gradient_row_bytes(&job->forward) / step + 1) * step);
-  if (!row) return ext_fail(EXT_OUT_OF_MEMORY, "out of memory for a row");
+/* Runs measure_chunk on the chunks, or sum_runs on those of all the lists. */
+EXT_INLINE ext_status for_chunks(const gradient_job *job, int64_t begin, int64_t end,
+                                 bool measures) {
+  void *rows = aligned_alloc(EXT_VECTOR_BYTES, (size_t)(DENSE_SUMS + batch_length(&job->forward)) *
+                                                   gradient_row_bytes(&job->forward));
+  if (!rows) return ext_fail(EXT_OUT_OF_MEMORY, "out of memory for a row");
   ext_status status = EXT_OK;
-  for (int64_t chunk = begin; chunk < end && status == EXT_OK; chunk++)
-    status = FOR_DTYPE(measure_chunk, job, chunk, row);
-  free(row);
+  for (int64_t i = begin; i < end && status == EXT_OK; i++) {
+    status = measures ? FOR_DTYPE(measure_chunk, job, i, rows)
+                      : FOR_DTYPE(sum_runs, job, (int)(i % job->sorted_lists),
+                                  i / job->sorted_lists, rows);
+  }
+  free(rows);
+  finish_puts();
   return status;
 }
 
-static ext_status sum_chunks(int64_t begin, int64_t end, void *context) {
-  const gradient_job *job = context;
-  for (int64_t number = begin; number < end; number++)
-    EXT_TRY(FOR_DTYPE(sum_runs, job, (int)(number / job->chunks), number % job->chunks));
-  return EXT_OK;
+static ext_status measure_chunks(int64_t begin, int64_t end, void *job) {
+  return for_chunks(job, begin, end, true);
+}
+
+static ext_status sum_chunks(int64_t begin, int64_t end, void *job) {
+  return for_chunks(job, begin, end, false);
 }
 
 static ext_status join_partials(int64_t begin, int64_t end, void *context) {
@@ -70,11 +76,11 @@ static ext_status sort_lists(int64_t begin, int64_t end, void *context) {
   for (int list = (int)begin; list < end; list++) {
     /* Each pass moves the keys to the other buffer, and the last one to the first. */
     uint64_t *buffers[] = {job->keys + list * tokens, job->spare_keys + list * tokens};
-    target to = target_of(job, list);
+    const lookup *from = &job->lookups[table_of(job, list)];
     for (int64_t batch = 0, number = 0; number < tokens; batch++) {
       for (int64_t position = 0; position < positions; position++, number++) {
-        int64_t id = id_at(&job->lookups[to.table], batch, position);
-        buffers[passes % 2][number] = key_of(job, to, id, number);
+        int64_t id = id_at(from, batch, position);
+        buffers[passes % 2][number] = key_of(job, from, id, number);
       }
     }
     for (int pass = 0; pass < passes; pass++) {
@@ -85,14 +91,33 @@ static ext_status sort_lists(int64_t begin, int64_t end, void *context) {
   return EXT_OK;
 }
 
-static ext_status clear_bytes(int64_t begin, int64_t end, void *memory) {
-  memset((char *)memory + begin, 0, (size_t)(end - begin));
+typedef struct clearing {
+  const gradient_job *job;
+  const uint64_t *keys;
+  char *gradient;
+  int64_t row_bytes;
+  bool bypass_cache;
+} clearing;
+
+static ext_status clear_rows(int64_t begin, int64_t end, void *context) {
+  const clearing *c = context;
+  for (int64_t i = first_key_from(c->job, c->keys, begin); begin < end; i++) {
+    int64_t picked = i < c->job->forward.tokens ? ext_min(row_of(c->job, c->keys[i]), end) : end;
+    if (picked > begin)
+      put_bytes(c->gradient + begin * c->row_bytes, NULL, (picked - begin) * c->row_bytes,
+                c->bypass_cache);
+    begin = picked + 1;
+  }
+  finish_puts();
   return EXT_OK;
 }
 
-static ext_status clear(void *gradient, int64_t count, ext_dtype dtype) {
-  int64_t bytes = gradient ? count * (int64_t)ext_dtype_size(dtype) : 0;
-  return ext_parallel_for(bytes, CLEAR_GRAIN, clear_bytes, gradient);
+/* Clears the rows of a gradient, if it is wanted, that none of the keys pick. */
+static ext_status clear(const gradient_job *job, const uint64_t *keys, void *gradient, int64_t rows,
+                        ext_dtype dtype) {
+  int64_t row_bytes = job->forward.hidden * (int64_t)ext_dtype_size(dtype);
+  clearing c = {job, keys, gradient, row_bytes, rows * row_bytes >= BYPASS_BYTES};
+  return ext_parallel_for(gradient ? rows : 0, CLEAR_GRAIN / c.row_bytes, clear_rows, &c);
 }
 
 gradient_kernel EXT_ISA_NAME(emb_layernorm_grad_cpu);
@@ -100,16 +125,16 @@ gradient_kernel EXT_ISA_NAME(emb_layernorm_grad_cpu);
 ext_status EXT_ISA_NAME(emb_layernorm_grad_cpu)(ext_call *call, gradient_job *job) {
   const embedding_job *forward = &job->forward;
   const int64_t tokens = forward->tokens, hidden = forward->hidden;
-  for (int k = 0; k < forward->table_count; k++)
-    EXT_TRY(clear(job->table_grads[k], job->lookups[k].rows * hidden, forward->dtype));
   if (tokens == 0) {
-    EXT_TRY(clear(job->scale_grad, hidden, forward->scale_dtype));
-    return clear(job->bias_grad, hidden, forward->bias_dtype);
+    for (int k = 0; k < forward->table_count; k++)
+      EXT_TRY(clear(job, NULL, job->table_grads[k], job->lookups[k].rows, forward->dtype));
+    EXT_TRY(clear(job, NULL, job->scale_grad, 1, forward->scale_dtype));
+    return clear(job, NULL, job->bias_grad, 1, forward->bias_dtype);
   }
 
   bool is_double = forward->dtype == EXT_FLOAT64;
   size_t record_bytes = is_double ? sizeof(record_double) : sizeof(record_float);
-  int64_t length = ext_min(ext_max(tokens / FEWEST_CHUNKS, MIN_CHUNK), MAX_CHUNK);
+  int64_t length = ext_min(ext_max(ext_ceil_div(tokens, FEWEST_CHUNKS), MIN_CHUNK), LONGEST_CHUNK);
   EXT_TRY(gradient_job_allocate(call, job, length, record_bytes, gradient_row_bytes(forward)));
   (is_double ? widen_scale_double : widen_scale_float)(job);
 
@@ -117,5 +142,10 @@ ext_status EXT_ISA_NAME(emb_layernorm_grad_cpu)(ext_call *call, gradient_job *jo
   EXT_TRY(ext_parallel_for(job->chunks, grain, measure_chunks, job));
   EXT_TRY(ext_parallel_for(job->sorted_lists, GRAIN / tokens, sort_lists, job));
   EXT_TRY(ext_parallel_for(job->sorted_lists * job->chunks, grain, sum_chunks, job));
+  for (int list = 0; list < job->sorted_lists; list++) {
+    int k = table_of(job, list);
+    EXT_TRY(clear(job, job->keys + list * tokens, job->table_grads[k], job->lookups[k].rows,
+                  forward->dtype));
+  }
   return ext_parallel_for(join_count(job), GRAIN / hidden, join_partials, job);
 }

@@ -1,159 +1,246 @@
 /* Included once per computing type, with `real` and `vector` defined. */
 #include "token_cpu.inc"
 
+/* With x the normalised v, the gradient of v is (g + x * slope + offset) * factor. */
 typedef struct NAME(record) {
-  const char *rows[RECORDED_ROWS]; /* the tables', or the one of `sums` */
   NAME(moments) moments;
-  real offset, slope; /* the means of g and of g * x */
+  real slope, offset;
 } NAME(record);
 
 /* Puts scale in `extra`, in the computing type and padded with zeros. */
 static void NAME(widen_scale)(const gradient_job *job) {
-  const embedding_job *forward = &job->forward;
-  vector *scale = job->extra;
-  for (int64_t c = 0; c < forward->hidden; c += LANES)
-    scale[c / LANES] = load(forward->scale_dtype, forward->scale, c, forward->hidden - c);
-}
-
-EXT_INLINE vector NAME(normalised)(vector v, NAME(moments) m) {
-  return (v - m.mean - m.correction) * m.factor;
+  NAME(widen_as)(job->forward.scale_dtype, job->forward.scale, job->forward.hidden, job->extra);
 }
 
 EXT_INLINE const char *NAME(y_grad_of)(ext_dtype dtype, const gradient_job *job, int64_t number) {
   return (const char *)job->y_grad + number * job->forward.hidden * NAME(size_of)(dtype);
 }
 
-EXT_INLINE vector *NAME(cleared_partial)(const gradient_job *job, int list, int64_t chunk,
-                                         int which) {
-  real *partial = (real *)job->partials + partial_at(job, list, chunk, which);
-  return memset(partial, 0, (size_t)job->stride * sizeof(real));
+EXT_INLINE vector NAME(add_term)(const NAME(record) * r, vector given, vector scale, vector x,
+                                 vector sum) {
+  vector term = multiply_add(x, splat(r->slope), multiply_add(given, scale, splat(r->offset)));
+  return multiply_add(term, splat(r->moments.factor), sum);
 }
 
-/* Sets the record's offset and slope from the token's v, and adds to `of_scale` unless it is NULL.
+/* Moves a sum of up to MAX_CHUNK terms into a partial sum, which it starts if `is_first`. */
+static vector *NAME(carry)(const gradient_job *job, const vector *sum, int64_t offset,
+                           bool is_first) {
+  vector *partial = (vector *)((real *)job->partials + offset);
+  for (int64_t v = 0; v * LANES < job->forward.hidden; v++)
+    partial[v] = is_first ? sum[v] : partial[v] + sum[v];
+  return partial;
+}
+
+/* Adds some vectors of a token to the dense sums of scale and bias, and to the sums of g and g * x.
  */
-EXT_INLINE void NAME(project)(ext_dtype dtype, const gradient_job *job, const char *y_grad,
-                              const vector *row, NAME(record) * record, vector *of_scale) {
-  const int64_t hidden = job->forward.hidden, block = BLOCK_STEPS * LANES;
-  const vector *scale = job->extra;
-  const NAME(moments) m = record->moments;
-  double offset = 0, slope = 0;
-  for (int64_t begin = 0; begin < hidden; begin += block) {
-    vector plain = {0}, weighted = {0};
-    for (int64_t v = begin / LANES, end = ext_min(begin + block, hidden); v * LANES < end; v++) {
-      vector given = load(dtype, y_grad, v * LANES, hidden - v * LANES);
-      vector product = given * NAME(normalised)(row[v], m);
-      plain += given * scale[v];
-      weighted += product * scale[v];
-      if (of_scale) of_scale[v] += product;
-    }
-    offset += NAME(lane_total)(plain);
-    slope += NAME(lane_total)(weighted);
-  }
-  record->offset = (real)(offset / (double)hidden);
-  record->slope = (real)(slope / (double)hidden);
+EXT_INLINE void NAME(project_columns)(ext_dtype dtype, const char *y_grad, const vector *row,
+                                      NAME(moments) m, const vector *scale,
+                                      vector *restrict of_scale, vector *restrict of_bias,
+                                      int64_t v, int64_t lanes, vector *plain, vector *weighted) {
+  vector given = load(dtype, y_grad, v * LANES, lanes);
+  vector product = given * NAME(normalised)(row[v], m);
+  *plain = multiply_add(given, scale[v], *plain);
+  *weighted = multiply_add(product, scale[v], *weighted);
+  of_scale[v] += product;
+  of_bias[v] += given;
 }
 
-/* Measuring meets the tokens in order, so it sums the last list too, while the rows are at hand. */
-EXT_INLINE ext_status NAME(measure_chunk)(ext_dtype dtype, const gradient_job *job, int64_t chunk,
-                                          vector *row) {
-  const embedding_job *forward = &job->forward;
-  const int64_t hidden = forward->hidden, begin = chunk * job->chunk_length,
-                end = chunk_end(job, chunk);
-  const int list = job->sorted_lists;
-  vector *of_scale = job->scale_grad ? NAME(cleared_partial)(job, list, chunk, OF_SCALE) : NULL;
-  vector *of_bias = job->bias_grad ? NAME(cleared_partial)(job, list, chunk, OF_BIAS) : NULL;
-  token tokens[2] = {0};
-  if (needs_records(job)) EXT_TRY(find_rows(forward, job->lookups, begin, &tokens[begin % 2]));
-  for (int64_t number = begin; number < end; number++) {
-    const char *y_grad = NAME(y_grad_of)(dtype, job, number);
-    for (int64_t v = 0; of_bias && v * LANES < hidden; v++)
-      of_bias[v] += load(dtype, y_grad, v * LANES, hidden - v * LANES);
-    if (!needs_records(job)) continue;
+EXT_INLINE NAME(record)
+    NAME(project)(ext_dtype dtype, const gradient_job *job, const char *y_grad, const char *ahead,
+                  const vector *row, NAME(moments) m, vector *of_scale, vector *of_bias) {
+  const int64_t hidden = job->forward.hidden;
+  const vector *scale = job->extra;
+  double offset = 0, slope = 0;
+  for (int64_t c = 0, v = 0; c < hidden;) {
+    const int64_t end = ext_min(c + BLOCK_STEPS * STEP, hidden);
+    vector plain[STEP_VECTORS] = {{0}}, weighted[STEP_VECTORS] = {{0}};
+    for (; c + STEP <= end; c += STEP) {
+      NAME(prefetch)(dtype, ahead, c, STEP_VECTORS);
+      for (int i = 0; i < STEP_VECTORS; i++)
+        NAME(project_columns)(dtype, y_grad, row, m, scale, of_scale, of_bias, v++, LANES,
+                              &plain[i], &weighted[i]);
+    }
+    for (; c < end; c += LANES)
+      NAME(project_columns)(dtype, y_grad, row, m, scale, of_scale, of_bias, v++, end - c, plain,
+                            weighted);
+    offset -= NAME(total)(plain);
+    slope -= NAME(total)(weighted);
+  }
+  return (NAME(record)){m, (real)(slope * (1 / (double)hidden)),
+                        (real)(offset * (1 / (double)hidden))};
+}
 
-    token *t = &tokens[number % 2], *ahead = &tokens[(number + 1) % 2];
-    EXT_TRY(find_rows(forward, job->lookups, ext_min(number + 1, end - 1), ahead));
-    NAME(record) *record = (NAME(record) *)job->records + number;
-    memcpy(record->rows, t->rows, sizeof record->rows);
-    record->moments = NAME(measure)(dtype, forward, t, ahead, row);
-    NAME(project)(dtype, job, y_grad, row, record, of_scale);
-    if (job->sums)
-      record->rows[0] =
-          memcpy((real *)job->sums + number * job->stride, row, (size_t)hidden * sizeof(real));
+/* Records a token, and adds it to the dense sums while its rows are at hand. */
+EXT_INLINE void NAME(record_token)(ext_dtype dtype, const gradient_job *job, int64_t number,
+                                   int64_t later, const vector *row, NAME(moments) m,
+                                   vector *const dense[DENSE_SUMS]) {
+  const embedding_job *forward = &job->forward;
+  const int64_t hidden = forward->hidden;
+  const char *y_grad = NAME(y_grad_of)(dtype, job, number),
+             *ahead = NAME(y_grad_of)(dtype, job, later);
+  const NAME(record) r =
+      NAME(project)(dtype, job, y_grad, ahead, row, m, dense[OF_SCALE], dense[OF_BIAS]);
+  ((NAME(record) *)job->records)[number] = r;
+  if (job->small_table < 0) return;
+
+  const lookup *small = &job->lookups[job->small_table];
+  vector *sum =
+      dense[OF_SMALL + id_at(small, number / forward->positions, number % forward->positions)];
+  const vector *scale = job->extra;
+  int64_t v = 0;
+#pragma GCC unroll 4
+  for (; v < hidden / LANES; v++)
+    sum[v] = NAME(add_term)(&r, load(dtype, y_grad, v * LANES, LANES), scale[v],
+                            NAME(normalised)(row[v], m), sum[v]);
+  if (hidden % LANES)
+    sum[v] = NAME(add_term)(&r, load(dtype, y_grad, v * LANES, hidden % LANES), scale[v],
+                            NAME(normalised)(row[v], m), sum[v]);
+}
+
+/* Tokens [begin, end). `rows` has room for a batch. */
+EXT_INLINE ext_status NAME(record_tokens)(ext_dtype dtype, const gradient_job *job, int64_t begin,
+                                          int64_t end, vector *rows,
+                                          vector *const dense[DENSE_SUMS]) {
+  const embedding_job *forward = &job->forward;
+  const int64_t pitch = job->stride / LANES;
+  const int length = batch_length(forward);
+  token_batch batches[2];
+  EXT_TRY(find_in_order(dtype, forward, job->lookups, begin, end, length, &batches[0]));
+  for (int64_t first = begin, turn = 0; first < end; first += length, turn ^= 1) {
+    token_batch *ahead = &batches[turn ^ 1];
+    EXT_TRY(find_in_order(dtype, forward, job->lookups, first + length, end, length, ahead));
+    const int count = (int)ext_min(length, end - first);
+    if (job->sums) rows = (vector *)job->sums + first * pitch;
+    NAME(moments) moments[MAX_BATCH];
+    NAME(measure)(dtype, forward, &batches[turn], ahead, count, rows, pitch, moments);
+    for (int t = 0; t < count; t++)
+      NAME(record_token)(dtype, job, first + t, ahead->numbers[t], rows + t * pitch, moments[t],
+                         dense);
   }
   return EXT_OK;
 }
 
+/* `rows` has room for the dense sums and a batch. */
+EXT_INLINE ext_status NAME(measure_chunk)(ext_dtype dtype, const gradient_job *job, int64_t chunk,
+                                          vector *rows) {
+  const int64_t hidden = job->forward.hidden, pitch = job->stride / LANES;
+  const int64_t begin = chunk * job->chunk_length;
+  vector *dense[DENSE_SUMS];
+  for (int s = 0; s < DENSE_SUMS; s++) dense[s] = rows + s * pitch;
+  for (int64_t first = begin; first < chunk_end(job, chunk); first += MAX_CHUNK) {
+    const int64_t end = ext_min(first + MAX_CHUNK, chunk_end(job, chunk));
+    memset(rows, 0, (size_t)(dense_count(job) * pitch) * sizeof(vector));
+    if (needs_records(job)) {
+      EXT_TRY(NAME(record_tokens)(dtype, job, first, end, rows + DENSE_SUMS * pitch, dense));
+    } else {
+      for (int64_t number = first; number < end; number++) {
+        for (int64_t c = 0; c < hidden; c += LANES)
+          dense[OF_BIAS][c / LANES] +=
+              load(dtype, NAME(y_grad_of)(dtype, job, number), c, hidden - c);
+      }
+    }
+    for (int s = 0; s < dense_count(job); s++)
+      NAME(carry)(job, dense[s], dense_at(job, chunk, s), first == begin);
+  }
+  return EXT_OK;
+}
+
+/* Where a token of a sorted list is read. */
 typedef struct NAME(source) {
   const char *y_grad, *const *rows;
 } NAME(source);
 
-/* Adds `vectors` of the gradient of a token's v to `sum`, from column c on. */
+/* Sets `sum` to `before` plus the gradient of a token's v, for some vectors from column c on. */
 EXT_INLINE void NAME(add_columns)(ext_dtype dtype, ext_dtype row_dtype, int rows, NAME(source) from,
-                                  const NAME(record) * r, const vector *scale, vector *restrict sum,
-                                  int64_t c, int vectors, int64_t lanes) {
+                                  NAME(source) ahead, const NAME(record) * r, const vector *scale,
+                                  const vector *before, vector *sum, int64_t c, int vectors,
+                                  int64_t lanes) {
   vector values[STEP_VECTORS];
-  for (int v = 0; v < vectors; v++) values[v] = load(row_dtype, from.rows[0], c + v * LANES, lanes);
-  for (int k = 1; k < rows; k++) {
-    for (int v = 0; v < vectors; v++)
-      values[v] += load(row_dtype, from.rows[k], c + v * LANES, lanes);
-  }
-  for (int v = 0; v < vectors; v++) {
-    vector g = load(dtype, from.y_grad, c + v * LANES, lanes) * scale[c / LANES + v];
-    vector x = NAME(normalised)(values[v], r->moments);
-    sum[c / LANES + v] += (g - r->offset - x * r->slope) * r->moments.factor;
+  NAME(prefetch)(dtype, ahead.y_grad, c, vectors);
+  NAME(add_rows)(row_dtype, rows, from.rows, ahead.rows, c, vectors, lanes, values);
+  for (int i = 0; i < vectors; i++) {
+    size_t v = (size_t)c / LANES + (size_t)i;
+    sum[v] = NAME(add_term)(r, load(dtype, from.y_grad, c + i * LANES, lanes), scale[v],
+                            NAME(normalised)(values[i], r->moments), before[v]);
   }
 }
 
-/* A sorted list jumps about, so the next token's rows are fetched meanwhile. */
-EXT_INLINE void NAME(add_row)(ext_dtype dtype, ext_dtype row_dtype, int rows,
-                              const gradient_job *job, NAME(source) from, NAME(source) ahead,
-                              const NAME(record) * r, vector *restrict sum) {
+EXT_INLINE void NAME(add_token)(ext_dtype dtype, ext_dtype row_dtype, int rows,
+                                const gradient_job *job, NAME(source) from, NAME(source) ahead,
+                                NAME(record) r, const vector *before, vector *sum) {
   const int64_t hidden = job->forward.hidden;
   const vector *scale = job->extra;
   int64_t c = 0;
-  for (; c + STEP <= hidden; c += STEP) {
-    NAME(prefetch_step)(dtype, ahead.y_grad, c);
-    for (int k = 0; k < rows; k++) NAME(prefetch_step)(row_dtype, ahead.rows[k], c);
-    NAME(add_columns)(dtype, row_dtype, rows, from, r, scale, sum, c, STEP_VECTORS, LANES);
-  }
+  for (; c + STEP <= hidden; c += STEP)
+    NAME(add_columns)(dtype, row_dtype, rows, from, ahead, &r, scale, before, sum, c, STEP_VECTORS,
+                      LANES);
   for (; c < hidden; c += LANES)
-    NAME(add_columns)(dtype, row_dtype, rows, from, r, scale, sum, c, 1, hidden - c);
+    NAME(add_columns)(dtype, row_dtype, rows, from, ahead, &r, scale, before, sum, c, 1,
+                      hidden - c);
 }
 
-EXT_INLINE void NAME(add_token)(ext_dtype dtype, const gradient_job *job, int64_t number,
-                                int64_t next, vector *sum) {
-  const NAME(record) *records = job->records;
-  NAME(source) from = {NAME(y_grad_of)(dtype, job, number), records[number].rows};
-  NAME(source) ahead = {NAME(y_grad_of)(dtype, job, next), records[next].rows};
-  if (job->sums) {
-    NAME(add_row)(dtype, ext_computing_dtype(dtype), 1, job, from, ahead, &records[number], sum);
-  } else {
-    NAME(add_row)(dtype, dtype, job->forward.table_count, job, from, ahead, &records[number], sum);
+/* The batch from a list's key `first` on. Those from `end` on repeat the last. */
+EXT_INLINE ext_status NAME(find_sorted)(ext_dtype dtype, const gradient_job *job,
+                                        const uint64_t *keys, int64_t first, int64_t end,
+                                        int length, token_batch *b) {
+  for (int t = 0; t < length; t++) {
+    b->numbers[t] = token_of(job, keys[ext_min(first + t, end - 1)]);
+    __builtin_prefetch((const NAME(record) *)job->records + b->numbers[t]);
+    if (job->sums)
+      b->rows[t][0] = (const char *)((const real *)job->sums + b->numbers[t] * job->stride);
   }
+  return job->sums ? EXT_OK : find_rows(dtype, &job->forward, job->lookups, length, b);
 }
 
-/* Runs that are not cut are added up in the chunk's tail too, and stored from there. */
+/* Writes a row of a table's gradient, by way of `spare`. */
+EXT_INLINE void NAME(store_run)(ext_dtype dtype, const gradient_job *job, int table, uint64_t key,
+                                const vector *sum, void *spare) {
+  const int64_t hidden = job->forward.hidden, size = NAME(size_of)(dtype);
+  if (size < (int64_t)sizeof(real)) {
+    for (int64_t v = 0; v * LANES < hidden; v++) store(dtype, spare, v * LANES, LANES, sum[v]);
+    sum = spare;
+  }
+  put_bytes((char *)job->table_grads[table] + offset_of(job, table, key) * size, sum, hidden * size,
+            job->lookups[table].rows * hidden * size >= BYPASS_BYTES);
+}
+
+/* Measuring has checked the ids. `rows` has room for three. */
 EXT_INLINE ext_status NAME(sum_runs)(ext_dtype dtype, const gradient_job *job, int list,
-                                     int64_t chunk) {
+                                     int64_t chunk, vector *rows) {
   const uint64_t *keys = job->keys + list * job->forward.tokens;
-  const int64_t hidden = job->forward.hidden;
-  const target to = target_of(job, list);
-  void *gradient = job->table_grads[to.table];
-  for (int64_t i = chunk * job->chunk_length, end = chunk_end(job, chunk); i < end;) {
-    bool began_earlier = i > 0 && same_run(job, keys[i - 1], keys[i]), goes_on = true;
-    vector *sum = NAME(cleared_partial)(job, list, chunk, began_earlier ? HEAD : TAIL);
-    for (; goes_on && i < end; i++) {
-      uint64_t next = key_after(job, keys, i);
-      int64_t later = token_of(job, keys[ext_min(i + RECORDS_AHEAD, end - 1)]);
-      __builtin_prefetch((const NAME(record) *)job->records + later);
-      NAME(add_token)(dtype, job, token_of(job, keys[i]), token_of(job, next), sum);
-      goes_on = same_run(job, keys[i], next);
+  const int64_t pitch = job->stride / LANES, begin = chunk * job->chunk_length,
+                end = chunk_end(job, chunk);
+  const int table = table_of(job, list), length = batch_length(&job->forward);
+  const vector *zeros = memset(rows + pitch, 0, (size_t)pitch * sizeof(vector));
+  token_batch batches[2], *now = &batches[0], *next = &batches[1];
+  EXT_TRY(NAME(find_sorted)(dtype, job, keys, begin, end, length, next));
+
+  bool in_head = begin > 0 && same_run(job, keys[begin - 1], keys[begin]);
+  for (int64_t i = begin, t = length, terms = 0; i < end; i++, t++) {
+    if (t == length) {
+      token_batch *spent = now;
+      now = next, next = spent, t = 0;
+      EXT_TRY(NAME(find_sorted)(dtype, job, keys, i + length, end, length, next));
     }
-    int64_t offset = offset_of(job, to, keys[i - 1]), c = 0;
-    if (began_earlier || goes_on || offset < 0) continue;
-    for (; c + LANES <= hidden; c += LANES)
-      store(dtype, gradient, offset + c, LANES, sum[c / LANES]);
-    if (c < hidden) store(dtype, gradient, offset + c, hidden - c, sum[c / LANES]);
+    NAME(source) from = {NAME(y_grad_of)(dtype, job, now->numbers[t]), now->rows[t]};
+    NAME(source) ahead = {NAME(y_grad_of)(dtype, job, next->numbers[t]), next->rows[t]};
+    NAME(record) r = ((const NAME(record) *)job->records)[now->numbers[t]];
+    const vector *before = terms++ % MAX_CHUNK == 0 ? zeros : rows, *sum = rows;
+    if (job->sums) {
+      NAME(add_token)(dtype, ext_computing_dtype(dtype), 1, job, from, ahead, r, before, rows);
+    } else {
+      NAME(add_token)(dtype, dtype, job->forward.table_count, job, from, ahead, r, before, rows);
+    }
+
+    bool goes_on = same_run(job, keys[i], key_after(job, keys, i));
+    if (goes_on && i + 1 < end && terms % MAX_CHUNK != 0) continue;
+    /* A long run that is not cut is added up in the chunk's tail too, and stored from there. */
+    if (in_head || goes_on || terms > MAX_CHUNK)
+      sum = NAME(carry)(job, sum, partial_at(job, list, chunk, in_head ? HEAD : TAIL),
+                        terms <= MAX_CHUNK);
+    if (goes_on) continue;
+    if (!in_head) NAME(store_run)(dtype, job, table, keys[i], sum, rows + 2 * pitch);
+    in_head = false, terms = 0;
   }
   return EXT_OK;
 }

@@ -1,83 +1,136 @@
 /* Included once per computing type, with `real` and `vector` defined. */
+
 EXT_INLINE int64_t NAME(size_of)(ext_dtype dtype) {
   return dtype == EXT_FLOAT16 || dtype == EXT_BFLOAT16 ? 2 : (int64_t)sizeof(real);
 }
 
-EXT_INLINE void NAME(prefetch_step)(ext_dtype dtype, const char *row, int64_t column) {
+EXT_INLINE void NAME(prefetch)(ext_dtype dtype, const char *row, int64_t column, int vectors) {
   const int64_t size = NAME(size_of)(dtype);
-  for (int64_t byte = 0; byte < STEP * size; byte += LINE_BYTES)
-    __builtin_prefetch(row + column * size + byte, 0, 2);
+  for (int64_t byte = 0; byte < vectors * LANES * size; byte += LINE_BYTES)
+    __builtin_prefetch(row + column * size + byte);
+}
+
+/* Room for `count` rows in the computing type, each of whole vectors. */
+static inline vector *NAME(allocate_rows)(int64_t hidden, int count) {
+  return aligned_alloc(sizeof(vector),
+                       (size_t)(count * ext_ceil_div(hidden, LANES)) * sizeof(vector));
+}
+
+EXT_INLINE void NAME(widen_as)(ext_dtype dtype, const void *from, int64_t hidden, vector *to) {
+  for (int64_t c = 0; c < hidden; c += LANES) to[c / LANES] = load(dtype, from, c, hidden - c);
 }
 
 EXT_INLINE double NAME(lane_total)(vector sum) {
-  real even = 0, odd = 0;
-  for (int i = 0; i < LANES; i += 2) even += sum[i], odd += sum[i + 1];
-  return (double)even + odd;
+  typedef real part __attribute__((vector_size(16)));
+  part parts[EXT_VECTOR_BYTES / 16];
+  memcpy(parts, &sum, sizeof sum);
+  for (size_t half = EXT_VECTOR_BYTES / 32; half > 0; half /= 2) {
+    for (size_t i = 0; i < half; i++) parts[i] += parts[i + half];
+  }
+  real total[sizeof(part) / sizeof(real)];
+  memcpy(total, parts, sizeof total);
+  for (size_t half = sizeof total / sizeof(real) / 2; half > 0; half /= 2) {
+    for (size_t i = 0; i < half; i++) total[i] += total[i + half];
+  }
+  return total[0];
 }
 
 EXT_INLINE double NAME(total)(const vector sums[STEP_VECTORS]) {
-  vector sum = sums[0];
-  for (int v = 1; v < STEP_VECTORS; v++) sum += sums[v];
-  return NAME(lane_total)(sum);
+  return NAME(lane_total)((sums[0] + sums[1]) + (sums[2] + sums[3]));
 }
 
-/* Adds up the token's rows into `row`, and gives the sum of columns [begin, end). */
-EXT_INLINE double NAME(gather)(ext_dtype dtype, int tables, const token *t, const token *ahead,
-                               vector *row, int64_t begin, int64_t end) {
-  vector sums[STEP_VECTORS] = {{0}};
-  int64_t c = begin;
-  for (; c + STEP <= end; c += STEP) {
-    vector values[STEP_VECTORS] = {{0}};
-    for (int k = 0; k < tables; k++) {
-      NAME(prefetch_step)(dtype, ahead->rows[k], c);
-      for (int v = 0; v < STEP_VECTORS; v++)
-        values[v] += load(dtype, t->rows[k], c + v * LANES, LANES);
+/* Zeros all but the first `count` lanes. */
+EXT_INLINE vector NAME(first_lanes)(vector value, int64_t count) {
+  vector index;
+  for (int i = 0; i < LANES; i++) index[i] = (real)i;
+  return EXT_VECTOR_SELECT(index < (real)count, value, (vector){0});
+}
+
+/* The sum of some rows from column c on, while the same columns of `ahead` are fetched. */
+EXT_INLINE void NAME(add_rows)(ext_dtype dtype, int count, const char *const *rows,
+                               const char *const *ahead, int64_t c, int vectors, int64_t lanes,
+                               vector *values) {
+  /* NOLINTNEXTLINE(clang-analyzer-core.CallAndMessage): there is always a table */
+  NAME(prefetch)(dtype, ahead[0], c, vectors);
+  for (int v = 0; v < vectors; v++) values[v] = load(dtype, rows[0], c + v * LANES, lanes);
+  for (int k = 1; k < count; k++) {
+    NAME(prefetch)(dtype, ahead[k], c, vectors);
+    for (int v = 0; v < vectors; v++) values[v] += load(dtype, rows[k], c + v * LANES, lanes);
+  }
+}
+
+/* Adds up a token's rows into `row`, and gives the sum of its columns. */
+EXT_INLINE double NAME(gather)(ext_dtype dtype, int tables, int64_t hidden, const char *const *rows,
+                               const char *const *ahead, vector *restrict row) {
+  double sum = 0;
+  for (int64_t c = 0; c < hidden;) {
+    const int64_t end = ext_min(c + BLOCK_STEPS * STEP, hidden);
+    vector sums[STEP_VECTORS] = {{0}}, values[STEP_VECTORS];
+    for (; c + STEP <= end; c += STEP) {
+      NAME(add_rows)(dtype, tables, rows, ahead, c, STEP_VECTORS, LANES, values);
+      for (int v = 0; v < STEP_VECTORS; v++) sums[v] += *row++ = values[v];
     }
-    for (int v = 0; v < STEP_VECTORS; v++) sums[v] += row[c / LANES + v] = values[v];
+    for (; c < end; c += LANES) {
+      NAME(add_rows)(dtype, tables, rows, ahead, c, 1, end - c, values);
+      sums[0] += *row++ = values[0];
+    }
+    sum += NAME(total)(sums);
   }
-  for (; c < end; c += LANES) {
-    vector value = {0};
-    for (int k = 0; k < tables; k++) value += load(dtype, t->rows[k], c, end - c);
-    sums[0] += row[c / LANES] = value;
-  }
-  return NAME(total)(sums);
+  return sum;
+}
+
+/* A value v is normalised as (v - mean) * factor + shift. */
+typedef struct NAME(moments) {
+  real mean, factor, shift;
+} NAME(moments);
+
+EXT_INLINE vector NAME(normalised)(vector v, NAME(moments) m) {
+  return multiply_add(v - m.mean, splat(m.factor), splat(m.shift));
 }
 
 /* The sums of the deviations and of their squares. The first is what rounding left in the mean. */
-EXT_INLINE void NAME(deviate)(const vector *row, int64_t begin, int64_t end, real mean,
-                              double *residue, double *squares) {
-  vector first[STEP_VECTORS] = {{0}}, second[STEP_VECTORS] = {{0}};
-  for (int64_t c = begin; c < end; c += STEP) {
-    for (int v = 0; v < STEP_VECTORS; v++) {
-      vector deviation = row[c / LANES + v] - mean;
-      first[v] += deviation;
-      second[v] += deviation * deviation;
+EXT_INLINE void NAME(deviate)(int64_t hidden, const vector *row, real mean, double *residue,
+                              double *squares) {
+  *residue = *squares = 0;
+  for (int64_t c = 0; c < hidden;) {
+    const int64_t end = ext_min(c + BLOCK_STEPS * STEP, hidden);
+    vector first[STEP_VECTORS] = {{0}}, second[STEP_VECTORS] = {{0}};
+    for (; c + STEP <= end; c += STEP) {
+      for (int v = 0; v < STEP_VECTORS; v++) {
+        vector deviation = *row++ - mean;
+        first[v] += deviation;
+        second[v] = multiply_add(deviation, deviation, second[v]);
+      }
     }
+    for (; c < end; c += LANES) {
+      vector deviation = NAME(first_lanes)(*row++ - mean, end - c);
+      first[0] += deviation;
+      second[0] = multiply_add(deviation, deviation, second[0]);
+    }
+    *residue += NAME(total)(first);
+    *squares += NAME(total)(second);
   }
-  *residue += NAME(total)(first);
-  *squares += NAME(total)(second);
 }
 
-/* A value v is normalised as (v - mean - correction) * factor. */
-typedef struct NAME(moments) {
-  real mean, correction, factor;
-} NAME(moments);
-
-/* Adds up the token's rows into `row`, which has room for a whole number of steps. */
-EXT_INLINE NAME(moments) NAME(measure)(ext_dtype dtype, const embedding_job *job, const token *t,
-                                       const token *ahead, vector *row) {
-  const int64_t hidden = job->hidden, block = BLOCK_STEPS * STEP;
-  double sum = 0, residue = 0, squares = 0;
-  for (int64_t c = 0; c < hidden; c += block)
-    sum += NAME(gather)(dtype, job->table_count, t, ahead, row, c, ext_min(c + block, hidden));
-  real mean = (real)(sum / (double)hidden);
-  for (int64_t c = hidden; c % STEP != 0; c++)
-    row[c / LANES][c % LANES] = mean; /* so that padding does not deviate */
-  for (int64_t c = 0; c < hidden; c += block)
-    NAME(deviate)(row, c, ext_min(c + block, hidden), mean, &residue, &squares);
-
-  residue /= (double)hidden;
-  double variance = squares / (double)hidden - residue * residue;
-  double factor = 1 / sqrt((variance < 0 ? 0 : variance) + job->eps);
-  return (NAME(moments)){mean, (real)residue, (real)factor};
+/* Adds up the rows of `count` tokens into `rows`, which are `pitch` vectors apart. */
+EXT_INLINE void NAME(measure)(ext_dtype dtype, const embedding_job *job, const token_batch *b,
+                              const token_batch *ahead, int count, vector *rows, int64_t pitch,
+                              NAME(moments) * moments) {
+  const int64_t hidden = job->hidden;
+  const double inverse_width = 1 / (double)hidden;
+  double residues[MAX_BATCH], squares[MAX_BATCH];
+  for (int t = 0; t < count; t++) {
+    moments[t].mean =
+        (real)(inverse_width * NAME(gather)(dtype, job->table_count, hidden, b->rows[t],
+                                            ahead->rows[t], rows + t * pitch));
+  }
+  for (int t = 0; t < count; t++)
+    NAME(deviate)(hidden, rows + t * pitch, moments[t].mean, &residues[t], &squares[t]);
+  for (int t = 0; t < count; t++) {
+    double residue = residues[t] * inverse_width,
+           variance = squares[t] * inverse_width - residue * residue;
+    double factor = 1 / sqrt((variance < 0 ? 0 : variance) + job->eps);
+    moments[t].factor = (real)factor;
+    moments[t].shift = (real)(-residue * factor);
+  }
 }

@@ -1,0 +1,52 @@
+// What the GPU files share.
+#pragma once
+
+#include <algorithm>
+#include <ext_tensor/cuda.cuh>
+
+#include "emb_layernorm.h"
+
+namespace embedding {
+
+inline int power_of_two_for(int64_t count, int most) {
+  int power = 1;
+  while (power < most && power < count) power *= 2;
+  return power;
+}
+
+inline int device_attribute(cudaDeviceAttr attribute) {
+  int device = 0, value = 1;
+  cudaGetDevice(&device);
+  cudaDeviceGetAttribute(&value, attribute, device);
+  return value;
+}
+
+// Whether every row of the tables, and of `others`, is whole aligned packs.
+template <class T>
+bool is_packed(const embedding_job &job, const lookup *lookups,
+               std::initializer_list<const void *> others) {
+  constexpr int N = sizeof(ext::pack<T>) / sizeof(T);
+  bool packed = job.hidden % N == 0;
+  for (const void *array : others) packed &= ext::pack<T>::is_aligned(array);
+  for (int k = 0; k < job.table_count; k++)
+    packed &= ext::pack<T>::is_aligned(lookups[k].table) && lookups[k].row_stride % N == 0;
+  return packed;
+}
+
+// What turns a deviation from the rounded mean into a normalised value.
+template <class Real>
+struct normaliser {
+  Real factor, shift;
+
+  // From the means of the deviations, which is what rounding left in the mean, and of their
+  // squares.
+  __device__ static normaliser of(Real residue, Real square, Real eps, bool valid) {
+    Real variance = square - residue * residue;
+    Real factor = valid ? rsqrt((variance < 0 ? 0 : variance) + eps) : NAN;
+    return {factor, -residue * factor};
+  }
+
+  __device__ Real operator()(Real deviation) const { return fma(deviation, factor, shift); }
+};
+
+}  // namespace embedding

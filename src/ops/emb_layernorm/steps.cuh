@@ -1,0 +1,26 @@
+// The steps of emb_layernorm_grad.h on the GPU, each in a file of its own.
+#pragma once
+
+#include "device.cuh"
+#include "emb_layernorm_grad.h"
+
+namespace embedding {
+
+// With d = v - mean, the gradient of v is (g + d * slope + offset) * factor.
+template <class Real>
+struct record {
+  Real mean;
+  normaliser<Real> normalised;
+  Real slope, offset;
+};
+
+// Makes the keys and sorts them, with so many bytes of `extra`. It may swap in the spare keys.
+size_t sorting_bytes(const gradient_job &job);
+void sort_lists(gradient_job &job);
+
+ext_status measure_tokens(ext_call *call, const gradient_job &job);
+
+int64_t chunk_length_for(const gradient_job &job);
+void sum_lists(const gradient_job &job);
+
+}  // namespace embedding
