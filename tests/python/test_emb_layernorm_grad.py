@@ -131,7 +131,7 @@ def test_long_runs_may_lie_within_a_chunk(device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
 def test_a_full_gpu_works_at_any_hidden_size(dtype):
-    for hidden in [90, 125, 200, 333, 501, 600, 768, 769, 1024, 2501, 20000]:
+    for hidden in [89, 125, 126, 333, 501, 510, 601, 766, 768, 769, 1022, 1024, 2501, 20000]:
         inputs = make(hidden, dtype, [(35,)] * 3, rows=[40, 9, 2])
         ids, tables, scale, bias, y_grad = to("cuda", *inputs)
         repeats = min(2**24 >> (35 * hidden).bit_length(), 512)  # a power of two scales exactly

@@ -21,15 +21,14 @@ inline int device_attribute(cudaDeviceAttr attribute) {
   return value;
 }
 
-// Whether every row of the tables, and of `others`, is whole aligned packs.
-template <class T>
+// Whether every row of the tables is whole aligned packs of N. So are `others`, of T or float32.
+template <class T, int N = 16 / sizeof(T)>
 bool is_packed(const embedding_job &job, const lookup *lookups,
                std::initializer_list<const void *> others) {
-  constexpr int N = sizeof(ext::pack<T>) / sizeof(T);
   bool packed = job.hidden % N == 0;
-  for (const void *array : others) packed &= ext::pack<T>::is_aligned(array);
+  for (const void *array : others) packed &= ext::pack<ext::computing<T>, N>::is_aligned(array);
   for (int k = 0; k < job.table_count; k++)
-    packed &= ext::pack<T>::is_aligned(lookups[k].table) && lookups[k].row_stride % N == 0;
+    packed &= ext::pack<T, N>::is_aligned(lookups[k].table) && lookups[k].row_stride % N == 0;
   return packed;
 }
 

@@ -43,7 +43,7 @@ struct normalise {
 #pragma unroll
       for (int i = 0; i < N; i++) y[i] = fma(normalised(deviations[i]), scale.get(i), bias.get(i));
       // A repeated element is the same, and costs less to store than to test.
-      if (N == 1 || at.own) ext::pack<T, N>::from(y).store_streaming(at.in(out));
+      if (N * sizeof(T) < 16 || at.own) ext::pack<T, N>::from(y).store_streaming(at.in(out));
     });
   }
 };

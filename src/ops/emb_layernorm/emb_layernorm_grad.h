@@ -8,7 +8,8 @@
  *   sort     For each wanted table, list the tokens by their id. A run is those of one id.
  *   sum      Cut each list into chunks of one length, whatever the skew, and add up each run. Each
  *            chunk also has dense sums, which need no order: for scale, bias and one small table.
- *   join     Add up the partial sums of the runs that were cut, in a fixed order.
+ *   join     Add up the partial sums of the runs that were cut, and the dense ones, in one order.
+ *   clear    Write zeros to the rows that have no run.
  */
 #pragma once
 

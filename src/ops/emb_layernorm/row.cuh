@@ -36,15 +36,15 @@ constexpr int max_wide_groups = 15;  // in a block, since each needs a barrier o
 
 // The scale and bias of N columns, in the computing type. The padding spreads them over the banks
 // of shared memory.
-template <class Real, int N>
+template <class Real, int N, bool Padded = N * sizeof(Real) >= 16>
 struct affine {
   ext::pack<Real, N> scale, bias;
   char padding[16];
 };
 
-template <class Real>
-struct alignas(2 * sizeof(Real)) affine<Real, 1> {
-  ext::pack<Real, 1> scale, bias;
+template <class Real, int N>
+struct alignas(2 * N * sizeof(Real)) affine<Real, N, false> {
+  ext::pack<Real, N> scale, bias;
 };
 
 // Unless Usual, scale and bias may each be float32.
@@ -120,7 +120,7 @@ struct held_row {
       : group(group), hidden(job.hidden), affines(static_cast<affine<real, N> *>(shared)) {
     const int count = static_cast<uint32_t>(hidden) / N;
     if (std::is_same_v<T, float> || (job.scale_dtype == job.dtype && job.bias_dtype == job.dtype)) {
-      constexpr int together = N > 1 ? 1 : 6;
+      constexpr int together = N * sizeof(T) == 16 ? 1 : 6 / N;
 #pragma unroll 1
       for (int first = threadIdx.x; first < count; first += together * blockDim.x) {
         affine<real, N> loaded[together];

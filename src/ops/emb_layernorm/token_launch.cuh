@@ -25,6 +25,11 @@ using packed_rows = std::conditional_t<
     choices<held_row<T, N, 1>, held_row<T, N, 3>, held_row<T, N, 4>, held_row<T, N, 6>,
             held_row<T, N, 8>>>;
 
+// Halves that are aligned in pairs take half as many loads.
+template <class T>
+using paired_rows = choices<held_row<T, 2, 4>, held_row<T, 2, 8, 8>, held_row<T, 2, 8, 32>,
+                            held_row<T, 2, 12, 32>, held_row<T, 2, 16, 32>>;
+
 template <class T>
 using unpacked_rows = std::conditional_t<
     sizeof(T) == 8, choices<held_row<T, 1, 4>, held_row<T, 1, 12, 8>, held_row<T, 1, 16, 32>>,
@@ -71,7 +76,7 @@ token_launch<Task> choose(const embedding_job &job, int multiprocessors, int roo
     int64_t cost =
         ext_ceil_div(share, at_once) * threads * (Row::columns + (lanes > 32 ? 2 : 1) * token_cost);
     // Loads that scatter over rows, and registers that spill, are slower than their count says.
-    bool scatters = Row::width > 1 ? lanes < 4 && Row::columns > Row::width : Row::span == 8;
+    bool scatters = Row::span == 8 || (lanes < 4 && Row::columns > Row::width);
     if (scatters || Row::registers > 120) cost += cost / 2;
     if (cost < least) least = cost, best = launch;
   };
@@ -84,11 +89,16 @@ ext_status launch_tokens(ext_call *call, const Task &task) {
   const embedding_job &job = task.forward;
   const int multiprocessors = device_attribute(cudaDevAttrMultiProcessorCount);
   const int room = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - static_shared_bytes;
-  const bool packed =
-      is_packed<T>(job, task.lookups, {task.template row_of<T>(0), job.scale, job.bias});
-  const token_launch<Task> launch =
-      packed ? choose<T, Task>(job, multiprocessors, room, packed_rows<T>{})
-             : choose<T, Task>(job, multiprocessors, room, unpacked_rows<T>{});
+  const std::initializer_list<const void *> others{task.template row_of<T>(0), job.scale, job.bias};
+  const bool packed = is_packed<T>(job, task.lookups, others);
+  const token_launch<Task> launch = [&] {
+    if (packed) return choose<T, Task>(job, multiprocessors, room, packed_rows<T>{});
+    if constexpr (ext::is_half<T>) {
+      if (is_packed<T, 2>(job, task.lookups, others))
+        return choose<T, Task>(job, multiprocessors, room, paired_rows<T>{});
+    }
+    return choose<T, Task>(job, multiprocessors, room, unpacked_rows<T>{});
+  }();
 
   // Blocks get even shares of the tokens, in as few waves as their slots allow.
   token_plan plan{launch.lanes, launch.groups()};
