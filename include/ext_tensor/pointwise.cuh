@@ -5,8 +5,9 @@
 // The template arguments are the tensors' element types. The functor is passed to the kernel by
 // value, and takes and returns their computing types.
 //
-// One kernel serves every layout. A thread takes a few aligned packs of the output. If it has none,
-// neighbouring threads take neighbouring elements instead.
+// One kernel serves every layout. A thread takes a few aligned packs of the output, or if the
+// output has none, neighbouring threads take neighbouring elements. Each input finds its own way to
+// them, by wide loads wherever its strides and alignment allow.
 #ifndef EXT_TENSOR_POINTWISE_CUH
 #define EXT_TENSOR_POINTWISE_CUH
 
@@ -25,12 +26,13 @@ constexpr int pack_length = 16 / std::max(sizeof(Out), sizeof(First));
 template <int N, class... In>
 constexpr int spans_at_once = N * (sizeof(In) + ...) <= 32 ? 4 : 2;
 
-// Left alone, ptxas gives every narrow element that is gathered a register for its address too,
-// which leaves room for few threads. Any fewer than these spill.
+// Left alone, ptxas gives every narrow element that is gathered registers for its address too,
+// which leaves room for few threads. Under these limits, plain ops hardly spill.
 template <int N, class... In>
-constexpr int max_registers = spans_at_once<N, In...> == 2 || N <= 4 ? 255
-                              : N == 8                               ? 72
-                                                                     : 80;
+constexpr int registers_for = [] {
+  if (spans_at_once<N, In...> == 2 || N <= 4) return 255;
+  return N == 8 ? 72 : 80;
+}();
 
 template <int Inputs>
 struct arguments {
@@ -62,7 +64,7 @@ __device__ void run(const arguments<sizeof...(In)> &args, const F &f, std::index
 }
 
 template <class F, int N, class... In>
-__global__ void __maxnreg__((max_registers<N, In...>))
+__global__ void __maxnreg__((registers_for<N, In...>))
     kernel(const __grid_constant__ arguments<sizeof...(In)> args, const __grid_constant__ F f) {
   run<N, In...>(args, f, std::index_sequence_for<In...>{});
 }
@@ -75,9 +77,8 @@ void launch_on_packs(const ext_loop_piece *piece, const F &f) {
   args.out = piece->views[0];
   args.order = slabs(piece->extent, N, spans_at_once<N, In...>, args.out.grain >= N);
   for (size_t i = 0; i < sizeof...(In); i++) args.inputs[i] = {piece->views[1 + i], args.order.gap};
-  kernel<F, N, In...>
-      <<<args.order.blocks, args.order.threads, 0, static_cast<cudaStream_t>(piece->stream)>>>(args,
-                                                                                               f);
+  cudaStream_t stream = static_cast<cudaStream_t>(piece->stream);
+  kernel<F, N, In...><<<args.order.blocks, args.order.threads, 0, stream>>>(args, f);
 }
 
 template <class F, class Out, class... In>

@@ -151,11 +151,11 @@ struct input {
   const source &from;
   packed packs[K];
 
-  __device__ bool is_plain(span at) const {
+  __device__ bool is_aligned_pack(span at) const {
     return at.is_pack<N>() && from.view.grain >= N && from.view.stride != 0;
   }
 
-  // Spans past `count` repeat the last one.
+  // Packs past `count` repeat the last one.
   template <class Read>
   __device__ void read_each(const T *start, uint32_t count, Read read) {
 #pragma unroll
@@ -165,18 +165,18 @@ struct input {
 
   // Aligned packs need no work once they arrive, so those of every input are asked for first.
   __device__ void start_loading(span at, uint32_t count) {
-    if (!is_plain(at)) return;
+    if (!is_aligned_pack(at)) return;
     read_each(advance(static_cast<const T *>(from.view.data), locate(from.view, at.index)), count,
               [](const T *start) { return packed::load(start); });
   }
 
   __device__ void finish_loading(span at, uint32_t count) {
-    if (is_plain(at)) return;
+    if (is_aligned_pack(at)) return;
     const ext_loop_view &view = from.view;
     const T *data = static_cast<const T *>(view.data);
     if (view.outer_ndim < 0) {
       fill(repeat<T, N>(reinterpret_cast<const T &>(view.value)));
-    } else if (at.is_pack<N>() && view.grain >= N) {
+    } else if (at.is_pack<N>() && view.grain >= N) {  // of one value
       read_each(advance(data, locate(view, at.index)), count,
                 [](const T *start) { return repeat<T, N>(*start); });
     } else if (sizeof(T) < 4 && at.is_pack<N>() && view.outer_ndim == 0 && view.stride == 1 &&
@@ -187,28 +187,31 @@ struct input {
         return window(packed::load(start), packed::load(start + N), skip);
       });
     } else {
-      uint32_t offsets[N];
-      locate_each(view, at, offsets);
-      if (sizeof(T) < 4 && from.delta == 0) {
-        fill(gather(data, offsets));
-      } else if (N > 1 && from.delta == 1 && count == K && are_aligned(data, offsets)) {
-        load_across(data, offsets);
-      } else if constexpr (N * K > 32) {  // more loads than there are registers for
-#pragma unroll 1
-        for (uint32_t k = 0; k < K; k += 2) {
-          packed first = gather(advance(data, min(k, count - 1) * from.delta), offsets);
-          packed second = gather(advance(data, min(k + 1, count - 1) * from.delta), offsets);
-          next(), next();
-          packs[K - 2] = first, packs[K - 1] = second;
-        }
-      } else {
-        read_each(data, count, [&](const T *start) { return gather(start, offsets); });
-      }
-      if (at.lag != 0) {
-#pragma unroll
-        for (packed &each : packs) each = window(each, each, at.lag);
-      }
+      load_elements(data, at, count);
     }
+  }
+
+  __device__ void load_elements(const T *data, span at, uint32_t count) {
+    uint32_t offsets[N];
+    locate_each(from.view, at, offsets);
+    if (sizeof(T) < 4 && from.delta == 0) {
+      fill(gather(data, offsets));
+    } else if (N > 1 && from.delta == 1 && count == K && are_aligned(data, offsets)) {
+      load_across(data, offsets);
+    } else if constexpr (N * K > 32) {  // more loads than there are registers for
+#pragma unroll 1
+      for (uint32_t k = 0; k < K; k += 2) {
+        packed first = gather(advance(data, min(k, count - 1) * from.delta), offsets);
+        packed second = gather(advance(data, min(k + 1, count - 1) * from.delta), offsets);
+        next(), next();
+        packs[K - 2] = first, packs[K - 1] = second;
+      }
+    } else {
+      read_each(data, count, [&](const T *start) { return gather(start, offsets); });
+    }
+    if (at.lag == 0) return;
+#pragma unroll
+    for (packed &each : packs) each = window(each, each, at.lag);
   }
 
   // Where the spans lie side by side in a transposed input, one load has an element of each.

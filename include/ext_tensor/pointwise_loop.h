@@ -58,8 +58,7 @@ typedef struct ext_loop_divisor {
 } ext_loop_divisor;
 
 static inline ext_loop_divisor ext_loop_divisor_of(uint32_t value) {
-  ext_loop_divisor result = {0, 0};
-  while (UINT64_C(1) << result.shift < value) result.shift++;
+  ext_loop_divisor result = {0, value > 1 ? 32 - (uint32_t)__builtin_clz(value - 1) : 0};
   result.multiplier = (uint32_t)(((UINT64_C(1) << (31 + result.shift)) + value - 1) / value);
   return result;
 }
@@ -113,7 +112,7 @@ typedef struct ext_loop_cut {
   int64_t depth;
   bool sums_rows;    /* a row is one pack, and the halving goes on until one sum is left */
   bool sums_one_dim; /* so that a segment's rows are evenly spaced in every operand */
-  bool is_short; /* one chunk, of no more elements than a block has threads; and not the only one */
+  bool is_short;     /* there are several segments, each of one chunk and no longer than a block */
 } ext_loop_cut;
 
 typedef struct ext_gradient_piece {

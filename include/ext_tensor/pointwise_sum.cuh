@@ -1,5 +1,4 @@
-// How a block of pointwise_grad.cuh adds up terms, in the order of an ext_loop_cut. Ops don't use
-// it.
+// How pointwise_grad.cuh adds up terms, in the order of an ext_loop_cut. Ops don't use it.
 #ifndef EXT_TENSOR_POINTWISE_SUM_CUH
 #define EXT_TENSOR_POINTWISE_SUM_CUH
 
@@ -100,11 +99,11 @@ struct long_sums {
     const uint32_t index =
         begin - lead<N>(own) + (tiles == 1 ? own.place : threadIdx.y * width + x);
     const int32_t room = own.segment >= segments ? 0 : tiles == 1 ? gap - own.place : width - x;
-    return {{index, step, room, in_packs, 0},   gap,           begin, end,
-            in_packs ? segments * length : end, evenly_spaced, true};
+    const span first{index, step, room, in_packs, 0};
+    return {first, gap, begin, end, in_packs ? segments * length : end, evenly_spaced, true};
   }
 
-  // The whole block calls it.
+  // The whole block calls it. Sums for what came before the segment are those of its last columns.
   template <class Sum, int N>
   __device__ void add_up(const sum_store &out, const Sum (&sums)[N], Sum *shared) const {
     const share own = my_share<N>();

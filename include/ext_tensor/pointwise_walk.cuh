@@ -115,14 +115,16 @@ struct slabs {
   }
 
   // A tile is about 128 bytes wide and 256 high in a transposed input, which were the fastest on an
-  // H100. It is half as wide where a warp would otherwise read from too many cache lines at once.
+  // H100. It is half as wide where a warp would otherwise read from too many cache lines at once,
+  // and twice as wide where its edges cut through sectors, unless the elements are narrow.
   void plan_tiles(uint32_t groups, uint32_t pack) {
     const uint32_t row_spans = ext_ceil_div(row_length, pack);
     per_slab = gap / row_length;
     rows = groups * per_slab;
     const bool is_narrow = per_slab == 1 ? pack <= 4 : pack == 16;
+    const bool is_wide = pack <= 4 && row_length % pack != 0;
     const uint32_t most_rows = std::min(rows, per_slab == 1 ? std::max(16U, 4 * pack) : 64);
-    lane_bits = !in_packs ? 4 : is_narrow ? 2 : 3;
+    lane_bits = !in_packs ? 4 : is_narrow ? 2 : is_wide ? 4 : 3;
     while (1U << lane_bits > row_spans) lane_bits--;
     for (row_bits = 0; 1U << row_bits < most_rows;) row_bits++;
 

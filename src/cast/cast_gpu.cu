@@ -23,7 +23,6 @@ void with_family(ext_dtype dtype, F f) {
   }
 }
 
-// cast_element reads and writes through pointers to the real types.
 template <ext_dtype From, ext_dtype To, class Out, class In>
 __device__ Out converted(In bits) {
   alignas(In) char from[sizeof(In)];

@@ -12,7 +12,7 @@
 #include <cuda_fp8.h>
 #endif
 
-/* Pairs that get a kernel of their own. The rest share a general one. */
+/* Pairs that get a loop of their own on the CPU. The rest share a general one. */
 #define TUNED_FROM(X, from) X(from, FLOAT32) X(from, FLOAT16) X(from, BFLOAT16)
 #define TUNED_TO(X, to) X(FLOAT32, to) X(FLOAT16, to) X(BFLOAT16, to)
 /* clang-format off */

@@ -45,7 +45,7 @@ static int gather_dims(loop_plan *plan, int first, bool summed) {
 /* A pass is quickest if it sums one dim, and leaves the order of memory alone. That takes a dim
  * which shrinks the data enough; the next pass then sums the others. */
 static summed_dims choose_dims(loop_plan *plan) {
-  int first = plan->ndim, largest = -1;
+  int first = plan->ndim, largest = -1; /* or else the innermost that is large enough */
   for (int d = plan->ndim - 1; d >= 0; d--) {
     if (!dim_is_summed(plan, d)) continue;
     first = d;

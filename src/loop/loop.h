@@ -51,9 +51,6 @@ void loop_merge_dims(loop_plan *plan);
 void loop_simplify(loop_plan *plan);
 void loop_swap_dims(loop_plan *plan, int a, int b);
 
-/* The dim along which an input that is strided in dim 0 is dense, or 0 if there is none. */
-int loop_transposed_dim(const loop_plan *plan);
-
 /* How many elements an operand has, counting a broadcast one once. */
 int64_t loop_reach(const loop_plan *plan, int operand);
 

@@ -79,16 +79,6 @@ int64_t loop_reach(const loop_plan *plan, int operand) {
   return count;
 }
 
-int loop_transposed_dim(const loop_plan *plan) {
-  for (int i = 1; i < plan->operand_count; i++) {
-    const int64_t *strides = plan->operands[i].strides;
-    for (int d = 1; d < plan->ndim; d++) {
-      if (llabs(strides[d]) == 1 && llabs(strides[0]) > 1) return d;
-    }
-  }
-  return 0;
-}
-
 void loop_view_of(const loop_plan *plan, int operand, loop_view *view) {
   const loop_operand *from = &plan->operands[operand];
   view->data = from->data;

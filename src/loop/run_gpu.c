@@ -8,8 +8,9 @@
 
 enum {
   MIN_TILED_ROW = 32, /* shorter rows leave most of a tile empty, and suit the cache as they are */
-  MAX_PACK = 16,      /* elements */
+  MAX_PACK = 16,      /* in elements, and in bytes */
   NEAR_BYTES = 256,   /* neighbours any further apart share no cache line that is worth a tile */
+  LONG_RUN = 1 << 23, /* elements, for which aligned stores pay for a second launch */
   CACHED_BYTES = 8 << 20, /* of a broadcast input; more may leave L2 before it is read again */
 };
 
@@ -121,11 +122,9 @@ int loop_dim_to_halve(const loop_plan *plan, int preferred) {
   return -1;
 }
 
-void loop_halve(loop_plan *plan, int dim, loop_plan *head) {
-  const int64_t alignment = 64; /* elements, so that both halves keep their wide accesses */
-  int64_t whole = plan->shape[dim], first = whole / 2;
-  if (first > alignment) first -= first % alignment;
-
+/* Moves the `first` steps of a dim to `head`. */
+static void split(loop_plan *plan, int dim, int64_t first, loop_plan *head) {
+  int64_t whole = plan->shape[dim];
   *head = *plan;
   head->shape[dim] = first;
   head->size = plan->size / whole * first;
@@ -137,13 +136,33 @@ void loop_halve(loop_plan *plan, int dim, loop_plan *head) {
   }
 }
 
+void loop_halve(loop_plan *plan, int dim, loop_plan *head) {
+  const int64_t alignment = 64; /* elements, so that both halves keep their wide accesses */
+  int64_t first = plan->shape[dim] / 2;
+  split(plan, dim, first > alignment ? first - first % alignment : first, head);
+}
+
+/* Narrow elements are slow to store one by one. So a long, misaligned run of them is launched as
+ * this many, and then the rest, which is aligned. */
+static int64_t unaligned_head(const loop_plan *plan) {
+  const loop_operand *out = &plan->operands[0];
+  int64_t size = dtype_table[out->dtype].size;
+  if (plan->ndim != 1 || plan->size < LONG_RUN || size >= 4 || out->strides[0] != 1) return 0;
+  return (int64_t)(-(uintptr_t)out->data % MAX_PACK) / size;
+}
+
 static void launch_pieces(loop_plan *plan, const job *j) {
   for (;;) {
     loop_simplify(plan);
     int dim = loop_dim_to_halve(plan, plan->ndim - 1);
-    if (dim < 0) break;
     loop_plan head;
-    loop_halve(plan, dim, &head);
+    if (dim >= 0) {
+      loop_halve(plan, dim, &head);
+    } else if (unaligned_head(plan) > 0) {
+      split(plan, 0, unaligned_head(plan), &head);
+    } else {
+      break;
+    }
     launch_pieces(&head, j);
   }
   launch_piece(plan, j);

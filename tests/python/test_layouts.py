@@ -198,6 +198,15 @@ def test_outputs_larger_than_the_cache_are_written_whole(layout, device):
         assert torch.equal(out.read(), want)
 
 
+@pytest.mark.parametrize("dtype", ["int8", "float16"])
+def test_a_long_misaligned_output_is_written_from_end_to_end(dtype, device):
+    x = sample((1021,), dtype).repeat(8300).to(device)
+    out, want = x.clone(), x.clone()
+    want[3:-1] = x[4:] - x[:-4]
+    ops.elementwise_sub(x[4:], x[:-4], out=out[3:-1])
+    assert torch.equal(out, want)
+
+
 @pytest.mark.parametrize("dtype", ["int8", "bfloat16"])
 def test_large_outputs_of_narrow_dtypes_may_be_new_or_in_place(dtype, device):
     x = sample((1021,), dtype).repeat(13_001 // getattr(torch, dtype).itemsize).to(device)
