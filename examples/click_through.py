@@ -111,7 +111,6 @@ def main() -> None:
         parser.error("--steps must be at least 1")
     if args.device == "cuda":
         torch.set_float32_matmul_precision("high")
-    et.set_num_threads(torch.get_num_threads())
 
     samples, rows = SIZES[args.device]
     torch.manual_seed(0)

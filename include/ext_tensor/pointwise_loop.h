@@ -39,13 +39,8 @@ typedef struct ext_pointwise_term {
 /* For an op whose outputs are all named `<input>_grad`, with a term for each. Computes those that
  * are wanted, and sums each over the dims along which its input was broadcast. A term must not
  * depend on an input that is `shape`, or not `read for` its output, which may reach it as zeros. */
-EXT_API EXT_MUST_USE ext_status ext_pointwise_grads_cpu(ext_call *call,
-                                                        const ext_pointwise_term *terms);
-
-/* The same for output number `output` alone, which takes a pass over the inputs of its own. */
-EXT_API EXT_MUST_USE ext_status ext_pointwise_grad_cpu(ext_call *call, int output,
-                                                       ext_pointwise_body *body,
-                                                       const void *context);
+EXT_API EXT_MUST_USE ext_status ext_pointwise_grad_cpu(ext_call *call,
+                                                       const ext_pointwise_term *terms);
 
 /* ---- What the library hands to the GPU kernels of these headers; ops don't read it ---------- */
 

@@ -148,7 +148,7 @@ static inline ext_status ext_run_GRAD_(ext_call *call, ext_pointwise_body *body)
     terms[i].body = body;
     terms[i].context = &which[i];
   }
-  return ext_pointwise_grads_cpu(call, terms);
+  return ext_pointwise_grad_cpu(call, terms);
 }
 
 #define EXT_CPU_KERNEL_(name, kind, inputs, expressions)                     \

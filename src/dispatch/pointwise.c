@@ -216,21 +216,12 @@ static target target_on_cpu(const ext_call *call, int output, ext_pointwise_term
   return (target){.output = output, .dtype = dtype, .term = term};
 }
 
-ext_status ext_pointwise_grads_cpu(ext_call *call, const ext_pointwise_term *terms) {
+ext_status ext_pointwise_grad_cpu(ext_call *call, const ext_pointwise_term *terms) {
   EXT_TRY(check_call(call, EXT_PLACE_CPU, terms != NULL, true));
   target targets[EXT_POINTWISE_MAX_INPUTS];
   int count = op_output_count(call->op);
   for (int i = 0; i < count; i++) targets[i] = target_on_cpu(call, i, terms[i]);
   return run_gradients(call, (gradient_job){0}, targets, count);
-}
-
-ext_status ext_pointwise_grad_cpu(ext_call *call, int output, ext_pointwise_body *body,
-                                  const void *context) {
-  EXT_TRY(check_call(call, EXT_PLACE_CPU, body != NULL, true));
-  if (output < 0 || output >= op_output_count(call->op))
-    return ext_fail(EXT_RUNTIME_ERROR, "it has no output number %d", output);
-  target only = target_on_cpu(call, output, (ext_pointwise_term){body, context});
-  return run_gradients(call, (gradient_job){0}, &only, 1);
 }
 
 ext_status ext_pointwise_grad_gpu(ext_call *call, ext_dtype dtype, ext_gradient_launcher *launch,

@@ -25,8 +25,8 @@ static ext_status scale_last_input(int64_t groups, void *out, const void *const 
 }
 
 static ext_status weighted_sum_grad_cpu(ext_call *call) {
-  EXT_TRY(ext_pointwise_grad_cpu(call, 0, scale_last_input, &(float){2}));
-  return ext_pointwise_grad_cpu(call, 1, scale_last_input, &(float){3});
+  ext_pointwise_term terms[] = {{scale_last_input, &(float){2}}, {scale_last_input, &(float){3}}};
+  return ext_pointwise_grad_cpu(call, terms);
 }
 
 EXT_OP(weighted_sum_grad) = {
@@ -36,7 +36,7 @@ EXT_OP(weighted_sum_grad) = {
     .flags = EXT_OP_POINTWISE,
 };
 
-CPU_TEST(a_kernel_may_compute_its_gradients_one_at_a_time) {
+CPU_TEST(each_term_of_a_gradient_has_its_own_context) {
   ext_tensor *z_grad = counting(EXT_FLOAT32, SHAPE(2, 2)), *gradients[] = {NULL, NULL};
   EXPECT_OK(ext_op_call(
       weighted_sum_grad_op,

@@ -47,5 +47,5 @@ ext_status EXT_ISA_NAME(gradient_cpu)(ext_call *call, binary_fn fn) {
   ext_pointwise_term terms[] = {{pair[0], NULL}, {pair[1], NULL}};
   if (fn == FN_ADD || fn == FN_SUB) terms[0].body = NULL; /* z_grad as it is */
   if (fn == FN_ADD) terms[1].body = NULL;
-  return ext_pointwise_grads_cpu(call, terms);
+  return ext_pointwise_grad_cpu(call, terms);
 }

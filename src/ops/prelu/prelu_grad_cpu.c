@@ -10,7 +10,7 @@ BODIES(doubles, double, double)
 BODIES(doubles_by_floats, double, float)
 
 static ext_status run(ext_call *call, ext_pointwise_body *of_x, ext_pointwise_body *of_alpha) {
-  return ext_pointwise_grads_cpu(call, (ext_pointwise_term[]){{of_x, NULL}, {of_alpha, NULL}});
+  return ext_pointwise_grad_cpu(call, (ext_pointwise_term[]){{of_x, NULL}, {of_alpha, NULL}});
 }
 
 ext_status EXT_ISA_NAME(prelu_grad_cpu)(ext_call *call) {
