@@ -75,7 +75,7 @@ package: $(call needs,build)
 .venv/bin/python:
 	$(PYTHON) -m venv .venv
 
-.venv/%.installed: requirements/%.txt requirements/build.txt | .venv/bin/python
+.venv/%.installed: requirements/%.txt $(wildcard requirements/*.txt) | .venv/bin/python
 	$(python) -m pip install --quiet -r $<
 	touch $@
 
