@@ -12,6 +12,7 @@ _ADAPTERS = {
     (f"{__package__}._torch", "Unread"): "._torch",
     ("numpy", "ndarray"): "._numpy",
     ("cupy", "ndarray"): "._cupy",
+    ("paddle", "Tensor"): "._paddle",
 }
 
 
@@ -25,8 +26,9 @@ def adapter_for(cls: type) -> ModuleType | None:
 
 
 def dtype_name(dtype: object) -> str:
-    """Takes "float32", torch.float32, numpy.float32 or numpy.dtype("float32")."""
-    return (dtype.__name__ if isinstance(dtype, type) else str(dtype)).removeprefix("torch.")
+    """Takes "float32", torch.float32, paddle.float32, numpy.float32 or numpy.dtype("float32")."""
+    name = dtype.__name__ if isinstance(dtype, type) else str(dtype)
+    return name.removeprefix("torch.").removeprefix("paddle.")
 
 
 def gpu_index(place: object) -> int:

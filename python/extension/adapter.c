@@ -38,10 +38,8 @@ static int read_address(PyObject *array, PyObject *address, void **data) {
   return status;
 }
 
-static PyObject *array_allocate(PyObject *adapter, PyObject *like, PyObject *shape,
-                                PyObject *strides, ext_dtype dtype, void **data) {
-  PyObject *pair =
-      PyObject_CallMethod(adapter, "empty", "O(OO)s", like, shape, strides, ext_dtype_name(dtype));
+/* Steals an adapter's pair of an array and its address, and gives the array. */
+static PyObject *unpack_array(PyObject *pair, void **data) {
   PyObject *result = NULL, *address;
   bool made = pair && PyArg_ParseTuple(pair, "OO", &result, &address) &&
               read_address(result, address, data) == 0;
@@ -58,8 +56,26 @@ PyObject *adapter_allocate(PyObject *adapter, PyObject *like, const ext_tensor *
   if (shape && strides)
     result = adapter_is_torch(adapter)
                  ? torch_allocate(like, layout, shape, strides, data)
-                 : array_allocate(adapter, like, shape, strides, layout->dtype, data);
+                 : unpack_array(PyObject_CallMethod(adapter, "empty", "O(OO)s", like, shape,
+                                                    strides, ext_dtype_name(layout->dtype)),
+                                data);
   Py_XDECREF(shape);
   Py_XDECREF(strides);
   return result;
+}
+
+PyObject *adapter_scratch(PyObject *adapter, PyObject *like, const ext_tensor *layout,
+                          void **data) {
+  if (adapter_is_torch(adapter)) return adapter_allocate(adapter, like, layout, data);
+  return unpack_array(PyObject_CallMethod(adapter, "scratch", "OL", like, (long long)layout->size),
+                      data);
+}
+
+PyObject *adapter_exportable(PyObject *adapter, PyObject *object, bool is_written) {
+  static PyObject *name;
+  if (!name) name = PyUnicode_InternFromString("exportable");
+  if (!name) return NULL;
+  PyObject *function = adapter == Py_None ? NULL : PyDict_GetItem(PyModule_GetDict(adapter), name);
+  if (!function) return Py_NewRef(object);
+  return PyObject_CallFunctionObjArgs(function, object, is_written ? Py_True : Py_False, NULL);
 }

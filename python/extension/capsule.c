@@ -33,10 +33,12 @@ int producer_place(PyObject *producer, ext_place *place) {
     return -1;
   }
   int type = kDLCPU, index = 0;
-  PyObject *device = PyObject_CallMethodObjArgs(producer, words.dlpack_device, NULL);
-  bool parsed = device && PyArg_Parse(device, "(ii)", &type, &index);
+  PyObject *device = PyObject_CallMethodObjArgs(producer, words.dlpack_device, NULL), *given_index;
+  bool parsed = device && PyArg_Parse(device, "(iO)", &type, &given_index);
+  bool on_gpu = type == kDLCUDA || type == kDLCUDAManaged; /* Paddle's CPU has None for an index */
+  if (parsed && on_gpu) parsed = PyArg_Parse(device, "(ii)", &type, &index);
   Py_XDECREF(device);
-  *place = type == kDLCUDA || type == kDLCUDAManaged ? ext_gpu(index) : ext_cpu();
+  *place = on_gpu ? ext_gpu(index) : ext_cpu();
   return parsed ? 0 : -1;
 }
 
@@ -59,10 +61,30 @@ PyObject *capsule_request(PyObject *producer, ext_place place) {
   return capsule;
 }
 
+/* CuPy divides its strides by the element's size as unsigned numbers, so a step back arrives as
+ * nearly 2^64 bytes forward. No memory is that large. */
+static void mend_negative_strides(DLTensor *tensor) {
+  const uint64_t longest_step = UINT64_C(1) << 48;
+  unsigned size = tensor->dtype.bits / 8;
+  if (tensor->device.device_type == kDLCPU || size < 2 || tensor->ndim > EXT_MAX_NDIM) return;
+  for (int d = 0; tensor->strides && d < tensor->ndim; d++) {
+    uint64_t back = UINT64_MAX / size - (uint64_t)tensor->strides[d];
+    if (back < longest_step) tensor->strides[d] = -1 - (int64_t)back;
+  }
+}
+
 static void *open_capsule(PyObject *capsule, bool *versioned) {
   *versioned = PyCapsule_IsValid(capsule, versioned_name);
-  if (*versioned || PyCapsule_IsValid(capsule, legacy_name))
-    return PyCapsule_GetPointer(capsule, *versioned ? versioned_name : legacy_name);
+  if (*versioned) {
+    DLManagedTensorVersioned *managed = PyCapsule_GetPointer(capsule, versioned_name);
+    if (managed->version.major == DLPACK_MAJOR_VERSION) mend_negative_strides(&managed->dl_tensor);
+    return managed;
+  }
+  if (PyCapsule_IsValid(capsule, legacy_name)) {
+    DLManagedTensor *managed = PyCapsule_GetPointer(capsule, legacy_name);
+    mend_negative_strides(&managed->dl_tensor);
+    return managed;
+  }
   return PyErr_Format(PyExc_BufferError, "%R is not a DLPack capsule, or was used already",
                       capsule);
 }
@@ -93,7 +115,8 @@ static PyObject *consume(PyObject *capsule) {
 /* A tensor that needs no gradient now may still be marked so, and then PyTorch won't export it. */
 static PyObject *exportable(PyObject *producer) {
   PyObject *adapter = adapter_of(producer);
-  if (!adapter || !adapter_is_torch(adapter)) return adapter ? Py_NewRef(producer) : NULL;
+  if (!adapter) return NULL;
+  if (!adapter_is_torch(adapter)) return adapter_exportable(adapter, producer, false);
   int needs_gradient = torch_needs_gradient(producer);
   if (needs_gradient == 0 && torch_is_in_forward_mode())
     needs_gradient = torch_has_tangent(producer);

@@ -68,6 +68,12 @@ int adapter_stream(PyObject *adapter, ext_place gpu, void **stream);
 PyObject *adapter_allocate(PyObject *adapter, PyObject *like, const ext_tensor *layout,
                            void **data);
 
+/* The same for scratch on a GPU, which lasts as long as the object. */
+PyObject *adapter_scratch(PyObject *adapter, PyObject *like, const ext_tensor *layout, void **data);
+
+/* What to ask for the object's capsule: itself, unless its adapter has an `exportable`. */
+PyObject *adapter_exportable(PyObject *adapter, PyObject *object, bool is_written);
+
 /* ---- torch.c ---- */
 
 /* Takes note of an adapter, if it is PyTorch's. The rest need that. */

@@ -84,10 +84,13 @@ static bool is_number(PyObject *object) {
   return PyLong_Check(object) || PyFloat_Check(object) || PyComplex_Check(object);
 }
 
-/* Memory that another framework orders on its own stream must be held until our work is done. */
-static ext_tensor *import_foreign(py_call *call, PyObject *object) {
+/* Memory that another framework orders on its own stream must be held until our work is done. As
+ * the storage is given that stream, the call makes the framework's later work wait for ours. */
+static ext_tensor *import_foreign(py_call *call, PyObject *object, PyObject *adapter) {
   PyObject *imported = tensor_import(object);
-  return call_keep(call, imported) < 0 ? NULL : tensor_unwrap(imported);
+  if (call_keep(call, imported) < 0) return NULL;
+  ext_tensor *tensor = tensor_unwrap(imported);
+  return adapter_stream(adapter, tensor->place, &tensor->storage->stream) < 0 ? NULL : tensor;
 }
 
 /* Ends the reading of this call, so that it starts again through PyTorch's dispatcher. */
@@ -145,9 +148,10 @@ static ext_tensor *read_torch(py_call *call, PyObject *object, PyObject *adapter
       note_tensor(call, object, adapter, room->tensor.place, use) < 0)
     return NULL;
   if (call->adapter == adapter || !place_is_gpu(room->tensor.place)) return &room->tensor;
-  /* PyTorch will read it on its own stream, so the write must be there too. */
-  if (is_written && call->may_dispatch) return leave_to_dispatcher(call);
-  return import_foreign(call, resolved ? resolved : object);
+  /* With no other framework's stream at stake, the write goes on PyTorch's, even in a capture. */
+  if (is_written && call->may_dispatch && call->adapter == Py_None)
+    return leave_to_dispatcher(call);
+  return import_foreign(call, resolved ? resolved : object, adapter);
 }
 
 static ext_tensor *read_producer(py_call *call, PyObject *object, PyObject *adapter,
@@ -157,8 +161,10 @@ static ext_tensor *read_producer(py_call *call, PyObject *object, PyObject *adap
   if (producer_place(object, &place) < 0 || note_tensor(call, object, adapter, place, use) < 0)
     return NULL;
   if (place_is_gpu(place) && (adapter == Py_None || adapter != call->adapter))
-    return import_foreign(call, object);
-  PyObject *capsule = capsule_request(object, place);
+    return import_foreign(call, object, adapter);
+  PyObject *source = adapter_exportable(adapter, object, use == USE_WRITTEN);
+  PyObject *capsule = source ? capsule_request(source, place) : NULL;
+  Py_XDECREF(source);
   return call_keep(call, capsule) < 0 || capsule_borrow(capsule, &room->tensor) < 0 ? NULL
                                                                                     : &room->tensor;
 }

@@ -107,10 +107,12 @@ ext_status outputs_allocate(ext_host *host, const ext_tensor *layout, int output
                             void **data) {
   py_call *call = (py_call *)host;
   if (PyErr_Occurred()) return ext_fail(EXT_OUT_OF_MEMORY, "the framework could not allocate");
-  PyObject *array = watcher ? watcher_allocate(call, layout, output, entry, data)
-                            : adapter_allocate(call->adapter, call->like, layout, data);
-  if (array && output != HOST_SCRATCH) set_result(call, output, entry, array);
-  if (array && (output != HOST_SCRATCH || call_keep(call, array) == 0)) return EXT_OK;
+  bool is_scratch = output == HOST_SCRATCH;
+  PyObject *array = watcher      ? watcher_allocate(call, layout, output, entry, data)
+                    : is_scratch ? adapter_scratch(call->adapter, call->like, layout, data)
+                                 : adapter_allocate(call->adapter, call->like, layout, data);
+  if (array && !is_scratch) set_result(call, output, entry, array);
+  if (array && (!is_scratch || call_keep(call, array) == 0)) return EXT_OK;
   add_error_context(call->op->name, "the result", -1);
   return ext_fail(EXT_OUT_OF_MEMORY, "the framework could not allocate");
 }
