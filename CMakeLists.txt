@@ -28,6 +28,7 @@ if(EXT_CUDA)
 endif()
 add_subdirectory(src)
 include(cmake/install.cmake)
+add_subdirectory(src/hosts/onnx)
 
 if(EXT_PYTHON)
   add_subdirectory(python)

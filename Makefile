@@ -6,7 +6,8 @@
 # make lint            runs the format checks, the linters and the type checker, after make test
 #
 # What they need goes into .venv and build. With OFFLINE=1 nothing is fetched: PYTHON must have the
-# packages already, and CHECK_ROOT says where Check is if the system has none.
+# packages already, and CHECK_ROOT says where Check is if the system has none. ONNXRUNTIME_ROOT
+# names an ONNX Runtime to build against, in place of conda-forge's.
 
 PYTHON ?= python3
 BUILD ?= build
@@ -20,6 +21,10 @@ else
   python := .venv/bin/python
   needs = .venv/$(1).installed
   export PATH := $(CURDIR)/.venv/bin:$(PATH)
+  ifndef ONNXRUNTIME_ROOT
+    export ONNXRUNTIME_ROOT := $(abspath $(BUILD))/onnxruntime
+    onnxruntime := $(BUILD)/onnxruntime
+  endif
 endif
 
 # Builds the library, the extension and the C programs once, and installs the package.
@@ -45,7 +50,7 @@ demo: package
 	  EXT_TENSOR_CACHE="$(BUILD)/ops" $(python) $$script || exit; \
 	done
 
-test: $(call needs,test)
+test: $(call needs,test) $(onnxruntime)
 	check=$$($(if $(CHECK_ROOT)$(OFFLINE),echo "$(abspath $(CHECK_ROOT))",sh tools/get-check.sh "$(BUILD)/check")) && \
 	  $(install) -Ccmake.define.EXT_TESTS=ON -Ccmake.define.CHECK_ROOT="$$check"
 	ctest --test-dir "$(BUILD)/cmake" --no-tests=error --output-on-failure
@@ -69,8 +74,11 @@ lint: $(call needs,lint)
 	sh tools/tidy.sh "$(BUILD)/cmake"
 	clang-tidy --quiet $(model_ops) -- -std=gnu11 -Iinclude
 
-package: $(call needs,build)
+package: $(call needs,build) $(onnxruntime)
 	$(install)
+
+$(BUILD)/onnxruntime:
+	sh tools/get-onnxruntime.sh "$@"
 
 .venv/bin/python:
 	$(PYTHON) -m venv .venv

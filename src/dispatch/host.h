@@ -43,6 +43,9 @@ EXT_API ext_status ext_host_infer(ext_inference *inference, const ext_op *op, in
 /* The latest library of a name, or NULL. */
 EXT_API const ext_library *ext_host_library(const char *name);
 
+/* Walks the latest library of each name, from NULL to NULL. */
+EXT_API const ext_library *ext_host_next_library(const ext_library *library);
+
 /* Follow `older` for the rest. */
 EXT_API const ext_op *ext_host_newest_op(const ext_library *library);
 

@@ -153,6 +153,12 @@ static const ext_library *find_library(const char *name, size_t length) {
 
 const ext_library *ext_host_library(const char *name) { return find_library(name, strlen(name)); }
 
+const ext_library *ext_host_next_library(const ext_library *library) {
+  library = library ? library->older : newest_library;
+  while (library && library != ext_host_library(library->name)) library = library->older;
+  return library;
+}
+
 const char *ext_library_name(const ext_library *library) {
   if (!library) error_null(__func__, "the library");
   return library ? library->name : NULL;

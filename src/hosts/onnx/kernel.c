@@ -1,0 +1,117 @@
+/* Runs a node: on ONNX Runtime's tensors, into outputs that it allocates. */
+#include "hosts/onnx/onnx.h"
+
+typedef struct onnx_kernel {
+  onnx_node node;
+  size_t output_count;
+  ext_tensor **slots; /* EXT_UNWANTED for an output with no name. The runtime writes none */
+} onnx_kernel;
+
+static ext_status read_kernel(const onnx_op *op, const OrtKernelInfo *info, onnx_kernel *kernel) {
+  const OrtApi *api = op->api;
+  size_t input_count;
+  ONNX_TRY(api, KernelInfo_GetInputCount(info, &input_count));
+  ONNX_TRY(api, KernelInfo_GetOutputCount(info, &kernel->output_count));
+  EXT_TRY(onnx_read_node((onnx_source){api, .info = info}, op->op, input_count, &kernel->node));
+  kernel->slots = onnx_allocate(&kernel->node.blocks, kernel->output_count, sizeof(ext_tensor *));
+  if (!kernel->slots) return EXT_OUT_OF_MEMORY;
+  for (size_t i = 0, name_bytes; i < kernel->output_count; i++) {
+    ONNX_TRY(api, KernelInfo_GetOutputName(info, i, NULL, &name_bytes));
+    if (name_bytes == sizeof "") kernel->slots[i] = EXT_UNWANTED;
+  }
+  return EXT_OK;
+}
+
+OrtStatus *onnx_create_kernel(const OrtCustomOp *callbacks, const OrtApi *api,
+                              const OrtKernelInfo *info, void **kernel) {
+  const onnx_op *op = (const onnx_op *)callbacks;
+  onnx_kernel *made = calloc(1, sizeof *made);
+  if (!made) return api->CreateStatus(ORT_FAIL, "there is no memory for a kernel");
+  ext_status status = onnx_blame(op->op, read_kernel(op, info, made));
+  if (status == EXT_OK) status = onnx_check_shapes(&made->node, info, made->output_count);
+  if (status == EXT_OK) *kernel = made;
+  if (status != EXT_OK) onnx_destroy_kernel(made);
+  return onnx_status_of(api, status);
+}
+
+void onnx_destroy_kernel(void *kernel) {
+  onnx_free(((onnx_kernel *)kernel)->node.blocks);
+  free(kernel);
+}
+
+typedef struct onnx_run {
+  ext_host host; /* first, so that its callbacks can find the rest */
+  const onnx_kernel *kernel;
+  OrtKernelContext *context;
+  size_t first_of[MAX_PARAMS + 1]; /* where each output's entries start among the node's */
+  ext_tensor *absent;
+  onnx_block *blocks;
+} onnx_run;
+
+static ext_tensor **slots_of(ext_host *host, int output, int64_t count) {
+  onnx_run *run = (onnx_run *)host;
+  const onnx_node *node = &run->kernel->node;
+  const param *p = &node->op->params[node->op->arg_count + output];
+  bool is_absent = p->gradient_of != NONE && node->args[p->gradient_of].count == 0;
+  size_t first = run->first_of[output], end = first + (is_absent ? 0 : (size_t)count);
+  size_t room = run->kernel->output_count;
+  if (output + 1 == op_output_count(node->op) ? end != room : end > room) {
+    return FAIL_NULL(EXT_INVALID_ARGUMENT,
+                     "the node has %zu outputs, but the op gives %zu, up to and including %s", room,
+                     end, p->name);
+  }
+  run->first_of[output + 1] = end;
+  return is_absent ? &run->absent : run->kernel->slots + first;
+}
+
+static ext_status allocate(ext_host *host, const ext_tensor *layout, int output, int64_t entry,
+                           void **data) {
+  const onnx_run *run = (const onnx_run *)host;
+  const onnx_node *node = &run->kernel->node;
+  OrtValue *value;
+  EXT_TRY(onnx_check_output_dtype(&node->op->params[node->op->arg_count + output], layout->dtype));
+  ONNX_TRY(node->api, KernelContext_GetOutput(run->context, run->first_of[output] + (size_t)entry,
+                                              layout->shape, (size_t)layout->ndim, &value));
+  return onnx_check(node->api, node->api->GetTensorMutableData(value, data));
+}
+
+static ext_status borrow(const onnx_run *run, size_t index, ext_tensor *tensor) {
+  const onnx_node *node = &run->kernel->node;
+  const OrtApi *api = node->api;
+  const param *p = onnx_input_param(node, index);
+  const OrtValue *value;
+  OrtTensorTypeAndShapeInfo *info;
+  onnx_layout layout;
+  void *data;
+  ONNX_TRY(api, KernelContext_GetInput(run->context, index, &value));
+  if (!value) return ext_fail(EXT_INVALID_ARGUMENT, "%s has no value", p->name);
+  ONNX_TRY(api, GetTensorMutableData((OrtValue *)value, &data));
+  ONNX_TRY(api, GetTensorTypeAndShape(value, &info));
+  ext_status status = onnx_read_layout(api, info, p->name, &layout);
+  api->ReleaseTensorTypeAndShapeInfo(info);
+  EXT_TRY(status);
+  static max_align_t nothing; /* an empty tensor's data, without which it would be unallocated */
+  return ext_host_wrap(tensor, ext_cpu(), layout.dtype, layout.ndim, layout.shape, NULL,
+                       data ? data : &nothing);
+}
+
+static ext_status call(onnx_run *run) {
+  const onnx_node *node = &run->kernel->node;
+  ext_tensor *tensors = onnx_allocate(&run->blocks, node->input_count, sizeof *tensors);
+  const ext_tensor **inputs = onnx_allocate(&run->blocks, node->input_count, sizeof(ext_tensor *));
+  if (!tensors || !inputs) return EXT_OUT_OF_MEMORY;
+  for (size_t i = 0; i < node->input_count; i++) {
+    EXT_TRY(onnx_blame(node->op, borrow(run, i, &tensors[i])));
+    inputs[i] = &tensors[i];
+  }
+  ext_arg args[MAX_PARAMS];
+  onnx_arguments(node, inputs, args);
+  return ext_host_call(&run->host, node->op, node->arg_count, args);
+}
+
+OrtStatus *onnx_compute(void *kernel, OrtKernelContext *context) {
+  onnx_run run = {.host = {slots_of, allocate}, .kernel = kernel, .context = context};
+  ext_status status = call(&run);
+  onnx_free(run.blocks);
+  return onnx_status_of(run.kernel->node.api, status);
+}

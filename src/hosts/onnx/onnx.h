@@ -1,0 +1,137 @@
+/* The adapter for ONNX Runtime. docs/onnx.md says how a node spells a call. */
+#pragma once
+
+#include <onnxruntime_c_api.h>
+
+#include "dispatch/host.h"
+
+/* The first with a shape callback. Whichever header is used, nothing newer may be called. */
+enum { ONNX_API = 17 };
+
+/* An op as ONNX Runtime has it. It takes and gives any number of tensors of any dtypes, so that the
+ * checks, and their messages, are our own. */
+typedef struct onnx_op {
+  OrtCustomOp callbacks; /* first, so that they can find the rest */
+  const OrtApi *api;
+  const ext_op *op;
+  size_t settable_outputs; /* by the shape callback, which is not told how many a node has */
+} onnx_op;
+
+/* Where a node's attributes are: in one of these, as it is being made or its shapes asked for. */
+typedef struct onnx_source {
+  const OrtApi *api;
+  const OrtKernelInfo *info;
+  const OrtShapeInferContext *context;
+} onnx_source;
+
+typedef struct onnx_block onnx_block;
+
+/* A call of an op, but for its tensors. Once read it never changes, so Runs may share it. */
+typedef struct onnx_node {
+  const OrtApi *api;
+  const ext_op *op;
+  ext_arg args[MAX_PARAMS]; /* every input, with its count, and then the attributes it gives */
+  int arg_count;
+  size_t input_count;
+  onnx_block *blocks;
+} onnx_node;
+
+/* ---- values.c ---- */
+
+/* Releases ONNX Runtime's status, and records it as this thread's failure if it is one. */
+ext_status onnx_check(const OrtApi *api, OrtStatus *status);
+#define ONNX_TRY(api, call) EXT_TRY(onnx_check(api, (api)->call))
+
+/* Releases a status that only answers a question. */
+bool onnx_succeeded(const OrtApi *api, OrtStatus *status);
+
+/* NULL for EXT_OK, and otherwise this thread's latest failure. */
+OrtStatus *onnx_status_of(const OrtApi *api, ext_status status);
+
+/* Puts the op's name before a failure, as the runtime does. */
+ext_status onnx_blame(const ext_op *op, ext_status status);
+
+/* Zeroed memory that lasts until onnx_free is given the same list. */
+void *onnx_allocate(onnx_block **blocks, size_t count, size_t size);
+void onnx_free(onnx_block *blocks);
+
+/* UNDEFINED for a dtype that ONNX Runtime has no tensors of. */
+ONNXTensorElementDataType onnx_type_of(ext_dtype dtype);
+ext_status onnx_check_output_dtype(const param *output, ext_dtype dtype);
+
+typedef struct onnx_layout {
+  ext_dtype dtype;
+  int ndim;
+  int64_t shape[EXT_MAX_NDIM];
+} onnx_layout;
+
+ext_status onnx_read_layout(const OrtApi *api, const OrtTensorTypeAndShapeInfo *info,
+                            const char *label, onnx_layout *layout);
+
+/* ---- attributes.c ---- */
+
+bool onnx_has_attribute(onnx_source source, const char *name);
+
+/* Reads an attribute that the node has as an argument for `p`, which if it is an input takes a
+ * number. The runtime checks its kind. */
+ext_status onnx_read_attribute(onnx_source source, const char *name, const param *p,
+                               onnx_block **blocks, ext_arg *arg);
+
+/* ---- spelling.c ---- */
+
+/* Fails if the node has an attribute that is one slip away from `name`. */
+ext_status onnx_check_spelling(onnx_source source, const ext_op *op, const char *name);
+
+/* ---- node.c ---- */
+
+/* Free its blocks afterwards, on failure too. */
+ext_status onnx_read_node(onnx_source source, const ext_op *op, size_t input_count,
+                          onnx_node *node);
+
+/* The param to which one of the node's inputs belongs. */
+const param *onnx_input_param(const onnx_node *node, size_t index);
+
+/* The `arg_count` arguments of a call on these tensors. */
+void onnx_arguments(const onnx_node *node, const ext_tensor *const *inputs, ext_arg *args);
+
+/* ---- infer.c ---- */
+
+enum { ONNX_UNKNOWN = -1 }; /* a size, or a rank */
+
+/* A node's tensors as the graph describes them. A size may be a symbol of base/size.h. */
+typedef struct onnx_shapes {
+  onnx_layout *inputs;
+  int64_t symbol_count;
+  const char **names; /* of each symbol, or "" */
+  struct onnx_entries {
+    int64_t count;
+    onnx_layout *layouts;
+  } outputs[MAX_PARAMS];
+  onnx_block *blocks;
+} onnx_shapes;
+
+typedef enum onnx_verdict {
+  ONNX_SHAPED,    /* the outputs are filled in, and hold for every Run */
+  ONNX_UNDECIDED, /* too little is known */
+  ONNX_UNLIKELY,  /* no size that was tried will do */
+  ONNX_REFUSED,   /* none can, and this thread's latest failure says why */
+} onnx_verdict;
+
+onnx_verdict onnx_infer(const onnx_node *node, onnx_shapes *shapes);
+
+/* NULL if the size is not one of the inputs' symbols. */
+const char *onnx_symbol_name(const onnx_shapes *shapes, int64_t size);
+
+/* ---- shapes.c ---- */
+
+OrtStatus *onnx_infer_shapes(const OrtCustomOp *callbacks, OrtShapeInferContext *context);
+
+/* Fails if the node's input types show that no Run of it can succeed. */
+ext_status onnx_check_shapes(const onnx_node *node, const OrtKernelInfo *info, size_t output_count);
+
+/* ---- kernel.c ---- */
+
+OrtStatus *onnx_create_kernel(const OrtCustomOp *callbacks, const OrtApi *api,
+                              const OrtKernelInfo *info, void **kernel);
+OrtStatus *onnx_compute(void *kernel, OrtKernelContext *context);
+void onnx_destroy_kernel(void *kernel);

@@ -1,0 +1,94 @@
+/* Statuses, dtypes and layouts, between ONNX Runtime's terms and ours; and memory. */
+#include <stdalign.h>
+
+#include "hosts/onnx/onnx.h"
+
+ext_status onnx_check(const OrtApi *api, OrtStatus *status) {
+  if (!status) return EXT_OK;
+  ext_fail(EXT_RUNTIME_ERROR, "%s", api->GetErrorMessage(status));
+  api->ReleaseStatus(status);
+  return EXT_RUNTIME_ERROR;
+}
+
+bool onnx_succeeded(const OrtApi *api, OrtStatus *status) {
+  if (status) api->ReleaseStatus(status);
+  return !status;
+}
+
+OrtStatus *onnx_status_of(const OrtApi *api, ext_status status) {
+  if (status == EXT_OK) return NULL;
+  bool is_ours = status == EXT_RUNTIME_ERROR || status == EXT_OUT_OF_MEMORY;
+  return api->CreateStatus(is_ours ? ORT_FAIL : ORT_INVALID_ARGUMENT, ext_last_error());
+}
+
+ext_status onnx_blame(const ext_op *op, ext_status status) {
+  return status == EXT_OK ? EXT_OK : ext_fail(status, "%s: %s", op->name, ext_last_error());
+}
+
+struct onnx_block {
+  onnx_block *next;
+  alignas(max_align_t) char bytes[];
+};
+
+void *onnx_allocate(onnx_block **blocks, size_t count, size_t size) {
+  onnx_block *block = calloc(1, sizeof *block + count * size);
+  if (!block) return FAIL_NULL(EXT_OUT_OF_MEMORY, "can't allocate %zu bytes", count * size);
+  block->next = *blocks;
+  *blocks = block;
+  return block->bytes;
+}
+
+void onnx_free(onnx_block *blocks) {
+  for (onnx_block *next; blocks; blocks = next) {
+    next = blocks->next;
+    free(blocks);
+  }
+}
+
+ONNXTensorElementDataType onnx_type_of(ext_dtype dtype) {
+  static const ONNXTensorElementDataType types[DTYPE_END] = {
+      [EXT_BOOL] = ONNX_TENSOR_ELEMENT_DATA_TYPE_BOOL,
+      [EXT_INT8] = ONNX_TENSOR_ELEMENT_DATA_TYPE_INT8,
+      [EXT_INT16] = ONNX_TENSOR_ELEMENT_DATA_TYPE_INT16,
+      [EXT_INT32] = ONNX_TENSOR_ELEMENT_DATA_TYPE_INT32,
+      [EXT_INT64] = ONNX_TENSOR_ELEMENT_DATA_TYPE_INT64,
+      [EXT_UINT8] = ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT8,
+      [EXT_UINT16] = ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT16,
+      [EXT_UINT32] = ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT32,
+      [EXT_UINT64] = ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT64,
+      [EXT_FLOAT8_E4M3FN] = ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT8E4M3FN,
+      [EXT_FLOAT8_E5M2] = ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT8E5M2,
+      [EXT_FLOAT16] = ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16,
+      [EXT_BFLOAT16] = ONNX_TENSOR_ELEMENT_DATA_TYPE_BFLOAT16,
+      [EXT_FLOAT32] = ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT,
+      [EXT_FLOAT64] = ONNX_TENSOR_ELEMENT_DATA_TYPE_DOUBLE,
+  };
+  return types[dtype];
+}
+
+ext_status onnx_check_output_dtype(const param *output, ext_dtype dtype) {
+  if (onnx_type_of(dtype)) return EXT_OK;
+  return ext_fail(EXT_WRONG_TYPE, "%s would be %s, which ONNX Runtime has no tensors of",
+                  output->name, ext_dtype_name(dtype));
+}
+
+ext_status onnx_read_layout(const OrtApi *api, const OrtTensorTypeAndShapeInfo *info,
+                            const char *label, onnx_layout *layout) {
+  ONNXTensorElementDataType type;
+  size_t ndim;
+  ONNX_TRY(api, GetTensorElementType(info, &type));
+  ONNX_TRY(api, GetDimensionsCount(info, &ndim));
+  ONNX_TRY(api, GetDimensions(info, layout->shape, ndim < EXT_MAX_NDIM ? ndim : EXT_MAX_NDIM));
+  layout->ndim = (int)ndim;
+  layout->dtype = EXT_NO_DTYPE;
+  for (ext_dtype each = EXT_BOOL; type && dtype_is_valid(each); each++) {
+    if (onnx_type_of(each) == type) layout->dtype = each;
+  }
+  if (!layout->dtype) {
+    return ext_fail(EXT_WRONG_TYPE, "%s has ONNX's element type %d, which ext_tensor lacks", label,
+                    (int)type);
+  }
+  if (ndim <= EXT_MAX_NDIM) return EXT_OK;
+  return ext_fail(EXT_INVALID_ARGUMENT, "%s has rank %zu, but the limit is %d", label, ndim,
+                  EXT_MAX_NDIM);
+}
