@@ -41,7 +41,7 @@ target_link_libraries(ext_internals INTERFACE ext_dlpack)
 
 ext_add_part(ext_runtime
   SOURCES
-    base/cpu.c base/dtype.c base/error.c base/size.c base/threads.c base/version.c
+    base/cpu.c base/crc32.c base/dtype.c base/error.c base/size.c base/threads.c base/version.c
     cuda/place.c
     loop/copy.c loop/cut.c loop/gradient.c loop/plan.c loop/rows_cpu.c loop/run_cpu.c loop/run_gpu.c
     tensor/copy.c tensor/data.c tensor/dlpack.c tensor/layout.c tensor/pinned.c tensor/storage.c
@@ -52,6 +52,8 @@ ext_add_part(ext_runtime
     dispatch/infer.c dispatch/load.c dispatch/memory.c dispatch/outputs.c dispatch/overlap.c
     dispatch/parse_dims.c dispatch/pointwise.c dispatch/reading.c dispatch/registry.c
     dispatch/scanner.c dispatch/shape.c dispatch/state.c
+    bound/bind.c bound/call.c bound/expressions.c bound/infer.c bound/restore.c bound/save.c
+    bound/weights.c
   PER_ISA
     cast/cast_cpu.c
     loop/move_cpu.c loop/short_cpu.c loop/sum_cpu.c loop/track_cpu.c loop/transpose_cpu.c

@@ -1,6 +1,7 @@
 """A small tensor runtime, and operators that take PyTorch, NumPy and CuPy tensors as they are."""
 
 from . import ops
+from ._bound import Bound, bind
 from ._build import build
 from ._core import (
     Tensor,
@@ -18,9 +19,11 @@ from ._library import Library, load
 from ._paths import get_cmake_dir, get_include, get_library_dir
 
 __all__ = [
+    "Bound",
     "Library",
     "Tensor",
     "__version__",
+    "bind",
     "build",
     "cpu_isa",
     "empty",

@@ -37,6 +37,12 @@ class Param(NamedTuple):
     def is_open(self) -> bool:
         return "?" in self.dims
 
+    def open_dims(self, ndim: int) -> list[int]:
+        """Where each `?` stands in a shape of that rank."""
+        variadic = next((i for i, dim in enumerate(self.dims) if dim in ("*", "...")), ndim)
+        spare = ndim - len(self.dims)
+        return [i + spare * (i > variadic) for i, dim in enumerate(self.dims) if dim == "?"]
+
     def entries(self, value: Any) -> list[Any]:
         """What a call gives for this param, as a list, which is empty if it is absent."""
         return [] if value is None else list(value) if self.is_list else [value]

@@ -97,6 +97,14 @@ def empty_beside(
     return like.new_empty_strided(shape, strides, dtype=dtype)
 
 
+def constant(value: Any) -> Any:
+    """An argument of a bound op, with tensors over its weights."""
+    if isinstance(value, list):
+        return [constant(entry) for entry in value]
+    with torch.inference_mode(False):  # or autograd could not save them in a later call
+        return torch.from_dlpack(value) if hasattr(value, "__dlpack__") else value  # type: ignore[attr-defined]
+
+
 def has_tangent(tensor: Tensor) -> bool:
     return forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
 

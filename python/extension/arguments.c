@@ -27,16 +27,6 @@ int arguments_match(const ext_op *op, PyObject *const *args, Py_ssize_t count, P
   return 0;
 }
 
-static ext_arg_kind kind_of(const param *p) {
-  switch (p->kind) {
-    case PARAM_INPUT: return EXT_ARG_TENSOR;
-    case PARAM_BOOL:
-    case PARAM_INT: return EXT_ARG_INT;
-    case PARAM_FLOAT: return EXT_ARG_FLOAT;
-    default: return EXT_ARG_STRING;
-  }
-}
-
 static operand_use use_of(const param *input) {
   return input->mutated ? USE_WRITTEN : input->shape_only ? USE_SHAPE : USE_VALUES;
 }
@@ -52,7 +42,7 @@ static int read_value(py_call *call, const param *p, PyObject *object, operand *
     object = call_helper(helper, object);
     if (call_keep(call, object) < 0) return -1;
   }
-  switch (kind_of(p)) {
+  switch (param_arg_kind(p)) {
     case EXT_ARG_TENSOR:
       value->tensor = call->inference ? inference_operand(call, object, room)
                                       : operand_read(call, object, use_of(p), room);
@@ -75,7 +65,7 @@ static int read_list(py_call *call, const param *p, PyObject *object, ext_arg *a
     PyErr_Format(PyExc_TypeError, "expected a list or a tuple, but got %R", Py_TYPE(object));
     return -1;
   }
-  *arg = ext_arg_list(p->name, kind_of(p), PySequence_Size(object), NULL);
+  *arg = ext_arg_list(p->name, param_arg_kind(p), PySequence_Size(object), NULL);
   if (arg->count > p->max_length) return 0; /* the call refuses it, unread */
 
   PyObject *items = PySequence_Tuple(object); /* which no other thread can change */
@@ -84,7 +74,7 @@ static int read_list(py_call *call, const param *p, PyObject *object, ext_arg *a
   operand *room = call_memory(call, rooms * sizeof(operand) + count * sizeof(param_value));
   if (!room) return -1;
   param_value *values = (param_value *)(room + rooms);
-  *arg = ext_arg_list(p->name, kind_of(p), (int64_t)count, values);
+  *arg = ext_arg_list(p->name, param_arg_kind(p), (int64_t)count, values);
   for (*index = 0; *index < arg->count; ++*index) {
     if (read_value(call, p, PyTuple_GetItem(items, *index), rooms ? &room[*index] : NULL,
                    &values[*index]) < 0)
@@ -96,7 +86,7 @@ static int read_list(py_call *call, const param *p, PyObject *object, ext_arg *a
 static int read_argument(py_call *call, const param *p, PyObject *object, operand *room,
                          ext_arg *arg) {
   Py_ssize_t index = -1;
-  *arg = (ext_arg){.name = p->name, .kind = kind_of(p)};
+  *arg = (ext_arg){.name = p->name, .kind = param_arg_kind(p)};
   if ((p->is_list ? read_list(call, p, object, arg, &index)
                   : read_value(call, p, object, room, (param_value *)&arg->as)) == 0)
     return 0;

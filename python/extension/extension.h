@@ -33,6 +33,9 @@ typedef struct dim_list {
 /* Converters for "O&", so they give 1 on success. */
 int parse_dims(PyObject *object, void *result);
 int parse_dtype(PyObject *object, void *result);
+int parse_place(PyObject *object, void *result);
+
+PyObject *name_of_place(ext_place place);
 
 int tensor_type_add(PyObject *module);
 PyObject *tensor_wrap(ext_tensor *tensor);   /* takes it over; NULL raises the last error */
@@ -159,6 +162,8 @@ typedef struct operand {
 /* Steals `object`, which may be NULL with an exception set. */
 int call_keep(py_call *call, PyObject *object);
 
+void call_release_kept(py_call *call);
+
 /* Memory for the length of the call, or NULL. */
 void *call_memory(py_call *call, size_t bytes);
 
@@ -167,6 +172,7 @@ typedef enum operand_use { USE_VALUES, USE_SHAPE, USE_WRITTEN } operand_use;
 /* The first operand on a GPU makes its framework's stream the current one, until call_leave_gpu. */
 ext_tensor *operand_read(py_call *call, PyObject *object, operand_use use, operand *room);
 ext_tensor *operand_number(PyObject *object, operand *room);
+int call_enter_gpu(py_call *call, PyObject *adapter, ext_place place); /* takes the CPU too */
 ext_status call_leave_gpu(py_call *call);
 
 /* Whether the operands, now that they are all read, are a mix that only the dispatcher takes. */
@@ -219,6 +225,11 @@ PyObject *set_recorder(PyObject *module, PyObject *args);
 PyObject *load_library(PyObject *module, PyObject *path);
 PyObject *describe_builtins(PyObject *module, PyObject *unused);
 const ext_op *op_of_capsule(PyObject *capsule);
+PyObject *names_of_dtypes(dtype_set dtypes);
+
+/* ---- bound.c ---- */
+
+extern PyMethodDef bound_functions[]; /* see _core.pyi */
 
 /* ---- watch.c ---- */
 

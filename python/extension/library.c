@@ -17,7 +17,7 @@ static PyObject *text_of(const char *text) {
               : Py_NewRef(Py_None);
 }
 
-static PyObject *names_of_dtypes(dtype_set dtypes) {
+PyObject *names_of_dtypes(dtype_set dtypes) {
   PyObject *names = PyList_New(0);
   for (ext_dtype dtype = EXT_BOOL; (int)dtype < DTYPE_END; dtype++) {
     if (dtypes & dtype_bit(dtype)) append(&names, PyUnicode_FromString(ext_dtype_name(dtype)));

@@ -152,6 +152,7 @@ PyMODINIT_FUNC PyInit__core(void) {
                                    .m_size = -1, .m_methods = functions};
   PyObject *module = PyModule_Create(&definition);
   if (module && (capsule_load() < 0 || tensor_type_add(module) < 0 ||
+                 PyModule_AddFunctions(module, bound_functions) < 0 ||
                  PyModule_AddStringConstant(module, "__version__", ext_version()) < 0 ||
                  PyModule_AddIntConstant(module, "ABI_VERSION", EXT_ABI_VERSION) < 0))
     Py_CLEAR(module);

@@ -76,13 +76,6 @@ static PyObject *read_and_call(py_call *call, PyObject *record, PyObject **given
   return result;
 }
 
-static void release_kept(PyObject *kept) {
-  PyObject *type, *error, *traceback; /* a producer's deleter may run Python code */
-  PyErr_Fetch(&type, &error, &traceback);
-  Py_DECREF(kept);
-  PyErr_Restore(type, error, traceback);
-}
-
 static PyObject *call_again(PyObject *function, PyObject *const *args, Py_ssize_t count,
                             PyObject *names) {
   PyObject *positional = PyTuple_New(count), *named = PyDict_New(), *result = NULL;
@@ -111,7 +104,7 @@ static PyObject *call_op(PyObject *self, PyObject *const *args, Py_ssize_t count
   call.may_record = state->record && !out;
   PyObject *result = read_and_call(&call, state->record, given, out);
 
-  if (call.kept) release_kept(call.kept);
+  if (call.kept) call_release_kept(&call);
   for (int i = 0; i < output_count; i++) Py_XDECREF(outputs[i].result);
   if (call_leave_gpu(&call) != EXT_OK) Py_CLEAR(result);
   if (!call.needs_dispatch) return result ? result : raise_last_error();

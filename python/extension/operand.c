@@ -9,9 +9,26 @@ int call_keep(py_call *call, PyObject *object) {
   return result;
 }
 
+void call_release_kept(py_call *call) {
+  PyObject *type, *error, *traceback; /* a producer's deleter may run Python code */
+  PyErr_Fetch(&type, &error, &traceback);
+  Py_CLEAR(call->kept);
+  PyErr_Restore(type, error, traceback);
+}
+
 void *call_memory(py_call *call, size_t bytes) {
   PyObject *memory = PyByteArray_FromStringAndSize(NULL, (Py_ssize_t)bytes);
   return call_keep(call, memory) < 0 ? NULL : PyByteArray_AsString(memory);
+}
+
+int call_enter_gpu(py_call *call, PyObject *adapter, ext_place place) {
+  if (!place_is_gpu(place)) return 0;
+  if (ext_host_stream(place, &call->previous_stream) != EXT_OK) return raise_last_error(), -1;
+  void *stream = call->previous_stream;
+  if (adapter_stream(adapter, place, &stream) < 0) return -1;
+  if (ext_set_stream(place, stream) != EXT_OK) return raise_last_error(), -1;
+  call->place = place;
+  return 0;
 }
 
 ext_status call_leave_gpu(py_call *call) {
@@ -38,14 +55,7 @@ static int note_tensor(py_call *call, PyObject *object, PyObject *adapter, ext_p
   call->like = object;
   call->adapter = adapter;
   if (call_leave_gpu(call) != EXT_OK) return raise_last_error(), -1;
-  if (!place_is_gpu(place)) return 0;
-
-  if (ext_host_stream(place, &call->previous_stream) != EXT_OK) return raise_last_error(), -1;
-  void *stream = call->previous_stream;
-  if (adapter_stream(adapter, place, &stream) < 0) return -1;
-  if (ext_set_stream(place, stream) != EXT_OK) return raise_last_error(), -1;
-  call->place = place;
-  return 0;
+  return call_enter_gpu(call, adapter, place);
 }
 
 /* An int is kept exact if 64 bits can hold it. */
@@ -172,6 +182,7 @@ static ext_tensor *read_producer(py_call *call, PyObject *object, PyObject *adap
 ext_tensor *operand_read(py_call *call, PyObject *object, operand_use use, operand *room) {
   ext_tensor *own = tensor_unwrap(object);
   call->met_other |= own != NULL;
+  if (own && own->storage && own->storage->frozen) return own; /* a bound weight takes no lead */
   if (own) return note_tensor(call, object, Py_None, own->place, use) < 0 ? NULL : own;
   PyObject *adapter = adapter_of(object);
   if (!adapter) return NULL;

@@ -34,12 +34,12 @@ static void dealloc(PyObject *self) {
   Py_DECREF(tensor_type);
 }
 
-static int parse_place(PyObject *object, void *place) {
+int parse_place(PyObject *object, void *result) {
   PyObject *number = call_helper("gpu_index", object);
   int index = -1;
   bool parsed = number && PyArg_Parse(number, "i", &index);
   Py_XDECREF(number);
-  *(ext_place *)place = index < 0 ? ext_cpu() : ext_gpu(index);
+  *(ext_place *)result = index < 0 ? ext_cpu() : ext_gpu(index);
   return parsed;
 }
 
@@ -136,11 +136,13 @@ static PyObject *contiguous(PyObject *self, PyObject *Py_UNUSED(unused)) {
   return resume_and_wrap(paused, ext_tensor_contiguous(tensor_unwrap(self)));
 }
 
-static PyObject *get_place(PyObject *self, void *Py_UNUSED(closure)) {
-  ext_place place = tensor_unwrap(self)->place;
+PyObject *name_of_place(ext_place place) {
   return PyUnicode_FromFormat(place_is_gpu(place) ? "cuda:%d" : "cpu", place.index);
 }
 
+static PyObject *get_place(PyObject *self, void *Py_UNUSED(closure)) {
+  return name_of_place(tensor_unwrap(self)->place);
+}
 static PyObject *get_dtype(PyObject *self, void *Py_UNUSED(closure)) {
   return PyUnicode_FromString(ext_dtype_name(tensor_unwrap(self)->dtype));
 }

@@ -20,6 +20,7 @@ bool gpu_is_capturing(void *stream) { return false; }
 void *gpu_outside_capture(void *(*make)(ext_call *), ext_call *call) { return make(call); }
 ext_status gpu_describe(int index, ext_text *name, int *architecture) { return refuse(); }
 ext_status gpu_order(int index, void *stream, void *other) { return refuse(); }
+ext_status gpu_wait(int index, void *stream) { return refuse(); }
 ext_status gpu_launch_status(void) { return refuse(); }
 ext_status gpu_check_if_asked(int index) { return refuse(); }
 void gpu_free(int index, void *stream, void *data, size_t bytes) {}

@@ -92,6 +92,14 @@ ext_status gpu_order(int index, void *stream, void *other) {
   return gpu_order_across(index, stream, index, other);
 }
 
+ext_status gpu_wait(int index, void *stream) {
+  int previous;
+  EXT_TRY(gpu_enter(index, &previous));
+  cudaError_t error = cudaStreamSynchronize(stream);
+  gpu_leave(index, previous);
+  return cuda_status(error, "wait for a stream");
+}
+
 ext_status gpu_launch_status(void) { return cuda_status(cudaGetLastError(), "launch a kernel"); }
 
 static ext_status drain_used_devices(bool trim) {

@@ -8,6 +8,7 @@
 enum { MAX_GPUS = 64 };
 
 static inline bool place_is_gpu(ext_place place) { return place.kind == EXT_PLACE_GPU; }
+/* ext_place_equal, for paths that can't afford a call. */
 static inline bool place_same(ext_place a, ext_place b) {
   return a.kind == b.kind && a.index == b.index;
 }
@@ -39,6 +40,8 @@ ext_status gpu_describe(int index, ext_text *name, int *architecture);
 
 /* Makes later work on `stream` wait for earlier work on `other`. */
 ext_status gpu_order(int index, void *stream, void *other);
+
+ext_status gpu_wait(int index, void *stream);
 
 /* The failure, if any, of this thread's latest launch. */
 ext_status gpu_launch_status(void);

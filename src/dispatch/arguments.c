@@ -189,9 +189,14 @@ static ext_status bind(ext_call *call, const param *p, const ext_arg *arg, argum
   return status == EXT_OK ? EXT_OK : blame(status, p, 0);
 }
 
-static ext_status bind_default(const param *p, argument *to) {
-  if (!p->has_default && !p->optional)
-    return ext_fail(EXT_WRONG_TYPE, "the argument %s is missing", p->name);
+static ext_status bind_default(ext_call *call, int index) {
+  const param *p = &call->op->params[index];
+  argument *to = &call->arguments[index];
+  if (!p->has_default && !p->optional) {
+    if (!call->partial || p->kind != PARAM_INPUT)
+      return ext_fail(EXT_WRONG_TYPE, "the argument %s is missing", p->name);
+    call->lacking |= 1U << index;
+  }
   *to = (argument){.count = p->default_count, .values = p->has_default ? p->defaults : &to->single};
   if (p->has_default && !p->is_list) to->single = p->defaults[0];
   return EXT_OK;
@@ -229,9 +234,6 @@ ext_status call_bind(ext_call *call, int arg_count, const ext_arg *args) {
     missing &= ~(1U << index);
     EXT_TRY(bind(call, &op->params[index], &args[i], &call->arguments[index]));
   }
-  while (missing) {
-    int i = param_set_take(&missing);
-    EXT_TRY(bind_default(&op->params[i], &call->arguments[i]));
-  }
+  while (missing) EXT_TRY(bind_default(call, param_set_take(&missing)));
   return EXT_OK;
 }

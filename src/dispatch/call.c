@@ -117,7 +117,8 @@ void call_start(ext_call *call, const ext_op *op, ext_host *host) {
   call->thread = &error_count;
   call->place = (ext_place){EXT_PLACE_CPU, 0};
   call->survey = (call_survey){0};
-  call->shaped = call->paused = call->infers = call->alike = false;
+  call->shaped = call->paused = call->infers = call->alike = call->partial = false;
+  call->lacking = 0;
   call->failure = EXT_OK;
   call->results = NULL;
   call->blocks = NULL;

@@ -48,6 +48,8 @@ struct ext_call {
   bool paused;            /* the host is */
   bool infers;            /* it ends at the shapes, and no tensor has memory */
   bool alike;             /* its inputs are; see alike.c */
+  bool partial;           /* it ends at the checks, and any input may be left out */
+  param_set lacking;      /* those inputs; optional ones are merely absent */
   ext_place place;
   call_survey survey;
   argument arguments[MAX_PARAMS];
@@ -87,6 +89,10 @@ static inline void call_note_tensor(ext_call *call, const param *p, const ext_te
   call->survey.elements += (uint64_t)tensor->size;
   if (!tensor_is_fit_for(tensor, p)) call->survey.any_unfit = true;
   if (tensor->storage) call->survey.any_storage = true;
+}
+
+static inline bool call_lacks(const ext_call *call, int index) {
+  return call->lacking >> index & 1;
 }
 
 /* Around the steps. The end frees the call's memory, and puts the op's name before a failure. */

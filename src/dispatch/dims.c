@@ -31,6 +31,7 @@ static bool evaluate(const ext_call *call, const dim_rule *rule, line *result) {
 static bool solve_line(ext_call *call, const dim_rule *rule, int64_t size, origin here) {
   line l;
   if (!evaluate(call, rule, &l)) return false;
+  if (l.unknown_count > 1 && call->partial) return true; /* another input will tell them apart */
   while (l.unknown_count > 1) {
     call->symbols[l.unknown].from = here;
     if (!evaluate(call, rule, &l)) return false;
@@ -135,7 +136,7 @@ ext_status call_check_dims(ext_call *call) {
   }
   for (param_set left = op->symbol_givers; left;) {
     int i = param_set_take(&left);
-    bool absent = op->params[i].optional && call->arguments[i].count == 0;
+    bool absent = (op->params[i].optional || call_lacks(call, i)) && call->arguments[i].count == 0;
     if (!absent) EXT_TRY(check_own_symbol(call, &op->params[i], &call->arguments[i]));
   }
   for (param_set left = op->shaped_inputs; left;) {

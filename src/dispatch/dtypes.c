@@ -4,11 +4,6 @@
 #include "cast/element.h"
 #include "dispatch/call.h"
 
-/* A scalar follows the other operands: it goes with any place, and may be in the computing type. */
-static bool is_scalar(const ext_call *call, const ext_tensor *tensor) {
-  return op_is_pointwise(call->op) && tensor->ndim == 0 && !place_is_gpu(tensor->place);
-}
-
 /* A `shape` input may be anywhere, and gives the place only if no other input does. */
 OUT_OF_LINE static ext_status check_places(ext_call *call) {
   origin first = {NULL, 0};
@@ -17,7 +12,7 @@ OUT_OF_LINE static ext_status check_places(ext_call *call) {
     const param *p = &call->op->params[i];
     for (int64_t k = 0; k < call->arguments[i].count; k++) {
       const ext_tensor *tensor = call->arguments[i].values[k].tensor;
-      if (is_scalar(call, tensor) || (p->shape_only && first.param)) continue;
+      if (op_takes_as_scalar(call->op, tensor) || (p->shape_only && first.param)) continue;
       if (!first.param || first.param->shape_only) {
         first = (origin){p, k};
         call->place = tensor->place;
@@ -109,7 +104,8 @@ static ext_status convert_number(ext_call *call, const param *p, param_value *va
 
 /* Whether a tensor's dtype may only be standing in for the halves that it goes with. */
 static bool waits_for_others(const ext_call *call, const ext_tensor *tensor) {
-  return is_scalar(call, tensor) && (tensor->is_number || tensor->dtype == EXT_FLOAT32);
+  return op_takes_as_scalar(call->op, tensor) &&
+         (tensor->is_number || tensor->dtype == EXT_FLOAT32);
 }
 
 /* A float32 that is declared `T | float32` fits whatever T is, so it may settle T only last. */
@@ -139,6 +135,7 @@ static bool has_open_type(const ext_call *call) {
 OUT_OF_LINE static ext_status check_scalars(ext_call *call) {
   const ext_op *op = call->op;
   for (int i = 0; i < op->input_count; i++) {
+    if (call_lacks(call, i)) continue;
     const ext_tensor *tensor = call->arguments[i].single.tensor;
     bool stands_in = ext_computing_dtype(call_bound_dtype(call, &op->params[i])) == EXT_FLOAT32;
     if (waits_for_others(call, tensor) && !tensor->is_number && !stands_in)
@@ -146,6 +143,7 @@ OUT_OF_LINE static ext_status check_scalars(ext_call *call) {
   }
   for (int i = 0; i < op->input_count; i++) {
     param_value *value = &call->arguments[i].single;
+    if (call_lacks(call, i) || (call->lacking && !call_bound_dtype(call, &op->params[i]))) continue;
     if (value->tensor->is_number) EXT_TRY(convert_number(call, &op->params[i], value));
   }
   return EXT_OK;

@@ -5,6 +5,11 @@
 #include "dispatch/op.h"
 #include "tensor/tensor.h"
 
+/* A scalar follows the other operands: it goes with any place, and may be in the computing type. */
+static inline bool op_takes_as_scalar(const ext_op *op, const ext_tensor *tensor) {
+  return op_is_pointwise(op) && tensor->ndim == 0 && !place_is_gpu(tensor->place);
+}
+
 enum { HOST_SCRATCH = -1 };
 
 /* What a host does for the length of one call. Any function but the first may be NULL. */

@@ -134,6 +134,17 @@ static inline bool param_is_written(const param *p) {
 static inline bool param_is_read_at_times(const param *p) { return p->read_for || p->read_choices; }
 static inline bool op_is_pointwise(const ext_op *op) { return op->def.flags & EXT_OP_POINTWISE; }
 
+/* How a host spells a value of the param. */
+static inline ext_arg_kind param_arg_kind(const param *p) {
+  switch (p->kind) {
+    case PARAM_INPUT: return EXT_ARG_TENSOR;
+    case PARAM_BOOL:
+    case PARAM_INT: return EXT_ARG_INT;
+    case PARAM_FLOAT: return EXT_ARG_FLOAT;
+    default: return EXT_ARG_STRING;
+  }
+}
+
 static inline int op_output_count(const ext_op *op) { return op->param_count - op->arg_count; }
 
 static inline int op_search_start(const ext_op *op, const char *name) {

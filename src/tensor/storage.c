@@ -74,9 +74,15 @@ void storage_release(storage *s) {
   gpu_retire(&s->retiree);
 }
 
+ext_status storage_freeze(storage *s) {
+  if (place_is_gpu(s->place)) EXT_TRY(gpu_wait(s->place.index, s->stream));
+  s->frozen = s->exported = true; /* as with an export, we won't know its readers */
+  return EXT_OK;
+}
+
 static ext_status order(const storage *s, bool beginning) {
   void *current = s ? place_stream(s->place) : NULL;
-  if (!s || current == s->stream) return EXT_OK;
+  if (!s || current == s->stream || s->frozen) return EXT_OK;
   return gpu_order(s->place.index, beginning ? current : s->stream,
                    beginning ? s->stream : current);
 }

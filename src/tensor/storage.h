@@ -15,6 +15,7 @@ typedef struct storage {
   void (*deleter)(void *owner);
   void *owner;
   bool made_in_capture;
+  bool frozen; /* its values are complete and final, so no stream has anything to wait for */
   atomic_bool exported;
 } storage;
 
@@ -24,6 +25,9 @@ storage *storage_borrow(ext_place place, void (*deleter)(void *), void *owner);
 /* Each takes NULL. */
 storage *storage_retain(storage *s);
 void storage_release(storage *s);
+
+/* Waits for the values of new storage, which any streams may then read at once, and none write. */
+ext_status storage_freeze(storage *s);
 
 /* Bracket work on the current stream: it then follows earlier uses, and precedes later ones. */
 ext_status storage_begin_use(const storage *s);

@@ -15,6 +15,7 @@ endif()
 add_executable(ext_tensor_tests
   main.c
   support.c
+  test_bound.c
   test_cast.c
   test_copies.c
   test_declarations.c
@@ -50,6 +51,7 @@ endfunction()
 
 add_test_library(probes probes.c probes)
 add_test_library(shipped shipped.c shipped)
+add_test_library(trainable trainable.c trainable)
 add_test_library(one variant.c variant)
 add_test_library(two variant.c variant ANSWER=2)
 add_test_library(other variant.c other ANSWER=3)
@@ -61,7 +63,7 @@ endforeach()
 if(EXT_CUDA)
   find_package(CUDAToolkit REQUIRED)
   target_sources(ext_tensor_tests PRIVATE
-    gpu_support.c test_graphs.c test_memory.c test_queueing.c test_streams.c)
+    gpu_support.c test_graphs.c test_memory.c test_queueing.c test_resident.c test_streams.c)
   target_link_libraries(ext_tensor_tests PRIVATE CUDA::cudart_static)
 endif()
 

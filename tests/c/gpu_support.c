@@ -1,5 +1,6 @@
 #include "gpu_support.h"
 
+#include <cuda.h>
 #include <unistd.h>
 
 const char *compare_cuda(cudaError_t error) {
@@ -30,3 +31,15 @@ static void doze(void *unused) {
 }
 
 void delay(cudaStream_t stream) { EXPECT_CUDA(cudaLaunchHostFunc(stream, doze, NULL)); }
+
+int64_t pool_attribute(const ext_tensor *tensor, enum cudaMemPoolAttr which) {
+  __typeof__(cuPointerGetAttribute) *attribute;
+  EXPECT_CUDA(cudaGetDriverEntryPointByVersion("cuPointerGetAttribute", (void **)&attribute, 12050,
+                                               0, NULL));
+  cudaMemPool_t pool;
+  ck_assert(attribute((void *)&pool, CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE,
+                      (CUdeviceptr)ext_tensor_data(tensor, ext_tensor_dtype(tensor))) == 0);
+  int64_t bytes;
+  EXPECT_CUDA(cudaMemPoolGetAttribute(pool, which, &bytes));
+  return bytes;
+}

@@ -18,3 +18,6 @@ cudaStream_t use_stream(cudaStream_t stream);
 /* Holds up what is queued next on `stream`, so that work which fails to wait for it overtakes it.
  */
 void delay(cudaStream_t stream);
+
+/* A count of bytes, of the pool that `tensor` came from. */
+int64_t pool_attribute(const ext_tensor *tensor, enum cudaMemPoolAttr which);

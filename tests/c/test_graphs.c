@@ -1,4 +1,5 @@
 /* Calls captured in a CUDA graph. */
+#include "bound_support.h"
 #include "gpu_support.h"
 
 /* A test that fails within a capture must not leave it open for the next. */
@@ -120,4 +121,20 @@ GPU_TEST(what_is_released_during_a_capture_is_freed_after_it) {
   EXPECT_OK(ext_synchronize());
   ck_assert_int_eq(deleted, 1);
   EXPECT_VALUES(x, 4, 8);
+}
+
+GPU_TEST(a_graph_holds_a_bound_call_but_not_the_move_of_its_weights) {
+  cudaStream_t stream = use_stream(new_stream());
+  ext_tensor *weight = keep(ext_tensor_copy_to(VECTOR(EXT_FLOAT32, 2, 3), ext_cpu()));
+  ext_bound *away =
+      keep_bound(ext_bind(ext_op_find("elementwise_mul"), ARGS(ext_arg_tensor("y", weight))));
+  ext_bound *resident = keep_bound(ext_bound_to(away, here));
+  ext_tensor *x = VECTOR(EXT_FLOAT32, 1, 1);
+  begin_capture(stream);
+  EXPECT_ERROR(ext_bound_call(away, ARGS(ext_arg_tensor("x", x)), 1, &x), EXT_RUNTIME_ERROR,
+               "during a graph capture");
+  EXPECT_OK(ext_bound_call(resident, ARGS(ext_arg_tensor("x", x)), 1, &x));
+  cudaGraphExec_t graph = end_capture(stream);
+  for (int i = 0; i < 2; i++) EXPECT_CUDA(cudaGraphLaunch(graph, stream));
+  EXPECT_VALUES(x, 4, 9);
 }

@@ -1,5 +1,4 @@
 /* Large copies to and from the GPU, pinned tensors, and the memory that is kept for reuse. */
-#include <cuda.h>
 
 #include "gpu_support.h"
 
@@ -117,16 +116,8 @@ GPU_TEST(the_pinned_memory_that_is_kept_is_bounded) {
 
 /* The bytes that the pool behind `tensor` holds, once the GPU is idle. */
 static int64_t pool_bytes(ext_tensor *tensor) {
-  __typeof__(cuPointerGetAttribute) *attribute;
-  EXPECT_CUDA(cudaGetDriverEntryPointByVersion("cuPointerGetAttribute", (void **)&attribute, 12050,
-                                               0, NULL));
-  cudaMemPool_t pool;
-  ck_assert(attribute((void *)&pool, CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE,
-                      (CUdeviceptr)data_of(tensor)) == 0);
   EXPECT_OK(ext_synchronize());
-  int64_t bytes;
-  EXPECT_CUDA(cudaMemPoolGetAttribute(pool, cudaMemPoolAttrReservedMemCurrent, &bytes));
-  return bytes;
+  return pool_attribute(tensor, cudaMemPoolAttrReservedMemCurrent);
 }
 
 GPU_TEST(the_pool_keeps_a_share_of_the_gpu_beyond_what_is_in_use) {

@@ -87,12 +87,9 @@ def _empty(op: Declaration, param: Param, layout: Any, device: torch.device) -> 
         raise RuntimeError(
             f"{op.name}: the size of {param.name} depends on the data, which a meta tensor lacks"
         )
-    shape, spare = list(shape), 0
-    for i, dim in enumerate(param.dims):
-        if dim in ("*", "..."):
-            spare = len(shape) - len(param.dims)
-        elif dim == "?":
-            shape[i + spare] = torch.library.get_ctx().new_dynamic_size()
+    shape = list(shape)
+    for i in param.open_dims(len(shape)):
+        shape[i] = torch.library.get_ctx().new_dynamic_size()
     return torch.empty(shape, dtype=getattr(torch, dtype), device=device)
 
 

@@ -1,0 +1,163 @@
+/* The C half of ext_tensor.Bound, which holds a bound op in a capsule. */
+#include "bound/bound.h"
+
+#include "extension.h"
+
+static const char bound_capsule[] = "ext_bound";
+
+static void release(PyObject *capsule) {
+  ext_bound_release(PyCapsule_GetPointer(capsule, bound_capsule));
+}
+
+/* Takes back the lock that was released for the call that made `bound`. */
+static PyObject *resume_and_wrap(PyThreadState *paused, ext_bound *bound) {
+  PyEval_RestoreThread(paused);
+  if (!bound) return raise_last_error();
+  PyObject *capsule = PyCapsule_New(bound, bound_capsule, release);
+  if (!capsule) ext_bound_release(bound);
+  return capsule;
+}
+
+static int parse_bound(PyObject *capsule, void *result) {
+  return (*(ext_bound **)result = PyCapsule_GetPointer(capsule, bound_capsule)) != NULL;
+}
+
+static PyObject *bind(PyObject *Py_UNUSED(module), PyObject *args) {
+  PyObject *capsule, *arguments, *given[MAX_PARAMS] = {0}, *result = NULL;
+  if (!PyArg_ParseTuple(args, "OO!", &capsule, &PyDict_Type, &arguments)) return NULL;
+  py_call call = {.op = op_of_capsule(capsule), .adapter = Py_None};
+  if (!call.op) return NULL;
+  for (int i = 0; i < call.op->arg_count; i++)
+    given[i] = PyDict_GetItemString(arguments, call.op->params[i].name);
+
+  operand rooms[MAX_PARAMS];
+  ext_arg read[MAX_PARAMS];
+  int count = arguments_read(&call, given, rooms, read);
+  if (count >= 0) {
+    PyThreadState *paused = PyEval_SaveThread();
+    result = resume_and_wrap(paused, ext_bind(call.op, count, read));
+  }
+  call_release_kept(&call);
+  if (call_leave_gpu(&call) != EXT_OK) Py_CLEAR(result);
+  return result ? result : raise_last_error();
+}
+
+static PyObject *move(PyObject *Py_UNUSED(module), PyObject *args) {
+  ext_bound *bound;
+  ext_place place;
+  if (!PyArg_ParseTuple(args, "O&O&", parse_bound, &bound, parse_place, &place)) return NULL;
+  PyThreadState *paused = PyEval_SaveThread();
+  return resume_and_wrap(paused, ext_bound_to(bound, place));
+}
+
+static PyObject *save(PyObject *Py_UNUSED(module), PyObject *capsule) {
+  ext_bound *bound;
+  if (!parse_bound(capsule, (void *)&bound)) return NULL;
+  size_t size = ext_bound_saved_size(bound);
+  PyObject *bytes = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)size);
+  if (!bytes) return NULL;
+  char *room = PyBytes_AsString(bytes);
+  PyThreadState *paused = PyEval_SaveThread();
+  ext_status status = ext_bound_save(bound, room, size);
+  PyEval_RestoreThread(paused);
+  if (status == EXT_OK) return bytes;
+  Py_DECREF(bytes);
+  return raise_last_error();
+}
+
+static PyObject *restore(PyObject *Py_UNUSED(module), PyObject *args) {
+  const char *bytes;
+  Py_ssize_t size;
+  ext_place place;
+  if (!PyArg_ParseTuple(args, "y#O&", &bytes, &size, parse_place, &place)) return NULL;
+  PyThreadState *paused = PyEval_SaveThread();
+  return resume_and_wrap(paused, ext_bound_restore(bytes, (size_t)size, place));
+}
+
+static PyObject *object_of_number(const ext_tensor *number) {
+  const double *parts = (const double *)number->data;
+  switch (number->dtype) {
+    case EXT_INT64: return PyLong_FromLongLong(*(const int64_t *)number->data);
+    case EXT_UINT64: return PyLong_FromUnsignedLongLong(*(const uint64_t *)number->data);
+    case EXT_FLOAT64: return PyFloat_FromDouble(parts[0]);
+    default: return PyComplex_FromDoubles(parts[0], parts[1]);
+  }
+}
+
+static PyObject *object_of_value(const param *p, param_value value) {
+  switch (p->kind) {
+    case PARAM_INPUT:
+      return value.tensor->is_number ? object_of_number(value.tensor)
+                                     : tensor_wrap(ext_tensor_share(value.tensor));
+    case PARAM_BOOL: return PyBool_FromLong(value.integer != 0);
+    case PARAM_INT: return PyLong_FromLongLong(value.integer);
+    case PARAM_FLOAT: return PyFloat_FromDouble(value.real);
+    default: return PyUnicode_FromString(value.string);
+  }
+}
+
+static PyObject *object_of_argument(const param *p, const ext_arg *arg) {
+  if (!arg->is_list) return object_of_value(p, *values_of(arg));
+  PyObject *list = PyList_New(arg->count);
+  for (int64_t k = 0; list && k < arg->count; k++) {
+    PyObject *entry = object_of_value(p, values_of(arg)[k]);
+    if (!entry || PyList_SetItem(list, k, entry) < 0) Py_CLEAR(list);
+  }
+  return list;
+}
+
+/* On the framework's stream, where a capture would show. */
+static const ext_bound *bound_beside(const ext_bound *bound, ext_place place, PyObject *adapter) {
+  py_call call = {0};
+  if (torch_load(adapter) < 0 || call_enter_gpu(&call, adapter, place) < 0) return NULL;
+  PyThreadState *paused = PyEval_SaveThread();
+  const ext_bound *there = ext_host_bound_on(bound, place);
+  PyEval_RestoreThread(paused);
+  return call_leave_gpu(&call) == EXT_OK ? there : NULL;
+}
+
+static PyObject *arguments(PyObject *Py_UNUSED(module), PyObject *args) {
+  const ext_bound *bound;
+  ext_place place;
+  PyObject *adapter = Py_None;
+  if (!PyArg_ParseTuple(args, "O&O&|O", parse_bound, &bound, parse_place, &place, &adapter))
+    return NULL;
+  bound = bound_beside(bound, place, adapter);
+  PyObject *named = bound ? PyDict_New() : raise_last_error();
+  for (int i = 0; named && i < bound->op->arg_count; i++) {
+    const ext_arg *arg = &bound->args[i];
+    if (!arg->name) continue;
+    PyObject *value = object_of_argument(&bound->op->params[i], arg);
+    if (!value || PyDict_SetItemString(named, arg->name, value) < 0) Py_CLEAR(named);
+    Py_XDECREF(value);
+  }
+  return named;
+}
+
+static PyObject *describe(PyObject *Py_UNUSED(module), PyObject *capsule) {
+  ext_bound *bound;
+  if (!parse_bound(capsule, (void *)&bound)) return NULL;
+  return Py_BuildValue("ssN", bound->op->library, bound->op->name, name_of_place(bound->place));
+}
+
+static PyObject *dtypes(PyObject *Py_UNUSED(module), PyObject *args) {
+  ext_bound *bound;
+  const char *input;
+  if (!PyArg_ParseTuple(args, "O&s", parse_bound, &bound, &input)) return NULL;
+  dtype_set taken = 0;
+  for (ext_dtype dtype = EXT_BOOL; (int)dtype < DTYPE_END; dtype++) {
+    if (ext_bound_takes(bound, input, dtype)) taken |= dtype_bit(dtype);
+  }
+  return names_of_dtypes(taken);
+}
+
+PyMethodDef bound_functions[] = {
+    {"bind", bind, METH_VARARGS, NULL},
+    {"bound_to", move, METH_VARARGS, NULL},
+    {"bound_save", save, METH_O, NULL},
+    {"bound_restore", restore, METH_VARARGS, NULL},
+    {"bound_arguments", arguments, METH_VARARGS, NULL},
+    {"bound_describe", describe, METH_O, NULL},
+    {"bound_dtypes", dtypes, METH_VARARGS, NULL},
+    {0},
+};
