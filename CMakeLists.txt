@@ -32,6 +32,7 @@ add_subdirectory(src/hosts/onnx)
 
 if(EXT_PYTHON)
   add_subdirectory(python)
+  add_subdirectory(src/hosts/xla)
 endif()
 enable_testing()
 if(EXT_EXAMPLES)

@@ -12,13 +12,17 @@ _ADAPTERS = {
     (f"{__package__}._torch", "Unread"): "._torch",
     ("numpy", "ndarray"): "._numpy",
     ("cupy", "ndarray"): "._cupy",
+    **{("jax", name): ".jax._adapter" for name in ("Array", "Tracer", "Ref")},
+    ("jaxlib", "ArrayImpl"): ".jax._adapter",
     ("paddle", "Tensor"): "._paddle",
 }
 
 
 def adapter_for(cls: type) -> ModuleType | None:
     for base in cls.__mro__:
-        if name := _ADAPTERS.get((base.__module__, base.__name__)):
+        module = base.__module__
+        package = module.partition(".")[0]  # JAX moves its classes about
+        if name := _ADAPTERS.get((module, base.__name__), _ADAPTERS.get((package, base.__name__))):
             adapter = importlib.import_module(name, __package__)
             adapter.check_type(cls)
             return adapter

@@ -22,6 +22,7 @@ class Library(ModuleType):
     name: str
     path: str
     __all__: list[str]
+    _address: int  # of its ext_library
     _declarations: dict[str, Declaration]
     _digest: str | None  # of its code; None for the built-in ops
     _in_torch: dict[str, Callable[..., Any]]  # each op by way of PyTorch's dispatcher
@@ -65,7 +66,7 @@ def _library_of(path: str, address: int, name: str, ops: list[dict[str, Any]]) -
     # An op pickles as its name within this module.
     module_name = "ext_tensor.ops" if name == "ext_tensor" else f"ext_tensor.ops.{name}"
     library = Library(module_name, f"The ops of {path}.")
-    library.name, library.path = name, path
+    library.name, library.path, library._address = name, path, address
     library._digest = None if name == "ext_tensor" else digest_of(path)
     library._in_torch = {}
     library.__all__ = sorted(op["name"] for op in ops)

@@ -2,6 +2,7 @@
 #include "extension.h"
 
 static PyObject *adapters_by_type;
+PyObject *jax_adapter;
 
 PyObject *adapter_of(PyObject *object) {
   PyObject *type = (PyObject *)Py_TYPE(object), *adapter = torch_adapter_if_plain(object);
@@ -14,8 +15,21 @@ PyObject *adapter_of(PyObject *object) {
   adapter = call_helper("adapter_for", type);
   if (!adapter) return NULL;
   bool ready = torch_load(adapter) == 0 && PyDict_SetItem(adapters_by_type, type, adapter) == 0;
+  if (ready && PyObject_HasAttrString(adapter, "call")) jax_adapter = adapter;
   Py_DECREF(adapter);
   return ready ? adapter : NULL;
+}
+
+int holds_jax(PyObject *object, int depth) {
+  bool is_list = PyList_Check(object);
+  if (!is_list && !PyTuple_Check(object)) {
+    PyObject *adapter = adapter_of(object);
+    return adapter ? adapter == jax_adapter : -1;
+  }
+  int holds = 0;
+  for (Py_ssize_t i = 0; depth > 0 && !holds && i < Py_SIZE(object); i++)
+    holds = holds_jax(is_list ? PyList_GetItem(object, i) : PyTuple_GetItem(object, i), depth - 1);
+  return holds;
 }
 
 int adapter_stream(PyObject *adapter, ext_place gpu, void **stream) {

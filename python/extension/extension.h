@@ -64,6 +64,12 @@ PyObject *tensor_dlpack_device(PyObject *self, PyObject *unused);
 /* The module that speaks for the object's framework, or None. Borrowed. */
 PyObject *adapter_of(PyObject *object);
 
+/* JAX's adapter takes over a call. It is NULL until such an object is met. */
+extern PyObject *jax_adapter;
+
+/* Whether an object is JAX's, or holds one within `depth` levels of lists and tuples. */
+int holds_jax(PyObject *object, int depth);
+
 /* The framework's current stream; ours if `adapter` is None. */
 int adapter_stream(PyObject *adapter, ext_place gpu, void **stream);
 

@@ -5,7 +5,7 @@
 typedef struct py_op {
   const ext_op *op;
   PyMethodDef method;
-  PyObject *doc;
+  PyObject *handle, *doc;
   PyObject *dispatch; /* takes the calls that PyTorch must see; None if this is what it calls */
   PyObject *record;   /* takes those that only autograd must see; may be NULL */
 } py_op;
@@ -20,12 +20,17 @@ static bool lacks_an_argument(const ext_op *op, PyObject *const *given) {
   return false;
 }
 
-/* Gives `record` a list of the arguments, with None for those that are left out. */
-static PyObject *call_recorded(py_call *call, PyObject *record, PyObject *const *given) {
-  PyObject *arguments = PyList_New(call->op->arg_count);
-  if (!arguments) return NULL;
-  for (int i = 0; i < call->op->arg_count; i++)
+/* It has None for those that are left out. */
+static PyObject *list_of_arguments(const ext_op *op, PyObject *const *given) {
+  PyObject *arguments = PyList_New(op->arg_count);
+  for (int i = 0; arguments && i < op->arg_count; i++)
     PyList_SetItem(arguments, i, Py_NewRef(given[i] ? given[i] : Py_None));
+  return arguments;
+}
+
+static PyObject *call_recorded(py_call *call, PyObject *record, PyObject *const *given) {
+  PyObject *arguments = list_of_arguments(call->op, given);
+  if (!arguments) return NULL;
   PyObject *result = PyObject_CallFunctionObjArgs(record, arguments, NULL);
   Py_DECREF(arguments);
   return result;
@@ -89,6 +94,23 @@ static PyObject *call_again(PyObject *function, PyObject *const *args, Py_ssize_
   return result;
 }
 
+/* Reading fails at a JAX array, if not sooner at something that only JAX takes. So only a call that
+ * has failed pays for this question. It keeps that failure. */
+static bool belongs_to_jax(const ext_op *op, PyObject *const *given, PyObject *out) {
+  PyObject *type, *error, *traceback;
+  PyErr_Fetch(&type, &error, &traceback);
+  int holds = out ? holds_jax(out, 2) : 0;
+  for (int i = 0; !holds && i < op->input_count; i++) holds = given[i] ? holds_jax(given[i], 1) : 0;
+  PyErr_Restore(type, error, traceback);
+  return holds > 0;
+}
+
+static PyObject *call_in_jax(const py_op *state, PyObject *const *given, PyObject *out) {
+  PyErr_Clear();
+  return PyObject_CallMethod(jax_adapter, "call", "ONO", state->handle,
+                             list_of_arguments(state->op, given), out ? out : Py_None);
+}
+
 static PyObject *call_op(PyObject *self, PyObject *const *args, Py_ssize_t count, PyObject *names) {
   const py_op *state = PyModule_GetState(self);
   py_output outputs[MAX_PARAMS];
@@ -107,13 +129,17 @@ static PyObject *call_op(PyObject *self, PyObject *const *args, Py_ssize_t count
   if (call.kept) call_release_kept(&call);
   for (int i = 0; i < output_count; i++) Py_XDECREF(outputs[i].result);
   if (call_leave_gpu(&call) != EXT_OK) Py_CLEAR(result);
-  if (!call.needs_dispatch) return result ? result : raise_last_error();
+  if (result) return result;
+  if (call.may_dispatch && belongs_to_jax(call.op, given, out))
+    return call_in_jax(state, given, out);
+  if (!call.needs_dispatch) return raise_last_error();
   PyErr_Clear();
   return call_again(state->dispatch, args, count, names);
 }
 
 static void free_holder(void *holder) {
   const py_op *state = PyModule_GetState(holder);
+  Py_XDECREF(state->handle);
   Py_XDECREF(state->doc);
   Py_XDECREF(state->dispatch);
   Py_XDECREF(state->record);
@@ -132,6 +158,7 @@ PyObject *function_of(PyObject *Py_UNUSED(module), PyObject *args) {
   *state =
       (py_op){op,
               {op->name, (PyCFunction)(void (*)(void))call_op, METH_FASTCALL | METH_KEYWORDS, text},
+              Py_NewRef(capsule),
               Py_NewRef(doc),
               Py_NewRef(dispatch),
               NULL};

@@ -45,7 +45,11 @@ def test_the_wheel_holds_the_whole_package_and_nothing_beside_it(unpacked):
 def test_the_wheel_bundles_no_other_library(unpacked):
     heads = {name: (unpacked / name).read_bytes()[:4] for name in files_in(unpacked)}
     binaries = {name for name, head in heads.items() if head == b"\x7fELF"}
-    assert binaries - {"lib/libext_tensor_onnx.so"} == {"_core.abi3.so", "lib/libext_tensor.so.0"}
+    assert binaries - {"lib/libext_tensor_onnx.so"} == {
+        "_core.abi3.so",
+        "lib/libext_tensor.so.0",
+        "lib/libext_tensor_xla.so",
+    }
     # By this name it shares the OpenMP runtime that PyTorch has loaded.
     needed = dynamic_entries(unpacked / "lib/libext_tensor.so.0", "NEEDED")
     assert [name for name in needed if "omp" in name] == ["libgomp.so.1"]

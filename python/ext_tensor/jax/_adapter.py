@@ -1,0 +1,120 @@
+"""What `lib.op(...)` does when it has a JAX array, tracer or reference in any position."""
+
+import operator
+from typing import Any
+
+import jax
+
+from .._adapters import dtype_name, plain_number
+from .._declaration import Declaration, Param
+from . import _autodiff, _vmap  # noqa: F401  (they give the primitive its rules)
+from ._op import by_handle
+from ._operands import blaming, operand, settle_weak_types
+from ._plan import allowed_dtypes
+from ._primitive import apply
+
+_NARROWER = {"int64": "int32", "uint64": "uint32", "float64": "float32", "complex128": "complex64"}
+
+
+def check_type(cls: type) -> None:
+    """Every kind of JAX array goes to `call`."""
+
+
+def call(handle: object, given: list[Any], out: Any) -> Any:
+    """`given` has an item for each argument, which is None if that is left out."""
+    op = by_handle[handle].declaration
+    entries = [_entries(op, *each) for each in zip(op.arguments, given, strict=True)]
+    arguments = [_converted(op, *each) for each in zip(op.arguments, entries, strict=True)]
+    settle_weak_types(op, arguments)
+    outs = _outs(op, out)
+    mutated = [
+        ref
+        for param, value in zip(op.inputs, entries, strict=False)
+        for ref in value
+        if param.mutated
+    ]
+    targets = [each for each in jax.tree.leaves(outs) if each is not False]
+    if len(set(map(id, mutated + targets))) < len(mutated + targets):
+        raise ValueError(f"{op.name}: one reference is given twice to be written")
+
+    wanted = [[e is not False for e in o] if isinstance(o, list) else o is not False for o in outs]
+    plan, results = apply(by_handle[handle], arguments, wanted)
+    outputs = [
+        _delivered(op, *each)
+        for each in zip(op.outputs, plan.with_results(results), outs, strict=True)
+    ]
+    for ref, result in zip(mutated, results[len(results) - len(mutated) :], strict=True):
+        ref[...] = result
+    return tuple(outputs) if len(outputs) > 1 else outputs[0] if outputs else None
+
+
+def _entries(op: Declaration, param: Param, value: Any) -> list[Any]:
+    if value is None and param.is_required:
+        raise TypeError(f"{op.name}: the argument {param.name} is missing")
+    if param.is_list and not isinstance(value, (list, tuple, type(None))):
+        raise TypeError(
+            f"{op.name}: {param.name}: expected a list or a tuple, but got {type(value)}"
+        )
+    return param.entries(param.default if value is None else value)
+
+
+def _converted(op: Declaration, param: Param, entries: list[Any]) -> list[Any]:
+    converted: list[Any] = []
+    for k, entry in enumerate(entries):
+        with blaming(op, f"{param.name}[{k}]" if param.is_list else param.name):
+            convert = operand if param.kind == "input" else _attribute
+            converted.append(convert(op, param, entry))
+    return converted
+
+
+def _attribute(op: Declaration, param: Param, value: Any) -> Any:
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError("an attribute can't be traced; make it a static argument of jit")
+    if param.kind == "int":
+        return operator.index(value)
+    if param.kind != "dtype":
+        return plain_number(value)
+    name = value if isinstance(value, str) else dtype_name(value)
+    narrow = None if jax.config.jax_enable_x64 else _NARROWER.get(name.lower())
+    return narrow if narrow in allowed_dtypes(op, param) else name
+
+
+def _outs(op: Declaration, out: Any) -> list[Any]:
+    """By output: None, False or a reference, or for a list output a list of those."""
+    count = len(op.outputs)
+    if out is None:
+        return [None] * count
+    if count != 1 and not (isinstance(out, tuple) and len(out) == count):
+        raise TypeError(f"{op.name}: out must be a tuple of {count} tensors")
+    outs = []
+    for param, given in zip(op.outputs, [out] if count == 1 else out, strict=True):
+        by_entry = param.is_list and given is not None and given is not False
+        if by_entry and not isinstance(given, (list, tuple)):
+            raise TypeError(f"{op.name}: out: {param.name} is a list")
+        for each in given if by_entry else [given]:
+            if not (each is None or each is False or isinstance(each, jax.Ref)):
+                raise BufferError(
+                    f"{op.name}: out is written in place, which in JAX only a reference can be; "
+                    "leave it out, or pass jax.new_ref(array)"
+                )
+        outs.append(list(given) if by_entry else given)
+    return outs
+
+
+def _delivered(op: Declaration, param: Param, results: list[Any], out: Any) -> Any:
+    """Writes each result that has a reference in `out`, which then takes its place."""
+    for k, ref in enumerate(out if isinstance(out, list) else [out]):
+        if not isinstance(ref, jax.Ref):
+            continue
+        result = results[k]
+        if result is None:
+            raise ValueError(f"{op.name}: {param.name} is given, but its input is not")
+        if ref.dtype != result.dtype:
+            raise TypeError(f"{op.name}: out is {ref.dtype}, but the result is {result.dtype}")
+        if ref.shape != result.shape:
+            raise ValueError(
+                f"{op.name}: out has shape {list(ref.shape)}, but the result has "
+                f"{list(result.shape)}"
+            )
+        ref[...], results[k] = result, ref
+    return results if param.is_list else results[0]

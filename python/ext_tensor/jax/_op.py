@@ -1,0 +1,55 @@
+"""An op of one build of a library, and the handler's table of those builds."""
+
+import ctypes
+import os
+from dataclasses import dataclass, field
+
+import jax
+
+from .._declaration import Declaration
+from .._library import Library
+from .._paths import get_library_dir
+
+if jax.__version_info__ < (0, 8, 2):
+    raise RuntimeError(f"ext_tensor needs JAX 0.8.2 or later, but this is {jax.__version__}")
+
+TARGET = "ext_tensor"
+
+_path = os.path.join(get_library_dir(), "libext_tensor_xla.so")
+if not os.path.exists(_path):
+    raise RuntimeError(
+        "this ext_tensor was built without JAX, as jaxlib's headers were not found; install "
+        "jaxlib, and then ext_tensor again"
+    )
+_handlers = ctypes.CDLL(_path)
+jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(_handlers.ext_xla_cpu), platform="cpu")
+jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(_handlers.ext_xla_gpu), platform="CUDA")
+
+
+@dataclass(eq=False)
+class Op:
+    library: str  # its name and digest, which keep compiled programs apart, on disk too
+    declaration: Declaration = field(repr=False)
+    gradient: "Op | None" = None
+    is_gradient: bool = False
+
+
+by_handle: dict[object, Op] = {}
+_latest: dict[str, Library] = {}
+
+
+def register(library: Library) -> None:
+    if _latest.setdefault(library.name, library) is not library:
+        _latest[library.name] = library
+        jax.clear_caches()  # so that a jitted function looks its ops up again
+    declarations = library._declarations
+    if any(each.handle in by_handle for each in declarations.values()):
+        return
+    key = f"{library.name}@{library._digest[:16]}" if library._digest else library.name
+    if _handlers.ext_xla_add_library(key.encode(), ctypes.c_void_p(library._address)):
+        raise MemoryError(f"there is no memory to give JAX the library {library.name}")
+    ops = {name: Op(key, declaration) for name, declaration in declarations.items()}
+    for name, op in ops.items():
+        op.gradient = ops.get(f"{name}_grad")
+        op.is_gradient = name.endswith("_grad") and name.removesuffix("_grad") in ops
+    by_handle.update({op.declaration.handle: op for op in ops.values()})

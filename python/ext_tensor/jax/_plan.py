@@ -1,0 +1,158 @@
+"""All of a call but its arrays: checked by the runtime, and fit to be a primitive's parameter.
+
+Here every param's value is a sequence of entries, which is empty if it is absent.
+"""
+
+import operator
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from .. import _core
+from .._declaration import Declaration, Param
+from ._op import Op
+
+Values = Sequence[Sequence[Any]]  # by param
+Wanted = Sequence[bool | Sequence[bool]]  # by output, for all its entries or for each
+
+_WIDER = {"int32": "int64", "uint32": "uint64", "float32": "float64", "complex64": "complex128"}
+_PLAIN = {"bool": bool, "float": float}
+
+
+class Buffer(NamedTuple):
+    """A tensor as the kernel has it. Without x64, JAX may have it in a narrower dtype."""
+
+    shape: tuple[Any, ...]
+    dtype: str
+    is_read: bool = True  # if not, it is no operand
+
+
+@dataclass(frozen=True)
+class Plan:
+    op: Op
+    arguments: Values = field(compare=False)  # with a Buffer for each tensor
+    outputs: Values  # a Buffer, or None for one that is absent or unwanted
+    text: str  # compared in the arguments' place, as 0.0 == -0.0 and nan != nan
+
+    def __repr__(self) -> str:
+        return f"{self.op.library}.{self.op.declaration.name}"
+
+    @property
+    def operands(self) -> list[tuple[Param, Buffer]]:
+        inputs = zip(self.op.declaration.inputs, self.arguments, strict=False)
+        return [(param, each) for param, value in inputs for each in value if is_operand(each)]
+
+    @property
+    def results(self) -> list[Buffer]:
+        """The outputs, and then the new values of the `mut` inputs."""
+        outputs = [each for value in self.outputs for each in value if each]
+        return outputs + [each for param, each in self.operands if param.mutated]
+
+    @property
+    def wanted(self) -> list[list[bool]]:
+        return [[each is not None for each in value] for value in self.outputs]
+
+    def with_operands(self, operands: Iterable[Any]) -> list[list[Any]]:
+        rest = iter(operands)
+        return [[next(rest) if is_operand(v) else v for v in value] for value in self.arguments]
+
+    def with_results(self, results: Iterable[Any]) -> list[list[Any]]:
+        rest = iter(results)
+        return [[each and next(rest) for each in value] for value in self.outputs]
+
+
+def is_operand(entry: object) -> bool:
+    return isinstance(entry, Buffer) and entry.is_read
+
+
+def is_array(entry: object) -> bool:
+    return isinstance(entry, (jax.Array, np.ndarray))
+
+
+def unread(like: Any) -> Buffer:
+    """Stands for an array of which only the shape and dtype are needed."""
+    return Buffer(like.shape, str(like.dtype), is_read=False)
+
+
+def allowed_dtypes(op: Declaration, param: Param) -> list[str]:
+    return op.types.get(param.type_variable or "", []) + param.dtypes
+
+
+def described(op: Declaration, arguments: Values) -> Values:
+    """The arguments, with a Buffer for each array."""
+
+    def buffer(param: Param, entry: Any) -> Any:
+        if not (is_array(entry) or isinstance(entry, Buffer)):
+            return entry
+        dtype, allowed = str(entry.dtype), allowed_dtypes(op, param)
+        if dtype not in allowed and _WIDER.get(dtype) in allowed and not jax.config.jax_enable_x64:
+            dtype = _WIDER[dtype]
+        return Buffer(entry.shape, dtype, getattr(entry, "is_read", True))
+
+    return tuple(
+        tuple(buffer(param, each) for each in value) if param.kind == "input" else tuple(value)
+        for param, value in zip(op.arguments, arguments, strict=True)
+    )
+
+
+class _Sizes:
+    """The runtime's questions about jax.export's symbols, which match only if JAX can prove it."""
+
+    add, sub, mul, floordiv = operator.add, operator.sub, operator.mul, operator.floordiv
+    same = match = operator.eq
+    larger, pin, name = jax.core.max_dim, int, str
+
+
+def infer(op: Declaration, arguments: Values) -> list[list[Buffer | None]]:
+    """Each input, as the shape rule left it, and then each output."""
+
+    def layout(entry: Any) -> Any:
+        # A trace may run on any device, so it is held to a GPU's rules, which are the stricter.
+        is_tensor = isinstance(entry, Buffer)
+        return (entry.dtype, 0, entry.shape, (0,) * len(entry.shape)) if is_tensor else entry
+
+    given = tuple(
+        list(map(layout, value)) if param.is_list else layout(value[0]) if value else None
+        for param, value in zip(op.arguments, arguments, strict=True)
+    )
+    return [
+        [each and Buffer(shape=each[2], dtype=each[0]) for each in layouts]
+        for layouts in _core.infer(op.handle, given, _Sizes)
+    ]
+
+
+def plan_for(op: Op, arguments: Values, wanted: Wanted) -> Plan:
+    declaration = op.declaration
+    arguments = described(declaration, arguments)
+    inferred = infer(declaration, arguments)[len(declaration.inputs) :]
+    outputs = tuple(
+        _keep_wanted(declaration, *each)
+        for each in zip(declaration.outputs, inferred, wanted, strict=True)
+    )
+    arguments = tuple(
+        tuple(map(_PLAIN[param.kind], value)) if param.kind in _PLAIN else value
+        for param, value in zip(declaration.arguments, arguments, strict=True)
+    )
+    return Plan(op, arguments, outputs, repr(arguments))
+
+
+def _keep_wanted(
+    op: Declaration, param: Param, entries: list[Buffer | None], wanted: bool | Sequence[bool]
+) -> tuple[Buffer | None, ...]:
+    wanted = [wanted] * len(entries) if isinstance(wanted, bool) else wanted
+    if len(wanted) != len(entries):
+        raise ValueError(
+            f"{op.name}: out has {len(wanted)} entries for {param.name}, which has {len(entries)}"
+        )
+    kept = tuple(each if want else None for each, want in zip(entries, wanted, strict=True))
+    if not param.optional and list(kept) != entries:
+        raise ValueError(f"{op.name}: {param.name} is not optional, so it can't be skipped")
+    if param.is_open and any(kept):
+        raise RuntimeError(
+            f"{op.name}: the size of {param.name} depends on the data, but JAX must know it before "
+            "the op runs; call it outside jit, on ext_tensor.from_dlpack of each array"
+        )
+    return kept

@@ -1,0 +1,69 @@
+"""The one primitive that stands for every op."""
+
+from collections.abc import Sequence
+from functools import cache, partial
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import mlir, xla
+from jax.sharding import PartitionSpec
+
+from ._op import TARGET, Op
+from ._plan import Plan, Values, Wanted, is_array, plan_for
+from ._xla import custom_call
+
+call_p = Primitive("ext_tensor")
+call_p.multiple_results = True
+
+
+def apply(op: Op, arguments: Values, wanted: Wanted) -> tuple[Plan, list[jax.Array]]:
+    """Runs or traces an op, and gives the arrays of its plan's `results`."""
+    plan = plan_for(op, arguments, wanted)
+    operands = [each for value in arguments for each in value if is_array(each)]
+    return plan, call_p.bind(*_placed_alike(operands), plan=plan)
+
+
+def _varying_axes(aval: Any) -> Any:
+    return aval.manual_axis_type.varying if hasattr(aval, "manual_axis_type") else aval.vma
+
+
+def _placed_alike(operands: Sequence[Any]) -> list[Any]:
+    """A kernel needs whole arrays. In shard_map, if one differs between devices then all may."""
+    avals = list(map(jax.typeof, operands))
+    varying = frozenset().union(*map(_varying_axes, avals))
+    placed = []
+    for operand, aval in zip(operands, avals, strict=True):
+        if any(aval.sharding.spec):
+            operand = jax.sharding.reshard(operand, aval.sharding.update(spec=PartitionSpec()))
+        if lacking := varying - _varying_axes(aval):
+            operand = jax.lax.pcast(operand, tuple(lacking), to="varying")
+        placed.append(operand)
+    return placed
+
+
+@cache
+def _side_effect() -> Any:
+    """What JAX marks a foreign call with, so that it is kept though nothing uses it."""
+    return jax.make_jaxpr(jax.ffi.ffi_call(TARGET, [], has_side_effect=True))().effects
+
+
+def _abstract_eval(*operands: Any, plan: Plan) -> tuple[list[Any], Any]:
+    like = max(operands, key=lambda each: each.sharding.mesh.size, default=jax.typeof(0))
+    results = [
+        like.update(
+            shape=each.shape,
+            dtype=jax.dtypes.canonicalize_dtype(each.dtype),
+            weak_type=False,
+            sharding=like.sharding.update(spec=PartitionSpec()),
+        )
+        for each in plan.results
+    ]
+    return results, frozenset() if results else _side_effect()
+
+
+call_p.def_impl(partial(xla.apply_primitive, call_p))
+call_p.def_effectful_abstract_eval(_abstract_eval)
+for _platform in "cpu", "cuda":
+    _lowering = mlir.lower_fun(partial(custom_call, platform=_platform))
+    mlir.register_lowering(call_p, _lowering, platform=_platform)

@@ -1,0 +1,63 @@
+"""A plan as an XLA custom call, in the form that src/hosts/xla/xla.h describes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._declaration import Param
+from ._op import TARGET
+from ._plan import Buffer, Plan, is_operand
+
+
+def _number(value: complex) -> np.ndarray:
+    if isinstance(value, complex):
+        return np.array([value.real, value.imag])
+    if isinstance(value, int) and -(2**63) <= value < 2**64:
+        return np.array([value], np.int64 if value < 2**63 else np.uint64)
+    return np.array([value], np.float64)
+
+
+def _attribute(param: Param, value: Sequence[Any]) -> object:
+    if param.kind in ("bool", "int", "float"):
+        return np.array(value, np.float64 if param.kind == "float" else np.int64)
+    if param.kind not in ("input", "output"):
+        return "".join(f"{each}\0" for each in value)
+    if isinstance(value[0], (int, float, complex)):
+        return _number(value[0])
+    return "".join("-" if each is None else "b" if each.is_read else "s" for each in value)
+
+
+def custom_call(*operands: jax.Array, plan: Plan, platform: str) -> list[jax.Array]:
+    op = plan.op.declaration
+    if not (op.has_cpu if platform == "cpu" else op.has_gpu):
+        raise ValueError(f"{op.name}: it has no kernel for {platform}")
+    values = zip(op.params, [*plan.arguments, *plan.outputs], strict=True)
+    attributes = {param.name: _attribute(param, value) for param, value in values if value}
+    attributes |= {"@library": plan.op.library, "@op": op.name}
+
+    inputs = [
+        (param, each)
+        for param, value in zip(op.inputs, plan.arguments, strict=False)
+        for each in value
+        if isinstance(each, Buffer)
+    ]
+    written = [i for i, (param, _) in enumerate(inputs) if param.mutated]
+    results, rest = plan.results, iter(operands)
+    with jax.enable_x64(True):
+        buffers = [
+            next(rest).astype(each.dtype)
+            if is_operand(each)
+            else jnp.zeros((0, *each.shape), each.dtype)
+            for _, each in inputs
+        ]
+        call = jax.ffi.ffi_call(
+            TARGET,
+            [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in results],
+            has_side_effect=not results,
+            input_output_aliases={i: k for k, i in enumerate(written, len(results) - len(written))},
+        )
+        computed = call(*buffers, **attributes)
+    return [each.astype(jax.dtypes.canonicalize_dtype(each.dtype)) for each in computed]
