@@ -11,7 +11,7 @@ import torch
 from .._core import set_recorder
 from .._declaration import Declaration
 from .._library import Library, digest_of
-from . import _autocast, _autograd, _cache_tag, _inductor, _vmap
+from . import _autocast, _autograd, _cache_tag, _inductor, _onnx, _vmap
 from ._call import call
 from ._op import Op
 from ._schema import Operator, Wanted, kernel_of, schema_of
@@ -84,7 +84,7 @@ def _install(library: Library, namespace: str) -> None:
 
 
 def _ops_of(library: Library) -> list[Op]:
-    ops = {name: Op(each, getattr(library, name)) for name, each in library._declarations.items()}
+    ops = {name: Op(library.name, each, getattr(library, name)) for name, each in library._declarations.items()}
     for name, op in ops.items():
         op.is_gradient = name.endswith("_grad") and name.removesuffix("_grad") in ops
         op.gradient = None if op.is_gradient else ops.get(name + "_grad")
@@ -144,6 +144,7 @@ def _add_kernels(op: Op, namespace: str) -> Any:
     )
     batch = partial(_vmap.batch, op.declaration, operator)
     torch.library.register_vmap(operator.overload, batch, lib=library)  # type: ignore[no-untyped-call]
+    _onnx.add_rule(op.declaration, operator, op.library_name, library)
     return library
 
 
