@@ -2,7 +2,7 @@
 # make test            builds, and runs the C and Python tests
 # make test-packaging  builds, and tests the wheel, the CMake package and `ext-tensor new`
 # make bench           builds, and runs the benchmark; pass its flags as BENCH="--only pool"
-# make minilm          builds, and runs and fine-tunes MiniLM (downloads the model)
+# make minilm          builds, and runs, exports and fine-tunes MiniLM (downloads the model)
 # make lint            runs the format checks, the linters and the type checker, after make test
 #
 # What they need goes into .venv and build. With OFFLINE=1 nothing is fetched: PYTHON must have the
@@ -32,6 +32,8 @@ install = $(python) -m pip install --quiet --no-build-isolation --no-deps $(inst
   -Cbuild-dir="$(BUILD)/cmake" -Ccmake.define.EXT_EXAMPLES=ON \
   $(addprefix -Ccmake.args=,$(CMAKE_FLAGS))
 
+run_model = $(BUILD)/cmake/examples/example_run_model
+
 # Op libraries that users copy from. CMake does not build them, so tidy.sh does not see them. The
 # tests' ops are only formatted, as some hold bugs on purpose.
 model_ops = $(wildcard examples/ops/*.c python/ext_tensor/_template/src/*.c)
@@ -54,7 +56,7 @@ test: $(call needs,test) $(onnxruntime)
 	check=$$($(if $(CHECK_ROOT)$(OFFLINE),echo "$(abspath $(CHECK_ROOT))",sh tools/get-check.sh "$(BUILD)/check")) && \
 	  $(install) -Ccmake.define.EXT_TESTS=ON -Ccmake.define.CHECK_ROOT="$$check"
 	ctest --test-dir "$(BUILD)/cmake" --no-tests=error --output-on-failure
-	$(python) -m pytest
+	RUN_MODEL="$(run_model)" $(python) -m pytest
 	$(python) examples/torch_exchange.py
 
 test-packaging: package $(call needs,test)
@@ -64,7 +66,7 @@ bench: package $(call needs,bench$(if $(shell command -v nvidia-smi),-gpu))
 	$(python) -m bench $(BENCH)
 
 minilm: package $(call needs,minilm)
-	$(python) examples/minilm.py
+	$(python) examples/minilm.py --onnx "$(run_model)"
 
 lint: $(call needs,lint)
 	clang-format --dry-run --Werror $$(git ls-files '*.[ch]' '*.cpp' '*.cu' '*.cuh' '*.inc')

@@ -1,15 +1,19 @@
-"""Runs and fine-tunes MiniLM with our layers at both ends, beside the stock model.
+"""Runs, exports and fine-tunes MiniLM with our layers at both ends, beside the stock model.
 
 EmbLayerNorm replaces three lookups, two adds and a LayerNorm; SequencePool takes the mean of each
-sentence's tokens. Needs `transformers`.
+sentence's tokens. Needs `transformers`, and for --onnx `onnxscript` and `onnxruntime`.
 """
 
 import argparse
 import copy
+import subprocess
 import sys
+import tempfile
+from pathlib import Path
 from typing import Any
 
 import ext_tensor as et
+import ext_tensor.onnx
 import torch
 import torch.nn.functional as F
 from ext_tensor.torch import EmbLayerNorm, SequencePool
@@ -83,6 +87,39 @@ def fine_tune(encoder: nn.Module, batch: Any) -> Tensor:
     return torch.tensor(losses)
 
 
+def export(encoder: nn.Module, batch: dict[str, Tensor], path: Path) -> None:
+    sizes = {0: torch.export.Dim("batch"), 1: torch.export.Dim("length")}
+    torch.onnx.export(
+        encoder,
+        (),
+        path,
+        kwargs={"batch": batch},
+        input_names=list(batch),
+        dynamic_shapes={"batch": dict.fromkeys(batch, sizes)},
+        verbose=False,
+    )
+
+
+def run_from_python(path: Path, batch: dict[str, Tensor]) -> Tensor:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    ext_tensor.onnx.register(options)
+    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    (embeddings,) = session.run(None, {name: x.cpu().numpy() for name, x in batch.items()})
+    return torch.from_numpy(embeddings)
+
+
+def run_from_c(program: Path, path: Path, batch: dict[str, Tensor]) -> Tensor:
+    """See onnx/run_model.c for the form of the text."""
+    lines = [[name, "int64", 2, *x.shape, *x.flatten().tolist()] for name, x in batch.items()]
+    text = "\n".join(" ".join(map(str, line)) for line in lines)
+    _, _, _, rows, _, *values = subprocess.check_output(
+        [program, path], input=text, text=True
+    ).split()
+    return torch.tensor(list(map(float, values))).view(int(rows), -1)
+
+
 def require_close(what: str, ours: Tensor, stock: Tensor, tolerance: float) -> None:
     difference = (ours - stock).abs().max().item()
     print(f"Largest difference from the stock model's {what}: {difference:.1e}")
@@ -93,7 +130,14 @@ def require_close(what: str, ours: Tensor, stock: Tensor, tolerance: float) -> N
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default=MODEL, help="a BERT model's name or folder")
-    name = parser.parse_args().model
+    parser.add_argument(
+        "--onnx",
+        type=Path,
+        metavar="PROGRAM",
+        help="export the model, and run it from Python and from this build of onnx/run_model.c",
+    )
+    arguments = parser.parse_args()
+    name, program = arguments.model, arguments.onnx
     device = "cuda" if et.gpu_count() and torch.cuda.is_available() else "cpu"
 
     bert = AutoModel.from_pretrained(name, dtype=torch.float32).to(device)
@@ -110,6 +154,22 @@ def main() -> None:
     for row, sentence in zip((unit @ unit.T).tolist(), SENTENCES, strict=True):
         print(" ".join(f"{value:5.2f}" for value in row), "", sentence)
     require_close("embeddings", got, wanted, EMBEDDING_TOLERANCE)
+
+    if program and not program.exists():
+        print(f"SKIPPED: ONNX Runtime, as {program} was not built")
+    elif program:
+        with tempfile.TemporaryDirectory() as folder, torch.no_grad():
+            path = Path(folder, "minilm.onnx")
+            export(copy.deepcopy(ours).cpu(), dict(tokenize(SENTENCES).to("cpu")), path)
+            # Each has another size and length than the batch that was exported.
+            for sentences in SENTENCES[2:3], [" ".join(pair * 3) for pair in PAIRS]:
+                batch = dict(tokenize(sentences))
+                wanted = stock(batch).cpu()
+                print("\nIn ONNX Runtime, on {} x {} tokens:".format(*batch["input_ids"].shape))
+                got = run_from_python(path, batch)
+                require_close("embeddings, from Python", got, wanted, EMBEDDING_TOLERANCE)
+                got = run_from_c(program.absolute(), path, batch)
+                require_close("embeddings, from C", got, wanted, EMBEDDING_TOLERANCE)
 
     batch = tokenize([question for question, _ in PAIRS] + [answer for _, answer in PAIRS])
     got, wanted = fine_tune(ours, batch), fine_tune(stock, batch)

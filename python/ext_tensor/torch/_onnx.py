@@ -30,7 +30,9 @@ def add_rule(op: Declaration, operator: Operator, domain: str, library: Any) -> 
             results[i] = kept if param.is_list else kept[0]
         return returned(operator, results)
 
-    torch.library.register_torch_dispatch(operator.overload, FunctionalTensorMode, rule, lib=library)
+    torch.library.register_torch_dispatch(
+        operator.overload, FunctionalTensorMode, rule, lib=library
+    )
 
 
 def _node(op: Declaration, domain: str, arguments: list[Any]) -> list[Any]:
@@ -41,7 +43,8 @@ def _node(op: Declaration, domain: str, arguments: list[Any]) -> list[Any]:
     inputs, attributes = [], {}
     for param, value, entries in zip(op.inputs, arguments, layouts, strict=False):
         if isinstance(value, (int, float)):
-            attributes[param.name + "__number"] = _attribute(float(value) if abs(value) >= 2**63 else value)
+            number = value if -(2**63) <= value < 2**63 else float(value)
+            attributes[param.name + "__number"] = _attribute(number)
         elif isinstance(value, (torch.SymInt, torch.SymFloat)):
             inputs.append(torch.scalar_tensor(value, dtype=getattr(torch, entries[0][0])))
         else:
@@ -61,15 +64,20 @@ def _node(op: Declaration, domain: str, arguments: list[Any]) -> list[Any]:
             inputs,
             attributes,
             dtypes=[getattr(torch, layout[0]) for _, layout in there],
-            shapes=[_with_sizes(param, layout[2], lambda _: _unknown_size()) for param, layout in there],
+            shapes=[
+                _with_sizes(param, layout[2], lambda _: _unknown_size()) for param, layout in there
+            ],
             version=VERSION,
         )
     )
-    return [[layout and _measured(param, next(made)) for layout in entries] for param, entries in outputs]
+    return [
+        [layout and _measured(param, next(made)) for layout in entries]
+        for param, entries in outputs
+    ]
 
 
 def _check_tensors(op: Declaration, param: Param, layouts: list[Any]) -> None:
-    if param.mutated:
+    if param.mutated and layouts:
         raise ValueError(
             f"{op.name}: {param.name} is written in place, which ONNX does not allow of an input"
         )

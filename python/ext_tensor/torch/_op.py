@@ -18,7 +18,9 @@ class Op:
     gradient: "Op | None" = None
     is_gradient = was_traced = False
 
-    def __init__(self, library_name: str, declaration: Declaration, function: Callable[..., Any]) -> None:
+    def __init__(
+        self, library_name: str, declaration: Declaration, function: Callable[..., Any]
+    ) -> None:
         self.library_name, self.declaration, self.function = library_name, declaration, function
         self.params, self.inputs = declaration.params, declaration.inputs
         self.lists = [i for i, param in enumerate(declaration.arguments) if param.is_list]

@@ -84,7 +84,10 @@ def _install(library: Library, namespace: str) -> None:
 
 
 def _ops_of(library: Library) -> list[Op]:
-    ops = {name: Op(library.name, each, getattr(library, name)) for name, each in library._declarations.items()}
+    ops = {
+        name: Op(library.name, each, getattr(library, name))
+        for name, each in library._declarations.items()
+    }
     for name, op in ops.items():
         op.is_gradient = name.endswith("_grad") and name.removesuffix("_grad") in ops
         op.gradient = None if op.is_gradient else ops.get(name + "_grad")

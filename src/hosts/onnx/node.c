@@ -29,10 +29,6 @@ static ext_status read_count(onnx_source source, const param *input, onnx_node *
 }
 
 static ext_status read_input(onnx_source source, const param *input, onnx_node *node) {
-  if (input->mutated) {
-    return ext_fail(EXT_INVALID_ARGUMENT,
-                    "%s is written in place, which ONNX does not allow of an input", input->name);
-  }
   ext_arg *arg = &node->args[node->arg_count++];
   ext_text number = keyword(input, "number");
   if (op_is_pointwise(node->op) && onnx_has_attribute(source, number.chars))
@@ -82,6 +78,12 @@ ext_status onnx_read_node(onnx_source source, const ext_op *op, size_t input_cou
   if (op->mistake) return ext_fail(EXT_RUNTIME_ERROR, "%s", op->mistake);
   for (int i = 0; i < op->input_count; i++) EXT_TRY(read_input(source, &op->params[i], node));
   EXT_TRY(share_inputs(node));
+  for (int i = 0; i < op->input_count; i++) {
+    if (!op->params[i].mutated || node->args[i].count == 0) continue;
+    return ext_fail(EXT_INVALID_ARGUMENT,
+                    "%s is written in place, which ONNX does not allow of an input",
+                    op->params[i].name);
+  }
   for (const param *p = op->params + op->input_count; p < op->params + op->arg_count; p++) {
     if (onnx_has_attribute(source, p->name)) {
       EXT_TRY(onnx_read_attribute(source, p->name, p, &node->blocks, &node->args[node->arg_count]));
