@@ -125,8 +125,8 @@ int main(int argc, char **argv) {
   OrtEnv *env;
   OrtSessionOptions *options;
   OrtSession *session;
-  ort = OrtGetApiBase()->GetApi(17);
-  require(ort != NULL, "this ONNX Runtime is older than 1.17");
+  ort = OrtGetApiBase()->GetApi(18);
+  require(ort != NULL, "this ONNX Runtime is older than 1.18");
   check(ort->CreateEnv(ORT_LOGGING_LEVEL_WARNING, "example", &env));
   check(ort->GetAllocatorWithDefaultOptions(&allocator));
   check(ort->CreateSessionOptions(&options));

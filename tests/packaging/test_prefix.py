@@ -1,7 +1,9 @@
 """What `cmake --install` gives. The wheel's folder is such a prefix too."""
 
+import os
 import re
 import shlex
+from pathlib import Path
 
 import pytest
 from outside import (
@@ -77,3 +79,13 @@ def test_the_linker_finds_the_library_by_its_short_name(root, tmp_path):
     flags = [f"-I{root / 'include'}", f"-L{root / 'lib'}", "-lext_tensor"]
     run("cc", SOURCES / "call_op.c", *flags, "-o", tmp_path / "call_op")
     assert "libext_tensor.so.0" in dynamic_entries(tmp_path / "call_op", "NEEDED")
+
+
+def test_the_adapter_for_onnx_runtime_stands_alone(root):
+    adapter = root / "lib/libext_tensor_onnx.so"
+    if not Path(os.environ.get("ONNXRUNTIME_ROOT", CHECKOUT / "build/onnxruntime")).exists():
+        pytest.skip("ONNX Runtime's header was not fetched")
+    assert exported_by(adapter) == {"RegisterCustomOps"}
+    assert set(dynamic_entries(adapter, "NEEDED")) == {"libext_tensor.so.0", "libc.so.6"}
+    assert dynamic_entries(adapter, "RPATH|RUNPATH") == ["$ORIGIN"]
+    assert "ext_tensor::onnx" in (root / "lib/cmake/ext_tensor/ext_tensorTargets.cmake").read_text()

@@ -88,6 +88,19 @@ def test_the_layers_from_an_exported_program():
     assert_runs_alike(export(program, inputs), model, inputs, longer)
 
 
+def test_a_bound_op_brings_its_weights_and_a_branch_its_ops():
+    table, weight = torch.randn(5, 4), torch.randn(4)
+    embed = et.bind(ops.emb_layernorm, tables=[table], scale=weight, bias=weight, eps=0.1)
+    halve = et.bind(ops.elementwise_mul, y=0.5)
+
+    def forward(ids):
+        branches = (lambda x: ops.elementwise_add(x, x)), (lambda x: ops.elementwise_max(x, 0))
+        return torch.cond(ids[0] > 0, *branches, (halve(embed([ids])),))
+
+    model, ids = Model(forward), torch.tensor([0, 4, 2])
+    assert_runs_alike(export(model, [ids], [1]), model, [ids], [ids[1:]])
+
+
 @pytest.mark.parametrize("optimize", [True, False])
 def test_sizes_that_depend_on_the_data(shipped, optimize):
     def forward(x):

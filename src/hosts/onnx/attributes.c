@@ -51,11 +51,6 @@ static bool copied(onnx_source source, const char *name, OrtOpAttrType type, voi
   return onnx_succeeded(source.api, copy(source, name, type, data, &bytes));
 }
 
-static ext_arg_kind kind_for(const param *p) {
-  if (p->kind == PARAM_BOOL || p->kind == PARAM_INT) return EXT_ARG_INT;
-  return p->kind == PARAM_FLOAT || p->kind == PARAM_INPUT ? EXT_ARG_FLOAT : EXT_ARG_STRING;
-}
-
 static bool parse(const char *text, ext_arg_kind kind, param_value *value) {
   char *end;
   errno = 0;
@@ -88,7 +83,7 @@ static ext_status refuse_text(const char *name, const char *text, ext_arg_kind k
 
 static ext_status read_text(char *text, const char *name, const param *p, onnx_block **blocks,
                             ext_arg *arg) {
-  ext_arg_kind kind = kind_for(p);
+  ext_arg_kind kind = p->kind == PARAM_INPUT ? EXT_ARG_FLOAT : param_arg_kind(p);
   param_value *values = onnx_allocate(blocks, p->is_list ? strlen(text) : 1, sizeof *values);
   if (!values) return EXT_OUT_OF_MEMORY;
   if (!p->is_list) {

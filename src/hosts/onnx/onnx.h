@@ -5,8 +5,9 @@
 
 #include "dispatch/host.h"
 
-/* The first with a shape callback. Whichever header is used, nothing newer may be called. */
-enum { ONNX_API = 17 };
+/* The first that leaves a variadic output's type to its op. Whichever header is used, nothing newer
+ * may be called. */
+enum { ONNX_API = 18 };
 
 /* An op as ONNX Runtime has it. It takes and gives any number of tensors of any dtypes, so that the
  * checks, and their messages, are our own. */

@@ -131,7 +131,7 @@ static ext_status add_library(OrtSessionOptions *options, const OrtApiBase *base
 
 EXT_API OrtStatus *RegisterCustomOps(OrtSessionOptions *options, const OrtApiBase *base) {
   if (!base->GetApi(ONNX_API))
-    return base->GetApi(1)->CreateStatus(ORT_FAIL, "ext_tensor needs ONNX Runtime 1.17 or later");
+    return base->GetApi(1)->CreateStatus(ORT_FAIL, "ext_tensor needs ONNX Runtime 1.18 or later");
   ext_status status = EXT_OK;
   for (const ext_library *each = NULL; status == EXT_OK && (each = ext_host_next_library(each));)
     status = add_library(options, base, each);
