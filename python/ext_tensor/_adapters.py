@@ -5,11 +5,12 @@ import re
 from types import ModuleType
 from typing import Any
 
+# By a class's name and top-level package, within which frameworks move it about.
 _ADAPTERS = {
     ("torch", "Tensor"): "._torch",
     ("torch", "SymInt"): "._torch",  # like a subclass, these send a call to the dispatcher
     ("torch", "SymFloat"): "._torch",
-    (f"{__package__}._torch", "Unread"): "._torch",
+    (__package__, "Unread"): "._torch",
     ("numpy", "ndarray"): "._numpy",
     ("cupy", "ndarray"): "._cupy",
     **{("jax", name): ".jax._adapter" for name in ("Array", "Tracer", "Ref")},
@@ -20,9 +21,7 @@ _ADAPTERS = {
 
 def adapter_for(cls: type) -> ModuleType | None:
     for base in cls.__mro__:
-        module = base.__module__
-        package = module.partition(".")[0]  # JAX moves its classes about
-        if name := _ADAPTERS.get((module, base.__name__), _ADAPTERS.get((package, base.__name__))):
+        if name := _ADAPTERS.get((str(base.__module__).partition(".")[0], base.__name__)):
             adapter = importlib.import_module(name, __package__)
             adapter.check_type(cls)
             return adapter

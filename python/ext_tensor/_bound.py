@@ -123,8 +123,11 @@ class Bound:
         return self._on_place[place]
 
     def _place_beside(self, array: Any) -> str:
-        if hasattr(array, "aval"):  # JAX moves constants itself, and its tracers are nowhere
-            return self.place
+        if hasattr(array, "aval"):  # of JAX, which spreads constants from the CPU by itself
+            if not hasattr(array, "sharding"):  # a tracer is nowhere
+                return self.place
+            if array.sharding.num_devices > 1:
+                return "cpu"
         kind, index = array.__dlpack_device__()
         if kind in _DLPACK_GPUS:
             return f"cuda:{index}"

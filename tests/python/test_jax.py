@@ -1,6 +1,8 @@
 """Calls with JAX arrays, eager and under jit."""
 
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import ext_tensor as et
@@ -24,6 +26,7 @@ from jax_support import (  # noqa: F401
 )
 
 OPS = Path(__file__).parent / "ops"
+OURS = [jax.export.DisabledSafetyCheck.custom_call("ext_tensor")]
 everywhere, only_cpu = pytest.mark.usefixtures("on_device"), pytest.mark.usefixtures("on_cpu")
 
 
@@ -84,11 +87,18 @@ def test_quantized_and_empty_calls():
 
 
 @everywhere
+def test_subnormals_are_kept_though_xla_flushes_its_own():
+    x = np.full(1 << 18, 2.0**-140, "float32")  # enough for several threads
+    assert_equal(jax.jit(ops.elementwise_add)(x, x), x + x)
+
+
+@everywhere
 def test_a_python_number_is_taken_as_in_a_plain_call():
     def function(half, zero, whole, complex_):
         return [
             ops.elementwise_mul(half, 0.1),
             ops.elementwise_mul(half, np.float32(0.7)),
+            ops.elementwise_mul(et.from_dlpack(np.array(0.3, "float32")), half),
             ops.elementwise_add(2**64 - 1, whole),
             ops.elementwise_mul(complex_, 2 - 1j),
             ops.elementwise_div(1, ops.elementwise_mul(zero, 0.0)),
@@ -128,6 +138,29 @@ def test_other_tensors_are_constants_in_any_position(device, dtype):
     want = [(weight.T - x, x - weight.T)] * len(constants)
     assert_equal(function(x), want)
     assert_equal(jax.jit(function)(x), want)
+
+
+@everywhere
+@pytest.mark.parametrize("home", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_bound_op_takes_arrays_and_tracers(home):
+    x, alpha = floats(2, 3, dtype="bfloat16"), floats(3)
+    layer = et.bind(ops.prelu, alpha=alpha, mode="channel").to(home)
+    want = ops.prelu(jnp.asarray(x), alpha, mode="channel")
+    assert_equal(
+        [layer(jnp.asarray(x)), jax.jit(layer)(x), jax.jit(jax.vmap(layer))(x[None])[0]], [want] * 3
+    )
+    slopes = jax.jit(jax.grad(lambda x: layer(x).sum()))(x)
+    assert_equal(slopes, np.where(x > 0, 1, alpha).astype("bfloat16"))
+
+
+@everywhere
+def test_a_constant_may_be_empty_or_wide(device):
+    x, offsets = jnp.ones((0, 3)), et.from_dlpack(np.int64([0, 0])).copy_to(device)
+    assert ops.elementwise_add(x, et.empty((0, 1), place=device)).shape == (0, 3)
+    assert_equal(ops.sequence_pool(x, offsets, pad_value=2), np.full((1, 3), 2, "float32"))
+    offsets.copy_from(np.int64([0, 2**32]))
+    with pytest.raises(ValueError, match="offsets: it holds 4294967296, which needs jax_enable"):
+        ops.sequence_pool(x, offsets)
 
 
 @everywhere
@@ -183,8 +216,6 @@ def test_without_x64_wide_dtypes_are_narrow_outside_the_kernel(shipped, probes):
     assert probes.fill_wanted(jnp.ones(1))[2].dtype == jnp.int32
     assert_equal(ops.cast(jnp.float32(1e10), "int64"), np.int32(2**31 - 1))
     assert_equal(ops.elementwise_add(jnp.ones(2), np.ones(2)), np.float32([2, 2]))
-    with pytest.raises(ValueError, match="offsets: it holds 4294967299, which needs jax_enable"):
-        ops.sequence_pool(jnp.ones(3), np.int64([0, 2**32 + 3]))
 
 
 @everywhere
@@ -380,10 +411,36 @@ def test_an_export_takes_symbolic_shapes(shipped):
 
     rows, half, batch = jax.export.symbolic_shape("rows, half, batch")
     shapes = ((rows, 2 * half), "float32"), ((2 * half,), "float32"), ((batch + 1,), "int32")
-    exported = jax.export.export(
-        jax.jit(model), disabled_checks=[jax.export.DisabledSafetyCheck.custom_call("ext_tensor")]
-    )(*(jax.ShapeDtypeStruct(*each) for each in shapes))
+    exported = jax.export.export(jax.jit(model), disabled_checks=OURS)(
+        *(jax.ShapeDtypeStruct(*each) for each in shapes)
+    )
     assert exported.out_avals[0].shape == (batch, half)
     for width, offsets in (4, OFFSETS), (6, ints(0, 2)):
         arguments = floats(offsets[-1], width), floats(width), offsets
         assert_equal(exported.call(*arguments), jax.jit(model)(*arguments))
+
+
+NEW_PROCESS = """
+import sys, ext_tensor as et, jax, pytest
+jax.config.update("jax_platforms", "cpu")
+x = jax.numpy.arange(2.0)
+with pytest.MonkeyPatch.context() as patch, pytest.raises(RuntimeError, match="install jaxlib"):
+    patch.setattr(et._paths, "get_library_dir", lambda: "/no/handler/here")
+    et.ops.cast(x, "int8")
+
+import ext_tensor.jax
+program = jax.export.deserialize(bytearray(sys.stdin.buffer.read()))
+with pytest.raises(jax.errors.JaxRuntimeError, match="library shipped@.*; load that very build"):
+    program.call(x).block_until_ready()
+et.load(sys.argv[1])
+print(program.call(x))
+"""
+
+
+def test_a_new_process_says_what_a_saved_program_lacks_and_then_runs_it(shipped):
+    exported = jax.export.export(
+        jax.jit(shipped.ones_like), platforms=["cpu"], disabled_checks=OURS
+    )
+    command = [sys.executable, "-c", NEW_PROCESS, shipped.path]
+    saved = bytes(exported(floats(2)).serialize())
+    assert subprocess.check_output(command, input=saved, timeout=300) == b"[1. 1.]\n"

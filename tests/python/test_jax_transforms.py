@@ -67,6 +67,15 @@ def test_gradients_without_jit():
 
 
 @everywhere
+def test_a_scalar_may_be_a_literal_of_the_program():
+    def transform(multiply):
+        inner = jax.jit(lambda x, s: multiply(multiply(x, np.array(3, "float32")), s))
+        return lambda x: with_gradients(jax.vmap(inner, (0, None)))(x, 0.5)
+
+    assert_agree(transform, ops.elementwise_mul, jnp.multiply, X)
+
+
+@everywhere
 def test_complex_gradients_follow_jax():
     def function(x, y):
         z = ops.elementwise_div(ops.elementwise_mul(x, 2 + 1j), y)
@@ -226,6 +235,9 @@ def test_shard_map_sums_the_gradient_of_a_shared_weight(device, axis_type, check
     with jax.set_mesh(mesh_of(device, axis_type)):
         x = jax.device_put(X, P("batch"))
         assert_agree(sharded, PRELU, PRELU_REFERENCE, x, ALPHA)
+        bound = et.bind(ops.prelu, alpha=ALPHA, mode="channel").to(device)
+        spread = jax.shard_map(bound, in_specs=P("batch"), out_specs=P("batch"))
+        assert_equal([bound(x), jax.jit(spread)(x)], [PRELU(X, ALPHA)] * 2)
 
 
 def test_shard_map_without_jit_and_with_scratch_and_lists(device):
@@ -251,6 +263,12 @@ def test_outside_shard_map_a_sharded_array_is_gathered(axis_type):
     assert_close(jax.jit(pool)(sharded), want)
     with jax.set_mesh(mesh):
         assert_close(pool(sharded), want)
+        assert_agree(
+            lambda f: with_gradients(jax.vmap(f)),
+            lambda row: ops.elementwise_mul(row, ops.sequence_pool(row, ints(0, 2))),
+            lambda row: row * row.mean(),
+            sharded,
+        )
 
 
 def test_a_call_runs_on_the_device_of_its_array():

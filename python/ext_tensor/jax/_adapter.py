@@ -7,17 +7,19 @@ import jax
 
 from .._adapters import dtype_name, plain_number
 from .._declaration import Declaration, Param
-from . import _autodiff, _vmap  # noqa: F401  (they give the primitive its rules)
 from ._op import by_handle
-from ._operands import blaming, operand, settle_weak_types
-from ._plan import allowed_dtypes
+from ._operands import blaming, operand, settle_scalars
+from ._plan import allowed_dtypes, widening
 from ._primitive import apply
-
-_NARROWER = {"int64": "int32", "uint64": "uint32", "float64": "float32", "complex128": "complex64"}
 
 
 def check_type(cls: type) -> None:
     """Every kind of JAX array goes to `call`."""
+
+
+def current_stream(gpu: int) -> int:
+    """On which a bound op moves its weights. JAX then takes them from it by DLPack."""
+    return 0
 
 
 def call(handle: object, given: list[Any], out: Any) -> Any:
@@ -25,7 +27,7 @@ def call(handle: object, given: list[Any], out: Any) -> Any:
     op = by_handle[handle].declaration
     entries = [_entries(op, *each) for each in zip(op.arguments, given, strict=True)]
     arguments = [_converted(op, *each) for each in zip(op.arguments, entries, strict=True)]
-    settle_weak_types(op, arguments)
+    settle_scalars(op, arguments)
     outs = _outs(op, out)
     mutated = [
         ref
@@ -75,7 +77,7 @@ def _attribute(op: Declaration, param: Param, value: Any) -> Any:
     if param.kind != "dtype":
         return plain_number(value)
     name = value if isinstance(value, str) else dtype_name(value)
-    narrow = None if jax.config.jax_enable_x64 else _NARROWER.get(name.lower())
+    narrow = {wide: narrow for narrow, wide in widening().items()}.get(name.lower(), name)
     return narrow if narrow in allowed_dtypes(op, param) else name
 
 

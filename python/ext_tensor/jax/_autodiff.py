@@ -1,10 +1,12 @@
 """The op `f_grad` as the transpose of f's derivative. Its declaration says what is kept for it.
 
-The derivative itself is a primitive that can only be transposed, which is all that reverse mode
-asks. Unlike jax.custom_vjp, that lets vmap batch an op before it is differentiated.
+The derivative is a primitive that can only be transposed, which is all that reverse mode asks.
+Unlike with jax.custom_vjp, vmap batches an op before it is differentiated, so the gradient of a
+shared weight is summed in the kernel.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import chain, compress
 from typing import Any, NamedTuple, NoReturn
 
 import jax
@@ -14,23 +16,23 @@ from jax.interpreters import ad, batching, mlir
 
 from .._declaration import Param
 from ._op import Op
-from ._plan import Buffer, Plan, is_array, is_operand, plan_for, unread
-from ._primitive import apply, call_p
+from ._plan import Buffer, Plan, Values, is_array, is_operand, plan_for
+from ._primitive import apply
+
+Entry = tuple[str, int]  # a param's name, and a place in its list
 
 derivative_p = Primitive("ext_tensor_derivative")
 derivative_p.multiple_results = True
 
-Entry = tuple[str, int]  # a param's name, and a place in its list
-
 
 class Derivative(NamedTuple):
-    """Its operands are the arrays that are kept, and then a tangent for each tracked entry."""
+    """It takes the arrays that are kept, and then a tangent for each tracked entry. It gives one
+    for each of the forward's inexact results."""
 
     forward: Plan
     tracked: tuple[Entry, ...]
-    avals: tuple[Any, ...]  # of the forward's inexact results
-    backward: Plan | None = None  # if there is none, `refusal` says why
-    refusal: str = ""
+    avals: tuple[Any, ...]
+    backward: Plan | None  # None if there is a refusal
 
     def __repr__(self) -> str:
         return repr(self.forward)
@@ -40,116 +42,11 @@ def _is_inexact(array: Any) -> bool:
     return jnp.issubdtype(array.dtype, jnp.inexact)
 
 
-def _zero_like(array: Any) -> ad.Zero:
-    return ad.Zero(jax.typeof(array).to_tangent_aval())
+def _by_name(params: Sequence[Param], values: Values) -> dict[str, Sequence[Any]]:
+    return {param.name: value for param, value in zip(params, values, strict=True)}
 
 
-def _by_name(params: Sequence[Param], values: Sequence[Any], ending: str = "") -> dict[str, Any]:
-    return {param.name + ending: value for param, value in zip(params, values, strict=False)}
-
-
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, plan: Plan) -> tuple[Any, Any]:
-    op = plan.op.declaration
-    tangent_of = {
-        (param.name, k): tangent
-        for param, value, entries in zip(
-            op.inputs, plan.arguments, plan.with_operands(tangents), strict=False
-        )
-        for k, tangent in enumerate(entries)
-        if is_operand(value[k]) and not param.shape_only and not isinstance(tangent, ad.Zero)
-        if _is_inexact(tangent)
-    }
-    arguments = plan.with_operands(primals)
-    refusal = _refusal(plan.op, tuple(tangent_of))
-    # The gradient may read an output that this call skips.
-    whole, results = apply(plan.op, arguments, plan.wanted if refusal else [True] * len(op.outputs))
-
-    inexact = list(filter(_is_inexact, results)) if tangent_of else []
-    derivative = Derivative(whole, tuple(tangent_of), tuple(map(jax.typeof, inexact)))
-    kept: list[Any] = []
-    if refusal:
-        derivative = derivative._replace(refusal=refusal)
-    elif inexact:
-        backward, kept = _plan_backward(derivative, arguments, whole.with_results(results))
-        derivative = derivative._replace(backward=backward)
-    moved = iter(inexact and derivative_p.bind(*kept, *tangent_of.values(), of=derivative))
-    pairs = [(r, next(moved) if inexact and _is_inexact(r) else _zero_like(r)) for r in results]
-    if whole != plan:
-        entries = zip(whole.with_results(pairs), plan.outputs, strict=True)
-        pairs = [p for each in entries for p, is_wanted in zip(*each, strict=True) if is_wanted]
-    return [result for result, _ in pairs], [tangent for _, tangent in pairs]
-
-
-def _plan_backward(of: Derivative, arguments: Any, outputs: Any) -> tuple[Plan, list[Any]]:
-    """Also gives the arrays to keep for it."""
-    op, gradient = of.forward.op.declaration, of.forward.op.gradient
-    assert gradient
-    values = _by_name(op.params, [*arguments, *outputs])
-    stems = {param: param.removesuffix("_grad") for param, *_ in gradient.declaration.outputs}
-    wanted = {
-        param.name: not param.optional
-        or [(stems[param.name], k) in of.tracked for k in range(len(values[stems[param.name]]))]
-        or param.is_list
-        for param in gradient.declaration.outputs
-    }
-
-    def is_read(param: Param, entry: int) -> bool:
-        if param.read_if:
-            choices = values[param.read_if]
-            choice = choices[entry if len(choices) > 1 else 0]
-            return choice.lower() in map(str.lower, param.readers)
-        if param.readers:
-            return any((stems[name], k) in of.tracked for name in param.readers for k in _ks(name))
-        return not param.shape_only
-
-    def _ks(name: str) -> range:
-        return range(len(values[stems[name]]))
-
-    taken, kept = [], []
-    for param in gradient.declaration.arguments:
-        if param.name in values:
-            entries = [
-                unread(each) if is_array(each) and not is_read(param, k) else each
-                for k, each in enumerate(values[param.name])
-            ]
-            kept += filter(is_array, entries)
-        else:
-            results = values[param.name.removesuffix("_grad")]
-            entries = [Buffer(each.shape, str(each.dtype)) for each in results]
-        taken.append(entries)
-    return plan_for(gradient, taken, list(wanted.values())), kept
-
-
-def _conjugate(array: Any) -> Any:
-    """A complex cotangent in JAX is the conjugate of PyTorch's, which ops follow."""
-    return jnp.conj(array) if jnp.iscomplexobj(array) else array
-
-
-def _transpose(cotangents: Sequence[Any], *operands: Any, of: Derivative) -> list[Any]:
-    if all(isinstance(each, ad.Zero) for each in cotangents):
-        return [None] * len(operands)
-    if of.backward is None:
-        raise RuntimeError(of.refusal)
-    op, gradient = of.forward.op.declaration, of.backward.op.declaration
-    rest = (_conjugate(ad.instantiate_zeros(each)) for each in cotangents)
-    result_grads = of.forward.with_results(
-        next(rest)
-        if _is_inexact(each)
-        else jnp.zeros(each.shape, jax.dtypes.canonicalize_dtype(each.dtype))
-        for each in of.forward.results
-    )
-    grads, kept = _by_name(op.outputs, result_grads, "_grad"), iter(operands)
-    arguments = [
-        grads.get(param.name) or [next(kept) if is_operand(each) else each for each in value]
-        for param, value in zip(gradient.arguments, of.backward.arguments, strict=True)
-    ]
-    plan, results = apply(of.backward.op, arguments, of.backward.wanted)
-    given = _by_name(gradient.outputs, plan.with_results(results))
-    tracked = [_conjugate(given[f"{name}_grad"][k]) for name, k in of.tracked]
-    return [None] * (len(operands) - len(tracked)) + tracked
-
-
-def _refusal(op: Op, tracked: Sequence[Entry]) -> str:
+def _refusal(op: Op, tracked: Sequence[Entry]) -> str | None:
     name = op.declaration.name
     if op.is_gradient:
         return f"{name} is a gradient, and ops have no second derivative"
@@ -162,20 +59,107 @@ def _refusal(op: Op, tracked: Sequence[Entry]) -> str:
                 f"{name} has no gradient for {missing}; pass it through jax.lax.stop_gradient, or "
                 f"give {name}_grad the output {missing}_grad"
             )
-    return ""
+    return None
 
 
-def _refuse_forward_mode(*operands: Any, of: Derivative) -> NoReturn:
+def jvp(primals: Sequence[Any], tangents: Sequence[Any], *, plan: Plan) -> tuple[Any, Any]:
+    tracked = {
+        (param.name, k): tangent
+        for (param, k, buffer), tangent in zip(plan.operands, tangents, strict=True)
+        if not isinstance(tangent, ad.Zero) and _is_inexact(buffer) and not param.shape_only
+    }
+    arguments = plan.with_operands(map(jnp.asarray, primals))
+    gradient = plan.op.gradient if tracked and not _refusal(plan.op, list(tracked)) else None
+    # The gradient may read an output that the caller skips.
+    forward, results = apply(
+        plan.op, arguments, [True] * len(plan.outputs) if gradient else plan.wanted
+    )
+
+    moved = [ad.Zero(jax.typeof(each).to_tangent_aval()) for each in results]
+    inexact = [i for i, each in enumerate(results) if _is_inexact(each)]
+    if tracked and inexact:
+        values = _by_name(plan.op.declaration.params, arguments + forward.with_results(results))
+        backward, kept = _plan_backward(gradient, values, list(tracked)) if gradient else (None, [])
+        of = Derivative(forward, tuple(tracked), tuple(moved[i].aval for i in inexact), backward)
+        for i, each in zip(
+            inexact, derivative_p.bind(*kept, *tracked.values(), of=of), strict=True
+        ):
+            moved[i] = each
+    if not gradient:
+        return results, moved
+    wanted = list(chain.from_iterable(plan.wanted))
+    return list(compress(results, wanted)), list(compress(moved, wanted))
+
+
+def _plan_backward(
+    gradient: Op, values: dict[str, Sequence[Any]], tracked: list[Entry]
+) -> tuple[Plan, list[Any]]:
+    """Takes the forward's values, and also gives the arrays among them that must be kept."""
+    wanted: dict[str, bool | list[bool]] = {}
+    for param in gradient.declaration.outputs:
+        name = param.name.removesuffix("_grad")
+        entries = [(name, k) in tracked for k in range(len(values[name]))]
+        wanted[param.name] = not param.optional or (any(entries) and entries)
+
+    def is_read(param: Param, entry: int) -> bool:
+        if param.read_if:
+            choices = values[param.read_if]
+            choice = choices[entry if len(choices) > 1 else 0]
+            return choice.lower() in map(str.lower, param.readers)
+        return any(map(wanted.get, param.readers)) if param.readers else not param.shape_only
+
+    def entries_of(param: Param) -> Iterator[Any]:
+        is_cotangent = param.name not in values
+        for k, each in enumerate(values[param.name.removesuffix("_grad" * is_cotangent)]):
+            if is_array(each) and (is_cotangent or not is_read(param, k)):
+                each = Buffer(each.shape, str(each.dtype), is_read(param, k))
+            yield each
+
+    arguments = [list(entries_of(param)) for param in gradient.declaration.arguments]
+    kept = list(filter(is_array, chain.from_iterable(arguments)))
+    return plan_for(gradient, arguments, list(wanted.values())), kept
+
+
+def _conjugate(array: Any) -> Any:
+    """A complex cotangent in JAX is the conjugate of PyTorch's, which ops follow."""
+    return jnp.conj(array) if jnp.iscomplexobj(array) else jnp.asarray(array)
+
+
+def _transpose(cotangents: Sequence[Any], *operands: Any, of: Derivative) -> list[Any]:
+    if all(isinstance(each, ad.Zero) for each in cotangents):
+        return [None] * len(operands)
+    if of.backward is None:
+        _refuse(of=of)
+    op, gradient = of.forward.op.declaration, of.backward.op.declaration
+    given = (_conjugate(ad.instantiate_zeros(each)) for each in cotangents)
+    of_results = of.forward.with_results(
+        next(given) if _is_inexact(each) else jnp.zeros(each.shape, each.dtype_in_jax)
+        for each in of.forward.results
+    )
+    sources = {
+        f"{name}_grad": iter(each) for name, each in _by_name(op.outputs, of_results).items()
+    }
+    kept = map(jnp.asarray, operands)
+    arguments = [
+        [next(sources.get(param.name, kept)) if is_operand(each) else each for each in value]
+        for param, value in zip(gradient.arguments, of.backward.arguments, strict=True)
+    ]
+    plan, results = apply(of.backward.op, arguments, of.backward.wanted)
+    gradients = _by_name(gradient.outputs, plan.with_results(results))
+    tracked = [_conjugate(gradients[f"{name}_grad"][k]) for name, k in of.tracked]
+    return [None] * (len(operands) - len(tracked)) + tracked
+
+
+def _refuse(*_: Any, of: Derivative) -> NoReturn:
+    name = of.forward.op.declaration.name
     raise RuntimeError(
-        of.refusal
-        or f"{of.forward.op.declaration.name} has no forward-mode derivative; use "
-        "jax.grad, jax.vjp or jax.jacrev"
+        _refusal(of.forward.op, of.tracked)
+        or f"{name} has no forward-mode or second derivative; use jax.grad, jax.vjp or jax.jacrev"
     )
 
 
-ad.primitive_jvps[call_p] = _jvp
-derivative_p.def_abstract_eval(lambda *operands, of: of.avals)
+derivative_p.def_abstract_eval(lambda *_, of: of.avals)
 ad.primitive_transposes[derivative_p] = _transpose
-derivative_p.def_impl(_refuse_forward_mode)
-mlir.register_lowering(derivative_p, _refuse_forward_mode)
-ad.primitive_jvps[derivative_p] = batching.primitive_batchers[derivative_p] = _refuse_forward_mode
+derivative_p.def_impl(_refuse)
+mlir.register_lowering(derivative_p, _refuse)
+ad.primitive_jvps[derivative_p] = batching.primitive_batchers[derivative_p] = _refuse

@@ -38,10 +38,15 @@ by_handle: dict[object, Op] = {}
 _latest: dict[str, Library] = {}
 
 
+def replace(library: Library) -> None:
+    """If it takes another's place, jitted functions are traced anew, and so find its ops."""
+    if _latest.get(library.name, library) is not library:
+        jax.clear_caches()
+    register(library)
+
+
 def register(library: Library) -> None:
-    if _latest.setdefault(library.name, library) is not library:
-        _latest[library.name] = library
-        jax.clear_caches()  # so that a jitted function looks its ops up again
+    _latest[library.name] = library
     declarations = library._declarations
     if any(each.handle in by_handle for each in declarations.values()):
         return

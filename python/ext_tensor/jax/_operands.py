@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .. import _core
+from .. import _core, _numpy
 from .._adapters import plain_number
 from .._declaration import Declaration, Param
-from ._plan import allowed_dtypes, is_array
+from ._plan import is_array, widening
 
 _KINDS = jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating  # each holds the earlier
+_HALVES = jnp.float16, jnp.bfloat16
 
 
 @contextmanager
@@ -21,7 +22,7 @@ def blaming(op: Declaration, label: str) -> Iterator[None]:
     """Words an error as a plain call does."""
     try:
         yield
-    except (BufferError, TypeError, ValueError) as error:
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
         if type(error).__module__ != "builtins":  # JAX's own take no message
             raise
         reason = str(error).removeprefix("from_dlpack: x: ")
@@ -39,21 +40,22 @@ def operand(op: Declaration, param: Param, value: Any) -> Any:
         return value
     if op.pointwise and not is_array(value):
         number = plain_number(value)
-        for kind in int, float, complex:
-            if isinstance(number, kind):
-                return kind(number)
-    return _narrowed(value if type(value) is np.ndarray else _constant(value))
+        if isinstance(number, (int, float, complex)):
+            return number
+    if isinstance(value, np.ndarray):
+        _numpy.check_type(type(value))
+        return _narrowed(np.asarray(value))
+    return _constant(value if isinstance(value, _core.Tensor) else _core.from_dlpack(value))
 
 
-def _constant(producer: Any) -> Any:
+def _constant(tensor: _core.Tensor) -> Any:
     """Shares its memory. From the CPU it is a NumPy array, which goes wherever the call runs."""
-    if isinstance(producer, np.ma.MaskedArray):
-        raise TypeError("a masked array would lose its mask; pass array.filled()")
-    tensor = producer if isinstance(producer, _core.Tensor) else _core.from_dlpack(producer)
-    tensor, dtype = tensor.contiguous(), jnp.dtype(tensor.dtype)
-    if tensor.place == "cpu":
+    dtype = jnp.dtype(tensor.dtype)
+    must_be_checked = dtype.kind in "iu" and tensor.dtype in widening().values()
+    tensor = tensor.copy_to("cpu") if must_be_checked else tensor.contiguous()
+    if tensor.place == "cpu":  # as bytes, since NumPy's DLPack has no bfloat16 or float8
         raw = _core.view_bytes(tensor, 0, "uint8", [tensor.size * dtype.itemsize], [1])
-        return np.from_dlpack(raw).view(dtype).reshape(tensor.shape)
+        return _narrowed(np.from_dlpack(raw).view(dtype).reshape(tensor.shape))
     # JAX's form of DLPack can't say read-only, so it gets a view that is not. The export that is
     # dropped puts the tensor's pending work before that view's.
     tensor.__dlpack__(max_version=(1, 0))
@@ -63,11 +65,10 @@ def _constant(producer: Any) -> Any:
 
 def _narrowed(array: Any) -> Any:
     """Without x64, JAX would wrap an id that is far too large into one that looks right."""
-    dtype = jax.dtypes.canonicalize_dtype(array.dtype)
-    if dtype == array.dtype:
+    if str(array.dtype) not in widening().values():
         return array
-    narrow = array.astype(dtype)
-    if jnp.issubdtype(dtype, jnp.integer) and (narrow != array).any():
+    narrow = array.astype(jax.dtypes.canonicalize_dtype(array.dtype))
+    if array.dtype.kind in "iu" and (narrow != array).any():
         raise ValueError(f"it holds {array[narrow != array][0]}, which needs jax_enable_x64")
     return narrow
 
@@ -76,26 +77,32 @@ def _kind(dtype: Any) -> int:
     return next((i for i, kind in enumerate(_KINDS) if jnp.issubdtype(dtype, kind)), len(_KINDS))
 
 
-def settle_weak_types(op: Declaration, inputs: list[list[Any]]) -> None:
-    """As in jax.numpy, what came from a Python number takes the dtype of the arrays beside it."""
-    arrays = [
-        (param, value, k, bool(getattr(entry, "weak_type", False)))
-        for param, value in zip(op.inputs, inputs, strict=False)
-        for k, entry in enumerate(value)
-        if is_array(entry)
-    ]
-    for param, value, k, _ in filter(lambda each: each[3], arrays):
-        # What would fit whatever the type variable is says the least about it.
-        beside = sorted(
-            (is_weak, str(other[i].dtype) in p.dtypes, -_kind(other[i].dtype), str(other[i].dtype))
-            for p, other, i, is_weak in arrays
-            if p.type_variable == param.type_variable
-        )
-        own, allowed = str(value[k].dtype), allowed_dtypes(op, param)
-        dtype = beside[0][-1] if param.type_variable else own
-        if own in param.dtypes:
-            dtype = own
-        elif not param.type_variable:
-            dtype = allowed[-1]
-        if _kind(own) <= _kind(dtype):
-            value[k] = value[k].astype(jax.dtypes.canonicalize_dtype(dtype))
+def _is_weak(array: Any) -> bool:
+    return getattr(array, "weak_type", False)
+
+
+def _dtype_for_weak(param: Param, arrays: list[tuple[Param, Any]]) -> str:
+    """As in jax.numpy, that of the array with the most say among those that must agree."""
+    if not param.type_variable:
+        return param.dtypes[-1]  # the widest, as for a number
+
+    def say(peer: Param, array: Any) -> tuple[bool, bool, int]:
+        return not _is_weak(array), str(array.dtype) not in peer.dtypes, _kind(array.dtype)
+
+    peers = [each for each in arrays if each[0].type_variable == param.type_variable]
+    return str(max(peers, key=lambda each: say(*each))[1].dtype)
+
+
+def settle_scalars(op: Declaration, arguments: list[list[Any]]) -> None:
+    """Lets weak types, and a float32 scalar of the CPU beside halves, follow the other arrays."""
+    inputs = list(zip(op.inputs, arguments, strict=False))
+    arrays = [(param, each) for param, value in inputs for each in value if is_array(each)]
+    has_halves = any(each.dtype in _HALVES and not _is_weak(each) for _, each in arrays)
+    for param, value in inputs:
+        for k, each in enumerate(value):
+            if _is_weak(each) and str(each.dtype) not in param.dtypes:
+                dtype = _dtype_for_weak(param, arrays)
+                if _kind(each.dtype) <= _kind(dtype):
+                    value[k] = each.astype(jax.dtypes.canonicalize_dtype(dtype))
+            elif op.pointwise and has_halves and isinstance(each, np.ndarray):
+                value[k] = each.item() if each.ndim == 0 and each.dtype == np.float32 else each

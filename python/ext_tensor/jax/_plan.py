@@ -6,6 +6,7 @@ Here every param's value is a sequence of entries, which is empty if it is absen
 import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, NamedTuple
 
 import jax
@@ -29,6 +30,10 @@ class Buffer(NamedTuple):
     dtype: str
     is_read: bool = True  # if not, it is no operand
 
+    @property
+    def dtype_in_jax(self) -> Any:
+        return jax.dtypes.canonicalize_dtype(self.dtype)
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -41,15 +46,18 @@ class Plan:
         return f"{self.op.library}.{self.op.declaration.name}"
 
     @property
-    def operands(self) -> list[tuple[Param, Buffer]]:
+    def operands(self) -> list[tuple[Param, int, Buffer]]:
+        """Each with its input, and its place in that."""
         inputs = zip(self.op.declaration.inputs, self.arguments, strict=False)
-        return [(param, each) for param, value in inputs for each in value if is_operand(each)]
+        return [
+            (p, k, each) for p, value in inputs for k, each in enumerate(value) if is_operand(each)
+        ]
 
     @property
     def results(self) -> list[Buffer]:
         """The outputs, and then the new values of the `mut` inputs."""
         outputs = [each for value in self.outputs for each in value if each]
-        return outputs + [each for param, each in self.operands if param.mutated]
+        return outputs + [each for param, _, each in self.operands if param.mutated]
 
     @property
     def wanted(self) -> list[list[bool]]:
@@ -64,6 +72,9 @@ class Plan:
         return [[each and next(rest) for each in value] for value in self.outputs]
 
 
+_name_of = cache(str)  # of a dtype, which NumPy takes as long to word as JAX does to run an op
+
+
 def is_operand(entry: object) -> bool:
     return isinstance(entry, Buffer) and entry.is_read
 
@@ -72,24 +83,24 @@ def is_array(entry: object) -> bool:
     return isinstance(entry, (jax.Array, np.ndarray))
 
 
-def unread(like: Any) -> Buffer:
-    """Stands for an array of which only the shape and dtype are needed."""
-    return Buffer(like.shape, str(like.dtype), is_read=False)
+def widening() -> dict[str, str]:
+    """The dtypes that stand for wider ones, as JAX has none of those without x64."""
+    return {} if jax.dtypes.canonicalize_dtype("int64") == "int64" else _WIDER
 
 
 def allowed_dtypes(op: Declaration, param: Param) -> list[str]:
     return op.types.get(param.type_variable or "", []) + param.dtypes
 
 
-def described(op: Declaration, arguments: Values) -> Values:
+def _described(op: Declaration, arguments: Values) -> Values:
     """The arguments, with a Buffer for each array."""
 
     def buffer(param: Param, entry: Any) -> Any:
         if not (is_array(entry) or isinstance(entry, Buffer)):
             return entry
-        dtype, allowed = str(entry.dtype), allowed_dtypes(op, param)
-        if dtype not in allowed and _WIDER.get(dtype) in allowed and not jax.config.jax_enable_x64:
-            dtype = _WIDER[dtype]
+        dtype, allowed = _name_of(entry.dtype), allowed_dtypes(op, param)
+        if dtype not in allowed and widening().get(dtype) in allowed:
+            dtype = widening()[dtype]
         return Buffer(entry.shape, dtype, getattr(entry, "is_read", True))
 
     return tuple(
@@ -106,8 +117,8 @@ class _Sizes:
     larger, pin, name = jax.core.max_dim, int, str
 
 
-def infer(op: Declaration, arguments: Values) -> list[list[Buffer | None]]:
-    """Each input, as the shape rule left it, and then each output."""
+def infer(op: Declaration, arguments: Values) -> list[list[Any]]:
+    """Buffers for each input, as the shape rule left it, and then for each output."""
 
     def layout(entry: Any) -> Any:
         # A trace may run on any device, so it is held to a GPU's rules, which are the stricter.
@@ -126,7 +137,7 @@ def infer(op: Declaration, arguments: Values) -> list[list[Buffer | None]]:
 
 def plan_for(op: Op, arguments: Values, wanted: Wanted) -> Plan:
     declaration = op.declaration
-    arguments = described(declaration, arguments)
+    arguments = _described(declaration, arguments)
     inferred = infer(declaration, arguments)[len(declaration.inputs) :]
     outputs = tuple(
         _keep_wanted(declaration, *each)

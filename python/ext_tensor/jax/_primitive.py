@@ -21,25 +21,30 @@ def apply(op: Op, arguments: Values, wanted: Wanted) -> tuple[Plan, list[jax.Arr
     """Runs or traces an op, and gives the arrays of its plan's `results`."""
     plan = plan_for(op, arguments, wanted)
     operands = [each for value in arguments for each in value if is_array(each)]
-    return plan, call_p.bind(*_placed_alike(operands), plan=plan)
+    return plan, call_p.bind(*_varying_alike(list(map(gathered, operands))), plan=plan)
 
 
-def _varying_axes(aval: Any) -> Any:
+def gathered(array: Any) -> Any:
+    """A kernel needs it whole. XLA sees to that, but an explicit sharding must say so."""
+    sharding = jax.typeof(array).sharding
+    if not any(sharding.spec):
+        return array
+    return jax.sharding.reshard(array, sharding.update(spec=PartitionSpec()))
+
+
+def _varying_axes(array: Any) -> Any:
+    aval = jax.typeof(array)
     return aval.manual_axis_type.varying if hasattr(aval, "manual_axis_type") else aval.vma
 
 
-def _placed_alike(operands: Sequence[Any]) -> list[Any]:
-    """A kernel needs whole arrays. In shard_map, if one differs between devices then all may."""
-    avals = list(map(jax.typeof, operands))
-    varying = frozenset().union(*map(_varying_axes, avals))
-    placed = []
-    for operand, aval in zip(operands, avals, strict=True):
-        if any(aval.sharding.spec):
-            operand = jax.sharding.reshard(operand, aval.sharding.update(spec=PartitionSpec()))
-        if lacking := varying - _varying_axes(aval):
-            operand = jax.lax.pcast(operand, tuple(lacking), to="varying")
-        placed.append(operand)
-    return placed
+def _varying_alike(arrays: Sequence[Any]) -> list[Any]:
+    """In shard_map, this is what sums a shared array's gradient over the devices."""
+    axes = list(map(_varying_axes, arrays))
+    joined = frozenset().union(*axes)
+    return [
+        jax.lax.pcast(array, tuple(joined - own), to="varying") if joined - own else array
+        for array, own in zip(arrays, axes, strict=True)
+    ]
 
 
 @cache
@@ -53,7 +58,7 @@ def _abstract_eval(*operands: Any, plan: Plan) -> tuple[list[Any], Any]:
     results = [
         like.update(
             shape=each.shape,
-            dtype=jax.dtypes.canonicalize_dtype(each.dtype),
+            dtype=each.dtype_in_jax,
             weak_type=False,
             sharding=like.sharding.update(spec=PartitionSpec()),
         )

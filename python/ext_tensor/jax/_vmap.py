@@ -1,13 +1,13 @@
 """jax.vmap: one call where broadcasting can carry the batch, and else a compiled loop."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from ._plan import Buffer, Plan, described, infer, is_array
-from ._primitive import apply, call_p
+from ._plan import Buffer, Plan, Values, infer, is_operand
+from ._primitive import apply, gathered
 
 Shape = tuple[Any, ...]
 
@@ -15,72 +15,73 @@ Shape = tuple[Any, ...]
 def batch(
     operands: Sequence[Any], dims: Sequence[int | None], *, plan: Plan
 ) -> tuple[Sequence[Any], list[int]]:
+    operands = [gathered(jnp.asarray(each)) for each in operands]
     stacks = {i: jnp.moveaxis(operands[i], d, 0) for i, d in enumerate(dims) if d is not None}
 
-    def merged(replaced: dict[int, Any]) -> list[Any]:
-        return [replaced.get(i, each) for i, each in enumerate(operands)]
-
     def run(sample: dict[int, Any]) -> list[jax.Array]:
-        return apply(plan.op, plan.with_operands(merged(sample)), plan.wanted)[1]
+        arguments = plan.with_operands(sample.get(i, each) for i, each in enumerate(operands))
+        return apply(plan.op, arguments, plan.wanted)[1]
 
-    results = None
-    if plan.op.declaration.pointwise:
-        results = _broadcast(plan, merged(stacks), [d is not None for d in dims])
+    # Only a pointwise op promises that its samples don't mix: `...` may as well be summed over.
+    results = _broadcast(plan, operands, stacks) if plan.op.declaration.pointwise else None
     if results is None:
         results = jax.lax.map(run, stacks)
     return results, [0] * len(results)
 
 
-def _aligned_shapes(plan: Plan, arguments: Any) -> list[Shape]:
+def _broadcast(plan: Plan, operands: Sequence[Any], stacks: dict[int, Any]) -> list[Any] | None:
+    op, size = plan.op.declaration, next(iter(stacks.values())).shape[0]
+    positions = [i for i, value in enumerate(plan.arguments) if value and is_operand(value[0])]
+    # An input is repeated if its gradient is wanted, which would else be summed over the batch.
+    summed = [param.name for param, (each,) in zip(op.outputs, plan.outputs, strict=True) if each]
+    varying = {positions[i] for i in stacks}
+    varying |= {i for i, param in enumerate(op.inputs) if f"{param.name}_grad" in summed}
+    shapes = _batched_shapes(plan, varying, size)
+    if shapes is None:
+        return None
+
+    arguments = _reshaped(plan, shapes)
+    for i, (at, operand) in enumerate(zip(positions, operands, strict=True)):
+        if at in shapes:
+            stack = stacks[i] if i in stacks else jnp.broadcast_to(operand, (size, *operand.shape))
+            operand = stack.reshape(shapes[at])
+        arguments[at] = [operand]
+    results = zip(apply(plan.op, arguments, plan.wanted)[1], plan.results, strict=True)
+    return [result.reshape(size, *sample.shape) for result, sample in results]
+
+
+def _batched_shapes(plan: Plan, varying: set[int], size: Any) -> dict[int, Shape] | None:
+    """For the inputs that vary, shapes with which the op lines all up as it does a sample's."""
+    if not all(isinstance(plan.arguments[i][0], Buffer) for i in varying):
+        return None
+    shapes = _aligned_shapes(plan, plan.arguments)
+    counts = [size if i in varying else 1 for i in range(len(shapes))]
+    candidates = [[(count, *shape) for count, shape in zip(counts, shapes, strict=True)]]
+    # A shape rule that counts dims from the front needs the batch within the first dim.
+    first = shapes[min(varying)][:1]
+    if all(shape[:1] == (first if i in varying else (1,)) for i, shape in enumerate(shapes)):
+        candidates.append(
+            [(count * shape[0], *shape[1:]) for count, *shape in candidates[0] if shape]
+        )
+    for candidate in filter(None, candidates):
+        changed = {i: candidate[i] for i in varying}
+        try:
+            if _aligned_shapes(plan, _reshaped(plan, changed)) == candidate:
+                return changed
+        except (TypeError, ValueError):
+            continue
+    return None
+
+
+def _reshaped(plan: Plan, shapes: dict[int, Shape]) -> list[Sequence[Any]]:
+    return [
+        [value[0]._replace(shape=shapes[i])] if i in shapes else value
+        for i, value in enumerate(plan.arguments)
+    ]
+
+
+def _aligned_shapes(plan: Plan, arguments: Values) -> list[Shape]:
     """The shapes of a pointwise op's inputs, as its loop sees them."""
     op = plan.op.declaration
-    inputs = infer(op, described(op, arguments))[: len(op.inputs)]
-    shapes = [each.shape for value in inputs for each in value if each]
+    shapes = [each.shape for (each,) in infer(op, arguments)[: len(op.inputs)]]
     return [(1,) * (max(map(len, shapes)) - len(shape)) + shape for shape in shapes]
-
-
-def _broadcast(plan: Plan, operands: list[Any], is_stacked: list[bool]) -> list[Any] | None:
-    """The batch goes before the first dim, or else into it, if the op then lines its inputs up as
-    it does a sample's. A shape rule that counts dims from the front allows only the second."""
-    op, size = plan.op.declaration, operands[is_stacked.index(True)].shape[0]
-    arguments, stacked = plan.with_operands(operands), plan.with_operands(is_stacked)
-    stacked = [value[0] is True and is_array(arguments[i][0]) for i, value in enumerate(stacked)]
-    # The gradient of an input that the samples share would be summed over them.
-    summed = {param.name for param, value in zip(op.outputs, plan.outputs, strict=True) if value[0]}
-    varies = [stacked[i] or f"{param.name}_grad" in summed for i, param in enumerate(op.inputs)]
-    shapes = _aligned_shapes(plan, plan.arguments)
-
-    def attempt(joined: Callable[[Any, Shape], Shape]) -> list[Any] | None:
-        wanted = [joined(size if varies[i] else 1, shape) for i, shape in enumerate(shapes)]
-        trial = [list(value) for value in plan.arguments]
-        for i in (i for i in range(len(shapes)) if varies[i]):
-            if not isinstance(trial[i][0], Buffer):
-                return None
-            trial[i] = [trial[i][0]._replace(shape=wanted[i])]
-        try:
-            if _aligned_shapes(plan, trial) != wanted:
-                return None
-        except (TypeError, ValueError):
-            return None
-        for i, (entry,) in enumerate(arguments[: len(shapes)]):
-            if varies[i] and is_array(entry):
-                stack = entry if stacked[i] else jnp.broadcast_to(entry, (size, *entry.shape))
-                trial[i] = [stack.reshape(wanted[i])]
-            elif is_array(entry):
-                trial[i] = [entry]
-        results = zip(apply(plan.op, trial, plan.wanted)[1], plan.results, strict=True)
-        return [result.reshape(size, *sample.shape) for result, sample in results]
-
-    results = attempt(lambda count, shape: (count, *shape))
-    if results is None and shapes[0] and _can_fold(shapes, varies):
-        results = attempt(lambda count, shape: (count * shape[0], *shape[1:]))
-    return results
-
-
-def _can_fold(shapes: list[Shape], varies: list[bool]) -> bool:
-    """Whether what varies spans the first dim, and what is shared is stretched along it."""
-    first = shapes[varies.index(True)][0]
-    return all(shape[0] == (first if v else 1) for shape, v in zip(shapes, varies, strict=True))
-
-
-jax.interpreters.batching.primitive_batchers[call_p] = batch

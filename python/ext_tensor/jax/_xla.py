@@ -12,7 +12,7 @@ from ._op import TARGET
 from ._plan import Buffer, Plan, is_operand
 
 
-def _number(value: complex) -> np.ndarray:
+def _number(value: complex) -> Any:
     if isinstance(value, complex):
         return np.array([value.real, value.imag])
     if isinstance(value, int) and -(2**63) <= value < 2**64:
@@ -60,4 +60,4 @@ def custom_call(*operands: jax.Array, plan: Plan, platform: str) -> list[jax.Arr
             input_output_aliases={i: k for k, i in enumerate(written, len(results) - len(written))},
         )
         computed = call(*buffers, **attributes)
-    return [each.astype(jax.dtypes.canonicalize_dtype(each.dtype)) for each in computed]
+    return [array.astype(each.dtype_in_jax) for array, each in zip(computed, results, strict=True)]

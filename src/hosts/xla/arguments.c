@@ -71,7 +71,7 @@ ext_tensor **xla_read_output(ext_host *host, int output, int64_t count) {
   return letters.len == (size_t)count ? read_tensors(call, p, letters) : (refuse(p), NULL);
 }
 
-/* Here and below, an argument is read as a list. */
+/* Here and below, every argument is read as a list, of one entry or none if it is not one. */
 static ext_status read_number(xla_call *call, const param *p, const XLA_FFI_Array *parts,
                               ext_arg *arg) {
   struct number {
@@ -104,8 +104,8 @@ static ext_status read_numbers(const xla_call *call, const param *p, ext_arg *ar
   const XLA_FFI_Array *array = find(call->frame, p->name, XLA_FFI_AttrType_ARRAY);
   bool is_float = p->kind == PARAM_FLOAT;
   if (array && dtype_of(array->dtype) != (is_float ? EXT_FLOAT64 : EXT_INT64)) return refuse(p);
-  *arg = ext_arg_list(NULL, is_float ? EXT_ARG_FLOAT : EXT_ARG_INT,
-                      array ? (int64_t)array->size : 0, array ? array->data : NULL);
+  *arg = ext_arg_list(NULL, param_arg_kind(p), array ? (int64_t)array->size : 0,
+                      array ? array->data : NULL);
   return EXT_OK;
 }
 
@@ -121,12 +121,10 @@ static ext_status read_strings(xla_call *call, const param *p, ext_arg *arg) {
 }
 
 static ext_status read_list(xla_call *call, const param *p, ext_arg *arg) {
-  switch (p->kind) {
-    case PARAM_INPUT: return read_input(call, p, arg);
-    case PARAM_BOOL:
-    case PARAM_INT:
-    case PARAM_FLOAT: return read_numbers(call, p, arg);
-    default: return read_strings(call, p, arg);
+  switch (param_arg_kind(p)) {
+    case EXT_ARG_TENSOR: return read_input(call, p, arg);
+    case EXT_ARG_STRING: return read_strings(call, p, arg);
+    default: return read_numbers(call, p, arg);
   }
 }
 
@@ -137,7 +135,8 @@ ext_status xla_read_arguments(xla_call *call, ext_arg *args) {
     EXT_TRY(read_list(call, p, &list));
     if (!p->is_list && list.count != 1 && !(p->optional && list.count == 0)) return refuse(p);
     args[i] = p->is_list ? list : (ext_arg){.kind = list.kind};
-    if (!p->is_list && list.count) memcpy(&args[i].as, list.as.list, sizeof args[i].as);
+    if (!p->is_list && list.count && list.as.list)
+      memcpy(&args[i].as, list.as.list, sizeof args[i].as);
   }
   return EXT_OK;
 }

@@ -1,4 +1,5 @@
 /* Runs an op for XLA: on its device and its stream, with scratch from its allocator. */
+#include <fenv.h>
 #include <stdlib.h>
 
 #include "xla.h"
@@ -79,7 +80,14 @@ static ext_status run(xla_call *call) {
   if (!call->op) return ext_last_status();
   if (xla_read_arguments(call, args) != EXT_OK)
     return ext_fail(ext_last_status(), "%s: %s", call->op->name, ext_last_error());
-  return ext_host_call(&call->host, call->op, call->op->arg_count, args);
+
+  /* XLA's threads flush subnormals to zero, and so would those that OpenMP starts from them. */
+  fenv_t environment;
+  fegetenv(&environment);
+  fesetenv(FE_DFL_ENV);
+  ext_status status = ext_host_call(&call->host, call->op, call->op->arg_count, args);
+  fesetenv(&environment);
+  return status;
 }
 
 static ext_status run_on_gpu(xla_call *call) {
