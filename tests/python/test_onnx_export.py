@@ -58,6 +58,7 @@ def test_every_built_in_op_and_its_gradient():
             [joined, ops.sequence_pool_concat_grad(*lists, joined, ["sqrt", "last"])],
             [embedded, ops.emb_layernorm_grad([ids, ids[:1]], [x, x], alpha, alpha, embedded)],
             [ops.prelu(-x, alpha, "channel"), ops.prelu_grad(-x, alpha, x, "channel")],
+            ops.elementwise_add(x.T, 1).T.view(-1),  # which needs the result to keep x's layout
             ops.cast_grad(x, ops.cast(x, "float16"), "float16"),
             ops.quantized_elementwise(whole, whole, "mul", 0.02, 0.03, 0.1),
         ]

@@ -40,40 +40,44 @@ def _node(op: Declaration, domain: str, arguments: list[Any]) -> list[Any]:
     layouts = infer(op, arguments)
     for param, entries in zip(op.inputs + op.outputs, layouts, strict=True):
         _check_tensors(op, param, entries)
-    inputs, attributes = [], {}
-    for param, value, entries in zip(op.inputs, arguments, layouts, strict=False):
-        if isinstance(value, (int, float)):
+    outputs = list(zip(op.outputs, layouts[len(op.inputs) :], strict=True))
+    there = [(param, layout) for param, entries in outputs for layout in entries if layout]
+    tensors = torch.onnx.ops.symbolic_multi_out(
+        f"{domain}::{op.name}",
+        *_spelt(op, arguments, layouts),
+        dtypes=[getattr(torch, layout[0]) for _, layout in there],
+        shapes=[_with_sizes(param, layout[2], _unknown_size) for param, layout in there],
+        version=VERSION,
+    )
+    results = (
+        _measured(param, tensor) if param.is_open else _laid_out(tensor, layout[3])
+        for (param, layout), tensor in zip(there, tensors, strict=True)
+    )
+    return [[layout and next(results) for layout in entries] for _, entries in outputs]
+
+
+def _spelt(
+    op: Declaration, arguments: list[Any], layouts: list[Any]
+) -> tuple[list[Tensor], dict[str, Any]]:
+    """A node's inputs and attributes. It has defaults too, so that its meaning can't change."""
+    inputs: list[Tensor] = []
+    attributes: dict[str, Any] = {}
+    for i, (param, value) in enumerate(zip(op.arguments, arguments, strict=True)):
+        if param.kind != "input":
+            values = [_plain(op, param, entry) for entry in param.entries(value)]
+            attributes[param.name] = (
+                _list_attribute(values) if param.is_list else _attribute(*values)
+            )
+        elif isinstance(value, (int, float)):
             number = value if -(2**63) <= value < 2**63 else float(value)
             attributes[param.name + "__number"] = _attribute(number)
         elif isinstance(value, (torch.SymInt, torch.SymFloat)):
-            inputs.append(torch.scalar_tensor(value, dtype=getattr(torch, entries[0][0])))
+            inputs.append(torch.scalar_tensor(value, dtype=getattr(torch, layouts[i][0][0])))
         else:
             inputs += param.entries(value)
             if param.is_list or param.optional:
-                attributes[param.name + "__count"] = len(entries)
-    # Defaults too, so that the file means the same if the op's change.
-    for param, value in list(zip(op.arguments, arguments, strict=True))[len(op.inputs) :]:
-        values = [_plain(op, param, entry) for entry in param.entries(value)]
-        attributes[param.name] = _list_attribute(values) if param.is_list else _attribute(values[0])
-
-    outputs = list(zip(op.outputs, layouts[len(op.inputs) :], strict=True))
-    there = [(param, layout) for param, entries in outputs for layout in entries if layout]
-    made = iter(
-        torch.onnx.ops.symbolic_multi_out(
-            f"{domain}::{op.name}",
-            inputs,
-            attributes,
-            dtypes=[getattr(torch, layout[0]) for _, layout in there],
-            shapes=[
-                _with_sizes(param, layout[2], lambda _: _unknown_size()) for param, layout in there
-            ],
-            version=VERSION,
-        )
-    )
-    return [
-        [layout and _measured(param, next(made)) for layout in entries]
-        for param, entries in outputs
-    ]
+                attributes[param.name + "__count"] = len(layouts[i])
+    return inputs, attributes
 
 
 def _check_tensors(op: Declaration, param: Param, layouts: list[Any]) -> None:
@@ -128,15 +132,21 @@ def _size_in(tensor: Tensor) -> Any:
     return size
 
 
-def _unknown_size() -> Any:
+def _unknown_size(dim: int) -> Any:
     """A symbol that nothing will read. A node is given its shapes, so it can't make new ones."""
     return _size_in(torch.empty((), dtype=torch.int64))
 
 
 def _measured(param: Param, tensor: Tensor) -> Tensor:
     """The tensor, with the sizes that only its kernel knows read from it."""
-    if not param.is_open:
-        return tensor
     sizes = torch.onnx.ops.symbolic("::Shape", [tensor], dtype=torch.int64, shape=[tensor.ndim])
     shape = _with_sizes(param, tensor.shape, lambda dim: _size_in(sizes[dim]))
     return torch.onnx.ops.symbolic("::Identity", [tensor], dtype=tensor.dtype, shape=shape)
+
+
+def _laid_out(tensor: Tensor, strides: Any) -> Tensor:
+    """With the real result's strides, on which a later `view` may rely. The transposes cancel."""
+    order = torch.empty_strided(tensor.shape, strides).dim_order()
+    if list(order) == sorted(order):
+        return tensor
+    return tensor.permute(order).contiguous().permute([order.index(d) for d in range(len(order))])

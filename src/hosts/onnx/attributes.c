@@ -101,8 +101,8 @@ static ext_status read_text(char *text, const char *name, const param *p, onnx_b
 
 static ext_status read_any(onnx_source source, const char *name, const param *p,
                            onnx_block **blocks, ext_arg *arg) {
-  int64_t integer;
-  float real;
+  int64_t integer = 0;
+  float real = 0;
   if (copied(source, name, ORT_OP_ATTR_INT, &integer, sizeof integer))
     return *arg = ext_arg_int(p->name, integer), EXT_OK;
   if (copied(source, name, ORT_OP_ATTR_FLOAT, &real, sizeof real))

@@ -110,7 +110,8 @@ static ext_status call(onnx_run *run) {
 }
 
 OrtStatus *onnx_compute(void *kernel, OrtKernelContext *context) {
-  onnx_run run = {.host = {slots_of, allocate}, .kernel = kernel, .context = context};
+  onnx_run run = {
+      .host = {.slots = slots_of, .allocate = allocate}, .kernel = kernel, .context = context};
   ext_status status = call(&run);
   onnx_free(run.blocks);
   return onnx_status_of(run.kernel->node.api, status);

@@ -80,13 +80,14 @@ static ext_status fill_domain(onnx_domain *made, const ext_op *newest, const cha
   return EXT_OK;
 }
 
-static onnx_domain *make_domain(const OrtApiBase *base, const ext_library *library) {
+static onnx_domain *make_domain(const OrtApiBase *base, const ext_library *library,
+                                onnx_domain *older) {
   const ext_op *newest = ext_host_newest_op(library);
   size_t count = 0;
   for (const ext_op *op = newest; op; op = op->older) count++;
   onnx_domain *made = malloc(sizeof *made + count * sizeof *made->ops);
   if (!made) return FAIL_NULL(EXT_OUT_OF_MEMORY, "there is no memory for a domain");
-  *made = (onnx_domain){.api = base->GetApi(ONNX_API), .library = library};
+  *made = (onnx_domain){.older = older, .api = base->GetApi(ONNX_API), .library = library};
   if (fill_domain(made, newest, base->GetVersionString()) == EXT_OK) return made;
   made->api->ReleaseCustomOpDomain(made->domain);
   free(made);
@@ -101,9 +102,9 @@ static const onnx_domain *domain_for(const OrtApiBase *base, const ext_library *
   onnx_domain *found = newest;
   while (found && (found->library != library || found->api != base->GetApi(ONNX_API)))
     found = found->older;
-  if (!found && (found = make_domain(base, library))) {
-    found->older = newest;
-    newest = found;
+  if (!found) {
+    found = make_domain(base, library, newest);
+    if (found) newest = found;
   }
   pthread_mutex_unlock(&lock);
   return found;
@@ -133,7 +134,8 @@ EXT_API OrtStatus *RegisterCustomOps(OrtSessionOptions *options, const OrtApiBas
   if (!base->GetApi(ONNX_API))
     return base->GetApi(1)->CreateStatus(ORT_FAIL, "ext_tensor needs ONNX Runtime 1.18 or later");
   ext_status status = EXT_OK;
-  for (const ext_library *each = NULL; status == EXT_OK && (each = ext_host_next_library(each));)
+  const ext_library *each = ext_host_next_library(NULL);
+  for (; each && status == EXT_OK; each = ext_host_next_library(each))
     status = add_library(options, base, each);
   return onnx_status_of(base->GetApi(ONNX_API), status);
 }
