@@ -3,6 +3,7 @@
 # make test-packaging  builds, and tests the wheel, the CMake package and `ext-tensor new`
 # make bench           builds, and runs the benchmark; pass its flags as BENCH="--only pool"
 # make minilm          builds, and runs, exports and fine-tunes MiniLM (downloads the model)
+# make hosts           builds, and runs one op library from C, NumPy, PyTorch, JAX and ONNX Runtime
 # make lint            runs the format checks, the linters and the type checker, after make test
 #
 # What they need goes into .venv and build. With OFFLINE=1 nothing is fetched: PYTHON must have the
@@ -38,7 +39,7 @@ run_model = $(BUILD)/cmake/examples/example_run_model
 # tests' ops are only formatted, as some hold bugs on purpose.
 model_ops = $(wildcard examples/ops/*.c python/ext_tensor/_template/src/*.c)
 
-.PHONY: demo test test-packaging bench minilm lint package clean
+.PHONY: demo test test-packaging bench minilm hosts lint package clean
 
 demo: package
 	@for source in examples/*.c; do \
@@ -67,6 +68,9 @@ bench: package $(call needs,bench$(if $(shell command -v nvidia-smi),-gpu))
 
 minilm: package $(call needs,minilm)
 	$(python) examples/minilm.py --onnx "$(run_model)"
+
+hosts: package $(call needs,test)
+	EXT_TENSOR_CACHE="$(BUILD)/ops" $(python) examples/hosts/everywhere.py
 
 lint: $(call needs,lint)
 	clang-format --dry-run --Werror $$(git ls-files '*.[ch]' '*.cpp' '*.cu' '*.cuh' '*.inc')
