@@ -58,6 +58,7 @@ test: $(call needs,test) $(onnxruntime)
 	  $(install) -Ccmake.define.EXT_TESTS=ON -Ccmake.define.CHECK_ROOT="$$check"
 	ctest --test-dir "$(BUILD)/cmake" --no-tests=error --output-on-failure
 	RUN_MODEL="$(run_model)" $(python) -m pytest
+	$(python) -m pytest tests/paddle
 	$(python) examples/torch_exchange.py
 
 test-packaging: package $(call needs,test)

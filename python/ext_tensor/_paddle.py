@@ -3,6 +3,7 @@
 import paddle
 
 from ._numpy import Layout
+from ._paddle_autograd import call as call
 
 _CPU = paddle.CPUPlace()
 _MAX_RANK = 9
@@ -20,7 +21,7 @@ def current_stream(gpu: int) -> None:
     _refuse_other_places(f"gpu:{gpu}")
 
 
-def needs_gradient(tensor: paddle.Tensor) -> bool:
+def stays_in_graph(tensor: paddle.Tensor) -> bool:
     return not tensor.stop_gradient and paddle.is_grad_enabled()
 
 
@@ -28,11 +29,6 @@ def exportable(tensor: paddle.Tensor, is_written: bool) -> paddle.Tensor:
     """Paddle won't export a tensor that is marked for a gradient, even while gradients are off."""
     if not tensor.place.is_cpu_place():
         _refuse_other_places(tensor.place)
-    if needs_gradient(tensor):
-        raise RuntimeError(
-            "the tensor has stop_gradient=False, but its gradient would be lost here; pass "
-            "tensor.detach(), or call under paddle.no_grad()"
-        )
     if is_written:
         tensor._bump_inplace_version()
     return tensor.detach()

@@ -1,8 +1,7 @@
 /* Asks frameworks for streams and memory. Each has a small Python module, its adapter. */
 #include "extension.h"
 
-static PyObject *adapters_by_type;
-PyObject *jax_adapter;
+static PyObject *adapters_by_type, *jax_adapter;
 
 PyObject *adapter_of(PyObject *object) {
   PyObject *type = (PyObject *)Py_TYPE(object), *adapter = torch_adapter_if_plain(object);
@@ -15,21 +14,44 @@ PyObject *adapter_of(PyObject *object) {
   adapter = call_helper("adapter_for", type);
   if (!adapter) return NULL;
   bool ready = torch_load(adapter) == 0 && PyDict_SetItem(adapters_by_type, type, adapter) == 0;
-  if (ready && PyObject_HasAttrString(adapter, "call")) jax_adapter = adapter;
+  if (ready && PyObject_HasAttrString(adapter, "TAKES_EVERY_CALL")) jax_adapter = adapter;
   Py_DECREF(adapter);
   return ready ? adapter : NULL;
 }
 
-int holds_jax(PyObject *object, int depth) {
+/* NULL, with no error, if the adapter lacks it. `*key` keeps the name as an object. */
+static PyObject *optional_function(PyObject *adapter, const char *name, PyObject **key) {
+  if (adapter == Py_None) return NULL;
+  if (!*key) *key = PyUnicode_InternFromString(name);
+  return *key ? PyDict_GetItem(PyModule_GetDict(adapter), *key) : NULL;
+}
+
+int adapter_needs_gradient(PyObject *adapter, PyObject *object) {
+  static PyObject *key;
+  PyObject *function = optional_function(adapter, "stays_in_graph", &key);
+  if (!function) return PyErr_Occurred() ? -1 : 0;
+  PyObject *answer = PyObject_CallFunctionObjArgs(function, object, NULL);
+  int needs = answer ? PyObject_IsTrue(answer) : -1;
+  Py_XDECREF(answer);
+  return needs;
+}
+
+int adapter_claims(PyObject *adapter, PyObject *object) {
+  return adapter == jax_adapter ? 1 : adapter_needs_gradient(adapter, object);
+}
+
+PyObject *adapter_claiming(PyObject *object, int depth) {
   bool is_list = PyList_Check(object);
   if (!is_list && !PyTuple_Check(object)) {
     PyObject *adapter = adapter_of(object);
-    return adapter ? adapter == jax_adapter : -1;
+    return adapter && adapter_claims(adapter, object) > 0 ? adapter : NULL;
   }
-  int holds = 0;
-  for (Py_ssize_t i = 0; depth > 0 && !holds && i < Py_SIZE(object); i++)
-    holds = holds_jax(is_list ? PyList_GetItem(object, i) : PyTuple_GetItem(object, i), depth - 1);
-  return holds;
+  PyObject *found = NULL;
+  for (Py_ssize_t i = 0; depth > 0 && !found && !PyErr_Occurred() && i < Py_SIZE(object); i++) {
+    PyObject *entry = is_list ? PyList_GetItem(object, i) : PyTuple_GetItem(object, i);
+    found = adapter_claiming(entry, depth - 1);
+  }
+  return found;
 }
 
 int adapter_stream(PyObject *adapter, ext_place gpu, void **stream) {
@@ -86,10 +108,8 @@ PyObject *adapter_scratch(PyObject *adapter, PyObject *like, const ext_tensor *l
 }
 
 PyObject *adapter_exportable(PyObject *adapter, PyObject *object, bool is_written) {
-  static PyObject *name;
-  if (!name) name = PyUnicode_InternFromString("exportable");
-  if (!name) return NULL;
-  PyObject *function = adapter == Py_None ? NULL : PyDict_GetItem(PyModule_GetDict(adapter), name);
-  if (!function) return Py_NewRef(object);
+  static PyObject *key;
+  PyObject *function = optional_function(adapter, "exportable", &key);
+  if (!function) return PyErr_Occurred() ? NULL : Py_NewRef(object);
   return PyObject_CallFunctionObjArgs(function, object, is_written ? Py_True : Py_False, NULL);
 }

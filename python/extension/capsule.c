@@ -116,17 +116,20 @@ static PyObject *consume(PyObject *capsule) {
 static PyObject *exportable(PyObject *producer) {
   PyObject *adapter = adapter_of(producer);
   if (!adapter) return NULL;
-  if (!adapter_is_torch(adapter)) return adapter_exportable(adapter, producer, false);
-  int needs_gradient = torch_needs_gradient(producer);
-  if (needs_gradient == 0 && torch_is_in_forward_mode())
+  bool is_torch = adapter_is_torch(adapter);
+  int needs_gradient =
+      is_torch ? torch_needs_gradient(producer) : adapter_needs_gradient(adapter, producer);
+  if (is_torch && needs_gradient == 0 && torch_is_in_forward_mode())
     needs_gradient = torch_has_tangent(producer);
   if (needs_gradient > 0) {
     PyErr_SetString(PyExc_RuntimeError,
                     "the tensor requires grad, which an ext_tensor.Tensor can't carry; pass "
                     "tensor.detach(), or give the tensor itself to the op");
   }
+  if (needs_gradient != 0) return NULL;
+  if (!is_torch) return adapter_exportable(adapter, producer, false);
   ext_tensor checked;
-  if (needs_gradient != 0 || torch_borrow(producer, &checked, NULL) < 0) return NULL;
+  if (torch_borrow(producer, &checked, NULL) < 0) return NULL;
   return PyObject_CallMethod(producer, "detach", NULL);
 }
 

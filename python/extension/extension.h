@@ -64,11 +64,15 @@ PyObject *tensor_dlpack_device(PyObject *self, PyObject *unused);
 /* The module that speaks for the object's framework, or None. Borrowed. */
 PyObject *adapter_of(PyObject *object);
 
-/* JAX's adapter takes over a call. It is NULL until such an object is met. */
-extern PyObject *jax_adapter;
+/* Whether a framework other than PyTorch is tracking the object's gradient. */
+int adapter_needs_gradient(PyObject *adapter, PyObject *object);
 
-/* Whether an object is JAX's, or holds one within `depth` levels of lists and tuples. */
-int holds_jax(PyObject *object, int depth);
+/* Whether a call with this object must be left to its adapter's `call`: any of JAX's must, and so
+ * must one that needs a gradient. */
+int adapter_claims(PyObject *adapter, PyObject *object);
+
+/* The adapter that claims the object, or one within `depth` levels of lists and tuples; or NULL. */
+PyObject *adapter_claiming(PyObject *object, int depth);
 
 /* The framework's current stream; ours if `adapter` is None. */
 int adapter_stream(PyObject *adapter, ext_place gpu, void **stream);

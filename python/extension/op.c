@@ -94,20 +94,22 @@ static PyObject *call_again(PyObject *function, PyObject *const *args, Py_ssize_
   return result;
 }
 
-/* Reading fails at a JAX array, if not sooner at something that only JAX takes. So only a call that
- * has failed pays for this question. It keeps that failure. */
-static bool belongs_to_jax(const ext_op *op, PyObject *const *given, PyObject *out) {
+/* Reading fails at an array that an adapter claims, if not sooner at something that only it takes.
+ * So only a call that has failed pays for this question. It keeps that failure. */
+static PyObject *claimant(const ext_op *op, PyObject *const *given, PyObject *out) {
   PyObject *type, *error, *traceback;
   PyErr_Fetch(&type, &error, &traceback);
-  int holds = out ? holds_jax(out, 2) : 0;
-  for (int i = 0; !holds && i < op->input_count; i++) holds = given[i] ? holds_jax(given[i], 1) : 0;
+  PyObject *adapter = out ? adapter_claiming(out, 2) : NULL;
+  for (int i = 0; !adapter && !PyErr_Occurred() && i < op->input_count; i++)
+    adapter = given[i] ? adapter_claiming(given[i], 1) : NULL;
   PyErr_Restore(type, error, traceback);
-  return holds > 0;
+  return adapter;
 }
 
-static PyObject *call_in_jax(const py_op *state, PyObject *const *given, PyObject *out) {
+static PyObject *call_in(PyObject *adapter, const py_op *state, PyObject *const *given,
+                         PyObject *out) {
   PyErr_Clear();
-  return PyObject_CallMethod(jax_adapter, "call", "ONO", state->handle,
+  return PyObject_CallMethod(adapter, "call", "ONO", state->handle,
                              list_of_arguments(state->op, given), out ? out : Py_None);
 }
 
@@ -130,8 +132,8 @@ static PyObject *call_op(PyObject *self, PyObject *const *args, Py_ssize_t count
   for (int i = 0; i < output_count; i++) Py_XDECREF(outputs[i].result);
   if (call_leave_gpu(&call) != EXT_OK) Py_CLEAR(result);
   if (result) return result;
-  if (call.may_dispatch && belongs_to_jax(call.op, given, out))
-    return call_in_jax(state, given, out);
+  PyObject *adapter = call.may_dispatch ? claimant(call.op, given, out) : NULL;
+  if (adapter) return call_in(adapter, state, given, out);
   if (!call.needs_dispatch) return raise_last_error();
   PyErr_Clear();
   return call_again(state->dispatch, args, count, names);

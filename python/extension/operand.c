@@ -187,10 +187,9 @@ ext_tensor *operand_read(py_call *call, PyObject *object, operand_use use, opera
   PyObject *adapter = adapter_of(object);
   if (!adapter) return NULL;
   if (adapter_is_torch(adapter)) return read_torch(call, object, adapter, use, room);
-  if (adapter == jax_adapter) { /* which op.c then finds, and starts again */
-    PyErr_SetString(PyExc_TypeError, "PyTorch's dispatcher can't take a JAX array");
-    return NULL;
-  }
+  int claimed = call->may_dispatch ? adapter_claims(adapter, object) : 0;
+  if (claimed > 0) PyErr_SetNone(PyExc_NotImplementedError); /* op.c then finds the claim */
+  if (claimed) return NULL;
 
   if (adapter == Py_None && use != USE_WRITTEN && op_is_pointwise(call->op)) {
     if (is_number(object)) return operand_number(object, room);

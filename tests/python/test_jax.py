@@ -154,6 +154,15 @@ def test_a_bound_op_takes_arrays_and_tracers(home):
 
 
 @everywhere
+def test_an_array_may_be_bound(device):
+    weight = jnp.arange(3.0)
+    layer = et.bind(ops.elementwise_sub, y=weight)
+    weight.delete()
+    assert layer.place.startswith(device)
+    assert_equal(jax.jit(layer)(jnp.ones(3)), np.float32([1, 0, -1]))
+
+
+@everywhere
 def test_a_constant_may_be_empty_or_wide(device):
     x, offsets = jnp.ones((0, 3)), et.from_dlpack(np.int64([0, 0])).copy_to(device)
     assert ops.elementwise_add(x, et.empty((0, 1), place=device)).shape == (0, 3)

@@ -20,7 +20,7 @@ def test_the_package_is_imported_and_used_without_any_framework():
     code = """
 import sys, ext_tensor as et
 et.ops.cast(et.empty((3,)), "int8")
-print(sorted({"numpy", "torch", "jax", "cupy", "onnxruntime"} & set(sys.modules)))
+print(sorted({"numpy", "torch", "jax", "cupy", "paddle", "onnxruntime"} & set(sys.modules)))
 """
     assert run_python(code) == "[]"
 

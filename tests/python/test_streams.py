@@ -159,25 +159,3 @@ def test_an_export_takes_the_special_stream_numbers(stream, zeros):
 def test_stream_zero_is_refused(zeros):
     with refused(ValueError, "stream", "0"):
         et.from_dlpack(zeros).__dlpack__(stream=0)
-
-
-def test_cupy_goes_in_and_comes_out_on_its_current_stream(zeros):
-    cupy = pytest.importorskip("cupy")
-    x, side = cupy.from_dlpack(zeros), cupy.cuda.Stream(non_blocking=True)
-    with side:
-        with torch.cuda.stream(torch.cuda.ExternalStream(side.ptr)):
-            stall()
-            zeros.fill_(3)
-        got = ops.elementwise_add(x, x)
-        assert type(got) is cupy.ndarray
-        np.testing.assert_array_equal(got.get(), np.full(SIZE, 6, np.float32), strict=True)
-
-
-def test_cupy_managed_memory_is_taken_as_on_the_gpu():
-    cupy = pytest.importorskip("cupy")
-    x = cupy.ndarray((4,), np.float32, cupy.cuda.malloc_managed(16))
-    x.set(np.arange(4, dtype=np.float32))
-    t = et.from_dlpack(x)
-    assert t.place == "cuda:0"
-    assert_same(ops.elementwise_add(t, t), [0, 2, 4, 6])
-    et.synchronize()

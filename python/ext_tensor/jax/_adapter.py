@@ -12,6 +12,8 @@ from ._operands import blaming, operand, settle_scalars
 from ._plan import allowed_dtypes, widening
 from ._primitive import apply
 
+TAKES_EVERY_CALL = True
+
 
 def check_type(cls: type) -> None:
     """Every kind of JAX array goes to `call`."""

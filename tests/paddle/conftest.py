@@ -1,0 +1,43 @@
+"""These run in a process of their own, as importing Paddle changes the environment, the signal
+handlers and the logging of the process."""
+
+from pathlib import Path
+
+import ext_tensor as et
+import numpy as np
+import pytest
+
+OPS = Path(__file__).parents[1] / "python" / "ops"
+
+
+@pytest.fixture(scope="session")
+def paddle():
+    return pytest.importorskip("paddle")
+
+
+@pytest.fixture(scope="session")
+def build(paddle, tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("EXT_TENSOR_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield lambda name: et.build(OPS / name, cuda=False)
+
+
+@pytest.fixture(scope="session")
+def shipped(build):
+    return build("shipped.c")
+
+
+@pytest.fixture(scope="session")
+def trainable(build):
+    return build("trainable.c")
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def leaf(paddle):
+    """Makes a tensor that takes a gradient."""
+    return lambda values, dtype="float64": paddle.to_tensor(values, dtype, stop_gradient=False)
