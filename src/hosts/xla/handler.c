@@ -13,18 +13,10 @@ enum { SCRATCH_ALIGNMENT = 64 }; /* which ext_scratch promises */
 #define ARGS(function, ...) \
   ((function##_Args){.struct_size = function##_Args_STRUCT_SIZE, __VA_ARGS__})
 
-static void discard(const XLA_FFI_Api *api, XLA_FFI_Error *error) {
+/* Frees XLA's error unread: the function that reads one differs between releases of jaxlib. */
+static bool failed(const XLA_FFI_Api *api, XLA_FFI_Error *error) {
   if (error) api->XLA_FFI_Error_Destroy(&ARGS(XLA_FFI_Error_Destroy, .error = error));
-}
-
-/* Makes XLA's error, if there is one, our own. */
-static ext_status adopt(const XLA_FFI_Api *api, XLA_FFI_Error *error, ext_status status) {
-  if (!error) return EXT_OK;
-  XLA_FFI_Error_GetMessage_Args asked = ARGS(XLA_FFI_Error_GetMessage, .error = error);
-  api->XLA_FFI_Error_GetMessage(&asked);
-  ext_fail(status, "%s", asked.message);
-  discard(api, error);
-  return status;
+  return error != NULL;
 }
 
 static XLA_FFI_Error_Code code_of(ext_status status) {
@@ -54,7 +46,8 @@ static ext_status allocate_scratch(ext_host *host, const ext_tensor *layout, int
   XLA_FFI_DeviceMemory_Allocate_Args asked =
       ARGS(XLA_FFI_DeviceMemory_Allocate, .ctx = call->frame->ctx, .size = (size_t)layout->size,
            .alignment = SCRATCH_ALIGNMENT);
-  EXT_TRY(adopt(api, api->XLA_FFI_DeviceMemory_Allocate(&asked), EXT_OUT_OF_MEMORY));
+  if (failed(api, api->XLA_FFI_DeviceMemory_Allocate(&asked)))
+    return ext_fail(EXT_OUT_OF_MEMORY, "XLA could not allocate %zu bytes of scratch", asked.size);
   call->blocks->scratch = *data = asked.data;
   call->blocks->scratch_bytes = asked.size;
   return EXT_OK;
@@ -69,7 +62,7 @@ static void free_blocks(xla_call *call) {
     XLA_FFI_DeviceMemory_Free_Args freed =
         ARGS(XLA_FFI_DeviceMemory_Free, .ctx = call->frame->ctx, .size = block->scratch_bytes,
              .data = block->scratch);
-    if (block->scratch) discard(api, api->XLA_FFI_DeviceMemory_Free(&freed));
+    if (block->scratch) failed(api, api->XLA_FFI_DeviceMemory_Free(&freed));
     free(block);
   }
 }
@@ -94,8 +87,9 @@ static ext_status run_on_gpu(xla_call *call) {
   const XLA_FFI_Api *api = call->frame->api;
   XLA_FFI_DeviceOrdinal_Get_Args device = ARGS(XLA_FFI_DeviceOrdinal_Get, .ctx = call->frame->ctx);
   XLA_FFI_Stream_Get_Args stream = ARGS(XLA_FFI_Stream_Get, .ctx = call->frame->ctx);
-  EXT_TRY(adopt(api, api->XLA_FFI_DeviceOrdinal_Get(&device), EXT_RUNTIME_ERROR));
-  EXT_TRY(adopt(api, api->XLA_FFI_Stream_Get(&stream), EXT_RUNTIME_ERROR));
+  if (failed(api, api->XLA_FFI_DeviceOrdinal_Get(&device)) ||
+      failed(api, api->XLA_FFI_Stream_Get(&stream)))
+    return ext_fail(EXT_RUNTIME_ERROR, "XLA called the GPU's handler with no device or stream");
   call->place = ext_gpu(device.device_ordinal);
   call->host.allocate = allocate_scratch;
 
@@ -109,9 +103,9 @@ static ext_status run_on_gpu(xla_call *call) {
 
 /* XLA asks for this when a handler is registered, with nothing else in the frame. */
 static bool gives_metadata(const XLA_FFI_CallFrame *frame) {
-  XLA_FFI_Extension_Base *extension = frame->extension_start;
-  if (!extension || extension->type != XLA_FFI_Extension_Metadata) return false;
-  XLA_FFI_Metadata *metadata = ((XLA_FFI_Metadata_Extension *)extension)->metadata;
+  if (!frame->extension_start || frame->extension_start->type != XLA_FFI_Extension_Metadata)
+    return false;
+  XLA_FFI_Metadata *metadata = ((XLA_FFI_Metadata_Extension *)frame->extension_start)->metadata;
   metadata->api_version =
       (XLA_FFI_Api_Version){XLA_FFI_Api_Version_STRUCT_SIZE, NULL, API_MAJOR, API_MINOR};
   metadata->traits = 0;
