@@ -7,7 +7,8 @@
 /* XLA refuses a handler that is newer than itself, so this is the oldest version that will do. */
 enum { API_MAJOR = 0, API_MINOR = 1 };
 
-enum { SCRATCH_ALIGNMENT = 64 }; /* which ext_scratch promises */
+/* What ext_scratch promises, and the most that XLA grants. */
+enum { SCRATCH_ALIGNMENT = 64, XLA_ALIGNMENT = 16 };
 
 /* Each function of the API takes a struct of its own name, which starts with its size. */
 #define ARGS(function, ...) \
@@ -44,11 +45,12 @@ static ext_status allocate_scratch(ext_host *host, const ext_tensor *layout, int
   const XLA_FFI_Api *api = call->frame->api;
   if (!xla_memory(call, 0)) return EXT_OUT_OF_MEMORY;
   XLA_FFI_DeviceMemory_Allocate_Args asked =
-      ARGS(XLA_FFI_DeviceMemory_Allocate, .ctx = call->frame->ctx, .size = (size_t)layout->size,
-           .alignment = SCRATCH_ALIGNMENT);
+      ARGS(XLA_FFI_DeviceMemory_Allocate, .ctx = call->frame->ctx, .alignment = XLA_ALIGNMENT,
+           .size = (size_t)layout->size + SCRATCH_ALIGNMENT - XLA_ALIGNMENT);
   if (failed(api, api->XLA_FFI_DeviceMemory_Allocate(&asked)))
     return ext_fail(EXT_OUT_OF_MEMORY, "XLA could not allocate %zu bytes of scratch", asked.size);
-  call->blocks->scratch = *data = asked.data;
+  *data = (char *)asked.data + -(uintptr_t)asked.data % SCRATCH_ALIGNMENT;
+  call->blocks->scratch = asked.data;
   call->blocks->scratch_bytes = asked.size;
   return EXT_OK;
 }
