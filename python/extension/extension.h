@@ -150,6 +150,7 @@ typedef struct py_call {
   PyObject *like, *adapter; /* the argument whose kind the results take, and its adapter */
   ext_place place;          /* of `like`. On a GPU, its framework's stream is the current one */
   bool like_is_shape;       /* only its shape is read, so the call may yet be on another place */
+  PyObject *weight;         /* one of a bound op's, from a GPU if any is; or NULL */
   void *previous_stream;
   PyThreadState *paused;
   py_output *outputs;
@@ -184,6 +185,9 @@ ext_tensor *operand_read(py_call *call, PyObject *object, operand_use use, opera
 ext_tensor *operand_number(PyObject *object, operand *room);
 int call_enter_gpu(py_call *call, PyObject *adapter, ext_place place); /* takes the CPU too */
 ext_status call_leave_gpu(py_call *call);
+
+/* Meets a bound op's weight, after the other inputs: it leads only if they are on another place. */
+int operands_meet_weight(py_call *call);
 
 /* Whether the operands, now that they are all read, are a mix that only the dispatcher takes. */
 bool operands_need_dispatch(const py_call *call);

@@ -72,6 +72,7 @@ static PyObject *read_and_call(py_call *call, PyObject *record, PyObject **given
   if (count < 0 || call->needs_dispatch) return NULL;
   if (!call->like) call->like = first_out;
   if (out && !out_first && outputs_read(call, out, rooms + op->arg_count) < 0) return NULL;
+  if (operands_meet_weight(call) < 0) return NULL;
   call->needs_dispatch = operands_need_dispatch(call);
   if (call->needs_dispatch) return NULL;
 

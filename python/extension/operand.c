@@ -58,6 +58,11 @@ static int note_tensor(py_call *call, PyObject *object, PyObject *adapter, ext_p
   return call_enter_gpu(call, adapter, place);
 }
 
+int operands_meet_weight(py_call *call) {
+  if (!call->weight) return 0;
+  return note_tensor(call, call->weight, Py_None, tensor_unwrap(call->weight)->place, USE_VALUES);
+}
+
 /* An int is kept exact if 64 bits can hold it. */
 static int read_integer(PyObject *object, ext_dtype *dtype, double *room) {
   int overflow;
@@ -182,7 +187,10 @@ static ext_tensor *read_producer(py_call *call, PyObject *object, PyObject *adap
 ext_tensor *operand_read(py_call *call, PyObject *object, operand_use use, operand *room) {
   ext_tensor *own = tensor_unwrap(object);
   call->met_other |= own != NULL;
-  if (own && own->storage && own->storage->frozen) return own; /* a bound weight takes no lead */
+  if (own && own->storage && own->storage->frozen) {
+    if (use != USE_SHAPE && (!call->weight || place_is_gpu(own->place))) call->weight = object;
+    return own;
+  }
   if (own) return note_tensor(call, object, Py_None, own->place, use) < 0 ? NULL : own;
   PyObject *adapter = adapter_of(object);
   if (!adapter) return NULL;

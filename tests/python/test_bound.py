@@ -62,10 +62,12 @@ def test_a_bound_scalar_follows_the_inputs_dtype_and_place(device, y):
 
 
 @pytest.mark.parametrize("x", [2.0, torch.tensor(2.0), np.array(2, np.float32)])
-def test_a_scalar_input_goes_to_the_weights(device, x):
-    result = et.bind(ops.elementwise_mul, y=torch.ones(3, device=device))(x)
-    assert_same(result, torch.full((3,), 2.0))
-    assert torch.from_dlpack(result).device.type == device
+@pytest.mark.parametrize("bound", ["x", "y"])
+def test_a_scalar_input_goes_to_the_weights(device, x, bound):
+    layer = et.bind(ops.elementwise_mul, **{bound: torch.ones(3, device=device)})
+    for result in (layer(x), ops.elementwise_mul(x, layer.arguments[bound])):
+        assert_same(result, torch.full((3,), 2.0))
+        assert torch.from_dlpack(result).device.type == device
 
 
 def test_int8_scales_are_bound_with_the_weight(device):

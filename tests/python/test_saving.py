@@ -95,9 +95,7 @@ def test_any_buffer_restores(kind):
 
 
 def test_a_new_process_restores_an_op_once_it_has_loaded_the_library(device, shipped, tmp_path):
-    layer = et.bind(
-        shipped.roi_crop, image=torch.arange(4.0, device=device).view(1, 2, 2), pooled_h=1
-    )
+    layer = et.bind(shipped.add_rms_norm, weight=torch.tensor([2.0, 3.0], device=device), eps=0)
     (tmp_path / "layer").write_bytes(pickle.dumps(layer))
     printed = run_python(f"""
 import pickle, numpy as np, ext_tensor as et
@@ -107,13 +105,14 @@ try:
 except RuntimeError as error:
     print(error)
 et.load({shipped.path!r})
-corners = et.from_dlpack(np.int64([[1, 0]])).copy_to({device!r})
-print(np.from_dlpack(pickle.loads(saved)(corners).copy_to("cpu")).item())
+x, residual = (et.from_dlpack(np.float32([1, 1])).copy_to({device!r}) for _ in range(2))
+pickle.loads(saved)(x, residual)
+print(np.from_dlpack(x.copy_to("cpu")).round(3).tolist())
 """)
     assert printed.splitlines() == [
-        "can't restore a bound op: it is the op 'roi_crop' of the library 'shipped', which is not "
-        "loaded",
-        "2.0",
+        "can't restore a bound op: it is the op 'add_rms_norm' of the library 'shipped', which is "
+        "not loaded",
+        "[2.0, 3.0]",
     ]
 
 
