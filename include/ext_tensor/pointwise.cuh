@@ -16,6 +16,11 @@
 #include <utility>
 
 namespace ext {
+
+// A functor that derives from this takes a few elements at once, so that one test can rule out a
+// rare case for all of them. It is called as `functor(results, xs, ys)`, with arrays of one length.
+struct on_arrays {};
+
 namespace loop {
 
 // 16 bytes of the output or the first input, whichever is wider.
@@ -41,16 +46,20 @@ struct arguments {
   source inputs[Inputs];
 };
 
-// Makes a functor of packs from one of elements.
+// Makes a functor of packs from an op's.
 template <class Out, class F>
-struct each_element {
+struct on_packs {
   F f;
 
   template <int N, int K, class... In>
   __device__ pack<Out, N> operator()(const input<In, N, K> &...inputs) const {
     computing<Out> results[N];
+    if constexpr (std::is_base_of_v<on_arrays, F>) {
+      f(results, inputs.get_all().values...);
+    } else {
 #pragma unroll
-    for (int i = 0; i < N; i++) results[i] = f(inputs.get(i)...);
+      for (int i = 0; i < N; i++) results[i] = f(inputs.get(i)...);
+    }
     return pack<Out, N>::from(results);
   }
 };
@@ -76,14 +85,15 @@ void launch_on_packs(const ext_loop_piece *piece, const F &f) {
   arguments<sizeof...(In)> args{};
   args.out = piece->views[0];
   args.order = slabs(piece->extent, N, spans_at_once<N, In...>, args.out.grain >= N);
-  for (size_t i = 0; i < sizeof...(In); i++) args.inputs[i] = {piece->views[1 + i], args.order.gap};
+  for (size_t i = 0; i < sizeof...(In); i++)
+    args.inputs[i] = {piece->views[1 + i], args.order.gap, piece->extent.size};
   cudaStream_t stream = static_cast<cudaStream_t>(piece->stream);
   kernel<F, N, In...><<<args.order.blocks, args.order.threads, 0, stream>>>(args, f);
 }
 
 template <class F, class Out, class... In>
 void launch(const ext_loop_piece *piece, const void *functor) {
-  launch_on_packs<Out, In...>(piece, each_element<Out, F>{*static_cast<const F *>(functor)});
+  launch_on_packs<Out, In...>(piece, on_packs<Out, F>{*static_cast<const F *>(functor)});
 }
 
 }  // namespace loop

@@ -105,6 +105,25 @@ __device__ pack<T, N> window(const pack<T, N> &low, const pack<T, N> &high, uint
   return result;
 }
 
+// Reads both of the aligned packs round it, which must be in the allocation.
+template <class T, int N>
+__device__ pack<T, N> load_misaligned(const T *start) {
+  const uint32_t skip = reinterpret_cast<uintptr_t>(start) / sizeof(T) % N;
+  return window(pack<T, N>::load(start - skip), pack<T, N>::load(start - skip + N), skip);
+}
+
+// The first `count` elements of `low`, and the rest of `high`.
+template <class T, int N>
+__device__ pack<T, N> splice(pack<T, N> low, const pack<T, N> &high, uint32_t count) {
+#pragma unroll
+  for (int i = 0; i < low.word_count; i++) {
+    const int low_bytes = min(count, N) * sizeof(T) - i * sizeof low.words[i];
+    const uint32_t mask = __funnelshift_lc(0, ~0U, max(low_bytes, 0) * 8);
+    low.words[i] = (low.words[i] & ~mask) | (high.words[i] & mask);
+  }
+  return low;
+}
+
 template <class T, int N>
 __device__ pack<T, N> repeat(T element) {
   T elements[N];
@@ -139,9 +158,11 @@ __device__ void write(const ext_loop_view &view, span at, const pack<T, N> &valu
 struct source {
   ext_loop_view view;
   uint32_t delta;
+  int32_t last;  // the offset of the loop's last element, up to which memory is there to be read
 
   source() = default;
-  source(const ext_loop_view &own_view, uint32_t gap) : view(own_view), delta(locate(view, gap)) {}
+  source(const ext_loop_view &own_view, uint32_t gap, uint32_t size)
+      : view(own_view), delta(locate(view, gap)), last(locate(view, size - 1)) {}
 };
 
 // One input's packs, in up to K spans.
@@ -175,20 +196,47 @@ struct input {
     const ext_loop_view &view = from.view;
     const T *data = static_cast<const T *>(view.data);
     if (view.outer_ndim < 0) {
-      fill(repeat<T, N>(reinterpret_cast<const T &>(view.value)));
+      fill(is_half<T> ? packed{} : repeat<T, N>(reinterpret_cast<const T &>(view.value)));
     } else if (at.is_pack<N>() && view.grain >= N) {  // of one value
       read_each(advance(data, locate(view, at.index)), count,
                 [](const T *start) { return repeat<T, N>(*start); });
-    } else if (sizeof(T) < 4 && at.is_pack<N>() && view.outer_ndim == 0 && view.stride == 1 &&
-               at.index + (count - 1) * from.delta + 2 * N <= view.run) {
-      // Dense, but misaligned. The two aligned packs round each one are both in the allocation.
+    } else if (sizeof(T) == 2 && at.is_pack<N>() && view.outer_ndim == 0 && view.stride == 1 &&
+               at.index + (count - 1) * from.delta + 2 * N <= view.run) {  // dense, but misaligned
       const uint32_t skip = reinterpret_cast<uintptr_t>(data) / sizeof(T) % N;
       read_each(data + at.index - skip, count, [&](const T *start) {
         return window(packed::load(start), packed::load(start + N), skip);
       });
-    } else {
+    } else if (!(sizeof(T) == 1 && at.is_pack<N>() && load_runs(data, at.index, count))) {
       load_elements(data, at, count);
     }
+  }
+
+  // Bytes are slow to gather. A pack has parts of two runs at most, if none is shorter
+  // than it, and each part can be read whole. False if that does not suit the input.
+  __device__ bool load_runs(const T *data, uint32_t index, uint32_t count) {
+    const ext_loop_view &view = from.view;
+    if (view.run < N || view.stride > 1) return false;
+    const int32_t first = locate(view, index);
+    const int32_t second = locate(view, index + N - 1) - (N - 1) * view.stride;
+    const uint32_t firsts = (divide(index, view.outer[0].elements) + 1) * view.run - index;
+    if (view.stride == 0) {
+      read_each(data + first, count, [&](const T *start) {
+        return splice(repeat<T, N>(*start), repeat<T, N>(start[second - first]), firsts);
+      });
+      return true;
+    }
+
+    const int32_t delta = from.delta, reach = (count - 1) * from.delta + 2 * N;
+    if (delta <= 0 || min(first, second) < 0 || max(first, second) > from.last - reach)
+      return false;
+    read_each(data + first, count, [](const T *start) { return load_misaligned<T, N>(start); });
+    if (second == first) return true;
+#pragma unroll
+    for (uint32_t k = 0; k < K; k++) {
+      const T *start = advance(data, second + min(k, count - 1) * from.delta);
+      packs[k] = splice(packs[k], load_misaligned<T, N>(start), firsts);
+    }
+    return true;
   }
 
   __device__ void load_elements(const T *data, span at, uint32_t count) {
@@ -240,11 +288,25 @@ struct input {
     for (packed &each : packs) each = values;
   }
 
-  // From the current span. A pack of halves can't hold a view's value, which is a float.
+  // From the current span. A pack of halves can't hold a view's value, which is a float, so one of
+  // the two is zeros and their bits are merged. That fuses with a bfloat16's shift or mask.
   __device__ computing<T> get(int i) const {
-    const ext_loop_view &view = from.view;
-    return is_half<T> && view.outer_ndim < 0 ? reinterpret_cast<const computing<T> &>(view.value)
-                                             : packs[0].get(i);
+    if constexpr (is_half<T>) {
+      const uint32_t bits = __float_as_uint(packs[0].get(i)), value = from.view.value[0];
+      return __uint_as_float(std::is_same_v<T, ext_bfloat16> && i % 2 ? bits | value
+                                                                      : bits + value);
+    } else {
+      return packs[0].get(i);
+    }
+  }
+
+  __device__ auto get_all() const {
+    struct {
+      computing<T> values[N];
+    } all;
+#pragma unroll
+    for (int i = 0; i < N; i++) all.values[i] = get(i);
+    return all;
   }
 
   // Moves the packs up, so that a rolled loop can walk them in registers.

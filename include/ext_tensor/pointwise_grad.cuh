@@ -3,8 +3,10 @@
 //   return ext::pointwise_grad<2, T, X, Y, T>(call, functor);
 //
 // The template arguments are the number of outputs, the type of their terms, and the inputs'
-// element types. `functor(output, x, y, z_grad)` gives one term, in T's computing type. `output` is
-// a constant once it is inlined, and an input that is not read for it may hold anything.
+// element types. Leading inputs that no term reads may be left out, which makes a faster kernel.
+// `functor(output, x, y, z_grad)` gives one term, in T's computing type, or if it is `on_arrays`,
+// `functor(output, terms, xs, ys, z_grads)` gives a few. `output` is a constant once it is inlined,
+// and an input that is not read for it may hold anything.
 //
 // One kernel serves every layout. It stores the gradients that have the result's shape, and sums
 // one other, in the same pass over the inputs. For long segments (see ext_loop_cut), a thread walks
@@ -54,8 +56,12 @@ __device__ void run_gradient(const gradient_arguments<Outputs, sizeof...(In)> &a
     for (int output = 0; output < Outputs; output++) {
       if (!args.outputs[output].data) continue;
       Sum terms[N];
+      if constexpr (std::is_base_of_v<on_arrays, F>) {
+        f(output, terms, inputs.get_all().values...);
+      } else {
 #pragma unroll
-      for (int i = 0; i < N; i++) terms[i] = f(output, inputs.get(i)...);
+        for (int i = 0; i < N; i++) terms[i] = f(output, inputs.get(i)...);
+      }
       if (output != args.summed) {
         write(args.outputs[output], at, pack<T, N>::from(terms));
       } else if (!args.is_long) {
@@ -118,8 +124,9 @@ void launch_gradient(const ext_gradient_piece *piece, const void *functor) {
     args.order = slabs(piece->extent, N, K, can_store_packs);
   }
   const dim3 block = args.is_long ? args.long_ones.block : args.order.threads;
-  for (size_t i = 0; i < sizeof...(In); i++)
-    args.inputs[i] = {piece->inputs[i], args.is_long ? args.long_ones.gap : args.order.gap};
+  const ext_loop_view *inputs = piece->inputs + piece->input_count - sizeof...(In);
+  const uint32_t gap = args.is_long ? args.long_ones.gap : args.order.gap;
+  for (size_t i = 0; i < sizeof...(In); i++) args.inputs[i] = {inputs[i], gap, piece->extent.size};
   gradient_kernel<F, Outputs, T, In...>
       <<<args.is_long ? args.long_ones.blocks : args.order.blocks, block,
          shared_terms * sizeof(computing<T>), static_cast<cudaStream_t>(piece->stream)>>>(

@@ -67,7 +67,7 @@ typedef struct ext_loop_dim {
 /* How one operand maps the loop's flat index to an element. Strides and jumps are modulo 2^32. */
 typedef struct ext_loop_view {
   void *data;
-  uint64_t value[2];    /* in the computing type */
+  uint64_t value[2];    /* in the computing type; zeros if there is data */
   uint32_t run, stride; /* of the innermost dim */
   int32_t grain; /* this many elements, from any multiple of it, are one value or an aligned pack */
   int32_t outer_ndim;                    /* -1 if the operand is `value` */
@@ -117,6 +117,7 @@ typedef struct ext_gradient_piece {
   ext_dtype sums_dtype;
   const ext_loop_view *inputs, *outputs; /* an output with no data is not computed */
   void *stream;
+  int input_count;
 } ext_gradient_piece;
 
 typedef void ext_gradient_launcher(const ext_gradient_piece *piece, const void *context);

@@ -127,6 +127,27 @@ EXT_INLINE void ext_vector_store_part(void *to, int64_t bytes, ext_u32v vector) 
 #endif
 }
 
+/* Stores past the cache, which saves reading a line that is overwritten whole. `to` must be aligned
+ * to a vector, and the thread must call ext_finish_streaming after its last. */
+EXT_INLINE void ext_vector_stream(void *to, ext_u32v vector) {
+#if defined(__AVX512F__)
+  _mm512_stream_si512((__m512i *)to, (__m512i)vector);
+#elif defined(__AVX2__)
+  _mm256_stream_si256((__m256i *)to, (__m256i)vector);
+#elif defined(__x86_64__)
+  _mm_stream_si128((__m128i *)to, (__m128i)vector);
+#else
+  memcpy(to, &vector, sizeof vector);
+#endif
+}
+
+/* Orders the stores that went past the cache before any that follow. */
+EXT_INLINE void ext_finish_streaming(void) {
+#ifdef __x86_64__
+  _mm_sfence();
+#endif
+}
+
 /* For float32, float16 and bfloat16 arrays. */
 EXT_INLINE ext_f32v ext_f32v_load(ext_dtype dtype, const void *array, int64_t index,
                                   int64_t count) {

@@ -1,12 +1,10 @@
 #include "base/cpu.h"
 
+#include <ext_tensor/simd.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 #include <sys/mman.h>
-#ifdef __x86_64__
-#include <emmintrin.h>
-#endif
 
 #include "base/error.h"
 
@@ -77,20 +75,19 @@ void *cpu_allocate(size_t bytes) {
 }
 
 void cpu_copy_streaming(char *to, const char *from, size_t bytes) {
-  size_t done = 0;
-#ifdef __x86_64__
   const size_t parts = 4; /* read side by side, since the prefetcher stops at the end of a page */
-  done = -(uintptr_t)to % CACHE_LINE < bytes ? -(uintptr_t)to % CACHE_LINE : bytes;
-  memcpy(to, from, done);
-  size_t part = (bytes - done) / (parts * CACHE_LINE) * CACHE_LINE;
-  for (size_t first = done; first < done + part; first += CACHE_LINE) {
-    for (size_t line = first; line < done + parts * part; line += part) {
-      for (size_t at = line; at < line + CACHE_LINE; at += sizeof(__m128i))
-        _mm_stream_si128((__m128i *)(to + at), _mm_loadu_si128((const __m128i *)(from + at)));
+  size_t head = -(uintptr_t)to % CACHE_LINE < bytes ? -(uintptr_t)to % CACHE_LINE : bytes;
+  size_t part = (bytes - head) / (parts * CACHE_LINE) * CACHE_LINE, end = head + parts * part;
+  memcpy(to, from, head);
+  for (size_t first = head; first < head + part; first += CACHE_LINE) {
+    for (size_t line = first; line < end; line += part) {
+      for (size_t at = line; at < line + CACHE_LINE; at += EXT_VECTOR_BYTES) {
+        ext_u32v vector;
+        memcpy(&vector, from + at, sizeof vector);
+        ext_vector_stream(to + at, vector);
+      }
     }
   }
-  _mm_sfence();
-  done += parts * part;
-#endif
-  memcpy(to + done, from + done, bytes - done);
+  ext_finish_streaming();
+  memcpy(to + end, from + end, bytes - end);
 }

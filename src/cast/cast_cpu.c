@@ -7,24 +7,11 @@
 EXT_INLINE bool is_complex(ext_dtype dtype) {
   return dtype == EXT_COMPLEX64 || dtype == EXT_COMPLEX128;
 }
-EXT_INLINE bool is_float8(ext_dtype dtype) {
-  return dtype == EXT_FLOAT8_E4M3FN || dtype == EXT_FLOAT8_E5M2;
-}
 EXT_INLINE bool fits_a_float(ext_dtype dtype) {
   return dtype == EXT_FLOAT32 || element_size(dtype) <= 2;
 }
 
-/* Saturates and truncates, in a form that compiles to a few vector instructions. */
-EXT_INLINE void store_short_integer(ext_dtype to, void *out, float value) {
-  int32_t count = element_size(to) == 1 ? 1 << 8 : 1 << 16,
-          low = to == EXT_INT8 || to == EXT_INT16 ? -count / 2 : 0;
-  float lowest = (float)low, highest = (float)(low + count - 1),
-        clamped = value == value ? value : 0;
-  clamped = clamped > lowest ? clamped : lowest;
-  store_wrapped(to, out, (int32_t)(clamped < highest ? clamped : highest));
-}
-
-/* The same for eight bytes. That is scalar before AVX-512, so it takes one branch, a rare one. */
+/* Saturates to eight bytes. That is scalar before AVX-512, so it takes one branch, a rare one. */
 EXT_INLINE void store_long_integer(ext_dtype to, void *out, double value) {
   if (__builtin_expect(fabs(value) < 0x1p63, 1)) {
     *(int64_t *)out = to == EXT_UINT64 ? ext_max((int64_t)value, 0) : (int64_t)value;
@@ -48,8 +35,6 @@ EXT_INLINE void cast_computed(ext_dtype to, void *out, ext_dtype from, const voi
                     : from == EXT_UINT32
                         ? odd_float(*(const uint32_t *)in)
                         : odd_float_of_integer(load_integer(from, in), from == EXT_UINT64);
-  } else if (from == EXT_FLOAT32 && is_integral(to) && to != EXT_BOOL && element_size(to) <= 2) {
-    store_short_integer(to, out, *(const float *)in);
   } else if (from == EXT_FLOAT32 && (to == EXT_INT64 || to == EXT_UINT64)) {
     store_long_integer(to, out, *(const float *)in);
   } else if (from == EXT_FLOAT64 && (to == EXT_INT64 || to == EXT_UINT64)) {

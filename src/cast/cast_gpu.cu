@@ -34,6 +34,22 @@ __device__ Out converted(In bits) {
   return result;
 }
 
+// In pairs, which takes a third of the instructions. False if any value overflows.
+template <ext_dtype From, ext_dtype To, class In, int N>
+__device__ bool to_float8s(const ext::pack<In, N> &in, ext::pack<uint8_t, N> &out) {
+  uint16_t pairs[N / 2];
+  float largest = 0;
+#pragma unroll
+  for (int i = 0; i < N / 2; i++) {
+    float low = converted<From, EXT_FLOAT32, float>(in.raw(2 * i));
+    float high = converted<From, EXT_FLOAT32, float>(in.raw(2 * i + 1));
+    pairs[i] = saturated_float8s(To, low, high);
+    largest = fmaxf(largest, fmaxf(fabsf(low), fabsf(high)));
+  }
+  memcpy(&out, pairs, sizeof out);
+  return !overflows_float8(To, largest);
+}
+
 template <class Sources, class Targets>
 struct convert;
 
@@ -45,6 +61,9 @@ struct convert<family<In, Sources...>, family<Out, Targets...>> {
   template <ext_dtype From, ext_dtype To>
   __device__ bool if_pair(const ext::pack<In, N> &in, ext::pack<Out, N> &out) const {
     if (pair.to != To) return false;
+    if constexpr (sizeof(In) <= 2 && sizeof(Out) == 1) {
+      if (is_float8(To) && to_float8s<From, To>(in, out)) return true;
+    }
     Out results[N];
 #pragma unroll
     for (int i = 0; i < N; i++) results[i] = converted<From, To, Out>(in.raw(i));

@@ -12,21 +12,11 @@
 #include <cuda_fp8.h>
 #endif
 
-/* Pairs that get a loop of their own on the CPU. The rest share a general one. */
-#define TUNED_FROM(X, from) X(from, FLOAT32) X(from, FLOAT16) X(from, BFLOAT16)
-#define TUNED_TO(X, to) X(FLOAT32, to) X(FLOAT16, to) X(BFLOAT16, to)
-/* clang-format off */
-#define TUNED_CASTS(X)                                                              \
-  X(FLOAT32, FLOAT16) X(FLOAT32, BFLOAT16) X(FLOAT16, FLOAT32) X(BFLOAT16, FLOAT32) \
-  X(FLOAT16, BFLOAT16) X(BFLOAT16, FLOAT16) X(FLOAT64, FLOAT32) X(FLOAT32, FLOAT64) \
-  TUNED_FROM(X, BOOL) TUNED_FROM(X, UINT8) TUNED_FROM(X, INT8)                      \
-  TUNED_FROM(X, FLOAT8_E4M3FN) TUNED_TO(X, FLOAT8_E4M3FN)                           \
-  TUNED_FROM(X, FLOAT8_E5M2) TUNED_TO(X, FLOAT8_E5M2)                               \
-  X(INT64, INT32) X(INT32, INT64) X(INT64, FLOAT32) X(INT32, FLOAT32)               \
-  X(FLOAT32, INT64) X(FLOAT32, INT32) X(FLOAT32, INT8) X(FLOAT32, UINT8)
-/* clang-format on */
-
 EXT_INLINE bool is_integral(ext_dtype dtype) { return dtype <= EXT_UINT64; }
+
+EXT_INLINE bool is_float8(ext_dtype dtype) {
+  return dtype == EXT_FLOAT8_E4M3FN || dtype == EXT_FLOAT8_E5M2;
+}
 
 /* ext_dtype_size, in a form that folds to a constant and runs on the GPU. */
 EXT_INLINE int element_size(ext_dtype dtype) {
@@ -44,12 +34,21 @@ EXT_INLINE ext_minifloat float8_format(ext_dtype dtype) {
   return dtype == EXT_FLOAT8_E4M3FN ? e4m3fn : e5m2;
 }
 
+#ifdef __CUDACC__
+/* Converts two values in one instruction, which saturates those that overflow. */
+static __device__ uint16_t saturated_float8s(ext_dtype dtype, float low, float high) {
+  return __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE,
+                                  dtype == EXT_FLOAT8_E4M3FN ? __NV_E4M3 : __NV_E5M2);
+}
+
+static __device__ bool overflows_float8(ext_dtype dtype, float value) {
+  return dtype == EXT_FLOAT8_E4M3FN ? fabsf(value) > 464 : fabsf(value) >= 61440;
+}
+#endif
+
 EXT_INLINE uint8_t float8_from_float(ext_dtype dtype, float value) {
 #ifdef __CUDA_ARCH__
-  /* The hardware saturates, so overflow is put back. */
-  bool e4m3 = dtype == EXT_FLOAT8_E4M3FN;
-  uint8_t code = __nv_cvt_float_to_fp8(value, __NV_SATFINITE, e4m3 ? __NV_E4M3 : __NV_E5M2);
-  return code + (e4m3 ? fabsf(value) > 464 : fabsf(value) >= 61440);
+  return saturated_float8s(dtype, value, 0) + overflows_float8(dtype, value);
 #else
   return (uint8_t)ext_minifloat_encode(float8_format(dtype), value);
 #endif
@@ -126,8 +125,31 @@ EXT_INLINE void store_wrapped(ext_dtype dtype, void *out, int64_t value) {
     default: STORE_SATURATED(real, uint64_t, 0, UINT64_MAX, 0x1p64);                     \
   }
 
+/* The same for one or two bytes, in a form that takes no branch. */
+EXT_INLINE void store_short_integer(ext_dtype dtype, void *out, float value) {
+#ifdef __CUDA_ARCH__
+  int32_t whole;
+  if (dtype == EXT_INT8) asm("cvt.rzi.sat.s8.f32 %0, %1;" : "=r"(whole) : "f"(value));
+  if (dtype == EXT_UINT8) asm("cvt.rzi.sat.u8.f32 %0, %1;" : "=r"(whole) : "f"(value));
+  if (dtype == EXT_INT16) asm("cvt.rzi.sat.s16.f32 %0, %1;" : "=r"(whole) : "f"(value));
+  if (dtype == EXT_UINT16) asm("cvt.rzi.sat.u16.f32 %0, %1;" : "=r"(whole) : "f"(value));
+  store_wrapped(dtype, out, whole);
+#else
+  int32_t count = element_size(dtype) == 1 ? 1 << 8 : 1 << 16,
+          low = dtype == EXT_INT8 || dtype == EXT_INT16 ? -count / 2 : 0;
+  float lowest = (float)low, highest = (float)(low + count - 1),
+        clamped = value == value ? value : 0;
+  clamped = clamped > lowest ? clamped : lowest;
+  store_wrapped(dtype, out, (int32_t)(clamped < highest ? clamped : highest));
+#endif
+}
+
 EXT_INLINE void store_float(ext_dtype dtype, void *out, float value) {
   switch (dtype) {
+    case EXT_INT8:
+    case EXT_INT16:
+    case EXT_UINT8:
+    case EXT_UINT16: store_short_integer(dtype, out, value); break;
     case EXT_FLOAT8_E4M3FN:
     case EXT_FLOAT8_E5M2: *(uint8_t *)out = float8_from_float(dtype, value); break;
     case EXT_FLOAT16: *(ext_float16 *)out = ext_float16_from_float(value); break;

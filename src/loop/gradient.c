@@ -15,6 +15,7 @@ static ext_status launch_pass(const gradient_pass *pass) {
   ext_gradient_piece piece = {.extent = loop_gpu_extent(pass->plan, !pass->sums),
                               .cut = pass->cut,
                               .summed = -1,
+                              .input_count = job->input_count,
                               .inputs = inputs,
                               .outputs = outputs,
                               .stream = place_stream(job->place)};

@@ -39,22 +39,9 @@ EXT_INLINE void widen(ext_dtype dtype, void *to, const void *from, int64_t count
   }
 }
 
-/* Bypassing the cache saves reading each line before it is written: a third of the traffic. */
-EXT_INLINE void stream(char *to, ext_u32v vector) {
-#if defined(__AVX512F__)
-  _mm512_stream_si512((void *)to, (__m512i)vector);
-#elif defined(__AVX2__)
-  _mm256_stream_si256((__m256i *)to, (__m256i)vector);
-#elif defined(__x86_64__)
-  _mm_stream_si128((__m128i *)to, (__m128i)vector);
-#else
-  memcpy(to, &vector, sizeof vector);
-#endif
-}
-
 EXT_INLINE void put(bool streams, char *to, ext_u32v vector) {
   if (streams) {
-    stream(to, vector);
+    ext_vector_stream(to, vector);
   } else {
     memcpy(to, &vector, sizeof vector);
   }
@@ -100,11 +87,4 @@ EXT_INLINE void store(ext_dtype half, bool streams, char *to, const char *from, 
   } else {
     store_narrowed(half, false, to, from, bytes);
   }
-}
-
-/* Orders the stores that bypassed the cache before any that follow. */
-static inline void finish_streaming(void) {
-#ifdef __x86_64__
-  _mm_sfence();
-#endif
 }

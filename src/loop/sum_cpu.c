@@ -12,6 +12,7 @@ enum {
   PIECE_BYTES = 8192,     /* of terms, which stay in the L1 cache until they are added */
   MAX_TILE_BYTES = 16384, /* long enough to stream, with its running sums in the L2 cache */
   MIN_TILE_BYTES = 2048,  /* narrower tiles are only for giving each thread some */
+  STRIP_VECTORS = 4,      /* of running sums, which hide the latency of an add */
   ITEMS_PER_THREAD = 4,   /* so that one more for some threads costs little */
 };
 
@@ -53,26 +54,35 @@ EXT_INLINE ext_u32v load_before(const char *from, int64_t offset, int64_t end) {
 
 EXT_INLINE void save(char *to, ext_u32v vector) { memcpy(to, &vector, sizeof vector); }
 
+EXT_INLINE void add_strips(bool in_doubles, int64_t vectors, bool fresh, char *sums,
+                           int64_t row_bytes, const char *terms, int64_t bytes) {
+  const int64_t strip = vectors * EXT_VECTOR_BYTES;
+  const int64_t width = fresh ? row_bytes : ext_min(row_bytes, bytes);
+  for (int64_t column = 0; column < width; column += strip) {
+    ext_u32v sum[STRIP_VECTORS];
+    for (int64_t k = 0; k < vectors; k++)
+      sum[k] = fresh ? (ext_u32v){0} : load(sums + column + k * EXT_VECTOR_BYTES);
+    int64_t at = column;
+    for (; at + strip <= bytes; at += row_bytes) {
+      for (int64_t k = 0; k < vectors; k++)
+        sum[k] = add(in_doubles, sum[k], load(terms + at + k * EXT_VECTOR_BYTES));
+    }
+    for (; at < bytes; at += row_bytes) {
+      for (int64_t k = 0; k < vectors; k++)
+        sum[k] = add(in_doubles, sum[k], load_before(terms + at, k * EXT_VECTOR_BYTES, bytes - at));
+    }
+    for (int64_t k = 0; k < vectors; k++) save(sums + column + k * EXT_VECTOR_BYTES, sum[k]);
+  }
+}
+
 /* Adds `bytes` of terms, in rows of `row_bytes`, to one row of sums, or if it is `fresh` to zeros.
  */
 EXT_INLINE void add_rows(bool in_doubles, bool fresh, char *sums, int64_t row_bytes,
                          const char *terms, int64_t bytes) {
-  enum { VECTORS = 4, BYTES = VECTORS * EXT_VECTOR_BYTES }; /* enough to hide an add's latency */
-  const int64_t width = fresh ? row_bytes : ext_min(row_bytes, bytes);
-  for (int64_t column = 0; column < width; column += BYTES) {
-    ext_u32v sum[VECTORS];
-    for (int64_t k = 0; k < VECTORS; k++)
-      sum[k] = fresh ? (ext_u32v){0} : load(sums + column + k * EXT_VECTOR_BYTES);
-    int64_t at = column;
-    for (; at + BYTES <= bytes; at += row_bytes) {
-      for (int64_t k = 0; k < VECTORS; k++)
-        sum[k] = add(in_doubles, sum[k], load(terms + at + k * EXT_VECTOR_BYTES));
-    }
-    for (; at < bytes; at += row_bytes) {
-      for (int64_t k = 0; k < VECTORS; k++)
-        sum[k] = add(in_doubles, sum[k], load_before(terms + at, k * EXT_VECTOR_BYTES, bytes - at));
-    }
-    for (int64_t k = 0; k < VECTORS; k++) save(sums + column + k * EXT_VECTOR_BYTES, sum[k]);
+  if (row_bytes <= EXT_VECTOR_BYTES) {
+    add_strips(in_doubles, 1, fresh, sums, row_bytes, terms, bytes);
+  } else {
+    add_strips(in_doubles, STRIP_VECTORS, fresh, sums, row_bytes, terms, bytes);
   }
 }
 
@@ -235,7 +245,7 @@ static ext_status run_items(int64_t begin, int64_t end, void *context) {
   w.tiling = *(const tiling *)context;
   const gradient_pass *pass = w.tiling.pass;
   int64_t running_bytes = pass->cut.depth * w.tiling.columns * w.tiling.size;
-  w.running = cpu_allocate((size_t)(running_bytes + 4 * (int64_t)EXT_VECTOR_BYTES));
+  w.running = cpu_allocate((size_t)(running_bytes + (int64_t)STRIP_VECTORS * EXT_VECTOR_BYTES));
   if (!w.running) return EXT_OUT_OF_MEMORY;
 
   track tracks[pass->plan->operand_count];
@@ -247,7 +257,7 @@ static ext_status run_items(int64_t begin, int64_t end, void *context) {
                           ? sum_items(true, &w, begin, end)
                           : sum_items(false, &w, begin, end);
   if (w.sum_count > 0) flush_sums(&w);
-  finish_streaming();
+  ext_finish_streaming();
   free(w.running);
   return status;
 }

@@ -215,6 +215,6 @@ ext_status EXT_ISA_NAME(loop_walk)(const loop_plan *plan, const loop_work *work,
   track tracks[plan->operand_count];
   walker w = walker_open(plan, work, tracks);
   ext_status status = walker_step(&w, &begin, end, end);
-  if (work->streams) finish_streaming();
+  if (work->streams) ext_finish_streaming();
   return status;
 }

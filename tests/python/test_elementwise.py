@@ -71,8 +71,21 @@ def test_float_pow_is_within_four_ulp_to_the_ends_of_the_range(device):
     assert_within(ops.elementwise_pow(*to(device, x, y)), want, bound, "float32")
 
 
+@pytest.mark.parametrize("dtype", HALVES)
+def test_a_power_of_any_half_is_rounded_from_within_four_ulp_of_a_float(dtype, device):
+    x = torch.arange(-(2**15), 2**15).short().view(getattr(torch, dtype))
+    x = x[x.isfinite() & (x != 0)]
+    y = torch.cat([randn((24, len(x)), dtype), random_bits(8 * len(x), dtype).view(8, -1)])
+    y[:6] = torch.tensor([[2], [3], [-1], [0.5], [0], [1000]])
+    y[6:12] *= 10
+    want = x.double() ** y.double()
+    got = ops.elementwise_pow(*to(device, x, y)).cpu()
+    low, high = ((want * (1 + error)).to(x.dtype) for error in (-(2**-22), 2**-22))
+    assert ((got == low) | (got == high) | (got.isnan() & want.isnan())).all()
+
+
 @pytest.mark.parametrize(("base", "power"), [(-1.5, 3), (0, 1), (1e-40, 1), (2, 500), (3, 2)])
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("dtype", FLOATS)
 def test_a_power_does_not_depend_on_its_neighbours(dtype, base, power, device):
     x, y = to(device, randn(256, dtype).abs() + 0.5, randn(256, dtype))
     y[128:] = 2

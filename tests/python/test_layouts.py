@@ -105,6 +105,16 @@ def test_a_slice_of_longer_rows_may_be_read_and_written_in_place(dtype, width, d
     assert_same(whole, expected)
 
 
+@pytest.mark.parametrize("run", [7, 8, 9, 15, 16, 17, 31, 151])
+@pytest.mark.parametrize("dtype", ["int8", "float16"])
+def test_narrow_elements_may_come_in_runs_that_end_inside_a_pack(dtype, run, device):
+    whole, column = to(device, sample((67, 9, run + 3), dtype), sample((67, 9, 1), dtype))
+    for x in (whole[..., 3:], whole[..., :-3], whole[:, 1:, 1:-2], whole[:1, :, 1:-2]):
+        y = column[:, : x.shape[1]]
+        assert_same(ops.elementwise_sub(x, y), x - y, note=x.stride())
+        assert_same(ops.elementwise_sub(y, x), y - x, note=x.stride())
+
+
 @pytest.mark.parametrize("channels", [2, 3, 4, 5, 12, 24, 70])
 @pytest.mark.parametrize("dtype", SIZES)
 def test_any_number_of_channels_may_be_first_in_one_operand_and_last_in_the_other(

@@ -24,6 +24,24 @@
 #define signed_bits int64_t
 #include "arithmetic_integer.inc"
 
+/* Added to a float, this rounds it to an integer, which is left in the low bits. */
+#define ROUNDING_SHIFT 0x1.8p23F
+
+/* To within a last place. */
+EXT_INLINE float reciprocal(float x) {
+#ifdef __CUDA_ARCH__
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return 1 / x;
+#endif
+}
+
+/* For 16 bits or fewer, which a GPU's own conversion takes at a quarter of this rate. */
+EXT_INLINE float short_to_float(int32_t value) {
+  return ext_float_from_bits(ext_float_to_bits(ROUNDING_SHIFT) + (uint32_t)value) - ROUNDING_SHIFT;
+}
+
 EXT_INLINE int8_t apply_quantized(binary_fn fn, scales steps, float x, float y) {
   float z = apply_float(fn, x * steps.x, y * steps.y) * steps.inverse_out;
 #ifdef __CUDA_ARCH__
@@ -31,9 +49,8 @@ EXT_INLINE int8_t apply_quantized(binary_fn fn, scales steps, float x, float y) 
   asm("cvt.rni.sat.s8.f32 %0, %1;" : "=r"(rounded) : "f"(z));
   return (int8_t)rounded;
 #else
-  /* At this size a float's last place is 1, so the sum rounds z to even, into the low bits. */
-  const float shift = 0x1.8p23F;
-  int32_t zero = (int32_t)ext_float_to_bits(shift), bits = (int32_t)ext_float_to_bits(z + shift);
+  int32_t zero = (int32_t)ext_float_to_bits(ROUNDING_SHIFT);
+  int32_t bits = (int32_t)ext_float_to_bits(z + ROUNDING_SHIFT);
   bits = bits > zero - 128 ? bits : zero - 128;
   bits = bits < zero + 127 ? bits : zero + 127;
   return (int8_t)(bits & -(int32_t)(z == z));

@@ -12,7 +12,8 @@
                                const void *context) {                               \
     (void)context;                                                                  \
     for (int64_t i = 0; i < groups * EXT_POINTWISE_LANES; i += EXT_POINTWISE_LANES) \
-      power_of_##T##s((T *)out + i, (const T *)in[0] + i, (const T *)in[1] + i);    \
+      powers_##T(EXT_POINTWISE_LANES, (T *)out + i, NULL, (const T *)in[0] + i,     \
+                 (const T *)in[1] + i);                                             \
     return EXT_OK;                                                                  \
   }
 #define BODY_NAME(fn, name) [fn] = {.computing = fn##_##name},

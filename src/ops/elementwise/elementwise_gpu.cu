@@ -8,9 +8,7 @@ namespace {
 
 template <binary_fn Fn>
 struct apply {
-  __device__ float operator()(float x, float y) const {
-    return Fn == FN_POW ? power(x, y) : apply_float(Fn, x, y);
-  }
+  __device__ float operator()(float x, float y) const { return apply_float(Fn, x, y); }
   __device__ double operator()(double x, double y) const { return apply_double(Fn, x, y); }
   __device__ ext_complex64 operator()(ext_complex64 x, ext_complex64 y) const {
     return apply_complex_float(Fn, x, y);
@@ -22,8 +20,11 @@ struct apply {
 
 template <class T, binary_fn Last>
 ext_status run(ext_call *call, binary_fn fn) {
-  return with_fn<Last>(
-      fn, [&](auto constant) { return ext::pointwise<T, T, T>(call, apply<constant()>{}); });
+  return with_fn<Last>(fn, [&](auto constant) {
+    using F =
+        std::conditional_t<constant() == FN_POW && sizeof(T) < 8, power<T>, apply<constant()>>;
+    return ext::pointwise<T, T, T>(call, F{});
+  });
 }
 
 }  // namespace

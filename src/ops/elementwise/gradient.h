@@ -3,6 +3,7 @@
 #pragma once
 
 #include "arithmetic.h"
+#include "power.h"
 
 #define real float
 #define complex_number ext_complex64

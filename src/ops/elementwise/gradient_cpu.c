@@ -1,7 +1,6 @@
 #include <ext_tensor/pointwise_cpu.h>
 
 #include "gradient.h"
-#include "power.h"
 
 #define BODIES(fn, T, function)                                               \
   EXT_POINTWISE_BODY3(fn##_##T##_x, T, T, T, T, function(fn, false, x, y, z)) \
@@ -10,14 +9,8 @@
   static ext_status name(int64_t groups, void *out, const void *const *in, const void *context) { \
     const T *x = in[0], *y = in[1], *z = in[2];                                                   \
     (void)context;                                                                                \
-    for (T *to = out; groups > 0; groups--, to += LANES, x += LANES, y += LANES, z += LANES) {    \
-      T powers[LANES];                                                                            \
-      for (int i = 0; i < LANES; i++) powers[i] = (of_y) ? y[i] : y[i] - 1;                       \
-      power_of_##T##s(powers, x, powers);                                                         \
-      _Pragma("omp simd") for (int i = 0; i < LANES; i++) {                                       \
-        to[i] = power_gradient_##T(of_y, x[i], y[i], z[i], powers[i]);                            \
-      }                                                                                           \
-    }                                                                                             \
+    for (int64_t i = 0; i < groups * LANES; i += LANES)                                           \
+      power_gradients_##T(of_y, LANES, (T *)out + i, x + i, y + i, z + i);                        \
     return EXT_OK;                                                                                \
   }
 #define BODY_NAMES(fn, T) [fn] = {fn##_##T##_x, fn##_##T##_y},

@@ -1,14 +1,12 @@
 #include <ext_tensor/pointwise_grad.cuh>
 
 #include "gradient.h"
-#include "power.cuh"
 
 namespace {
 
 template <class T>
 __device__ __forceinline__ T term(binary_fn fn, bool of_y, T x, T y, T z_grad) {
   if constexpr (std::is_same_v<T, float>) {
-    if (fn == FN_POW) return power_gradient_float(of_y, x, y, z_grad, power(x, of_y ? y : y - 1));
     return gradient_float(fn, of_y, x, y, z_grad);
   } else if constexpr (std::is_same_v<T, double>) {
     return gradient_double(fn, of_y, x, y, z_grad);
@@ -25,18 +23,43 @@ __device__ __noinline__ T long_term(T x, T y, T z_grad) {
   return term(Fn, OfY, x, y, z_grad);
 }
 
-// Two functions that differ by a sign or a comparison share one kernel.
-template <binary_fn Fn, binary_fn Twin = Fn>
+template <binary_fn Fn>
 struct gradient {
-  binary_fn fn;
-
   template <class T>
   __device__ T operator()(int output, T x, T y, T z_grad) const {
     if constexpr ((Fn == FN_POW || Fn == FN_DIV) && !std::is_same_v<T, float>) {
       return output ? long_term<Fn, true>(x, y, z_grad) : long_term<Fn, false>(x, y, z_grad);
     } else {
-      return term(fn == Fn ? Fn : Twin, output, x, y, z_grad);
+      return term(Fn, output, x, y, z_grad);
     }
+  }
+};
+
+// The least of two numbers is the greatest of their negatives, so min and max share a kernel.
+struct extreme_gradient {
+  float sign;
+
+  template <class T>
+  __device__ T operator()(int output, T x, T y, T z_grad) const {
+    return term(FN_MAX, output, sign * x, sign * y, z_grad);
+  }
+};
+
+// That of add or sub, which reads neither x nor y.
+struct linear_gradient {
+  binary_fn fn;
+
+  template <class T>
+  __device__ T operator()(int output, T z_grad) const {
+    return term(fn == FN_ADD ? FN_ADD : FN_SUB, output, T{}, T{}, z_grad);
+  }
+};
+
+struct power_gradient : ext::on_arrays {
+  template <int N>
+  __device__ void operator()(int output, float (&terms)[N], const float *x, const float *y,
+                             const float *z_grad) const {
+    power_gradients_float(output, N, terms, x, y, z_grad);
   }
 };
 
@@ -44,12 +67,13 @@ template <class T>
 ext_status run(ext_call *call, binary_fn fn) {
   auto launch = [&](auto functor) { return ext::pointwise_grad<2, T, T, T, T>(call, functor); };
   if constexpr (std::is_arithmetic_v<ext::computing<T>>) {
-    if (fn == FN_POW) return launch(gradient<FN_POW>{fn});
-    if (fn == FN_MIN || fn == FN_MAX) return launch(gradient<FN_MIN, FN_MAX>{fn});
+    using power = std::conditional_t<sizeof(T) == 8, gradient<FN_POW>, power_gradient>;
+    if (fn == FN_POW) return launch(power{});
+    if (fn == FN_MIN || fn == FN_MAX) return launch(extreme_gradient{fn == FN_MAX ? 1.F : -1.F});
   }
-  if (fn == FN_DIV) return launch(gradient<FN_DIV>{fn});
-  if (fn == FN_MUL) return launch(gradient<FN_MUL>{fn});
-  return launch(gradient<FN_ADD, FN_SUB>{fn});
+  if (fn == FN_DIV) return launch(gradient<FN_DIV>{});
+  if (fn == FN_MUL) return launch(gradient<FN_MUL>{});
+  return ext::pointwise_grad<2, T, T>(call, linear_gradient{fn});
 }
 
 }  // namespace

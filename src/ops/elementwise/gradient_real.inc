@@ -1,14 +1,25 @@
 /* Included once per float type, with `real`, `complex_number` and `MATH` defined. The formulas are
  * PyTorch's, so that they overflow and give NaN where its own do. */
 
-/* `power` is x to the power of y for y's gradient, and of y - 1 for x's. */
-EXT_INLINE real EXT_JOIN(power_gradient, real)(bool of_y, real x, real y, real z_grad, real power) {
-  if (of_y) {
-    real slope = power * MATH(log)(x);
-    return z_grad * (((x == 0) & (y >= 0)) ? 0 : slope);
-  }
+/* `power` is x to the power of y for y's gradient, and of y - 1 for x's, which needs no `log`. */
+EXT_INLINE real EXT_JOIN(power_gradient, real)(bool of_y, real x, real y, real z_grad, real power,
+                                               real log) {
+  if (of_y) return z_grad * (((x == 0) & (y >= 0)) ? 0 : power * log);
   real term = z_grad * (y * power);
   return y == 0 ? 0 : term;
+}
+
+/* The same for `count` elements. */
+EXT_INLINE void EXT_JOIN(power_gradients, real)(bool of_y, int count, real *out, const real *x,
+                                                const real *y, const real *z_grad) {
+  real powers[EXT_POINTWISE_LANES], logs[EXT_POINTWISE_LANES];
+  EACH(i, count) powers[i] = of_y ? y[i] : y[i] - 1;
+  EXT_JOIN(powers, real)(count, powers, of_y ? logs : NULL, x, powers);
+  EACH(i, count) {
+    powers[i] =
+        EXT_JOIN(power_gradient, real)(of_y, x[i], y[i], z_grad[i], powers[i], of_y ? logs[i] : 0);
+  }
+  memcpy(out, powers, count * sizeof *out);
 }
 
 /* Beside a NaN neither side loses, so both get all of z_grad. */
@@ -26,7 +37,8 @@ EXT_INLINE real EXT_JOIN(gradient, real)(binary_fn fn, bool of_y, real x, real y
     case FN_MIN: return EXT_JOIN(share, real)(of_y ? y > x : x > y, x == y, z_grad);
     case FN_MAX: return EXT_JOIN(share, real)(of_y ? y < x : x < y, x == y, z_grad);
     default:
-      return EXT_JOIN(power_gradient, real)(of_y, x, y, z_grad, MATH(pow)(x, of_y ? y : y - 1));
+      return EXT_JOIN(power_gradient, real)(of_y, x, y, z_grad, MATH(pow)(x, of_y ? y : y - 1),
+                                            MATH(log)(x));
   }
 }
 

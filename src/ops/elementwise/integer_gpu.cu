@@ -11,18 +11,13 @@ __device__ __noinline__ void report_zero(const ext_fault_sink &sink) { ext::repo
 // not cut to the one below, and it is too small to take any other to the one above.
 __device__ int32_t short_quotient(int32_t x, int32_t y) {
   const float nudge = 1 + 0x1p-20F;
-  float inverse;
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(static_cast<float>(y)));
-  return __float2int_rz(static_cast<float>(x) * nudge * inverse);
+  return __float2int_rz(short_to_float(x) * nudge * reciprocal(short_to_float(y)));
 }
 
 template <binary_fn Fn>
 struct apply {
-  ext_fault_sink sink;  // for FN_DIV
-
   template <class T>
   __device__ T operator()(T x, T y) const {
-    if (Fn == FN_DIV && y == 0) report_zero(sink);
     if constexpr (Fn == FN_DIV && sizeof(T) <= 2) {
       return short_quotient(x, y);
     } else if constexpr (sizeof(T) == 8) {
@@ -33,14 +28,70 @@ struct apply {
   }
 };
 
+struct divide : ext::on_arrays {
+  ext_fault_sink sink;
+
+  template <class T, int N>
+  __device__ void operator()(T (&quotients)[N], const T *x, const T *y) const {
+    bool any_zero = false;
+#pragma unroll
+    for (int i = 0; i < N; i++) {
+      quotients[i] = apply<FN_DIV>{}(x[i], y[i]);
+      any_zero |= y[i] == 0;
+    }
+    if (!any_zero) return;
+    report_zero(sink);
+#pragma unroll
+    for (int i = 0; i < N; i++) quotients[i] = y[i] == 0 ? 0 : quotients[i];
+  }
+};
+
+// Squares and multiplies a pack at a time, for as many bits as its exponents have.
+struct exponentiate : ext::on_arrays {
+  template <class T, int N>
+  __device__ void operator()(T (&results)[N], const T *x, const T *y) const {
+    using bits = std::conditional_t<sizeof(T) == 8, uint64_t, uint32_t>;
+    bits bases[N], powers[N], any_bits = 0;
+#pragma unroll
+    for (int i = 0; i < N; i++) {
+      bases[i] = x[i];
+      powers[i] = y[i] & 1 ? bases[i] : 1;
+      any_bits |= y[i];
+    }
+#pragma unroll 1
+    for (bits bit = 2, left = static_cast<std::make_unsigned_t<T>>(any_bits) >> 1; left != 0;
+         left >>= 1, bit <<= 1) {
+#pragma unroll
+      for (int i = 0; i < N; i++) {
+        bases[i] *= bases[i];
+        if (y[i] & bit) powers[i] *= bases[i];
+      }
+    }
+    if constexpr (std::is_signed_v<T>) {
+      if (static_cast<T>(any_bits) < 0) {
+#pragma unroll
+        for (int i = 0; i < N; i++) powers[i] = y[i] < 0 && x[i] != 1 && x[i] != -1 ? 0 : powers[i];
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < N; i++) results[i] = powers[i];
+  }
+};
+
 template <class Integer>
 ext_status run(ext_call *call, binary_fn fn) {
-  ext_fault_sink sink{};
-  if (fn == FN_DIV) EXT_TRY(ext_fault_sink_open(call, describe_zero_divisor, &sink));
   return with_fn(fn, [&](auto constant) {
     // Adding, subtracting and multiplying don't depend on the sign, so one kernel serves both.
     using T = std::conditional_t<constant() <= FN_MUL, std::make_unsigned_t<Integer>, Integer>;
-    return ext::pointwise<T, T, T>(call, apply<constant()>{sink});
+    if constexpr (constant() == FN_DIV) {
+      divide functor;
+      EXT_TRY(ext_fault_sink_open(call, describe_zero_divisor, &functor.sink));
+      return ext::pointwise<T, T, T>(call, functor);
+    } else if constexpr (constant() == FN_POW) {
+      return ext::pointwise<T, T, T>(call, exponentiate{});
+    } else {
+      return ext::pointwise<T, T, T>(call, apply<constant()>{});
+    }
   });
 }
 

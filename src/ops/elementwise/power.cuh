@@ -1,19 +1,61 @@
-// The pow of power.h, which takes fewer instructions than CUDA's powf.
+// The functor of pow for floats and halves.
 #pragma once
+
+#include <ext_tensor/pointwise.cuh>
 
 #include "power.h"
 
-// `magnitude` is |x| to the power of y, if that was in range.
-static __device__ __noinline__ float unusual_power(float x, float y, float magnitude,
-                                                   bool in_range) {
-  if (x == 0 && y > 0) magnitude = 0, in_range = true;
-  return in_range ? with_special_cases(magnitude, x, y) : powf(x, y);
+struct interval {
+  float low, high;
+};
+
+// Holds x to the power of y and what powers_float makes of it, or has a NaN. The hardware's exp2 is
+// within 2 ULP, and so is its log2, except that near 1 it is within 2^-22.
+static __device__ __forceinline__ interval rough_power(float x, float y) {
+  float log, power;
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(log) : "f"(x));
+  asm("ex2.approx.f32 %0, %1;" : "=f"(power) : "f"(y * log));
+  const float error = fmaf(fabsf(y) + fabsf(y * log), 0x1p-22F, 0x1.2p-21F);
+  return {fmaf(power, -error, power), fmaf(power, error, power)};
 }
 
-static __device__ __forceinline__ float power(float x, float y) {
-  if (y == 2) return x * x;
-  float_sum exponent = times(y, precise_log2(fabsf(x), 0));
-  float magnitude = exp2_to_normal(exponent.high, exponent.low);
-  bool in_range = fabsf(x) >= 0x1p-126F && fabsf(x) < INFINITY && fabsf(exponent.high) < 125;
-  return in_range && x > 0 ? magnitude : unusual_power(x, y, magnitude, in_range);
+template <class T>
+__device__ bool round_alike(interval a, interval b) {
+  using pair = std::conditional_t<std::is_same_v<T, ext_float16>, __half2, __nv_bfloat162>;
+  const auto lows = ext::pack<T, 2>::from({a.low, b.low});
+  const auto highs = ext::pack<T, 2>::from({a.high, b.high});
+  return __hbeq2(reinterpret_cast<const pair &>(lows), reinterpret_cast<const pair &>(highs));
 }
+
+// A rough power is enough to round all but about one float16 in 500 correctly.
+template <class T, int N>
+__device__ void powers_of_halves(float (&results)[N], const float *x, const float *y) {
+  bool are_squares = true;
+  EACH(i, N) are_squares &= y[i] == 2;
+  if (are_squares) {
+    EACH(i, N) results[i] = x[i] * x[i];
+    return;
+  }
+  uint32_t signs = 0;
+#pragma unroll
+  for (int i = 0; i < N; i += 2) {
+    const float bases[] = {fabsf(x[i]), fabsf(x[i + 1])};
+    const interval first = rough_power(bases[0], y[i]), second = rough_power(bases[1], y[i + 1]);
+    results[i] = first.high, results[i + 1] = second.high;
+    if (!round_alike<T>(first, second)) powers_float(2, results + i, nullptr, bases, y + i);
+    signs |= ext_float_to_bits(x[i]) | ext_float_to_bits(x[i + 1]);
+  }
+  if (signs >> 31) EACH(i, N) results[i] = with_special_cases(results[i], x[i], y[i]);
+}
+
+template <class T>
+struct power : ext::on_arrays {
+  template <int N>
+  __device__ void operator()(float (&results)[N], const float *x, const float *y) const {
+    if constexpr (ext::is_half<T>) {
+      powers_of_halves<T>(results, x, y);
+    } else {
+      powers_float(N, results, nullptr, x, y);
+    }
+  }
+};

@@ -1,12 +1,21 @@
-/* x to the power of y on the CPU, for one group of a body. power.cuh takes the same steps.
+/* x to the power of y, for a few elements at once: a group on the CPU, or a pack on the GPU.
  *
- * glibc's vector powf computes in doubles, and falls back to scalar code for a negative or zero x.
+ * glibc's vector powf computes in doubles, and falls back to scalar code for a negative or zero x,
+ * and CUDA's powf takes twice the instructions.
  * Where a multiply and an add can be fused, this keeps y * log2(x) as the sum of two floats
  * instead. It is within 2 ULP, with C's special cases. The polynomials are minimax fits. */
 #pragma once
 
 #include <ext_tensor/pointwise_loop.h>
-#include <ext_tensor/pointwise_math.h>
+#include <float.h>
+
+#include "arithmetic.h"
+
+#ifdef __CUDACC__
+#define EACH(i, count) _Pragma("unroll") for (int i = 0; i < (count); i++)
+#else
+#define EACH(i, count) for (int i = 0; i < (count); i++)
+#endif
 
 #if defined(__FMA__) || defined(__ARM_FEATURE_FMA) || defined(__CUDACC__)
 
@@ -17,16 +26,6 @@ typedef struct float_sum {
 EXT_INLINE void split(float_sum sum, float *high, float *low) {
   *high = sum.high;
   *low = sum.low;
-}
-
-/* To within a last place. */
-EXT_INLINE float reciprocal(float x) {
-#ifdef __CUDA_ARCH__
-  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-#else
-  return 1 / x;
-#endif
 }
 
 /* That of x / 2^scaled, to about 31 bits. x must be positive and normal. */
@@ -60,9 +59,6 @@ EXT_INLINE float_sum times(float y, float_sum log) {
   float high = y * log.high;
   return (float_sum){high, fmaf(y, log.low, fmaf(y, log.high, -high))};
 }
-
-/* Added to a float, this rounds it to an integer, which is left in the low bits. */
-#define ROUNDING_SHIFT 0x1.8p23F
 
 /* 2 to the power of what rounding `high` leaves. */
 EXT_INLINE float exp2_of_fraction(float high, float low) {
@@ -99,71 +95,90 @@ EXT_INLINE float with_special_cases(float magnitude, float x, float y) {
   return ext_float_from_bits(ext_float_to_bits(magnitude) | sign | undefined);
 }
 
-/* A single loop would wait on its own long chain of results, so each stage
- * has one. The usual case skips some steps, and gives the same bits. */
-EXT_INLINE void power_of_floats(float *out, const float *x, const float *y) {
-  enum { LANES = EXT_POINTWISE_LANES };
-  const uint32_t smallest = 0x00800000, infinity = 0x7f800000;
-  float high[LANES], low[LANES];
-  uint32_t farthest = 0, largest = 0, signs = 0, squares = 0;
-  for (int i = 0; i < LANES; i++) {
-    uint32_t above = ext_float_to_bits(fabsf(x[i])) - smallest;
-    farthest = above > farthest ? above : farthest;
-    signs |= ext_float_to_bits(x[i]);
-    squares += y[i] == 2;
+/* How many floats `value` is above `origin`, which is positive. One below it wraps round. */
+EXT_INLINE uint32_t distance(float value, float origin) {
+  return ext_float_to_bits(value) - ext_float_to_bits(origin);
+}
+
+typedef struct bounds {
+  uint32_t least, most;
+} bounds;
+
+EXT_INLINE bounds distances(int count, const float *values, float origin) {
+  uint32_t least = UINT32_MAX, most = 0;
+  EACH(i, count) {
+    uint32_t own = distance(values[i], origin);
+    least = own < least ? own : least;
+    most = own > most ? own : most;
   }
-  if (squares == LANES) {
-#pragma omp simd
-    for (int i = 0; i < LANES; i++) out[i] = x[i] * x[i];
+  return (bounds){least, most};
+}
+
+/* A single loop would wait on its own long chain of results, so each stage has one. The usual case
+ * skips some steps, and gives the same bits. `logs` may be NULL, or takes those of x. */
+EXT_INLINE void powers_float(int count, float *out, float *logs, const float *x, const float *y) {
+  const float ln2 = 0x1.62e43p-1F;
+  float high[EXT_POINTWISE_LANES], low[EXT_POINTWISE_LANES];
+  bool has_squares = distances(count, y, 2).least == 0;
+  if (has_squares && !logs && distances(count, y, 2).most == 0) {
+    EACH(i, count) high[i] = x[i] * x[i];
+    memcpy(out, high, count * sizeof *out);
     return;
   }
-  bool x_is_normal = farthest < infinity - smallest;
-  if (x_is_normal) {
-    for (int i = 0; i < LANES; i++) split(precise_log2(fabsf(x[i]), 0), &high[i], &low[i]);
+  bool x_is_usual = distances(count, x, FLT_MIN).most <= distance(FLT_MAX, FLT_MIN);
+  if (x_is_usual) {
+    EACH(i, count) split(precise_log2(x[i], 0), &high[i], &low[i]);
+    if (logs) EACH(i, count) logs[i] = high[i] * ln2;
   } else {
-    for (int i = 0; i < LANES; i++) split(log2_of_any(fabsf(x[i])), &high[i], &low[i]);
+    EACH(i, count) split(log2_of_any(fabsf(x[i])), &high[i], &low[i]);
+    if (logs) EACH(i, count) logs[i] = x[i] < 0 ? NAN : high[i] * ln2;
   }
-  for (int i = 0; i < LANES; i++) {
+  uint32_t largest = 0;
+  EACH(i, count) {
     split(times(y[i], (float_sum){high[i], low[i]}), &high[i], &low[i]);
-    uint32_t size = ext_float_to_bits(fabsf(high[i]));
+    uint32_t size = ext_float_to_bits(high[i]) << 1;
     largest = size > largest ? size : largest;
   }
-  if (largest < ext_float_to_bits(125)) {
-    for (int i = 0; i < LANES; i++) high[i] = exp2_to_normal(high[i], low[i]);
-    if (x_is_normal && signs >> 31 == 0 && squares == 0) {
-      memcpy(out, high, sizeof high);
-      return;
-    }
+  bool is_in_range = largest < ext_float_to_bits(125) << 1;
+  if (is_in_range) {
+    EACH(i, count) high[i] = exp2_to_normal(high[i], low[i]);
   } else {
-    for (int i = 0; i < LANES; i++) high[i] = exp2_of_any(high[i], low[i]);
+    EACH(i, count) high[i] = exp2_of_any(high[i], low[i]);
   }
-#pragma omp simd
-  for (int i = 0; i < LANES; i++) out[i] = with_special_cases(high[i], x[i], y[i]);
+  if (!x_is_usual || !is_in_range || has_squares)
+    EACH(i, count) high[i] = with_special_cases(high[i], x[i], y[i]);
+  memcpy(out, high, count * sizeof *out);
 }
 
 #else
 
-EXT_INLINE void power_of_floats(float *out, const float *x, const float *y) {
+EXT_INLINE void powers_float(int count, float *out, float *logs, const float *x, const float *y) {
+  if (logs) EACH(i, count) logs[i] = logf(x[i]);
 #pragma omp simd
-  for (int i = 0; i < EXT_POINTWISE_LANES; i++) out[i] = powf(x[i], y[i]);
+  EACH(i, count) out[i] = powf(x[i], y[i]);
 }
 
 #endif
 
 /* glibc's, kept off its scalar code by taking the sign out, and the square. */
-EXT_INLINE void power_of_doubles(double *out, const double *x, const double *y) {
+EXT_INLINE void powers_double(int count, double *out, double *logs, const double *x,
+                              const double *y) {
   double magnitudes[EXT_POINTWISE_LANES];
   int64_t others = 0;
-  for (int i = 0; i < EXT_POINTWISE_LANES; i++) others += y[i] != 2;
+  for (int i = 0; i < count; i++) others += y[i] != 2;
+  if (logs) {
+#pragma omp simd
+    for (int i = 0; i < count; i++) logs[i] = log(x[i]);
+  }
   if (others == 0) {
 #pragma omp simd
-    for (int i = 0; i < EXT_POINTWISE_LANES; i++) out[i] = x[i] * x[i];
+    for (int i = 0; i < count; i++) out[i] = x[i] * x[i];
     return;
   }
 #pragma omp simd
-  for (int i = 0; i < EXT_POINTWISE_LANES; i++) magnitudes[i] = pow(fabs(x[i]), y[i]);
+  for (int i = 0; i < count; i++) magnitudes[i] = pow(fabs(x[i]), y[i]);
 #pragma omp simd
-  for (int i = 0; i < EXT_POINTWISE_LANES; i++) {
+  for (int i = 0; i < count; i++) {
     bool is_whole = trunc(y[i]) == y[i], is_odd = is_whole & (trunc(y[i] / 2) != y[i] / 2);
     double power = is_odd ? copysign(magnitudes[i], x[i]) : magnitudes[i];
     power = ((x[i] < 0) & (x[i] > -INFINITY) & !is_whole) ? NAN : power;

@@ -5,8 +5,7 @@
 
 namespace {
 
-// The GPU converts bytes to floats at a quarter of the rate at which it does this.
-__device__ float to_float(int8_t value) { return __int_as_float(0x4b400000 + value) - 0x1.8p23F; }
+__device__ float to_float(int8_t value) { return short_to_float(value); }
 __device__ float to_float(float value) { return value; }
 
 template <binary_fn Fn>
