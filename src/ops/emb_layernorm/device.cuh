@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <ext_tensor/cuda.cuh>
 
+#include "../early_launch.cuh"
 #include "emb_layernorm.h"
 
 namespace embedding {
@@ -32,20 +33,19 @@ bool is_packed(const embedding_job &job, const lookup *lookups,
   return packed;
 }
 
-// What turns a deviation from the rounded mean into a normalised value.
+// What turns a value, less anything that take_means took off, into a normalised one.
 template <class Real>
 struct normaliser {
   Real factor, shift;
 
-  // From the means of the deviations, which is what rounding left in the mean, and of their
-  // squares.
-  __device__ static normaliser of(Real residue, Real square, Real eps, bool valid) {
-    Real variance = square - residue * residue;
+  // From the means of those values and of their squares.
+  __device__ static normaliser of(Real mean, Real square, Real eps, bool valid) {
+    Real variance = square - mean * mean;
     Real factor = valid ? rsqrt((variance < 0 ? 0 : variance) + eps) : NAN;
-    return {factor, -residue * factor};
+    return {factor, -mean * factor};
   }
 
-  __device__ Real operator()(Real deviation) const { return fma(deviation, factor, shift); }
+  __device__ Real operator()(Real value) const { return fma(value, factor, shift); }
 };
 
 }  // namespace embedding

@@ -42,6 +42,10 @@ ext_status embedding_job_init(ext_call *call, const ext_tensor *y, embedding_job
 
 EXT_END_C
 
+/* From the means of a row's values and of their squares. While the first is less than the standard
+ * deviation, they give the variance to within a bit. Otherwise it must come off the row first. */
+#define IS_CENTRED(mean, square) (2 * (mean) * (mean) < (square) && (square) < INFINITY)
+
 EXT_INLINE int64_t id_at(const lookup *from, int64_t batch, int64_t position) {
   return ext_index_at(from->ids, (ext_dtype)from->ids_dtype,
                       batch * from->batch_stride + position * from->position_stride);

@@ -15,35 +15,25 @@ struct normalise {
   }
 
   template <class Row, class Sum = typename Row::sum>
-  __device__ void operator()(const Row &row, const typename Row::fetched &,
+  __device__ void operator()(Row &row, const typename Row::fetched &,
                              typename Row::sum inverse_width, int64_t token, bool valid) const {
     using T = typename Row::element;
     using Real = typename Row::real;
-    constexpr int N = Row::width;
-    Sum sums[2] = {-0.0F, -0.0F};
-    row.each([&](typename Row::place at, const Real(&deviations)[N]) {
-#pragma unroll
-      for (int i = 0; i < N; i++) {
-        Sum deviation = deviations[i];
-        if (!at.own) continue;
-        sums[0] += deviation;
-        sums[1] = fma(deviation, deviation, sums[1]);
-      }
-    });
-    row.group.sum(sums);
+    Sum means[2];
+    take_means(row, inverse_width, means, [](auto, const auto &, auto &) {});
     const auto normalised =
-        normaliser<Real>::of(sums[0] * inverse_width, sums[1] * inverse_width, forward.eps, valid);
+        normaliser<Real>::of(means[of_values], means[of_squares], forward.eps, valid);
 
     T *out = row_of<T>(token);
     asm("" : "+l"(out));  // or it is worked out again for each pack
-    row.each([&](typename Row::place at, const Real(&deviations)[N]) {
+    row.store(out, [&](auto at, const auto &values) {
+      constexpr int N = sizeof values / sizeof(Real);
       const auto &of = row.affine_at(at);
       const auto scale = of.scale, bias = of.bias;
       Real y[N];
 #pragma unroll
-      for (int i = 0; i < N; i++) y[i] = fma(normalised(deviations[i]), scale.get(i), bias.get(i));
-      // A repeated element is the same, and costs less to store than to test.
-      if (N * sizeof(T) < 16 || at.own) ext::pack<T, N>::from(y).store_streaming(at.in(out));
+      for (int i = 0; i < N; i++) y[i] = fma(normalised(values[i]), scale.get(i), bias.get(i));
+      return ext::pack<T, N>::from(y);
     });
   }
 };
@@ -83,7 +73,7 @@ __global__ void __launch_bounds__(few_lanes)
     }
   }
 
-  const token_group group{blockDim.x, 0, threadIdx.x};
+  token_group group{blockDim.x, 0, threadIdx.x};
   Real values[N], total[1] = {}, sums[2] = {};
 #pragma unroll
   for (int i = 0; i < N; i++) {

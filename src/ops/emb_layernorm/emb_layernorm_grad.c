@@ -65,10 +65,6 @@ ext_status gradient_job_allocate(ext_call *call, gradient_job *job, int64_t chun
   return EXT_OK;
 }
 
-static int bits_to_number(int64_t count) {
-  return count > 1 ? 64 - __builtin_clzll((uint64_t)count - 1) : 1;
-}
-
 static void *data_if_wanted(ext_tensor *output) {
   return output ? ext_tensor_mutable_data(output, ext_tensor_dtype(output)) : NULL;
 }

@@ -57,6 +57,10 @@ ext_status gradient_job_allocate(ext_call *call, gradient_job *job, int64_t chun
 
 EXT_END_C
 
+static inline int bits_to_number(int64_t count) {
+  return count > 1 ? 64 - __builtin_clzll((uint64_t)count - 1) : 1;
+}
+
 EXT_INLINE bool needs_records(const gradient_job *job) {
   return job->sorted_lists > 0 || job->small_table >= 0 || job->scale_grad;
 }

@@ -11,6 +11,7 @@ enum {
   DIGIT_BITS = 11,                /* its counts stay in the L1 cache, and two passes sort 4M rows */
   CLEAR_GRAIN = 1 << 18,          /* bytes; clearing fewer takes no longer than waking a thread */
   JOIN_COLUMNS = 64,              /* summed side by side, which vectorises */
+  WALK_ROWS = 3,
 };
 
 #define real float
@@ -26,20 +27,33 @@ enum {
        ? step##_double(EXT_FLOAT64, job, __VA_ARGS__) \
        : EXT_DISPATCH_FLOAT((job)->forward.dtype, step##_float, job, __VA_ARGS__))
 
-/* Runs measure_chunk on the chunks, or sum_runs on those of all the lists. */
+/* The list that is summed as the tokens are measured. It is that of the largest table, whose rows
+ * then come in order. */
+static int lead_list(const gradient_job *job) {
+  int lead = 0;
+  for (int list = 1; list < job->sorted_lists; list++) {
+    if (job->lookups[table_of(job, list)].rows > job->lookups[table_of(job, lead)].rows)
+      lead = list;
+  }
+  return lead;
+}
+
+/* Runs measure_chunk on the chunks of the lead list, or sum_chunk on those of the others. */
 EXT_INLINE ext_status for_chunks(const gradient_job *job, int64_t begin, int64_t end,
                                  bool measures) {
-  void *rows = aligned_alloc(EXT_VECTOR_BYTES, (size_t)(DENSE_SUMS + batch_length(&job->forward)) *
-                                                   gradient_row_bytes(&job->forward));
+  const int count = WALK_ROWS + (measures ? DENSE_SUMS + batch_length(&job->forward) : 0);
+  void *rows = aligned_alloc(EXT_VECTOR_BYTES, (size_t)count * gradient_row_bytes(&job->forward));
   if (!rows) return ext_fail(EXT_OUT_OF_MEMORY, "out of memory for a row");
+  const int lead = lead_list(job), others = job->sorted_lists - 1;
   ext_status status = EXT_OK;
   for (int64_t i = begin; i < end && status == EXT_OK; i++) {
-    status = measures ? FOR_DTYPE(measure_chunk, job, i, rows)
-                      : FOR_DTYPE(sum_runs, job, (int)(i % job->sorted_lists),
-                                  i / job->sorted_lists, rows);
+    status = measures
+                 ? FOR_DTYPE(measure_chunk, job, lead, i, rows)
+                 : FOR_DTYPE(sum_chunk, job, (int)((lead + 1 + i % others) % job->sorted_lists),
+                             i / others, rows);
   }
   free(rows);
-  finish_puts();
+  ext_finish_streaming();
   return status;
 }
 
@@ -61,31 +75,36 @@ static ext_status join_partials(int64_t begin, int64_t end, void *context) {
 }
 
 /* One stable pass of a radix sort. */
-static void sort_by_digit(const uint64_t *from, uint64_t *to, int64_t count, int shift) {
-  enum { DIGITS = 1 << DIGIT_BITS };
-  int64_t places[DIGITS + 1] = {0};
-  for (int64_t i = 0; i < count; i++) places[(from[i] >> shift) % DIGITS + 1]++;
-  for (int digit = 1; digit < DIGITS; digit++) places[digit] += places[digit - 1];
-  for (int64_t i = 0; i < count; i++) to[places[(from[i] >> shift) % DIGITS]++] = from[i];
+static void sort_by_digit(const uint64_t *from, uint64_t *to, int64_t count, int shift, int bits) {
+  const uint64_t mask = (UINT64_C(1) << bits) - 1;
+  int64_t places[(1 << DIGIT_BITS) + 1] = {0};
+  for (int64_t i = 0; i < count; i++) places[(from[i] >> shift & mask) + 1]++;
+  for (uint64_t digit = 1; digit <= mask; digit++) places[digit] += places[digit - 1];
+  for (int64_t i = 0; i < count; i++) to[places[from[i] >> shift & mask]++] = from[i];
+}
+
+static void make_keys(const gradient_job *job, const lookup *from, uint64_t *restrict keys) {
+  const int64_t tokens = job->forward.tokens, positions = job->forward.positions;
+  for (int64_t batch = 0, number = 0; number < tokens; batch++) {
+    for (int64_t position = 0; position < positions; position++, number++)
+      keys[number] = key_of(job, from, id_at(from, batch, position), number);
+  }
 }
 
 static ext_status sort_lists(int64_t begin, int64_t end, void *context) {
   const gradient_job *job = context;
-  const int64_t tokens = job->forward.tokens, positions = job->forward.positions;
-  const int passes = (int)ext_ceil_div(job->row_bits, DIGIT_BITS);
+  const int64_t tokens = job->forward.tokens;
   for (int list = (int)begin; list < end; list++) {
+    const lookup *from = &job->lookups[table_of(job, list)];
+    const int row_bits = bits_to_number(from->rows + 1);
+    const int passes = (int)ext_ceil_div(row_bits, DIGIT_BITS),
+              bits = (int)ext_ceil_div(row_bits, passes);
     /* Each pass moves the keys to the other buffer, and the last one to the first. */
     uint64_t *buffers[] = {job->keys + list * tokens, job->spare_keys + list * tokens};
-    const lookup *from = &job->lookups[table_of(job, list)];
-    for (int64_t batch = 0, number = 0; number < tokens; batch++) {
-      for (int64_t position = 0; position < positions; position++, number++) {
-        int64_t id = id_at(from, batch, position);
-        buffers[passes % 2][number] = key_of(job, from, id, number);
-      }
-    }
+    make_keys(job, from, buffers[passes % 2]);
     for (int pass = 0; pass < passes; pass++) {
       sort_by_digit(buffers[(passes - pass) % 2], buffers[(passes - pass - 1) % 2], tokens,
-                    job->token_bits + pass * DIGIT_BITS);
+                    job->token_bits + pass * bits, bits);
     }
   }
   return EXT_OK;
@@ -108,7 +127,7 @@ static ext_status clear_rows(int64_t begin, int64_t end, void *context) {
                 c->bypass_cache);
     begin = picked + 1;
   }
-  finish_puts();
+  ext_finish_streaming();
   return EXT_OK;
 }
 
@@ -139,9 +158,9 @@ ext_status EXT_ISA_NAME(emb_layernorm_grad_cpu)(ext_call *call, gradient_job *jo
   (is_double ? widen_scale_double : widen_scale_float)(job);
 
   int64_t grain = GRAIN / (hidden * length);
-  EXT_TRY(ext_parallel_for(job->chunks, grain, measure_chunks, job));
   EXT_TRY(ext_parallel_for(job->sorted_lists, GRAIN / tokens, sort_lists, job));
-  EXT_TRY(ext_parallel_for(job->sorted_lists * job->chunks, grain, sum_chunks, job));
+  EXT_TRY(ext_parallel_for(job->chunks, grain, measure_chunks, job));
+  EXT_TRY(ext_parallel_for((job->sorted_lists - 1) * job->chunks, grain, sum_chunks, job));
   for (int list = 0; list < job->sorted_lists; list++) {
     int k = table_of(job, list);
     EXT_TRY(clear(job, job->keys + list * tokens, job->table_grads[k], job->lookups[k].rows,

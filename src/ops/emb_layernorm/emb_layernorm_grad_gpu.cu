@@ -20,6 +20,7 @@ __device__ void join_tile(const gradient_job &job, int64_t warp, int64_t tiles, 
   constexpr int N = sizeof(pack) / sizeof(Real);
   int64_t number = warp / tiles;
   const join j = join_at(&job, number);
+  if (j.to || warp == 0) wait_for_previous_kernel();
   if (!j.to) return;
   int lane = threadIdx.x & (lanes - 1);
   int64_t column = ((warp - number * tiles) * 32 + threadIdx.x % 32) / lanes * N;
@@ -65,6 +66,7 @@ __device__ void clear_range(char *begin, char *end) {
 struct finish_plan {
   int64_t tiles, row_bytes;
   int lanes, warp_rows;
+  int64_t clearing_warps;
 };
 
 // Each lane searches the keys for one of the warp's rows.
@@ -98,11 +100,10 @@ __global__ void __launch_bounds__(block_threads)
     join_and_clear(const __grid_constant__ finish_plan plan,
                    const __grid_constant__ gradient_job job) {
   int64_t warp = (int64_t{blockIdx.x} * block_threads + threadIdx.x) / 32;
-  int64_t joining = join_count(&job) * plan.tiles;
-  if (warp < joining) {
-    join_tile<Real>(job, warp, plan.tiles, plan.lanes);
-  } else {
-    clear_unpicked(job, plan, warp - joining);
+  if (warp < plan.clearing_warps) {
+    clear_unpicked(job, plan, warp);
+  } else if (warp - plan.clearing_warps < join_count(&job) * plan.tiles) {
+    join_tile<Real>(job, warp - plan.clearing_warps, plan.tiles, plan.lanes);
   }
 }
 
@@ -115,11 +116,11 @@ void finish(const gradient_job &job) {
                    forward.hidden * static_cast<int64_t>(ext_dtype_size(forward.dtype)),
                    32 / tile_packs};
   plan.warp_rows = std::clamp<int64_t>(clear_bytes / plan.row_bytes, 1, 32);
-  int64_t warps = join_count(&job) * plan.tiles;
   for (int list = 0; list < job.sorted_lists; list++)
-    warps += ext_ceil_div(job.lookups[table_of(&job, list)].rows, plan.warp_rows);
-  join_and_clear<Real><<<ext_ceil_div(warps * 32, block_threads), block_threads, 0,
-                         static_cast<cudaStream_t>(forward.stream)>>>(plan, job);
+    plan.clearing_warps += ext_ceil_div(job.lookups[table_of(&job, list)].rows, plan.warp_rows);
+  const int64_t warps = plan.clearing_warps + join_count(&job) * plan.tiles;
+  const dim3 blocks(ext_ceil_div(warps * 32, block_threads));
+  launch_kernel(true, join_and_clear<Real>, {blocks, block_threads, 0, forward.stream}, plan, job);
 }
 
 template <class Real>

@@ -47,7 +47,7 @@ struct alignas(16) entry {
     if (job.small_table >= 0) small_id = id_at(&job.lookups[job.small_table], batch, position);
     if (job.sums) {
       e.rows[0] = static_cast<const Real *>(job.sums) + token * job.stride + tile_start;
-      e.measured.mean = 0;  // it is off already
+      e.measured.taken = 0;  // it is off already
 
     } else {
       int64_t ids[RECORDED_ROWS];

@@ -19,42 +19,36 @@ struct measure {
   }
 
   template <class Row>
-  __device__ void operator()(const Row &row, const typename Row::fetched &given,
+  __device__ void operator()(Row &row, const typename Row::fetched &fetched,
                              typename Row::sum inverse_width, int64_t token, bool valid) const {
     using Real = typename Row::real;
     using Sum = typename Row::sum;
-    constexpr int N = Row::width;
+    enum { plain = of_squares + 1, weighted, count };
+    Sum means[count];
+    const auto &given = row.in_place(fetched);
+    const Real taken =
+        take_means(row, inverse_width, means, [&](auto at, const auto &values, auto &totals) {
+          const auto scale = row.affine_at(at).scale;
+#pragma unroll
+          for (int i = 0; i < sizeof values / sizeof(Real); i++) {
+            const Sum g = given[at].get(i) * scale.get(i);
+            totals[plain] += g;
+            totals[weighted] = fma(g, Sum{values[i]}, totals[weighted]);
+          }
+        });
     if (sums) {
-      row.each([&](typename Row::place at, const Real(&deviations)[N]) {
-        if (at.own)
-          ext::pack<Real, N>::from(deviations)
-              .store(at.in(static_cast<Real *>(sums) + token * stride));
+      row.each([&](auto at, const auto &values) {
+        using pack = ext::pack<Real, sizeof values / sizeof(Real)>;
+        if (at.own) pack::from(values).store(at.in(static_cast<Real *>(sums) + token * stride));
       });
     }
-
-    enum { residue, square, plain, weighted, count };
-    Sum means[count] = {};
-    row.each([&](typename Row::place at, const Real(&deviations)[N]) {
-      const auto scale = row.affine_at(at).scale;
-#pragma unroll
-      for (int i = 0; i < N; i++) {
-        Sum g = given[at].get(i) * scale.get(i), deviation = deviations[i];
-        if (!at.own) continue;
-        means[residue] += deviation;
-        means[square] = fma(deviation, deviation, means[square]);
-        means[plain] += g;
-        means[weighted] = fma(g, deviation, means[weighted]);
-      }
-    });
-    row.group.sum(means);
     if (row.group.lane != 0) return;
 
-    for (Sum &mean : means) mean *= inverse_width;
-    const auto n = normaliser<Real>::of(means[residue], means[square], forward.eps, valid);
-    Real slope = (means[residue] * means[plain] - means[weighted]) * n.factor;
+    const auto n = normaliser<Real>::of(means[of_values], means[of_squares], forward.eps, valid);
+    Real slope = (means[of_values] * means[plain] - means[weighted]) * n.factor;
     Real offset = fma(n.shift, slope, static_cast<Real>(-means[plain]));
     slope *= n.factor;
-    static_cast<record<Real> *>(records)[token] = {row.mean, n, slope, offset};
+    static_cast<record<Real> *>(records)[token] = {taken, n, slope, offset};
   }
 };
 
@@ -65,8 +59,9 @@ ext_status measure_tokens(ext_call *call, const gradient_job &job) {
   task.forward.bias = job.forward.scale;  // it is loaded beside scale, and not used
   task.forward.bias_dtype = job.forward.scale_dtype;
   std::copy_n(job.lookups, job.forward.table_count, task.lookups);
-  return ext::with_float_type(job.forward.dtype,
-                              [&](auto zero) { return launch_tokens<decltype(zero)>(call, task); });
+  return ext::with_float_type(job.forward.dtype, [&](auto zero) {
+    return launch_tokens<decltype(zero)>(call, task, job.sorted_lists > 0);
+  });
 }
 
 }  // namespace embedding

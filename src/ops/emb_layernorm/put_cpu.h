@@ -17,28 +17,16 @@ EXT_INLINE void put_plainly(char *to, const char *from, int64_t begin, int64_t e
   }
 }
 
-/* Copies, or clears if `from` is NULL. The thread must call finish_puts after its last. */
+/* Copies, or clears if `from` is NULL. The thread must call ext_finish_streaming after its last. */
 EXT_INLINE void put_bytes(char *to, const void *from, int64_t bytes, bool bypass_cache) {
-  int64_t done = 0;
-#ifdef __x86_64__
-  int64_t head = (int64_t)(-(uintptr_t)to % LINE_BYTES);
+  int64_t head = (int64_t)(-(uintptr_t)to % LINE_BYTES), done = 0;
   if (bypass_cache && head <= bytes) {
     put_plainly(to, from, 0, head);
-    for (done = head; done + LINE_BYTES <= bytes; done += LINE_BYTES) {
-      __m128i parts[LINE_BYTES / sizeof(__m128i)] = {{0}};
-      for (size_t i = 0; i < LINE_BYTES / sizeof(__m128i); i++) {
-        if (from) parts[i] = _mm_loadu_si128((const __m128i *)((const char *)from + done) + i);
-        _mm_stream_si128((__m128i *)(to + done) + i, parts[i]);
-      }
+    for (done = head; done < bytes - (bytes - head) % LINE_BYTES; done += EXT_VECTOR_BYTES) {
+      ext_u32v vector = {0};
+      if (from) memcpy(&vector, (const char *)from + done, sizeof vector);
+      ext_vector_stream(to + done, vector);
     }
   }
-#endif
-  (void)bypass_cache;
   put_plainly(to, from, done, bytes);
-}
-
-static inline void finish_puts(void) {
-#ifdef __x86_64__
-  _mm_sfence();
-#endif
 }

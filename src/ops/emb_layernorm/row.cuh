@@ -10,18 +10,19 @@ namespace embedding {
 // The threads of one token: part of a warp, or whole warps.
 struct token_group {
   uint32_t lanes, index, lane;
+  uint32_t turn = 0;  // sums take turns at two halves of their memory, and so need one barrier each
 
-  // Replaces each value by its sum over the group. Calls with one Count share their memory, so one
-  // with another must come between them.
+  // Replaces each value by its sum over the group.
   template <class Sum, int Count>
-  __device__ void sum(Sum (&values)[Count]) const {
+  __device__ void sum(Sum (&values)[Count]) {
 #pragma unroll
     for (int i = 0; i < Count; i++) values[i] = ext::lane_sum(values[i], lanes);
     if (lanes <= 32) return;
-    __shared__ ext::pack<Sum, Count> of_warp[32];
-    if (lane % 32 == 0) of_warp[threadIdx.x / 32] = ext::pack<Sum, Count>::from(values);
+    __shared__ ext::pack<Sum, Count> of_warp[64];
+    turn ^= 32;
+    if (lane % 32 == 0) of_warp[turn + threadIdx.x / 32] = ext::pack<Sum, Count>::from(values);
     __barrier_sync_count(1 + index, lanes);
-    const auto *own = &of_warp[index * lanes / 32];
+    const auto *own = &of_warp[turn + index * lanes / 32];
 #pragma unroll
     for (int i = 0; i < Count; i++) values[i] = own[0].get(i) + own[1].get(i);
 #pragma unroll 2
@@ -62,25 +63,61 @@ __device__ affine<ext::computing<T>, N> load_affine(const embedding_job &job, in
 #pragma unroll
       for (int i = 0; i < N; i++) values[i] = packed.get(i);
     }
-    return ext::pack<Real, N>::from(values);
+    return ext::pack<ext::computing<T>, N>::from(values);
   };
   return {load(job.scale, job.scale_dtype), load(job.bias, job.bias_dtype)};
 }
 
 // N neighbouring columns. Unless they are the thread's own, they repeat another's, and may be read
 // but count for nothing.
+template <class T>
 struct columns_at {
-  uint32_t first;
-  int offset;  // apart from `first`, so that a constant goes into the instruction
+  uint32_t bytes;  // into a row of T; as an index, it would be kept scaled in two more registers
+  int offset;      // in columns, and apart so that a constant goes into the instruction
   int pack;
   bool own;
 
   template <class U>
   __device__ U *in(U *row) const {
+    using byte = std::conditional_t<std::is_const_v<U>, const char, char>;
     __builtin_assume(__isGlobal(row));
-    return row + first + offset;
+    return reinterpret_cast<U *>(reinterpret_cast<byte *>(row) +
+                                 bytes * uint32_t{sizeof(U) / sizeof(T)}) +
+           offset;
+  }
+
+  // Of an array with an item for every N columns.
+  template <int N, class Item>
+  __device__ const Item &among(const Item *items) const {
+    static_assert(sizeof(Item) % (N * sizeof(T)) == 0);
+    return reinterpret_cast<const Item *>(reinterpret_cast<const char *>(items) +
+                                          bytes *
+                                              uint32_t{sizeof(Item) / (N * sizeof(T))})[offset / N];
   }
 };
+
+// Hides where a value came from, so that it is kept rather than its makings.
+__device__ inline uint32_t opaque(uint32_t value) {
+  asm("" : "+r"(value));
+  return value;
+}
+
+// How many threads a multiprocessor holds, if each has so many registers.
+constexpr int threads_with(int registers) {
+  return registers <= 64 ? 1024 : registers <= 80 ? 768 : 512;
+}
+
+template <class Real, class T, int N>
+__device__ void add_pack(Real (&values)[N], const ext::pack<T, N> &more, bool is_first) {
+#pragma unroll
+  for (int i = 0; i < N; i++) values[i] = is_first ? more.get(i) : values[i] + more.get(i);
+}
+
+template <class Real, int N>
+__device__ void subtract_from(Real (&values)[N], Real mean) {
+#pragma unroll
+  for (Real &value : values) value -= mean;
+}
 
 // In registers, so that the tables are read once. Each thread holds Packs packs of N elements. One
 // address serves a run of packs, which Span lanes take in turn. A run that would pass the row's end
@@ -90,7 +127,7 @@ struct held_row {
   using element = T;
   using real = ext::computing<T>;
   using sum = real;
-  using place = columns_at;
+  using place = columns_at<T>;
   static constexpr int width = N, columns = Packs * N, span = Span, run_packs = Span > 1 ? 4 : 1;
   static constexpr int fewest_columns = run_packs * Span * N;
   static constexpr int row_words = Packs * ((sizeof(T) * N + 3) / 4);
@@ -99,31 +136,43 @@ struct held_row {
   // The sums, the rows on their way, and the addresses and the rest.
   static constexpr int registers =
       columns * sizeof(real) / 4 + (1 + tables_together) * row_words + 28;
-  static constexpr int resident_threads = registers <= 64 ? 1024 : registers <= 80 ? 768 : 512;
+  static constexpr int resident_threads = threads_with(registers);
 
   struct fetched {
     ext::pack<T, N> packs[Packs];
     __device__ const ext::pack<T, N> &operator[](place at) const { return packs[at.pack]; }
   };
 
-  const token_group &group;
+  token_group &group;
   const int hidden;
   affine<real, N> *const affines;
-  real values[Packs][N], mean;
+  uint32_t run_bytes[Packs / run_packs], owned = 0;  // a bit for each pack
+  real values[Packs][N];
+
+  static int64_t lanes_for(const embedding_job &job) { return ext_ceil_div(job.hidden, columns); }
 
   __host__ __device__ static int64_t shared_bytes(int64_t hidden) {
-    return ext_ceil_div(hidden / N * sizeof(affine<real, N>), 16) * 16;
+    return ext_ceil_div(hidden / N * sizeof(affine<ext::computing<T>, N>), 16) * 16;
   }
 
   // The whole block must make one, and then meet at a barrier.
-  __device__ held_row(const token_group &group, const embedding_job &job, void *shared)
+  __device__ held_row(token_group &group, const embedding_job &job, void *shared)
       : group(group), hidden(job.hidden), affines(static_cast<affine<real, N> *>(shared)) {
+#pragma unroll
+    for (int p = 0; p < Packs; p++) {
+      int start = (p / run_packs * group.lanes + group.lane / Span * Span) * run_packs * N;
+      int first = min(start, hidden - fewest_columns) + group.lane % Span * N;
+      run_bytes[p / run_packs] = opaque(first * sizeof(T));
+      owned |= (p % run_packs * Span * N >= start - first) << p;
+    }
+    owned = opaque(owned);
+
     const int count = static_cast<uint32_t>(hidden) / N;
     if (std::is_same_v<T, float> || (job.scale_dtype == job.dtype && job.bias_dtype == job.dtype)) {
       constexpr int together = N * sizeof(T) == 16 ? 1 : 6 / N;
 #pragma unroll 1
       for (int first = threadIdx.x; first < count; first += together * blockDim.x) {
-        affine<real, N> loaded[together];
+        affine<ext::computing<T>, N> loaded[together];
 #pragma unroll
         for (int i = 0; i < together; i++)
           loaded[i] = load_affine<T, N, true>(job, min(first + i * blockDim.x, count - 1) * N);
@@ -139,19 +188,16 @@ struct held_row {
     }
   }
 
-  __device__ void keep(int i, const affine<real, N> &loaded) {
+  __device__ void keep(int i, const affine<ext::computing<T>, N> &loaded) {
     affines[i].scale = loaded.scale, affines[i].bias = loaded.bias;
   }
 
   __device__ place at(int p) const {
-    int start = (p / run_packs * group.lanes + group.lane / Span * Span) * run_packs * N;
-    int first = min(start, hidden - fewest_columns) + group.lane % Span * N;
-    int offset = p % run_packs * Span * N;
-    return {static_cast<uint32_t>(first), offset, p, offset >= start - first};
+    return {run_bytes[p / run_packs], p % run_packs * Span * N, p, (owned & 1 << p) != 0};
   }
 
-  __device__ const affine<real, N> &affine_at(place at) const {
-    return affines[at.first / N + at.offset / N];
+  __device__ const affine<ext::computing<T>, N> &affine_at(place at) const {
+    return at.template among<N>(affines);
   }
 
   __device__ fetched fetch(const void *row) const {
@@ -162,13 +208,11 @@ struct held_row {
     return f;
   }
 
+  __device__ const fetched &in_place(const fetched &f) const { return f; }
+
   __device__ void add(const fetched &f, bool is_first) {
 #pragma unroll
-    for (int p = 0; p < Packs; p++) {
-#pragma unroll
-      for (int i = 0; i < N; i++)
-        values[p][i] = is_first ? f.packs[p].get(i) : values[p][i] + f.packs[p].get(i);
-    }
+    for (int p = 0; p < Packs; p++) add_pack(values[p], f.packs[p], is_first);
   }
 
   // `first` is fetch(rows[0]).
@@ -185,29 +229,26 @@ struct held_row {
     for (int k = 1 + tables_together; k < count; k++) add(fetch(rows[k]), false);
   }
 
-  __device__ void find_mean(real inverse_width) {
-    real total[] = {-0.0F};  // adding to which is no instruction
+  __device__ void subtract(real mean) {
 #pragma unroll
-    for (int p = 0; p < Packs; p++) {
-      real part = values[p][0];
-#pragma unroll
-      for (int i = 1; i < N; i++) part += values[p][i];
-      if (at(p).own) total[0] += part;
-    }
-    group.sum(total);
-    mean = total[0] * inverse_width;
-#pragma unroll
-    for (int p = 0; p < Packs; p++) {
-#pragma unroll
-      for (int i = 0; i < N; i++) values[p][i] -= mean;
-    }
+    for (int p = 0; p < Packs; p++) subtract_from(values[p], mean);
   }
 
-  // Calls f(place, deviations from the mean) for each of the thread's packs.
+  // Calls f(place, values) for each of the thread's packs.
   template <class F>
   __device__ void each(F f) const {
 #pragma unroll
     for (int p = 0; p < Packs; p++) f(at(p), values[p]);
+  }
+
+  // Stores the pack that f gives for each.
+  template <class F>
+  __device__ void store(T *row, F f) const {
+    each([&](place at, const real(&value)[N]) {
+      const auto result = f(at, value);
+      // A repeated element is the same, and costs less to store than to test.
+      if (N * sizeof(T) < 16 || at.own) result.store_streaming(at.in(row));
+    });
   }
 };
 
@@ -218,7 +259,7 @@ struct streamed_row {
   using element = T;
   using real = ext::computing<T>;
   using sum = double;
-  static constexpr int width = 1, resident_threads = 1024;
+  static constexpr int width = 1, columns = 1, resident_threads = 1024;
 
   struct place {
     static constexpr bool own = true;
@@ -237,26 +278,27 @@ struct streamed_row {
     }
   };
 
-  const token_group &group;
+  token_group &group;
   const embedding_job &job;
   const void *const *rows;
   real mean;
 
   __host__ __device__ static int64_t shared_bytes(int64_t) { return 0; }
-  __device__ streamed_row(const token_group &group, const embedding_job &job, void *)
+  __device__ streamed_row(token_group &group, const embedding_job &job, void *)
       : group(group), job(job) {}
-  __device__ affine<real, 1> affine_at(place at) const {
+  __device__ affine<ext::computing<T>, 1> affine_at(place at) const {
     return load_affine<T, 1, false>(job, at.column);
   }
   __device__ fetched fetch(const void *row) const { return {static_cast<const T *>(row)}; }
-  __device__ void add_up(const fetched &, const void *const *token_rows, int) { rows = token_rows; }
+  __device__ const fetched &in_place(const fetched &f) const { return f; }
+  __device__ void add_up(const fetched &, const void *const *token_rows, int) {
+    rows = token_rows, mean = 0;
+  }
+  __device__ void subtract(real value) { mean = value; }
 
-  __device__ void find_mean(double inverse_width) {
-    double total[] = {0};
-    mean = 0;
-    each([&](place, const real(&value)[1]) { total[0] += value[0]; });
-    group.sum(total);
-    mean = total[0] * inverse_width;
+  template <class F>
+  __device__ void store(T *row, F f) const {
+    each([&](place at, const real(&value)[1]) { f(at, value).store(at.in(row)); });
   }
 
   template <class F>
@@ -271,5 +313,39 @@ struct streamed_row {
     }
   }
 };
+
+enum { of_values, of_squares };
+
+// Gives the means of a row's values, of their squares, and of what more(place, values, sums) adds
+// to the other sums. One pass is as accurate as two while the mean is less than the standard
+// deviation. Otherwise the mean comes off the row for a second pass, and is returned.
+template <class Row, class Sum, int Count, class F>
+__device__ typename Row::real take_means(Row &row, Sum inverse_width, Sum (&means)[Count], F more) {
+  typename Row::real taken = 0;
+#pragma unroll 1
+  for (bool is_second = false;; is_second = true) {
+    asm volatile("" ::: "memory");  // or what `more` reads is kept in registers for a second pass
+    for (Sum &mean : means) mean = 0;
+    row.each([&](auto at, const auto &values) {
+      Sum sums[Count];
+#pragma unroll
+      for (int i = 0; i < Count; i++) sums[i] = means[i];
+#pragma unroll
+      for (Sum value : values) {
+        sums[of_values] += value;
+        sums[of_squares] = fma(value, value, sums[of_squares]);
+      }
+      more(at, values, sums);
+#pragma unroll
+      for (int i = 0; i < Count; i++) means[i] = at.own ? sums[i] : means[i];
+    });
+    row.group.sum(means);
+    for (Sum &mean : means) mean *= inverse_width;
+    const bool is_near = IS_CENTRED(means[of_values], means[of_squares]);
+    if (is_second || __all_sync(~0U, is_near)) return taken;
+    taken = is_near ? 0 : means[of_values];
+    row.subtract(taken);
+  }
+}
 
 }  // namespace embedding

@@ -45,11 +45,14 @@ __device__ void count_digits(const pass &p, Key key_at) {
 }
 
 __global__ void __launch_bounds__(block_threads) count_keys(pass p) {
+  let_next_kernel_start();
+  wait_for_previous_kernel();
   count_digits(p, [&](int64_t i) { return p.from[blockIdx.y * p.tokens + i]; });
 }
 
 __global__ void __launch_bounds__(block_threads)
     make_and_count_keys(pass p, const __grid_constant__ gradient_job job) {
+  let_next_kernel_start();
   const lookup &from = job.lookups[table_of(&job, blockIdx.y)];
   count_digits(p, [&](int64_t token) {
     int64_t batch = token / job.forward.positions;
@@ -98,7 +101,9 @@ __device__ unsigned lanes_with(int digit) {
 }
 
 // In a round, each warp ranks a stretch of keys, and then learns where each of its digits goes.
-__global__ void __launch_bounds__(block_threads, 2) scatter_keys(pass p) {
+__global__ void __launch_bounds__(block_threads, 4) scatter_keys(pass p) {
+  let_next_kernel_start();
+  wait_for_previous_kernel();
   __shared__ int64_t places[warps][digits];
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const int64_t list = blockIdx.y * p.tokens, end = p.end();
@@ -153,15 +158,16 @@ void sort_lists(gradient_job &job) {
   const int64_t tokens = job.forward.tokens, length = part_length_for(tokens);
   const auto stream = static_cast<cudaStream_t>(job.forward.stream);
   const dim3 grid(ext_ceil_div(tokens, length), job.sorted_lists);
+  const launch_shape shape{grid, block_threads, 0, stream};
   for (int done = 0; done < job.row_bits; done += digit_bits) {
     pass p{job.keys, job.spare_keys, static_cast<uint32_t *>(job.extra),
            tokens,   length,         job.token_bits + done};
     if (done == 0) {
       make_and_count_keys<<<grid, block_threads, 0, stream>>>(p, job);
     } else {
-      count_keys<<<grid, block_threads, 0, stream>>>(p);
+      launch_kernel(true, count_keys, shape, p);
     }
-    scatter_keys<<<grid, block_threads, 0, stream>>>(p);
+    launch_kernel(true, scatter_keys, shape, p);
     std::swap(job.keys, job.spare_keys);
   }
 }

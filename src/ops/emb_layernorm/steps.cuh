@@ -1,4 +1,5 @@
-// The steps of emb_layernorm_grad.h on the GPU, each in a file of its own.
+// The steps of emb_layernorm_grad.h on the GPU, each in a file of its own. All but the first kernel
+// start early, so tokens are measured during the sort, and rows are cleared during the sums.
 #pragma once
 
 #include "device.cuh"
@@ -6,10 +7,10 @@
 
 namespace embedding {
 
-// With d = v - mean, the gradient of v is (g + d * slope + offset) * factor.
+// With d = v - taken, the gradient of v is (g + d * slope + offset) * factor.
 template <class Real>
 struct record {
-  Real mean;
+  Real taken;
   normaliser<Real> normalised;
   Real slope, offset;
 };

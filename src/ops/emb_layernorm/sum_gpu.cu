@@ -80,7 +80,7 @@ struct slice {
     const record<Real> r = e.measured;
 #pragma unroll
     for (int i = 0; i < N; i++) {
-      Real deviation = v[i] - r.mean;
+      Real deviation = v[i] - r.taken;
       Real term = fma(deviation, r.slope, fma(token.y_grad[i], scale[i], r.offset));
       run[i] = fma(term, r.normalised.factor, run[i]);
       if (!Dense) continue;
@@ -231,6 +231,8 @@ template <class Strip, class Row>
 __global__ void __launch_bounds__(block_threads, resident_blocks)
     sum_chunks(int lanes, int slice_length, const __grid_constant__ gradient_job job) {
   __shared__ exchange<Strip> shared;
+  wait_for_previous_kernel();
+  let_next_kernel_start();
   const unsigned lists = max(job.sorted_lists, 1), chunks = job.chunks,
                  chunk = blockIdx.x / lists % chunks;
   token_list list{nullptr, static_cast<int>(blockIdx.x % lists)};
@@ -299,9 +301,10 @@ void sum_lists(const gradient_job &job) {
   const tiling t = tiling_of(job);
   if (t.ring_bytes > 0)
     cudaFuncSetAttribute(t.kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, t.ring_bytes);
-  t.kernel<<<job.chunks * t.chunk_blocks, block_threads, t.ring_bytes,
-             static_cast<cudaStream_t>(job.forward.stream)>>>(t.lanes, job.chunk_length / t.slices,
-                                                              job);
+  const launch_shape shape{dim3(job.chunks * t.chunk_blocks), block_threads, size_t(t.ring_bytes),
+                           job.forward.stream};
+  launch_kernel(needs_records(&job), t.kernel, shape, t.lanes, int(job.chunk_length / t.slices),
+                job);
 }
 
 }  // namespace embedding

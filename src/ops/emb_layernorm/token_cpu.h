@@ -19,7 +19,7 @@ enum {
 /* Tokens go through each pass in batches, so that the latencies of narrow rows' sums overlap. A
  * batch is found a turn early, and its rows are fetched while the one before is worked on. */
 typedef struct token_batch {
-  int64_t numbers[MAX_BATCH];
+  int64_t numbers[MAX_BATCH], sequences[MAX_BATCH], positions[MAX_BATCH];
   const char *rows[MAX_BATCH][MAX_TABLES];
 } token_batch;
 
@@ -33,7 +33,7 @@ static inline int batch_length(const embedding_job *job) {
 EXT_INLINE ext_status find_rows(ext_dtype dtype, const embedding_job *job, const lookup *lookups,
                                 int length, token_batch *b) {
   const int64_t element_bytes = dtype == EXT_FLOAT64 ? 8 : dtype == EXT_FLOAT32 ? 4 : 2;
-  int64_t sequences[MAX_BATCH], positions[MAX_BATCH];
+  int64_t *sequences = b->sequences, *positions = b->positions;
   for (int t = 0; t < length; t++) {
     bool follows =
         t > 0 && b->numbers[t] == b->numbers[t - 1] + 1 && positions[t - 1] + 1 < job->positions;
@@ -47,6 +47,7 @@ EXT_INLINE ext_status find_rows(ext_dtype dtype, const embedding_job *job, const
       int64_t id = id_at(&from, sequences[t], positions[t]);
       if (is_row(&from, id)) {
         b->rows[t][k] = (const char *)from.table + id * from.row_stride * element_bytes;
+        __builtin_prefetch(b->rows[t][k] + job->hidden * element_bytes - 1);
       } else {
         bad_table = k, length = t;
       }

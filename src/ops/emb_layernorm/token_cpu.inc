@@ -59,57 +59,66 @@ EXT_INLINE void NAME(add_rows)(ext_dtype dtype, int count, const char *const *ro
   }
 }
 
-/* Adds up a token's rows into `row`, and gives the sum of its columns. */
-EXT_INLINE double NAME(gather)(ext_dtype dtype, int tables, int64_t hidden, const char *const *rows,
-                               const char *const *ahead, vector *restrict row) {
-  double sum = 0;
+/* The sums of a row's values and of their squares. */
+typedef struct NAME(totals) {
+  double values, squares;
+} NAME(totals);
+
+/* Adds up a token's rows into `row`. */
+EXT_INLINE NAME(totals)
+    NAME(gather)(ext_dtype dtype, int tables, int64_t hidden, const char *const *rows,
+                 const char *const *ahead, vector *restrict row) {
+  NAME(totals) totals = {0, 0};
   for (int64_t c = 0; c < hidden;) {
     const int64_t end = ext_min(c + BLOCK_STEPS * STEP, hidden);
-    vector sums[STEP_VECTORS] = {{0}}, values[STEP_VECTORS];
+    vector sums[STEP_VECTORS] = {{0}}, squares[STEP_VECTORS] = {{0}}, values[STEP_VECTORS];
     for (; c + STEP <= end; c += STEP) {
       NAME(add_rows)(dtype, tables, rows, ahead, c, STEP_VECTORS, LANES, values);
-      for (int v = 0; v < STEP_VECTORS; v++) sums[v] += *row++ = values[v];
+      for (int v = 0; v < STEP_VECTORS; v++) {
+        sums[v] += *row++ = values[v];
+        squares[v] = multiply_add(values[v], values[v], squares[v]);
+      }
     }
     for (; c < end; c += LANES) {
       NAME(add_rows)(dtype, tables, rows, ahead, c, 1, end - c, values);
       sums[0] += *row++ = values[0];
+      squares[0] = multiply_add(values[0], values[0], squares[0]);
     }
-    sum += NAME(total)(sums);
+    totals.values += NAME(total)(sums);
+    totals.squares += NAME(total)(squares);
   }
-  return sum;
+  return totals;
 }
 
-/* A value v is normalised as (v - mean) * factor + shift. */
+/* Takes `mean` off a row, and gives the totals of what is left. */
+static NAME(totals) NAME(centre)(int64_t hidden, vector *row, real mean) {
+  NAME(totals) totals = {0, 0};
+  for (int64_t c = 0; c < hidden;) {
+    const int64_t end = ext_min(c + BLOCK_STEPS * STEP, hidden);
+    vector sums[STEP_VECTORS] = {{0}}, squares[STEP_VECTORS] = {{0}};
+    for (; c + STEP <= end; c += STEP) {
+      for (int v = 0; v < STEP_VECTORS; v++, row++) {
+        sums[v] += *row -= mean;
+        squares[v] = multiply_add(*row, *row, squares[v]);
+      }
+    }
+    for (; c < end; c += LANES, row++) {
+      sums[0] += *row = NAME(first_lanes)(*row - mean, end - c);
+      squares[0] = multiply_add(*row, *row, squares[0]);
+    }
+    totals.values += NAME(total)(sums);
+    totals.squares += NAME(total)(squares);
+  }
+  return totals;
+}
+
+/* What `measure` took off a row. A value v that it left is normalised as v * factor + shift. */
 typedef struct NAME(moments) {
-  real mean, factor, shift;
+  real taken, factor, shift;
 } NAME(moments);
 
 EXT_INLINE vector NAME(normalised)(vector v, NAME(moments) m) {
-  return multiply_add(v - m.mean, splat(m.factor), splat(m.shift));
-}
-
-/* The sums of the deviations and of their squares. The first is what rounding left in the mean. */
-EXT_INLINE void NAME(deviate)(int64_t hidden, const vector *row, real mean, double *residue,
-                              double *squares) {
-  *residue = *squares = 0;
-  for (int64_t c = 0; c < hidden;) {
-    const int64_t end = ext_min(c + BLOCK_STEPS * STEP, hidden);
-    vector first[STEP_VECTORS] = {{0}}, second[STEP_VECTORS] = {{0}};
-    for (; c + STEP <= end; c += STEP) {
-      for (int v = 0; v < STEP_VECTORS; v++) {
-        vector deviation = *row++ - mean;
-        first[v] += deviation;
-        second[v] = multiply_add(deviation, deviation, second[v]);
-      }
-    }
-    for (; c < end; c += LANES) {
-      vector deviation = NAME(first_lanes)(*row++ - mean, end - c);
-      first[0] += deviation;
-      second[0] = multiply_add(deviation, deviation, second[0]);
-    }
-    *residue += NAME(total)(first);
-    *squares += NAME(total)(second);
-  }
+  return multiply_add(v, splat(m.factor), splat(m.shift));
 }
 
 /* Adds up the rows of `count` tokens into `rows`, which are `pitch` vectors apart. */
@@ -118,19 +127,21 @@ EXT_INLINE void NAME(measure)(ext_dtype dtype, const embedding_job *job, const t
                               NAME(moments) * moments) {
   const int64_t hidden = job->hidden;
   const double inverse_width = 1 / (double)hidden;
-  double residues[MAX_BATCH], squares[MAX_BATCH];
-  for (int t = 0; t < count; t++) {
-    moments[t].mean =
-        (real)(inverse_width * NAME(gather)(dtype, job->table_count, hidden, b->rows[t],
-                                            ahead->rows[t], rows + t * pitch));
-  }
+  NAME(totals) totals[MAX_BATCH];
   for (int t = 0; t < count; t++)
-    NAME(deviate)(hidden, rows + t * pitch, moments[t].mean, &residues[t], &squares[t]);
+    totals[t] =
+        NAME(gather)(dtype, job->table_count, hidden, b->rows[t], ahead->rows[t], rows + t * pitch);
   for (int t = 0; t < count; t++) {
-    double residue = residues[t] * inverse_width,
-           variance = squares[t] * inverse_width - residue * residue;
+    double mean = totals[t].values * inverse_width, square = totals[t].squares * inverse_width;
+    moments[t].taken = 0;
+    if (!IS_CENTRED(mean, square)) {
+      moments[t].taken = (real)mean;
+      NAME(totals) left = NAME(centre)(hidden, rows + t * pitch, moments[t].taken);
+      mean = left.values * inverse_width, square = left.squares * inverse_width;
+    }
+    double variance = square - mean * mean;
     double factor = 1 / sqrt((variance < 0 ? 0 : variance) + job->eps);
     moments[t].factor = (real)factor;
-    moments[t].shift = (real)(-residue * factor);
+    moments[t].shift = (real)(-mean * factor);
   }
 }

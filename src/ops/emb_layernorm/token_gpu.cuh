@@ -1,4 +1,4 @@
-// Finds each token's rows, adds them up and takes off their mean, for the op and for its gradient.
+// Finds each token's rows and adds them up, for the op and for its gradient.
 //
 // A Task has the members `forward` and `lookups`, and is called to finish a token. Its
 // `row_of(token)` is a row that it writes, or else reads if it has `reads_row`.
@@ -6,19 +6,24 @@
 
 #include <cuda_pipeline_primitives.h>
 
-#include "row.cuh"
+#include "shifted_row.cuh"
 
 namespace embedding {
 
 constexpr int max_block_tokens = 1024;
 constexpr int buckets = 32;  // of ids, by remainder; more would be lost in the drift between blocks
 
+// Tokens are taken down the batch, in bands of so many positions. So a block's have few positions,
+// whose rows stay in the L1 cache, and yet neighbouring results are written together.
+constexpr int band_positions = 8;
+
 struct token_plan {
   int lanes, groups, block_tokens;
   int lead;  // the largest table, whose row comes first
-  bool sorts, down_batch;
+  bool sorts;
 
-  int64_t first_token, minor_count;  // of positions, or of sequences if down_batch
+  int64_t first_token;
+  int64_t band_tokens;
   double inverse_width;
   ext_fault_sink sink;
 };
@@ -38,8 +43,10 @@ __device__ inline int table_in(const token_plan &plan, int place) {
 // Starts to copy a token's ids into its slots, so that all of a block's are on their way at once.
 template <class Task>
 __device__ void request_ids(const token_plan &plan, const Task &task, uint64_t count, slot *slots) {
-  const int64_t major = count / plan.minor_count, minor = count - major * plan.minor_count;
-  const int64_t batch = plan.down_batch ? minor : major, position = plan.down_batch ? major : minor;
+  const uint64_t bands = count / plan.band_tokens, rest = count - bands * plan.band_tokens;
+  const uint64_t start = bands * band_positions;
+  const uint32_t band = ext_min(band_positions, task.forward.positions - start);
+  const int64_t batch = rest / band, position = start + rest - batch * band;
   slots[0].number = batch * task.forward.positions + position;
 #pragma unroll 1
   for (int k = 0; k < task.forward.table_count; k++) {
@@ -110,7 +117,7 @@ __global__ void __launch_bounds__(Row::resident_threads, 1)
     request_ids(plan, task, first + t, slots + t * width);
   __pipeline_commit();
   const uint32_t lanes = plan.lanes;
-  const token_group group{lanes, threadIdx.x / lanes, threadIdx.x % lanes};
+  token_group group{lanes, threadIdx.x / lanes, threadIdx.x % lanes};
   Row row(group, job, shared);
   if (plan.sorts) {
     if (threadIdx.x < buckets) sizes[threadIdx.x] = 0;
@@ -149,9 +156,11 @@ __global__ void __launch_bounds__(Row::resident_threads, 1)
     t += plan.groups;
     own = slots_of(t);
     if (t < end) lead = row.fetch(own[1].row);
-    row.find_mean(plan.inverse_width);
     task(row, given, plan.inverse_width, token, number >= 0);
   }
+  if (!Task::reads_row) return;
+  wait_for_previous_kernel();  // the gradient's sort, which its next step needs too
+  let_next_kernel_start();
 }
 
 }  // namespace embedding

@@ -11,8 +11,10 @@ constexpr int static_shared_bytes = 8192;  // at most, in for_each_token
 constexpr int token_cost = 10;        // a thread's work on a token beside its columns, in columns
 constexpr int latency_threads = 384;  // what waiting adds to a round, counted in threads
 constexpr int64_t cached_bytes = 16 << 20;  // a smaller table stays in the L2 cache in any order
-constexpr int max_sorted_bytes = 8192;      // of a row; wider ones gain more from sharing positions
-constexpr int wide_row_packs = 256;         // narrower rows are better written next to each other
+constexpr int min_shifted_columns = 1024;   // fewer would leave too many of a warp's lanes idle
+
+// Of a row. Narrower ones gain more from being written together, and wider from sharing positions.
+constexpr int min_sorted_bytes = 512, max_sorted_bytes = 8192;
 
 template <class... Rows>
 struct choices {};
@@ -31,9 +33,12 @@ using paired_rows = choices<held_row<T, 2, 4>, held_row<T, 2, 8, 8>, held_row<T,
                             held_row<T, 2, 12, 32>, held_row<T, 2, 16, 32>>;
 
 template <class T>
+using shifted_rows = choices<shifted_row<T, 3>, shifted_row<T, 4>>;
+
+template <class T>
 using unpacked_rows = std::conditional_t<
     sizeof(T) == 8, choices<held_row<T, 1, 4>, held_row<T, 1, 12, 8>, held_row<T, 1, 16, 32>>,
-    choices<held_row<T, 1, 4>, held_row<T, 1, 12, 8>, held_row<T, 1, 16, 8>, held_row<T, 1, 12, 32>,
+    choices<held_row<T, 1, 4>, held_row<T, 1, 8, 16>, held_row<T, 1, 12, 8>, held_row<T, 1, 12, 32>,
             held_row<T, 1, 16, 32>, held_row<T, 1, 20, 32>, held_row<T, 1, 28, 32>>>;
 
 template <class Task>
@@ -63,8 +68,8 @@ token_launch<Task> choose(const embedding_job &job, int multiprocessors, int roo
   int64_t least = INT64_MAX;
   auto consider = [&](auto *type) {
     using Row = std::remove_pointer_t<decltype(type)>;
-    int64_t needed = std::max<int64_t>({ext_ceil_div(job.hidden, Row::columns), Row::span,
-                                        ext_ceil_div(1 + job.table_count, thread_slots)});
+    int64_t needed = std::max<int64_t>(
+        {Row::lanes_for(job), Row::span, ext_ceil_div(1 + job.table_count, thread_slots)});
     if (needed > Row::resident_threads || job.hidden < Row::fewest_columns) return;
     int lanes = needed > 32 ? ext_ceil_div(needed, 32) * 32 : power_of_two_for(needed, 32);
     auto launch = launch_of<Row, Task>(lanes, job.hidden);
@@ -85,17 +90,19 @@ token_launch<Task> choose(const embedding_job &job, int multiprocessors, int roo
 }
 
 template <class T, class Task>
-ext_status launch_tokens(ext_call *call, const Task &task) {
+ext_status launch_tokens(ext_call *call, const Task &task, bool is_early = false) {
   const embedding_job &job = task.forward;
   const int multiprocessors = device_attribute(cudaDevAttrMultiProcessorCount);
   const int room = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - static_shared_bytes;
   const std::initializer_list<const void *> others{task.template row_of<T>(0), job.scale, job.bias};
-  const bool packed = is_packed<T>(job, task.lookups, others);
   const token_launch<Task> launch = [&] {
-    if (packed) return choose<T, Task>(job, multiprocessors, room, packed_rows<T>{});
+    if (is_packed<T>(job, task.lookups, others))
+      return choose<T, Task>(job, multiprocessors, room, packed_rows<T>{});
     if constexpr (ext::is_half<T>) {
       if (is_packed<T, 2>(job, task.lookups, others))
         return choose<T, Task>(job, multiprocessors, room, paired_rows<T>{});
+      if (job.hidden >= min_shifted_columns)
+        return choose<T, Task>(job, multiprocessors, room, shifted_rows<T>{});
     }
     return choose<T, Task>(job, multiprocessors, room, unpacked_rows<T>{});
   }();
@@ -117,11 +124,9 @@ ext_status launch_tokens(ext_call *call, const Task &task) {
   }
   const int64_t rows = task.lookups[plan.lead].rows, row_bytes = job.hidden * sizeof(T);
   plan.sorts = plan.block_tokens > 2 * plan.groups && rows > cached_bytes / row_bytes &&
-               rows / 2 < job.tokens && row_bytes <= max_sorted_bytes;
-
-  // Down the batch, a block's tokens have few positions, whose rows stay in the L1 cache.
-  plan.down_batch = (packed ? row_bytes / 16 : job.hidden) >= wide_row_packs;
-  plan.minor_count = plan.down_batch ? job.tokens / job.positions : job.positions;
+               rows / 2 < job.tokens && row_bytes >= min_sorted_bytes &&
+               row_bytes <= max_sorted_bytes;
+  plan.band_tokens = band_positions * (job.tokens / job.positions);
   plan.inverse_width = 1.0 / job.hidden;
   EXT_TRY(ext_fault_sink_open(call, describe_bad_id, &plan.sink));
 
@@ -132,9 +137,10 @@ ext_status launch_tokens(ext_call *call, const Task &task) {
   // Each sorted wave is a launch, or its blocks would drift apart.
   const int64_t step = plan.sorts ? wave * plan.block_tokens : job.tokens;
   for (; plan.first_token < job.tokens; plan.first_token += step) {
-    int64_t blocks = ext_ceil_div(ext_min(step, job.tokens - plan.first_token), plan.block_tokens);
-    launch.kernel<<<blocks, threads, shared_bytes, static_cast<cudaStream_t>(job.stream)>>>(plan,
-                                                                                            task);
+    const unsigned blocks =
+        ext_ceil_div(ext_min(step, job.tokens - plan.first_token), plan.block_tokens);
+    launch_kernel(is_early && plan.first_token == 0, launch.kernel,
+                  {blocks, dim3(threads), size_t(shared_bytes), job.stream}, plan, task);
   }
   return EXT_OK;
 }
