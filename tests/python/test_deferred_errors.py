@@ -34,9 +34,10 @@ def test_a_bad_id_gives_nan_for_its_token_only(hidden):
 
 
 @pytest.mark.parametrize("kind", ["sum", "max", "first"])
-def test_bad_offsets_give_nan_for_the_sequences_that_they_bound(kind):
-    x, offsets = to("cuda", torch.ones(4, 2), torch.tensor([0, 1, 2**40, 3, 4]))
-    assert_same(ops.sequence_pool(x, offsets, kind), [[1, 1], [nan, nan], [nan, nan], [1, 1]])
+@pytest.mark.parametrize("width", [2, 128])
+def test_bad_offsets_give_nan_for_the_sequences_that_they_bound(width, kind):
+    x, offsets = to("cuda", torch.ones(4, width), torch.tensor([0, 1, 2**40, 3, 4]))
+    assert_same(ops.sequence_pool(x, offsets, kind), [[each] * width for each in (1, nan, nan, 1)])
     with refused(ValueError, "sequence_pool", "offsets", str(2**40), "earlier call"):
         et.synchronize()
 

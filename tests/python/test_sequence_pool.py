@@ -69,14 +69,14 @@ def test_lengths_around_the_sizes_of_blocks_lose_no_row(dtype, width, index, dev
     check(randn((sum(lengths), width), dtype), lengths, device, index=index)
 
 
-@pytest.mark.parametrize(("rows", "width"), [(200_003, 1), (50_001, 8), (9001, 131)])
+@pytest.mark.parametrize(("rows", "width"), [(200_003, 1), (50_001, 8), (9001, 131), (9001, 132)])
 def test_one_giant_sequence_may_stand_alone_or_among_short_ones(rows, width, device):
     x = randn((rows, width))
     check(x, [rows], device)
     check(x, [2, 0, rows - 5, 0, 3], device, ["average", "min", "last"])
 
 
-@pytest.mark.parametrize(("dtype", "width"), [("float32", 11), ("float16", 16)])
+@pytest.mark.parametrize(("dtype", "width"), [("float32", 11), ("float16", 16), ("float32", 136)])
 def test_lengths_may_be_heavily_skewed(dtype, width, device):
     lengths = (np.random.default_rng(0).zipf(1.7, 1500).clip(max=6000) - 1).tolist()
     check(randn((sum(lengths), width), dtype), lengths, device, ["sum", "sqrt", "max", "first"])
@@ -153,6 +153,15 @@ def test_nan_and_infinity_reach_only_their_own_results(dtype, length, device):
     check(x, [length] * 3, device)
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float64"])
+@pytest.mark.parametrize("width", [1, 3, 8])
+def test_a_nan_stays_in_its_sequence_among_rows_that_share_a_vector(dtype, width, device):
+    lengths = [*range(40)] * 2
+    x = randn((sum(lengths), width), dtype)
+    x[::37, -1] = nan
+    check(x, lengths, device)
+
+
 @pytest.mark.parametrize(("dtype", "rows"), [("float16", 3000), ("bfloat16", 3008)])
 def test_halves_are_summed_in_float32(dtype, rows, device):
     x = tensor_of(np.ones((rows, 115)), dtype, device)
@@ -206,9 +215,10 @@ def test_one_bad_offset_among_many_is_found(bad, device):
 
 
 @pytest.mark.parametrize("offsets", [[0, 9000, 0, 9000], [5, 9000], [0, 20, 30], [0] * 9000])
-def test_offsets_are_checked_wherever_the_work_is_cut(offsets, device):
+@pytest.mark.parametrize("width", [16, 128])
+def test_offsets_are_checked_wherever_the_work_is_cut(width, offsets, device):
     with refused(ValueError, "sequence_pool", "offsets"):
-        ops.sequence_pool(*to(device, torch.ones(9000, 16), torch.tensor(offsets)))
+        ops.sequence_pool(*to(device, torch.ones(9000, width), torch.tensor(offsets)))
 
 
 def test_offsets_are_checked_even_if_rows_have_no_width(device):
@@ -252,10 +262,36 @@ def test_concat_mixes_long_short_and_absent_sequences(widths, layout, device):
     check_concat(xs, lengths, ["sqrt", "min", "sum", "max"], device, out)
 
 
-def test_a_large_concat_and_its_gradient_match_those_of_each_slot(device):
-    # On a GPU, a result this large is written in several rounds.
-    sequences, widths = 70_000 if device == "cuda" else 3000, [1, 3, 8, 2, 5, 17, 4]
+# A GPU has a method for narrow rows, one for aligned rows, and one for any.
+CONCAT_WIDTHS = [(1, 3, 8, 2, 5, 17, 4), (8, 16, 32, 8, 136, 0, 8), (1, 3, 8, 2, 5, 131, 4)]
+
+
+@pytest.mark.parametrize("widths", CONCAT_WIDTHS)
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_the_slots_of_a_concat_may_be_heavily_skewed(dtype, widths, device):
+    drawn = np.random.default_rng(0).zipf(1.7, (len(widths), 1500)).clip(max=6000)
+    lengths = (drawn - 1).tolist()
+    xs = [randn((sum(n), width), dtype) for n, width in zip(lengths, widths, strict=True)]
+    check_concat(xs, lengths, ["sum", "max", "sqrt", "last", "average", "min", "min"], device)
+
+
+@pytest.mark.parametrize("widths", CONCAT_WIDTHS)
+@pytest.mark.parametrize("bad", [-1, 0, 150_000, 2**40])
+def test_a_bad_offset_is_found_among_long_sequences_of_a_concat(bad, widths, device):
+    offsets = [offsets_of([50_000, *[2] * 9000, 90_000], device=device) for _ in widths]
+    xs = [torch.ones(158_000, width, device=device) for width in widths]
+    offsets[1][8999] = bad
+    with refused(ValueError, "sequence_pool_concat", "offsets[1]"):
+        ops.sequence_pool_concat(xs, offsets, ["sum"] * len(widths))
+
+
+@pytest.mark.parametrize("widths", CONCAT_WIDTHS)
+def test_a_large_concat_and_its_gradient_match_those_of_each_slot(widths, device):
+    # A result this large is written in several rounds.
+    sequences = 70_000 if device == "cuda" else 3000
     lengths = [torch.randint(1 + i % 3 * 2, (sequences,)) for i in range(len(widths))]
+    for i, each in enumerate(lengths):
+        each[400 * i] = 3000 * (i % 4)
     offsets = [offsets_of(n.tolist(), device=device) for n in lengths]
     xs = [randn((int(n.sum()), w)).round().to(device) for n, w in zip(lengths, widths, strict=True)]
     y = ops.sequence_pool_concat(xs, offsets, KINDS, PAD)

@@ -219,6 +219,16 @@ def test_the_first_winner_or_the_first_nan_takes_the_gradient(dtype, length, wid
     check(x, [length] * 2, device, ["max", "min"])
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float64"])
+@pytest.mark.parametrize("width", [1, 2, 3, 8])
+def test_the_first_winner_takes_it_among_rows_that_share_a_vector(dtype, width, device):
+    lengths = [*range(40), 700] * 3
+    values = np.random.default_rng(0).choice(
+        [-inf, -0.0, 0.0, 1, inf, nan], (sum(lengths), width), p=[0.5, 0.2, 0.2, 0.04, 0.03, 0.03]
+    )
+    check(tensor_of(values, dtype), lengths, device, ["max", "min"])
+
+
 def test_a_gradient_that_is_not_finite_reaches_only_its_own_rows(device):
     y_grad = torch.tensor([[nan, inf, -inf, 1]] * 3)
     check(randn((3003, 4)), [3, 0, 3000], device, y_grad=y_grad)

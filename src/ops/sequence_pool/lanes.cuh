@@ -1,22 +1,8 @@
 // Which columns of a strip a thread has. A group of threads lies across the strip.
 #pragma once
 
+#include "arithmetic.cuh"
 #include "blocks.cuh"
-
-// One element in each register, with the interface of ext::pack.
-template <class T, int N>
-struct elements {
-  T at[N];
-
-  __device__ T raw(int k) const { return at[k]; }
-  __device__ ext::computing<T> get(int k) const { return ext::widen(at[k]); }
-  __device__ static elements from(const ext::computing<T> (&values)[N]) {
-    elements result;
-#pragma unroll
-    for (int k = 0; k < N; k++) result.at[k] = ext::narrow<T>(values[k]);
-    return result;
-  }
-};
 
 // Where rows are whole aligned chunks, a thread has a chunk. Elsewhere its N columns lie a group's
 // width apart, so that neighbouring threads still touch neighbouring elements.
@@ -97,31 +83,4 @@ __device__ __forceinline__ void with_lane_kind(const slot &s, F f) {
   if (s.kind == lane_kind::packed) return f(std::integral_constant<lane_kind, lane_kind::packed>{});
   if (s.kind == lane_kind::loose) return f(std::integral_constant<lane_kind, lane_kind::loose>{});
   f(std::integral_constant<lane_kind, lane_kind::single>{});
-}
-
-// A divisor is never tiny or huge, so this needs none of a division's checks.
-__device__ inline float inverse_of(float divisor) {
-  float guess = __fdividef(1, divisor);
-  return fma(fma(-guess, divisor, 1.0F), guess, guess);
-}
-
-__device__ inline double inverse_of(double divisor) { return 1 / divisor; }
-
-// Divides by a sequence's length or its root, if the pool does.
-template <class Real, int N>
-__device__ void divide(Real (&values)[N], pool_kind type, Real length) {
-  if (type != POOL_AVERAGE && type != POOL_SQRT) return;
-  Real divisor = type == POOL_SQRT ? sqrt(length) : length;
-  if constexpr (N == 1) {
-    values[0] /= divisor;
-  } else {
-    // One reciprocal serves all. A product, corrected by its exact remainder, rounds as a division
-    // does; a zero or an infinity needs no correction.
-    Real inverse = inverse_of(divisor);
-#pragma unroll
-    for (int k = 0; k < N; k++) {
-      Real guess = values[k] * inverse, rest = fma(-guess, divisor, values[k]);
-      values[k] = fabs(rest) > 0 ? fma(rest, inverse, guess) : guess;
-    }
-  }
 }

@@ -1,14 +1,12 @@
-/* Included once per computing type, with `real`, `vector` and `REAL_DTYPE` defined. */
-#define NAME(name) EXT_JOIN(name, real)
-#define LANES ((int64_t)(sizeof(vector) / sizeof(real)))
-#define SIZE_OF(dtype) ((dtype) == REAL_DTYPE ? (int64_t)sizeof(real) : 2)
-#define load EXT_JOIN(vector, load)
-#define store EXT_JOIN(vector, store)
+/* Included once per computing type; see vectors.h. */
 
 EXT_INLINE vector NAME(combine)(pool_kind type, vector kept, vector next) {
-  if (type == POOL_MAX) return EXT_VECTOR_SELECT((next > kept) | (next != next), next, kept);
-  if (type == POOL_MIN) return EXT_VECTOR_SELECT((next < kept) | (next != next), next, kept);
-  return kept + next;
+  if (!has_winners(type)) return kept + next;
+  vector best; /* one instruction, which keeps a NaN but takes none in */
+#pragma omp simd
+  for (int i = 0; i < LANES; i++)
+    best[i] = (type == POOL_MAX ? next[i] > kept[i] : next[i] < kept[i]) ? next[i] : kept[i];
+  return (vector)((ext_u32v)best | (ext_u32v)(next != next)); /* all ones are a NaN */
 }
 
 /* Adding -0 changes nothing, not even another -0. */
@@ -47,12 +45,6 @@ EXT_INLINE void NAME(reduce_block)(ext_dtype dtype, pool_kind type, const char *
   }
 }
 
-/* Whether a vector may be read from any element of the rows before `end`. That is far cheaper than
- * a part of one, and the lanes that take in what follows a row are never stored. */
-EXT_INLINE bool NAME(has_room)(const pool_task *t, int64_t end) {
-  return (t->slot->rows - end) * t->slot->stride >= LANES;
-}
-
 /* A block of a sequence's rows, and how far across it has been reduced. */
 typedef struct NAME(block) {
   const char *x;
@@ -73,7 +65,7 @@ EXT_INLINE void NAME(go_across)(ext_dtype dtype, pool_kind type, const pool_task
     for (int v = 0; v < count; v++, b->column += LANES, b->running++) {
       vector result = b->is_first ? results[v] : NAME(combine)(type, *b->running, results[v]);
       if (b->is_last) {
-        NAME(deliver)(dtype, to, b->column, count > 1 ? LANES : t->columns - b->column, result);
+        NAME(deliver)(dtype, to, b->column, v + 1 < count ? LANES : t->columns - b->column, result);
       } else {
         *b->running = result;
       }
@@ -84,46 +76,78 @@ EXT_INLINE void NAME(go_across)(ext_dtype dtype, pool_kind type, const pool_task
 EXT_INLINE void NAME(reduce_wide)(ext_dtype dtype, pool_kind type, const pool_task *t,
                                   int64_t begin, int64_t end, NAME(target) to) {
   const int64_t columns = t->columns, padded = columns + LANES - 1;
+  /* A whole vector is far cheaper to read than a part, and what follows a row is never stored. */
+  const int64_t limit = (t->slot->rows - end) * t->slot->stride >= LANES ? padded : columns;
   vector running[MAX_COLUMNS / LANES];
   for (int64_t row = begin; row < end; row += BLOCK_ROWS) {
     int64_t rows = ext_min(BLOCK_ROWS, end - row);
     NAME(block) b = {t->x + row * t->x_step, rows, 0, row == begin, row + rows == end, running};
     /* Only a plain sum needs no register besides its results. */
     if (type == POOL_SUM && dtype == REAL_DTYPE)
-      NAME(go_across)(dtype, type, t, &b, to, MAX_BLOCK_VECTORS, LANES, columns);
-    NAME(go_across)(dtype, type, t, &b, to, 8, LANES, columns);
-    NAME(go_across)(dtype, type, t, &b, to, 4, LANES, columns);
-    NAME(go_across)(dtype, type, t, &b, to, 1, LANES, NAME(has_room)(t, end) ? padded : columns);
+      NAME(go_across)(dtype, type, t, &b, to, MAX_BLOCK_VECTORS, LANES, limit);
+    NAME(go_across)(dtype, type, t, &b, to, 8, LANES, limit);
+    NAME(go_across)(dtype, type, t, &b, to, 4, LANES, limit);
+    NAME(go_across)(dtype, type, t, &b, to, 2, LANES, limit);
+    NAME(go_across)(dtype, type, t, &b, to, 1, LANES, limit);
     NAME(go_across)(dtype, type, t, &b, to, 1, columns - b.column, padded);
   }
 }
 
-/* For rows so narrow that a vector holds 2^`doublings` of them. */
-EXT_INLINE void NAME(reduce_narrow)(ext_dtype dtype, pool_kind type, const pool_task *t,
-                                    int doublings, int64_t begin, int64_t end, NAME(target) to) {
-  const int64_t step = t->x_step << doublings, whole = (end - begin) >> doublings;
-  const int64_t row_bytes = t->slot->stride * (int64_t)sizeof(real); /* in a vector */
+/* Leaves the result in the first lanes. */
+EXT_INLINE vector NAME(reduce_narrow)(ext_dtype dtype, pool_kind type, const pool_task *t,
+                                      const folding *f, int64_t begin, int64_t end) {
+  const int64_t step = t->x_step << f->doublings, whole = (end - begin - 1) >> f->doublings;
   const char *x = t->x + begin * t->x_step;
-  vector rest = load(dtype, x + whole * step, 0, LANES), block;
+  vector last = load(dtype, x + whole * step, 0, LANES), block;
   __builtin_prefetch(x + whole * step + t->ahead);
-  vector total = EXT_VECTOR_SELECT(first_bytes((end - begin - (whole << doublings)) * row_bytes),
-                                   rest, NAME(neutral)(type));
+  vector total = EXT_VECTOR_SELECT(first_rows(f, end - begin - (whole << f->doublings)), last,
+                                   NAME(neutral)(type));
   for (int64_t done = 0; done < whole; done += BLOCK_ROWS) {
     NAME(reduce_block)(dtype, type, x + done * step, step, t->ahead,
                        ext_min(BLOCK_ROWS, whole - done), 1, LANES, &block);
     total = NAME(combine)(type, total, block);
   }
-  for (int i = doublings - 1; i >= 0; i--)
-    total = NAME(combine)(type, total, (vector)shift_down((ext_u32v)total, row_bytes << i));
-  NAME(deliver)(dtype, to, 0, t->columns, total);
+#pragma GCC unroll 4
+  for (int i = MAX_DOUBLINGS - 1; i >= 0; i--) {
+    if (i < f->doublings)
+      total = NAME(combine)(type, total, (vector)permute((ext_u32v)total, f->halves[i]));
+  }
+  return total;
+}
+
+/* Pools whole narrow sequences from `s` on, with none of the tests that others need, and gives the
+ * first that it left. */
+EXT_INLINE int64_t NAME(pool_narrow)(ext_dtype dtype, pool_kind type, const pool_task *t,
+                                     const folding *f, int64_t s) {
+  const pool_slot slot = *t->slot;
+  const vector pad = (real)t->job->pad_value - (vector){0};
+  const size_t bytes = (size_t)(t->columns * SIZE_OF(dtype));
+  char *y = t->y + s * t->y_step, empty[SHORT_BYTES], result[SHORT_BYTES];
+  store(dtype, empty, 0, LANES, pad);
+  for (int64_t begin = offset_at(&slot, s), end; s < t->last; s++, begin = end, y += t->y_step) {
+    end = offset_at(&slot, s + 1);
+    __builtin_prefetch(y + Y_ROWS_AHEAD * t->y_step);
+    if (begin == end) {
+      copy_short(y, empty, bytes);
+      continue;
+    }
+    if (end > f->roomy_rows) break;
+    vector total = NAME(reduce_narrow)(dtype, type, t, f, begin, end);
+    if (type == POOL_SUM && slot.type != POOL_SUM)
+      total /= (real)divisor_of(slot.type, end - begin);
+    store(dtype, result, 0, LANES, total);
+    copy_short(y, result, bytes);
+  }
+  return s;
 }
 
 EXT_INLINE void NAME(pool_as)(ext_dtype dtype, pool_kind type, const pool_task *given) {
   const pool_task task = *given, *t = &task; /* a copy, which no store can alias */
   const pool_slot slot = *t->slot;
-  int doublings = 0;
-  while (slot.stride << (doublings + 1) <= LANES) doublings++;
+  const folding f = folding_of(t, LANES);
   for (int64_t s = t->first; s <= t->last; s++) {
+    if (s > t->first && slot.stride <= LANES && slot.type < POOL_FIRST)
+      s = NAME(pool_narrow)(dtype, type, t, &f, s);
     int64_t begin = offset_at(&slot, s), end = offset_at(&slot, s + 1), length = end - begin;
     void *share;
     if (!take_rows(t, s, &begin, &end, &share)) continue;
@@ -134,11 +158,14 @@ EXT_INLINE void NAME(pool_as)(ext_dtype dtype, pool_kind type, const pool_task *
         store(dtype, y, c, t->columns - c, (real)t->job->pad_value - (vector){0});
       continue;
     }
+    if (slot.type >= POOL_FIRST) {
+      const char *row = t->x + (slot.type == POOL_FIRST ? begin : end - 1) * t->x_step;
+      memcpy(y, row, (size_t)(t->columns * SIZE_OF(dtype)));
+      continue;
+    }
     NAME(target) to = {share ? share : y, share != NULL, (real)divisor_of(slot.type, length)};
-    if (slot.type == POOL_FIRST) end = begin + 1;
-    if (slot.type == POOL_LAST) begin = end - 1;
-    if (slot.stride <= LANES && NAME(has_room)(t, end)) {
-      NAME(reduce_narrow)(dtype, type, t, doublings, begin, end, to);
+    if (end <= f.roomy_rows) {
+      NAME(deliver)(dtype, to, 0, t->columns, NAME(reduce_narrow)(dtype, type, t, &f, begin, end));
     } else {
       NAME(reduce_wide)(dtype, type, t, begin, end, to);
     }
@@ -172,11 +199,6 @@ static void NAME(join_shares)(const pool_task *t, int64_t count) {
   }
 }
 
-#undef NAME
-#undef LANES
-#undef SIZE_OF
-#undef load
-#undef store
 #undef real
 #undef vector
 #undef REAL_DTYPE

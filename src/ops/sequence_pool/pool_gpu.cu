@@ -1,72 +1,12 @@
-// The pools on a GPU. pool_stretches reduces, as walk.cuh tells, and join_sums finishes the
-// sequences that cross stretches.
+// The pools on a GPU, where runs.cuh does not take them. pool_stretches reduces, as walk.cuh tells,
+// and join_sums finishes the sequences that cross stretches.
 #include "join.cuh"
 #include "reduce.cuh"
+#include "runs.cuh"
 
 namespace {
 
 constexpr int max_rescued_elements = 1 << 16;  // which one thread reads in some milliseconds
-
-template <class Real, int N>
-struct alignas(N * sizeof(Real) < 16 ? N * sizeof(Real) : 16) values {
-  Real at[N];
-
-  __device__ static values all(Real value) {
-    values result;
-#pragma unroll
-    for (int k = 0; k < N; k++) result.at[k] = value;
-    return result;
-  }
-};
-
-template <pool_kind Type, class Real>
-__device__ Real combine(Real kept, Real next) {
-  if constexpr (Type == POOL_SUM) {
-    return kept + next;
-#if __CUDA_ARCH__ >= 800
-  } else if constexpr (std::is_same_v<Real, float>) {
-    if constexpr (Type == POOL_MAX) asm("max.NaN.f32 %0, %0, %1;" : "+f"(kept) : "f"(next));
-    if constexpr (Type == POOL_MIN) asm("min.NaN.f32 %0, %0, %1;" : "+f"(kept) : "f"(next));
-    return kept;
-#endif
-  } else {
-    return (Type == POOL_MAX ? next > kept : next < kept) || next != next ? next : kept;
-  }
-}
-
-template <class Real>
-__device__ Real combine(pool_kind type, Real kept, Real next) {
-  return type == POOL_MAX   ? combine<POOL_MAX>(kept, next)
-         : type == POOL_MIN ? combine<POOL_MIN>(kept, next)
-                            : kept + next;
-}
-
-// Adding -0 changes nothing, not even another -0.
-template <class Real>
-__device__ Real neutral(pool_kind type) {
-  return type == POOL_MAX ? -INFINITY : type == POOL_MIN ? INFINITY : -0.0F;
-}
-
-// Column `k` of some rows, reduced. The greatest of halves is found for two columns at once.
-template <pool_kind Type, class T, int Rows, class Part>
-__device__ ext::computing<T> combine_rows(const Part (&rows)[Rows], int k) {
-  if constexpr (Type != POOL_SUM && ext::is_half<T> && std::is_same_v<Part, ext::pack<T>>) {
-    using pair = std::conditional_t<std::is_same_v<T, ext_float16>, __half2, __nv_bfloat162>;
-    Part best = rows[0];
-    auto &kept = reinterpret_cast<pair &>(best.words[k / 2]);
-#pragma unroll
-    for (int r = 1; r < Rows; r++) {
-      auto next = reinterpret_cast<const pair &>(rows[r].words[k / 2]);
-      kept = Type == POOL_MAX ? __hmax2_nan(kept, next) : __hmin2_nan(kept, next);
-    }
-    return best.get(k);
-  } else {
-    auto result = rows[0].get(k);
-#pragma unroll
-    for (int r = 1; r < Rows; r++) result = combine<Type>(result, rows[r].get(k));
-    return result;
-  }
-}
 
 // The Reducer of a pool.
 template <class T, lane_kind Kind, pool_kind Type>
@@ -95,7 +35,7 @@ struct pool_reducer {
       rows[r] = me.load(shared_at<T>(first + (done ^ twist) * w.s.x_tiles.pitch));
 #pragma unroll
     for (int k = 0; k < N; k++)
-      sum.at[k] = combine<Type>(sum.at[k], combine_rows<Type, T>(rows, k));
+      sum.at[k] = combine<Type>(sum.at[k], combine_rows<Type, T, Rows>(rows, k));
   }
 
   __device__ void add_rows(total &sum, const step &now, span piece) const {
@@ -246,6 +186,10 @@ __global__ void __launch_bounds__(block_threads)
 }  // namespace
 
 ext_status pool_gpu(ext_call *call, const pool_job *job) {
+  if (auto way = runs::method_for(*job); way != runs::method::walk) {
+    EXT_TRY(runs::pool(call, *job, way));
+    return pick_gpu(call, job);
+  }
   return ext::with_float_type(job->dtype, [&](auto zero) {
     using T = decltype(zero);
     using Real = ext::computing<T>;

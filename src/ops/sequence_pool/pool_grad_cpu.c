@@ -3,17 +3,15 @@
  * A max or min needs a whole sequence to find its winners. A short one goes to the task in which it
  * starts. Of a long one each task zeroes its part, and leaves as a share each column's best value
  * and row. The second pass gives the gradient to the best of those. */
-#include <ext_tensor/simd.h>
-
-#include "tasks.h"
+#include "vectors.h"
 
 enum { BLOCK_VECTORS = 4 }; /* across a block of rows: independent, and whole cache lines */
 
-static const char *gradient_of(const pool_task *t, int64_t sequence) {
+EXT_INLINE const char *gradient_of(const pool_task *t, int64_t sequence) {
   return t->y + sequence * t->y_step;
 }
 
-static void zero_rows(const pool_task *t, int64_t begin, int64_t end) {
+EXT_INLINE void zero_rows(const pool_task *t, int64_t begin, int64_t end) {
   if (t->columns == t->slot->width) {
     memset(t->x_grad + begin * t->x_grad_step, 0, (size_t)((end - begin) * t->x_grad_step));
     return;
@@ -22,28 +20,16 @@ static void zero_rows(const pool_task *t, int64_t begin, int64_t end) {
     memset(t->x_grad + row * t->x_grad_step, 0, (size_t)(t->columns * t->size));
 }
 
-/* Copies `pattern`, which is at least a vector long, to each of the rows. */
-EXT_INLINE void repeat_row(const pool_task *t, const char *pattern, int64_t begin, int64_t end) {
-  const int64_t bytes = t->columns * t->size, step = t->x_grad_step,
-                tail = bytes - EXT_VECTOR_BYTES;
-  char *x_grad = t->x_grad;
-  int64_t at = begin * step;
-  if (tail > 0) {
-    for (; at < end * step; at += step) {
-      for (int64_t byte = 0; byte < tail; byte += EXT_VECTOR_BYTES)
-        memcpy(x_grad + at + byte, pattern + byte, EXT_VECTOR_BYTES);
-      memcpy(x_grad + at + tail, pattern + tail, EXT_VECTOR_BYTES);
-    }
+/* Copies a row to `count` rows that start `step` bytes apart. */
+EXT_INLINE void repeat_row(char *to, int64_t step, int64_t count, const char *from, size_t bytes) {
+  if (bytes <= SHORT_BYTES) {
+    for (; count > 0; count--, to += step) copy_short(to, from, bytes);
     return;
   }
-  /* A whole vector is far cheaper than a part, and may spill into rows that this task has yet to
-   * write. */
-  int64_t roomy = bytes == step ? ext_min(end * step, t->stop * step - EXT_VECTOR_BYTES + 1) : 0;
-  ext_u32v row;
-  memcpy(&row, pattern, sizeof row);
-#pragma GCC unroll 4
-  for (; at < roomy; at += step) memcpy(x_grad + at, &row, sizeof row);
-  for (; at < end * step; at += step) memcpy(x_grad + at, pattern, (size_t)bytes);
+  for (; count > 0; count--, to += step) {
+    for (size_t done = 0; done < bytes - 64; done += 64) memcpy(to + done, from + done, 64);
+    memcpy(to + bytes - 64, from + bytes - 64, 64);
+  }
 }
 
 static void first_or_last_task(const pool_task *t) {

@@ -1,21 +1,34 @@
-/* Included once per computing type, with `real`, `vector` and `REAL_DTYPE` defined. */
-#define NAME(name) EXT_JOIN(name, real)
-#define LANES ((int64_t)(sizeof(vector) / sizeof(real)))
-#define SIZE_OF(dtype) ((dtype) == REAL_DTYPE ? (int64_t)sizeof(real) : 2)
-#define load EXT_JOIN(vector, load)
-#define store EXT_JOIN(vector, store)
+/* Included once per computing type; see vectors.h. */
 
 /* For sum, average and sqrt, which give all rows of a sequence the same gradient. */
-EXT_INLINE void NAME(spread)(ext_dtype dtype, const pool_task *t, int64_t s, int64_t begin,
-                             int64_t end) {
-  real pattern[MAX_COLUMNS], divisor = (real)divisor_of(t->slot->type, end - begin);
-  const char *gradient = gradient_of(t, s);
-  int64_t c = 0;
-  do {
-    vector value = load(dtype, gradient, c, t->columns - c);
-    store(dtype, pattern, c, LANES, divisor == 1 ? value : value / divisor);
-  } while ((c += LANES) < t->columns);
-  repeat_row(t, (const char *)pattern, ext_max(begin, t->start), ext_min(end, t->stop));
+EXT_INLINE void NAME(spread)(ext_dtype dtype, const pool_task *given) {
+  const pool_task task = *given, *t = &task; /* a copy, which no store can alias */
+  const pool_slot slot = *t->slot;
+  const int64_t columns = t->columns, rows_per_vector = LANES / slot.width;
+  const ext_u32v repeating = word_numbers() % (uint32_t)(columns * (EXT_F32_LANES / LANES));
+  for (int64_t s = t->first; s <= t->last; s++) {
+    int64_t begin = offset_at(&slot, s), end = offset_at(&slot, s + 1);
+    prefetch_y(t, s);
+    if (begin == end) continue;
+    real pattern[MAX_COLUMNS], divisor = (real)divisor_of(slot.type, end - begin);
+    vector value;
+    int64_t c = 0, row = ext_max(begin, t->start), stop = ext_min(end, t->stop);
+    do {
+      value = load(dtype, gradient_of(t, s), c, columns - c);
+      if (slot.type != POOL_SUM) value /= divisor;
+      store(dtype, pattern, c, LANES, value);
+    } while ((c += LANES) < columns);
+    if (rows_per_vector == 0) {
+      repeat_row(t->x_grad + row * t->x_grad_step, t->x_grad_step, stop - row, (char *)pattern,
+                 (size_t)(columns * SIZE_OF(dtype)));
+      continue;
+    }
+    /* A whole vector is far cheaper than a part, and may spill into rows that this task has yet to
+     * write. */
+    value = (vector)permute((ext_u32v)value, repeating);
+    for (; row < stop; row += rows_per_vector)
+      store(dtype, t->x_grad, row * columns, (t->stop - row) * columns, value);
+  }
 }
 
 /* Each column's best so far. Rows count from the task's start, and are reals so that one mask
@@ -28,6 +41,11 @@ typedef struct NAME(contest) {
 typedef struct NAME(bid) {
   real value, row;
 } NAME(bid);
+
+/* The first of equals wins, and so does the first NaN. */
+EXT_INLINE ext_u32v NAME(stays)(vector earlier, vector later) {
+  return (ext_u32v)((later <= earlier) | (earlier != earlier));
+}
 
 /* Enters `rows` rows, for `count` vectors of `lanes` from column `c` on. */
 EXT_INLINE void NAME(enter_block)(ext_dtype dtype, const pool_task *t, NAME(contest) * best,
@@ -51,7 +69,7 @@ EXT_INLINE void NAME(enter_block)(ext_dtype dtype, const pool_task *t, NAME(cont
     }
     for (int v = 0; v < count; v++) {
       vector next = load(dtype, x, v * LANES, lanes) * sign;
-      ext_u32v stays = (ext_u32v)((next <= values[v]) | (values[v] != values[v]));
+      ext_u32v stays = NAME(stays)(values[v], next);
       values[v] = EXT_VECTOR_SELECT(stays, values[v], next);
       winners[v] = EXT_VECTOR_SELECT(stays, winners[v], here);
     }
@@ -62,49 +80,86 @@ EXT_INLINE void NAME(enter_block)(ext_dtype dtype, const pool_task *t, NAME(cont
   }
 }
 
-/* For max and min. */
-EXT_INLINE void NAME(reward)(ext_dtype dtype, const pool_task *t, int64_t s, int64_t begin,
-                             int64_t end) {
-  const int64_t size = SIZE_OF(dtype), columns = t->columns, row_bytes = t->x_grad_step;
-  void *share;
-  if (!take_rows(t, s, &begin, &end, &share)) return;
-
-  NAME(contest) best;
+/* These two hold the contest of some rows, and zero their gradient. */
+EXT_INLINE void NAME(enter_wide)(ext_dtype dtype, const pool_task *t, NAME(contest) * best,
+                                 int64_t begin, int64_t end) {
+  const int64_t columns = t->columns;
   int64_t row = begin;
   do {
     int64_t rows = ext_min(BLOCK_ROWS, end - row), c = 0;
     bool first = row == begin;
     for (; c + BLOCK_VECTORS * LANES <= columns; c += BLOCK_VECTORS * LANES)
-      NAME(enter_block)(dtype, t, &best, row, rows, first, c, BLOCK_VECTORS, LANES);
+      NAME(enter_block)(dtype, t, best, row, rows, first, c, BLOCK_VECTORS, LANES);
     for (; c + LANES <= columns; c += LANES)
-      NAME(enter_block)(dtype, t, &best, row, rows, first, c, 1, LANES);
-    if (c < columns) NAME(enter_block)(dtype, t, &best, row, rows, first, c, 1, columns - c);
+      NAME(enter_block)(dtype, t, best, row, rows, first, c, 1, LANES);
+    if (c < columns) NAME(enter_block)(dtype, t, best, row, rows, first, c, 1, columns - c);
     zero_rows(t, row, row + rows);
   } while ((row += BLOCK_ROWS) < end);
+}
 
-  if (share) {
-    for (int64_t c = 0; c < columns; c++)
-      ((NAME(bid) *)share)[c] = (NAME(bid)){best.values[c], best.rows[c]};
-    return;
+EXT_INLINE void NAME(enter_narrow)(ext_dtype dtype, const pool_task *t, const folding *f,
+                                   NAME(contest) * best, int64_t begin, int64_t end) {
+  const real sign = t->slot->type == POOL_MIN ? -1 : 1;
+  const int64_t rows = 1 << f->doublings, columns = t->columns;
+  const vector least = -INFINITY + (vector){0};
+  vector values = least, here = (real)(begin - t->start) + (vector){0}, winners = here;
+  for (int64_t row = begin; row < end; row += rows, here += (real)rows) {
+    const char *x = t->x + row * t->x_step;
+    __builtin_prefetch(x + t->ahead);
+    __builtin_prefetch(t->x_grad + row * t->x_grad_step + t->ahead, 1);
+    vector next = load(dtype, x, 0, LANES) * sign;
+    next = EXT_VECTOR_SELECT(first_rows(f, ext_min(end - row, rows)), next, least);
+    ext_u32v stays = NAME(stays)(values, next);
+    values = EXT_VECTOR_SELECT(stays, values, next);
+    winners = EXT_VECTOR_SELECT(stays, winners, here);
+    /* Zeros may spill into the rows that this task has yet to write. */
+    store(dtype, t->x_grad, row * columns, (ext_max(end, t->stop) - row) * columns, (vector){0});
   }
-  const char *gradient = gradient_of(t, s);
-  char *x_grad = t->x_grad + t->start * row_bytes;
-  for (int64_t c = 0; c < columns; c++)
-    memcpy(x_grad + (int64_t)best.rows[c] * row_bytes + c * size, gradient + c * size,
-           (size_t)size);
+#pragma GCC unroll 4
+  for (int i = MAX_DOUBLINGS - 1; i >= 0; i--) {
+    if (i >= f->doublings) continue;
+    vector others = (vector)permute((ext_u32v)values, f->halves[i]);
+    vector their_rows = (vector)permute((ext_u32v)winners, f->halves[i]) + (real)(1 << i);
+    ext_u32v stays = EXT_VECTOR_SELECT(winners < their_rows, NAME(stays)(values, others),
+                                       ~NAME(stays)(others, values));
+    values = EXT_VECTOR_SELECT(stays, values, others);
+    winners = EXT_VECTOR_SELECT(stays, winners, their_rows);
+  }
+  store(REAL_DTYPE, best->values, 0, LANES, values);
+  store(REAL_DTYPE, best->rows, 0, LANES, winners);
+}
+
+/* For max and min. */
+EXT_INLINE void NAME(reward)(ext_dtype dtype, const pool_task *given) {
+  const pool_task task = *given, *t = &task; /* a copy, which no store can alias */
+  const pool_slot slot = *t->slot;
+  const folding f = folding_of(t, LANES);
+  const int64_t size = SIZE_OF(dtype);
+  for (int64_t s = t->first; s <= t->last; s++) {
+    int64_t begin = offset_at(&slot, s), end = offset_at(&slot, s + 1);
+    void *share;
+    prefetch_y(t, s);
+    if (begin == end || !take_rows(t, s, &begin, &end, &share)) continue;
+    NAME(contest) best;
+    if (end <= f.roomy_rows) {
+      NAME(enter_narrow)(dtype, t, &f, &best, begin, end);
+    } else {
+      NAME(enter_wide)(dtype, t, &best, begin, end);
+    }
+    if (share) {
+      for (int64_t c = 0; c < t->columns; c++)
+        ((NAME(bid) *)share)[c] = (NAME(bid)){best.values[c], best.rows[c]};
+      continue;
+    }
+    for (int64_t c = 0; c < t->columns; c++) {
+      memcpy(t->x_grad + (t->start + (int64_t)best.rows[c]) * t->x_grad_step + c * size,
+             gradient_of(t, s) + c * size, (size_t)size);
+    }
+  }
 }
 
 EXT_INLINE void NAME(write_task)(ext_dtype dtype, const pool_task *t) {
-  for (int64_t s = t->first; s <= t->last; s++) {
-    int64_t begin = offset_at(t->slot, s), end = offset_at(t->slot, s + 1);
-    prefetch_y(t, s);
-    if (begin == end) continue;
-    if (has_winners(t->slot->type)) {
-      NAME(reward)(dtype, t, s, begin, end);
-    } else {
-      NAME(spread)(dtype, t, s, begin, end);
-    }
-  }
+  has_winners(t->slot->type) ? NAME(reward)(dtype, t) : NAME(spread)(dtype, t);
 }
 
 static void NAME(join_shares)(const pool_task *t, int64_t count) {
@@ -125,11 +180,6 @@ static void NAME(join_shares)(const pool_task *t, int64_t count) {
   }
 }
 
-#undef NAME
-#undef LANES
-#undef SIZE_OF
-#undef load
-#undef store
 #undef real
 #undef vector
 #undef REAL_DTYPE

@@ -6,6 +6,8 @@
 enum {
   MAX_COLUMNS = 1024, /* of a task, so that a row of results stays in the L1 cache */
   BLOCK_ROWS = 16,    /* are reduced in registers before they meet those results */
+  WHOLE_FRACTION = 4, /* see is_long */
+  Y_ROWS_AHEAD = 8,   /* are prefetched, since a concat's lie too far apart to be foreseen */
 };
 
 /* A stretch of a slot's path, and a strip of its columns. */
@@ -17,7 +19,7 @@ typedef struct pool_task {
   int64_t start, stop; /* rows */
   int64_t columns;
   int64_t size;    /* of an element */
-  int64_t longest; /* the most rows of a sequence that one task takes whole */
+  int64_t longest; /* of the job's sequences */
 
   /* These point at the task's first column. Steps are the bytes from one row to the next. */
   const char *x;
@@ -42,11 +44,17 @@ EXT_INLINE void *share_to_join(const pool_task *t, int64_t i) {
   return t->shares + (i ? 2 * i : 1) * t->share_step;
 }
 
-/* Fetches the start of a later sequence's row of y. A concat's lie too far apart to be foreseen. */
+/* Fetches the start of a later sequence's row of y. */
 EXT_INLINE void prefetch_y(const pool_task *t, int64_t sequence) {
-  enum { SEQUENCES_AHEAD = 8, START_BYTES = 256 };
+  enum { START_BYTES = 256 };
   for (int64_t byte = 0; byte < ext_min(t->columns * t->size, START_BYTES); byte += 64)
-    __builtin_prefetch(t->y + (sequence + SEQUENCES_AHEAD) * t->y_step + byte);
+    __builtin_prefetch(t->y + (sequence + Y_ROWS_AHEAD) * t->y_step + byte);
+}
+
+/* Whether tasks share a sequence. One of up to a quarter of a stretch unbalances them but little.
+ */
+EXT_INLINE bool is_long(const pool_slot *slot, int64_t stretch, int64_t length) {
+  return leaves_shares(slot) && length > stretch / WHOLE_FRACTION;
 }
 
 /* Gives whether the task reduces any of sequence `s`, and narrows its rows to those. `share` is
@@ -56,7 +64,7 @@ EXT_INLINE bool take_rows(const pool_task *t, int64_t s, int64_t *begin, int64_t
   *share = NULL;
   if (s > t->first && s < t->last) return true;
   bool starts_here = *begin >= t->start, crosses = !starts_here || *end > t->stop;
-  if (!crosses || !t->shares || *end - *begin <= t->longest) return starts_here;
+  if (!crosses || !t->shares || !is_long(t->slot, t->stretch, *end - *begin)) return starts_here;
   if (*end == t->start) return false;
   *share = t->shares + starts_here * t->share_step;
   *begin = ext_max(*begin, t->start);
