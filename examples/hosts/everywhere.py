@@ -1,4 +1,4 @@
-"""One library file, built once, gives the same bits from NumPy, PyTorch, JAX, ONNX Runtime and C."""
+"""One built library file gives the same bits from NumPy, PyTorch, JAX, ONNX Runtime and C."""
 
 import os
 import subprocess

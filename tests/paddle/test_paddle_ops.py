@@ -1,8 +1,8 @@
 """Our ops and their gradients against Paddle's own, on random cases, and where the two differ.
 
-Paddle 3 keeps `axis` and the LoD only in its internal ops. Its CPU wheel has no kernel for the fused
-embedding, so that is compared with the ops that it fuses. It has no quantized elementwise op, which
-was a TensorRT plugin, and no min pool.
+Paddle 3 keeps `axis` and the LoD only in its internal ops. Its CPU wheel has no kernel for the
+fused embedding, so that is compared with the ops that it fuses. It has no quantized elementwise op,
+which was a TensorRT plugin, and no min pool.
 """
 
 import itertools
