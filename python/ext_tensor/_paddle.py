@@ -42,7 +42,7 @@ def empty(like: object, layout: Layout, dtype_name: str) -> tuple[object, int]:
         )
     if len(shape) > _MAX_RANK:
         raise ValueError(f"the rank is {len(shape)}, but Paddle's is at most {_MAX_RANK}")
-    tensor = paddle._C_ops.empty(shape, getattr(paddle, dtype_name), _CPU)
+    tensor = paddle._C_ops.empty([*shape], getattr(paddle, dtype_name), _CPU)
     if 0 not in shape and tuple(tensor.strides) != strides:
         tensor = tensor.as_strided(shape, strides)
     return tensor, tensor.data_ptr()

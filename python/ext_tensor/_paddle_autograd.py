@@ -118,8 +118,9 @@ def _refilled(params: list[Param], values: Values, entries: Iterable[Any]) -> Va
 
 
 def _as_paddle(value: Any) -> Any:
-    is_foreign = hasattr(value, "__dlpack__") and not isinstance(value, paddle.Tensor)
-    return paddle.from_dlpack(from_dlpack(value)) if is_foreign else value
+    if isinstance(value, paddle.Tensor) or not hasattr(value, "__dlpack__"):
+        return value
+    return paddle.from_dlpack(from_dlpack(value))  # type: ignore[arg-type]
 
 
 @cache
@@ -145,5 +146,6 @@ def call(handle: object, arguments: list[Any], out: Any) -> Any:
     results = [y for p in op.outputs for y in p.entries(values[p.name]) if y is not None]
     if tracked and results:
         # Paddle would take a list of tensors for more inputs.
-        results = _Node.apply(iter(results), _Backward(library, op, values), *tracked)
+        backward = _Backward(library, op, values)
+        results = _Node.apply(iter(results), backward, *tracked)  # type: ignore[no-untyped-call]
     return _as_returned(_refilled(op.outputs, values, results).values())
