@@ -25,7 +25,9 @@ function(ext_add_part name)
   endif()
   target_compile_options(${name} PRIVATE "$<$<COMPILE_LANGUAGE:C>:${ext_baseline_flags}>")
   # Ubuntu's GCC would fortify each memcpy of an element or a vector, and so make a call of it.
-  set_source_files_properties(${part_PER_ISA} PROPERTIES COMPILE_OPTIONS -Wp,-U_FORTIFY_SOURCE)
+  # The second spelling overrides the CFLAGS of distributions that ask for it through -Wp.
+  set_source_files_properties(${part_PER_ISA} PROPERTIES
+    COMPILE_OPTIONS "-U_FORTIFY_SOURCE;-Wp,-U_FORTIFY_SOURCE")
   foreach(isa IN LISTS ext_wide_isas)
     add_library(${name}_${isa} OBJECT ${part_PER_ISA})
     target_compile_options(${name}_${isa} PRIVATE ${ext_${isa}_flags})
