@@ -123,7 +123,8 @@ static PyObject *arguments(PyObject *Py_UNUSED(module), PyObject *args) {
   if (!PyArg_ParseTuple(args, "O&O&|O", parse_bound, &bound, parse_place, &place, &adapter))
     return NULL;
   bound = bound_beside(bound, place, adapter);
-  PyObject *named = bound ? PyDict_New() : raise_last_error();
+  if (!bound) return raise_last_error();
+  PyObject *named = PyDict_New();
   for (int i = 0; named && i < bound->op->arg_count; i++) {
     const ext_arg *arg = &bound->args[i];
     if (!arg->name) continue;

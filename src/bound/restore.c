@@ -87,17 +87,17 @@ static ext_status take_argument(reader *r) {
   *arg = (ext_arg){name, kinds[kind], is_list, is_list ? length : 1, {NULL}};
   if (is_list) arg->as.list = values;
   r->arg_count++;
-  for (param_value *value = values; value < values + arg->count; value++) {
-    EXT_TRY(arg->kind == EXT_ARG_TENSOR   ? take_tensor(r, kind == SAVED_NUMBER, value)
-            : arg->kind == EXT_ARG_STRING ? take_text(r, &value->string)
-                                          : take_word(r, &value->integer));
+  for (int64_t k = 0; k < (is_list ? length : 1); k++) {
+    EXT_TRY(arg->kind == EXT_ARG_TENSOR   ? take_tensor(r, kind == SAVED_NUMBER, &values[k])
+            : arg->kind == EXT_ARG_STRING ? take_text(r, &values[k].string)
+                                          : take_word(r, &values[k].integer));
   }
   return EXT_OK;
 }
 
 static void free_arguments(const reader *r) {
   for (const ext_arg *arg = r->args; arg < r->args + r->arg_count; arg++) {
-    for (int64_t k = 0; arg->kind == EXT_ARG_TENSOR && k < arg->count; k++)
+    for (int64_t k = 0; arg->kind == EXT_ARG_TENSOR && k < count_of(arg); k++)
       ext_tensor_release((ext_tensor *)values_of(arg)[k].tensor);
     if (arg->is_list) free((void *)arg->as.list);
   }

@@ -43,7 +43,8 @@ static ext_status put_argument(writer *w, const ext_arg *arg) {
   put_text(w, arg->name);
   put_word(w, kind_of(arg));
   put_word(w, arg->is_list ? arg->count : SAVED_SINGLE);
-  for (const param_value *value = values_of(arg); value < values_of(arg) + arg->count; value++) {
+  for (int64_t k = 0; k < count_of(arg); k++) {
+    const param_value *value = &values_of(arg)[k];
     if (arg->kind == EXT_ARG_TENSOR) {
       EXT_TRY(put_tensor(w, value->tensor));
     } else if (arg->kind == EXT_ARG_STRING) {

@@ -33,7 +33,7 @@ static ext_status copy_argument(const ext_op *op, const ext_arg *from, ext_place
   *to = (ext_arg){from->name, from->kind, from->is_list, from->count, {NULL}};
   if (from->is_list) to->as.list = values;
 
-  for (int64_t k = 0; k < from->count; k++) {
+  for (int64_t k = 0; k < count_of(from); k++) {
     param_value value = values_of(from)[k];
     if (from->kind == EXT_ARG_TENSOR) {
       EXT_TRY(copy_weight(op, value.tensor, place, &values[k]));
@@ -48,7 +48,7 @@ static ext_status copy_argument(const ext_op *op, const ext_arg *from, ext_place
 }
 
 static void free_argument(const ext_arg *arg) {
-  for (int64_t k = 0; k < arg->count; k++) {
+  for (int64_t k = 0; k < count_of(arg); k++) {
     if (arg->kind == EXT_ARG_TENSOR) ext_tensor_release((ext_tensor *)values_of(arg)[k].tensor);
     if (arg->kind == EXT_ARG_STRING) free((void *)values_of(arg)[k].string);
   }
