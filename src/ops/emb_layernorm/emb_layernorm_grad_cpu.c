@@ -11,7 +11,7 @@ enum {
   DIGIT_BITS = 11,                /* its counts stay in the L1 cache, and two passes sort 4M rows */
   CLEAR_GRAIN = 1 << 18,          /* bytes; clearing fewer takes no longer than waking a thread */
   JOIN_COLUMNS = 64,              /* summed side by side, which vectorises */
-  WALK_ROWS = 3,
+  WALK_ROWS = 3,                  /* of scratch: the run, the zeros and the spare of a walk */
 };
 
 #define real float
