@@ -23,10 +23,12 @@ static inline bool bound_is_free(const ext_bound *bound, int index) {
   return bound->free_inputs >> index & 1;
 }
 
-/* The values of an argument, whether or not it is a list. A free input has none. */
+/* `count`, in a form that shows the static analyzer that only a list has several values. */
 static inline int64_t count_of(const ext_arg *arg) {
   return arg->is_list || arg->count == 0 ? arg->count : 1;
 }
+
+/* The values of an argument, whether or not it is a list. A free input has none. */
 static inline const param_value *values_of(const ext_arg *arg) {
   return arg->is_list ? arg->as.list : (const void *)&arg->as;
 }

@@ -26,9 +26,11 @@ EXT_INLINE void repeat_row(char *to, int64_t step, int64_t count, const char *fr
     for (; count > 0; count--, to += step) copy_short(to, from, bytes);
     return;
   }
+  const size_t last = bytes - SHORT_BYTES;
   for (; count > 0; count--, to += step) {
-    for (size_t done = 0; done < bytes - 64; done += 64) memcpy(to + done, from + done, 64);
-    memcpy(to + bytes - 64, from + bytes - 64, 64);
+    for (size_t done = 0; done < last; done += SHORT_BYTES)
+      memcpy(to + done, from + done, SHORT_BYTES);
+    memcpy(to + last, from + last, SHORT_BYTES);
   }
 }
 
