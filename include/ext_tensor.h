@@ -4,10 +4,16 @@
  *  - A call that makes something returns NULL on failure. The others return an ext_status.
  *    Either way, ext_last_error() says why. Nothing aborts, exits or prints unasked.
  *  - A NULL argument fails the call unless its comment allows it. A getter then gives 0 or NULL.
- *  - The caller owns each `ext_tensor *` that a call returns, and releases it. Arguments are only
- *    borrowed, unless the comment says otherwise.
- *  - Sizes, strides and offsets count elements, never bytes.
+ *  - The caller owns each `ext_tensor *` that a call returns, and releases it, but for those that
+ *    an ext_call gives a kernel. Arguments are only borrowed, unless the comment says otherwise.
+ *  - A tensor's size, strides and offsets count elements, never bytes.
  *  - Threads may read one handle at once. A call that changes a handle needs it to itself.
+ *
+ * What later releases keep, here and in ext_tensor/:
+ *  - Every name, but for the internal ones: those that end in `_`, and those that a comment calls
+ *    "internal". Only these headers' own macros and inline code may use them.
+ *  - All that is compiled into a program or an op library, internal or not. Each struct is either
+ *    "frozen" or "may grow at its end". An enum may gain values.
  */
 #ifndef EXT_TENSOR_H
 #define EXT_TENSOR_H
@@ -18,13 +24,15 @@
 #include <stdio.h>
 
 #define EXT_VERSION "0.1.0"
-#define EXT_ABI_VERSION 1
+#define EXT_ABI_VERSION 1 /* an op library loads in a runtime with this number or a higher one */
 #define EXT_MAX_NDIM 32
 
+/* Internal. */
 #define EXT_API __attribute__((visibility("default")))
 #define EXT_HIDDEN __attribute__((visibility("hidden")))
 #define EXT_MUST_USE __attribute__((warn_unused_result))
 
+/* Around declarations that C files share with C++ or CUDA ones. */
 #ifdef __cplusplus
 #define EXT_BEGIN_C extern "C" {
 #define EXT_END_C }
@@ -93,6 +101,7 @@ EXT_API ext_dtype ext_dtype_from_name(const char *name); /* in any letter case *
 
 typedef enum ext_place_kind { EXT_PLACE_CPU = 0, EXT_PLACE_GPU } ext_place_kind;
 
+/* Frozen. */
 typedef struct ext_place {
   ext_place_kind kind;
   int index; /* CUDA's device number; 0 for the CPU */
@@ -137,6 +146,7 @@ EXT_API ext_tensor *ext_tensor_new(ext_place place, ext_dtype dtype, int ndim,
  * GPU. Like borrowed memory, this is never swapped for other memory. */
 EXT_API ext_tensor *ext_tensor_new_pinned(ext_dtype dtype, int ndim, const int64_t *shape);
 
+/* The caller's memory, for ext_tensor_wrap. Frozen. */
 typedef struct ext_memory {
   void *data;                   /* the first element; may be NULL if there is none */
   const int64_t *strides;       /* NULL means dense and row-major */
@@ -168,12 +178,12 @@ EXT_API const int64_t *ext_tensor_shape(const ext_tensor *tensor);   /* owned by
 EXT_API const int64_t *ext_tensor_strides(const ext_tensor *tensor); /* owned by the handle */
 EXT_API bool ext_tensor_is_contiguous(const ext_tensor *tensor);     /* dense and row-major */
 
-/* The cudaStream_t to launch on: this thread's current one for the tensor's GPU. */
+/* The cudaStream_t to launch on: this thread's current one for the tensor's GPU, or NULL. */
 EXT_API void *ext_tensor_stream(const ext_tensor *tensor);
 
 /* Changes this handle's shape; one dim may be -1. At the same size the values keep their row-major
  * order, or the call fails if the strides can't express that. At another size the handle lets go of
- * its storage, and can't be read until ext_tensor_mutable_data. */
+ * its storage, and can't be read until ext_tensor_mutable_data. Borrowed memory refuses that. */
 EXT_API EXT_MUST_USE ext_status ext_tensor_reshape(ext_tensor *tensor, int ndim,
                                                    const int64_t *shape);
 
@@ -181,7 +191,8 @@ EXT_API EXT_MUST_USE ext_status ext_tensor_reshape(ext_tensor *tensor, int ndim,
 EXT_API const void *ext_tensor_data(const ext_tensor *tensor, ext_dtype expected);
 
 /* The same, for writing. Allocates if there is no storage yet, or if the dtype or place changes;
- * the contents are then undefined, and other handles keep the old storage. */
+ * the contents are then undefined, and other handles keep the old storage. It fails on a read-only
+ * tensor, and where borrowed memory would have to be swapped. */
 EXT_API void *ext_tensor_mutable_data(ext_tensor *tensor, ext_dtype dtype);
 EXT_API void *ext_tensor_mutable_data_on(ext_tensor *tensor, ext_dtype dtype, ext_place place);
 
@@ -245,7 +256,7 @@ typedef enum ext_arg_kind {
   EXT_ARG_STRING, /* const char *; also a choice or a dtype, by name */
 } ext_arg_kind;
 
-/* One argument. Make it with the functions below. */
+/* One argument. Make it with the functions below. Frozen. */
 typedef struct ext_arg { /* NOLINT(bugprone-tagged-union-member-count): a list has its own tag */
   const char *name;      /* NULL means the next one in declared order: inputs, then attributes */
   ext_arg_kind kind;
@@ -308,14 +319,15 @@ typedef ext_status ext_kernel(ext_call *call);
 
 enum {
   /* Inputs broadcast to the shape of the one output, which keeps their layout and may be one of
-   * them. Rank-0 CPU inputs go with any place. See ext_tensor/pointwise.h. */
+   * them; or else every output is an `<input>_grad`. Rank-0 CPU inputs go with any place. See
+   * ext_tensor/pointwise_loop.h. */
   EXT_OP_POINTWISE = 1,
   /* The same call may give other bits on another run. */
   EXT_OP_NONDETERMINISTIC = 2,
 };
 
-/* The declaration, in the notation of docs/declarations.md. Any field may be left out. The order of
- * the fields is fixed, and grows only at the end. */
+/* The declaration, in the notation of docs/declarations.md. Any field may be left out. It may grow
+ * at its end, as each library records its size. */
 typedef struct ext_op_def {
   const char *doc;
   const char *inputs;  /* "x: T[..., H], weight: T[H]" */
@@ -325,7 +337,7 @@ typedef struct ext_op_def {
   ext_kernel *cpu;
   ext_kernel *gpu;   /* as EXT_GPU(kernel) */
   ext_kernel *shape; /* rules that the notation can't say; see ext_tensor/shape.h */
-  uint64_t flags;
+  uint64_t flags;    /* EXT_OP_POINTWISE and the like */
 } ext_op_def;
 
 /* `EXT_OP(name) = {...};` declares an op and registers it as "<EXT_LIBRARY>.name" when its program
@@ -339,6 +351,7 @@ typedef struct ext_op_def {
   }                                                                                  \
   const ext_op_def name##_op_def
 
+/* The library's name, which the build defines. */
 #ifndef EXT_LIBRARY
 #define EXT_LIBRARY "main"
 #endif
@@ -350,8 +363,8 @@ typedef struct ext_op_def {
 #define EXT_GPU(kernel) NULL
 #endif
 
-/* Each library has a CUDA runtime of its own, whose last error only its own code can read. With no
- * .cu file this has no definition, and its address is NULL. */
+/* Internal. Each library has a CUDA runtime of its own, whose last error only its own code can
+ * read. With no .cu file this has no definition, and its address is NULL. */
 EXT_HIDDEN __attribute__((weak)) const char *ext_take_cuda_error(void)
 #ifdef __CUDACC__
 {
@@ -362,8 +375,8 @@ EXT_HIDDEN __attribute__((weak)) const char *ext_take_cuda_error(void)
     ;
 #endif
 
-/* What EXT_OP calls. Its arguments must live as long as the process, and the last may be NULL. A
- * mistake in the declaration is reported on loading, finding or calling the op. */
+/* Internal: what EXT_OP calls. Its arguments must live as long as the process, and the last may be
+ * NULL. A mistake in the declaration is reported on loading, finding or calling the op. */
 EXT_API const ext_op *ext_op_register(int abi_version, const char *library, const char *name,
                                       const ext_op_def *def, size_t def_size,
                                       const char *(*take_cuda_error)(void));
@@ -383,13 +396,14 @@ EXT_API int64_t ext_attr_int(ext_call *call, const char *name); /* or a choice's
 EXT_API double ext_attr_float(ext_call *call, const char *name);
 EXT_API const char *ext_attr_string(ext_call *call, const char *name); /* or a choice's name */
 EXT_API ext_dtype ext_attr_dtype(ext_call *call, const char *name);
-EXT_API const int64_t *ext_attr_ints(ext_call *call,
-                                     const char *name); /* or bools, choices, dtypes */
+
+/* Lists, whose lengths ext_dim gives. The first also reads bools, choices and dtypes. */
+EXT_API const int64_t *ext_attr_ints(ext_call *call, const char *name);
 EXT_API const double *ext_attr_floats(ext_call *call, const char *name);
 EXT_API const char *const *ext_attr_strings(ext_call *call, const char *name);
 
 /* Memory on the call's place, aligned to 64 bytes, for the length of the call. Ask on the thread
- * that entered the kernel. */
+ * that entered the kernel. NULL, here or from ext_state, fails the call. */
 EXT_API void *ext_scratch(ext_call *call, size_t bytes);
 
 /* What `make` gave, such as a cuBLAS handle. It is made once for each thread and place, and shared

@@ -16,7 +16,7 @@ typedef struct ext_bound ext_bound;
  * All are copied: the weights to the place of the first, for which the call waits. */
 EXT_API ext_bound *ext_bind(const ext_op *op, int arg_count, const ext_arg *args);
 
-/* Another user of the same weights. */
+/* Another user of the same weights, to be released in its turn. Nothing is copied. */
 EXT_API ext_bound *ext_bound_clone(const ext_bound *bound);
 
 /* The same op with its weights on `place`, and only there. It is a clone if they already are. */
@@ -25,6 +25,7 @@ EXT_API ext_bound *ext_bound_to(const ext_bound *bound, ext_place place);
 /* The weights go with their last user, once queued work has finished with them. NULL is fine. */
 EXT_API void ext_bound_release(ext_bound *bound);
 
+/* Of the weights. */
 EXT_API ext_place ext_bound_place(const ext_bound *bound);
 
 /* As ext_op_call, with the free inputs as `args`. The first call on another place than the weights'
@@ -41,13 +42,13 @@ EXT_API const char *ext_bound_input(const ext_bound *bound, int index);
 /* Whether a free input may have `dtype`, given what is bound. If not, the last error says why. */
 EXT_API bool ext_bound_takes(const ext_bound *bound, const char *input, ext_dtype dtype);
 
-/* One dim: an expression of the caller's or, if that is NULL, a number. */
+/* One dim: an expression of the caller's or, if that is NULL, a number. Frozen. */
 typedef struct ext_size {
   int64_t number;         /* in a result, -1 where only the kernel knows it */
   const void *expression; /* never read; two dims with the same one are known to be equal */
 } ext_size;
 
-/* A tensor without its values. */
+/* A tensor without its values. Frozen. */
 typedef struct ext_form {
   const char *name; /* of the input or output. Each entry of a list has it */
   ext_dtype dtype;  /* in a result, EXT_NO_DTYPE for an output that is absent */
@@ -55,7 +56,7 @@ typedef struct ext_form {
   ext_size shape[EXT_MAX_NDIM];
 } ext_form;
 
-/* The caller's arithmetic on its expressions, such as an engine's expression builder. */
+/* The caller's arithmetic on its expressions, such as an engine's expression builder. Frozen. */
 typedef struct ext_algebra {
   /* `operation` is one of + - * /, and division rounds down. NULL fails the inference. */
   const void *(*combine)(void *context, char operation, ext_size a, ext_size b);

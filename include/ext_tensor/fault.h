@@ -11,15 +11,31 @@
 
 EXT_BEGIN_C
 
+/* Frozen. */
 typedef struct ext_fault {
   int64_t values[8];
 } ext_fault;
 
 typedef ext_status ext_fault_describer(ext_fault fault);
 
+/* Where a GPU kernel reports. Pass it by value. Frozen, and its fields are internal. */
+typedef struct ext_fault_sink {
+  struct ext_fault_record *record;
+  uint64_t call; /* 0 in a CUDA graph, whose every replay may report */
+  const char *op;
+  ext_fault_describer *describe;
+} ext_fault_sink;
+
+/* Fills in `sink` for the kernels that this call launches. The call must be on a GPU. */
+EXT_API EXT_MUST_USE ext_status ext_fault_sink_open(ext_call *call, ext_fault_describer *describe,
+                                                    ext_fault_sink *sink);
+
+/* ---- Internal: what ext::report writes ----------------------------------------------------- */
+
 enum { EXT_FAULT_NONE, EXT_FAULT_BUSY, EXT_FAULT_READY };
 
-/* Each GPU has one, in host memory. The first report stays until it is raised. */
+/* Each GPU has one, in host memory. The first report stays until it is raised. It may grow at its
+ * end, as the runtime allocates it, but older libraries won't fill in a new field. */
 typedef struct ext_fault_record {
   uint32_t state;
   uint64_t call; /* kept after raising, so that a kernel which is still running reports once */
@@ -27,17 +43,6 @@ typedef struct ext_fault_record {
   ext_fault_describer *describe;
   ext_fault fault;
 } ext_fault_record;
-
-/* Where a GPU kernel reports. Pass it by value. */
-typedef struct ext_fault_sink {
-  ext_fault_record *record;
-  uint64_t call; /* 0 in a CUDA graph, whose every replay may report */
-  const char *op;
-  ext_fault_describer *describe;
-} ext_fault_sink;
-
-EXT_API EXT_MUST_USE ext_status ext_fault_sink_open(ext_call *call, ext_fault_describer *describe,
-                                                    ext_fault_sink *sink);
 
 EXT_END_C
 

@@ -1,6 +1,7 @@
 /* One CPU kernel, compiled for each instruction set and chosen at run time.
  *
- * Define the kernel as `EXT_ISA_NAME(name)`, and compile its file once for each of:
+ * Define the kernel as `EXT_ISA_NAME(name)`. ext_tensor's builds then compile its file once for
+ * each of these, as a build of your own must:
  *
  *   baseline   no flags
  *   avx2       -march=x86-64-v3, on x86-64 only
@@ -15,11 +16,12 @@
 
 EXT_BEGIN_C
 
+/* Each includes those before it, and so will any that is added. */
 typedef enum ext_isa { EXT_ISA_BASELINE, EXT_ISA_AVX2, EXT_ISA_AVX512 } ext_isa;
 
 /* The best that this CPU has, or the one that the environment variable EXT_TENSOR_ISA names. */
 EXT_API ext_isa ext_cpu_isa(void);
-EXT_API const char *ext_isa_name(ext_isa isa);
+EXT_API const char *ext_isa_name(ext_isa isa); /* "avx2", or "invalid"; never NULL */
 
 EXT_END_C
 
@@ -35,7 +37,7 @@ EXT_END_C
 #ifdef __x86_64__
 #define EXT_ISA_VARIANTS(name) name##_baseline, name##_avx2, name##_avx512
 #define EXT_ISA_PICK(name)                         \
-  (ext_cpu_isa() == EXT_ISA_AVX512 ? name##_avx512 \
+  (ext_cpu_isa() >= EXT_ISA_AVX512 ? name##_avx512 \
    : ext_cpu_isa() == EXT_ISA_AVX2 ? name##_avx2   \
                                    : name##_baseline)
 #else

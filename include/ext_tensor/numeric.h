@@ -17,24 +17,30 @@
 #define EXT_PASTE_(a, b) a##_##b
 #define EXT_JOIN(a, b) EXT_PASTE_(a, b) /* a_b, after expanding both */
 
+/* IEEE's binary16. Frozen. */
 typedef struct ext_float16 {
   uint16_t bits;
 } ext_float16;
 
+/* The top half of a float. Frozen. */
 typedef struct ext_bfloat16 {
   uint16_t bits;
 } ext_bfloat16;
 
+/* Frozen. */
 typedef struct ext_complex64 {
   float re, im;
 } ext_complex64;
 
+/* Frozen. */
 typedef struct ext_complex128 {
   double re, im;
 } ext_complex128;
 
 EXT_INLINE int64_t ext_min(int64_t a, int64_t b) { return a < b ? a : b; }
 EXT_INLINE int64_t ext_max(int64_t a, int64_t b) { return a > b ? a : b; }
+
+/* For a >= 0 and b > 0. */
 EXT_INLINE int64_t ext_ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 /* The dtype in which kernels compute on `dtype`. */
@@ -61,14 +67,14 @@ EXT_INLINE float ext_float_from_bits(uint32_t bits) {
 }
 
 /* A binary float format with a narrower exponent than float32's. Codes are without the sign. */
-typedef struct ext_minifloat {
+typedef struct ext_minifloat_ {
   int sign_bit, mantissa_bits, bias;
   uint32_t overflow; /* the code after the largest finite one: infinity, unless it is `nan` */
   uint32_t nan;
-} ext_minifloat;
+} ext_minifloat_;
 
 /* Rounds to nearest, ties to even. Neither direction branches, so loops over them vectorise. */
-EXT_INLINE uint32_t ext_minifloat_encode(ext_minifloat format, float value) {
+EXT_INLINE uint32_t ext_minifloat_encode_(ext_minifloat_ format, float value) {
   int dropped = 23 - format.mantissa_bits;
   int32_t rebias = (127 - format.bias) << 23;
   uint32_t bits = ext_float_to_bits(value);
@@ -88,7 +94,7 @@ EXT_INLINE uint32_t ext_minifloat_encode(ext_minifloat format, float value) {
          ((2U << format.sign_bit) - 1);
 }
 
-EXT_INLINE float ext_minifloat_decode(ext_minifloat format, uint32_t code) {
+EXT_INLINE float ext_minifloat_decode_(ext_minifloat_ format, uint32_t code) {
   uint32_t magnitude = code & ((1U << format.sign_bit) - 1);
   uint32_t rebias = (uint32_t)(127 - format.bias) << 23;
   float smallest = ext_float_from_bits(rebias + (1 << 23));
@@ -104,8 +110,8 @@ EXT_INLINE float ext_minifloat_decode(ext_minifloat format, uint32_t code) {
   return ext_float_from_bits(bits | (code >> format.sign_bit << 31));
 }
 
-EXT_INLINE ext_minifloat ext_float16_format(void) {
-  ext_minifloat format = {15, 10, 15, 0x7c00, 0x7e00};
+EXT_INLINE ext_minifloat_ ext_float16_format_(void) {
+  ext_minifloat_ format = {15, 10, 15, 0x7c00, 0x7e00};
   return format;
 }
 
@@ -113,7 +119,7 @@ EXT_INLINE float ext_float16_to_float(ext_float16 value) {
 #ifdef __CUDA_ARCH__
   return __half2float(__ushort_as_half(value.bits));
 #else
-  return ext_minifloat_decode(ext_float16_format(), value.bits);
+  return ext_minifloat_decode_(ext_float16_format_(), value.bits);
 #endif
 }
 
@@ -121,7 +127,7 @@ EXT_INLINE ext_float16 ext_float16_from_float(float value) {
 #ifdef __CUDA_ARCH__
   ext_float16 result = {__half_as_ushort(__float2half_rn(value))};
 #else
-  ext_float16 result = {(uint16_t)ext_minifloat_encode(ext_float16_format(), value)};
+  ext_float16 result = {(uint16_t)ext_minifloat_encode_(ext_float16_format_(), value)};
 #endif
   return result;
 }

@@ -1,5 +1,5 @@
 /* Stamps out the bodies of ext_tensor/pointwise_loop.h from an expression of `x`, `y` and
- * `context`. */
+ * `context`. For C files only. */
 #ifndef EXT_TENSOR_POINTWISE_CPU_H
 #define EXT_TENSOR_POINTWISE_CPU_H
 
@@ -36,11 +36,12 @@
     return EXT_OK;                                                                                \
   }
 
-typedef ext_f32v ext_vector_function2(ext_f32v x, ext_f32v y, const void *context);
+typedef ext_f32v ext_vector_function2_(ext_f32v x, ext_f32v y, const void *context);
 
 /* Applies `f` to floats or to halves, in one pass. */
-EXT_INLINE ext_status ext_pointwise_apply2(ext_vector_function2 *f, ext_dtype dtype, int64_t groups,
-                                           void *out, const void *const *in, const void *context) {
+EXT_INLINE ext_status ext_pointwise_apply2_(ext_vector_function2_ *f, ext_dtype dtype,
+                                            int64_t groups, void *out, const void *const *in,
+                                            const void *context) {
   const int lanes = EXT_F32_LANES;
   const int64_t group_bytes = (int64_t)EXT_POINTWISE_LANES * (dtype == EXT_FLOAT32 ? 4 : 2);
   const char *xs = (const char *)in[0], *ys = (const char *)in[1];
@@ -50,20 +51,20 @@ EXT_INLINE ext_status ext_pointwise_apply2(ext_vector_function2 *f, ext_dtype dt
 #pragma GCC unroll 8
       for (int64_t i = 0; i < EXT_POINTWISE_LANES; i += lanes) {
         ext_f32v_store(
-            dtype, to, i, lanes,
-            f(ext_f32v_load(dtype, xs, i, lanes), ext_f32v_load(dtype, ys, i, lanes), context));
+            to, dtype, i, lanes,
+            f(ext_f32v_load(xs, dtype, i, lanes), ext_f32v_load(ys, dtype, i, lanes), context));
       }
       continue;
     }
     /* A bfloat16 is the top of a float, so pairs of them are split and joined with no shuffle. */
 #pragma GCC unroll 4
     for (int64_t i = 0; i < EXT_POINTWISE_LANES / 2; i += lanes) {
-      ext_u32v x = (ext_u32v)ext_f32v_load(EXT_FLOAT32, xs, i, lanes),
-               y = (ext_u32v)ext_f32v_load(EXT_FLOAT32, ys, i, lanes);
-      ext_u32v low = ext_f32v_round_to_top(f((ext_f32v)(x << 16), (ext_f32v)(y << 16), context));
-      ext_u32v high =
-          ext_f32v_round_to_top(f((ext_f32v)(x & 0xffff0000), (ext_f32v)(y & 0xffff0000), context));
-      ext_f32v_store(EXT_FLOAT32, to, i, lanes, (ext_f32v)(low >> 16 | (high & 0xffff0000)));
+      ext_u32v x = (ext_u32v)ext_f32v_load(xs, EXT_FLOAT32, i, lanes),
+               y = (ext_u32v)ext_f32v_load(ys, EXT_FLOAT32, i, lanes);
+      ext_u32v low = ext_f32v_round_to_top_(f((ext_f32v)(x << 16), (ext_f32v)(y << 16), context));
+      ext_u32v high = ext_f32v_round_to_top_(
+          f((ext_f32v)(x & 0xffff0000), (ext_f32v)(y & 0xffff0000), context));
+      ext_f32v_store(to, EXT_FLOAT32, i, lanes, (ext_f32v)(low >> 16 | (high & 0xffff0000)));
     }
   }
   return EXT_OK;
@@ -72,7 +73,7 @@ EXT_INLINE ext_status ext_pointwise_apply2(ext_vector_function2 *f, ext_dtype dt
 #define EXT_POINTWISE_APPLY2_(name, suffix, dtype)                                    \
   static ext_status name##_##suffix(int64_t groups, void *out, const void *const *in, \
                                     const void *context) {                            \
-    return ext_pointwise_apply2(name##_vector, dtype, groups, out, in, context);      \
+    return ext_pointwise_apply2_(name##_vector, dtype, groups, out, in, context);     \
   }
 
 /* Defines the three bodies of a function of floats. EXT_POINTWISE_FLOAT_BODIES(name) is then the
@@ -87,7 +88,7 @@ EXT_INLINE ext_status ext_pointwise_apply2(ext_vector_function2 *f, ext_dtype dt
       float x = xs[i], y = ys[i];                                                    \
       results[i] = (expression);                                                     \
     }                                                                                \
-    return ext_f32v_load(EXT_FLOAT32, results, 0, EXT_F32_LANES);                    \
+    return ext_f32v_load(results, EXT_FLOAT32, 0, EXT_F32_LANES);                    \
   }                                                                                  \
   EXT_POINTWISE_APPLY2_(name, float32, EXT_FLOAT32)                                  \
   EXT_POINTWISE_APPLY2_(name, float16, EXT_FLOAT16)                                  \

@@ -20,6 +20,7 @@ EXT_BEGIN_C
 typedef ext_status ext_pointwise_body(int64_t groups, void *out, const void *const *in,
                                       const void *context);
 
+/* Frozen. */
 typedef struct ext_pointwise_bodies {
   ext_pointwise_body *computing;
   /* May be NULL. Used in its place when every tensor has that dtype, on the halves as they are. */
@@ -30,7 +31,7 @@ typedef struct ext_pointwise_bodies {
 EXT_API EXT_MUST_USE ext_status ext_pointwise_cpu(ext_call *call, ext_pointwise_bodies bodies,
                                                   const void *context);
 
-/* What one output gets from each element. With no body, that is the last input as it is. */
+/* What one output gets from each element. With no body, that is the last input as it is. Frozen. */
 typedef struct ext_pointwise_term {
   ext_pointwise_body *body;
   const void *context;
@@ -42,12 +43,16 @@ typedef struct ext_pointwise_term {
 EXT_API EXT_MUST_USE ext_status ext_pointwise_grad_cpu(ext_call *call,
                                                        const ext_pointwise_term *terms);
 
-/* ---- What the library hands to the GPU kernels of these headers; ops don't read it ---------- */
+/* ---- Internal: what the library hands to the GPU kernels of these headers ------------------ */
+
+/* Those kernels are compiled into each op library, so what every field means is kept too. A loop
+ * that they could not run needs entry points of its own, beside these. Kernels that read a new
+ * field of a piece need a new EXT_ABI_VERSION. */
 
 #define EXT_LOOP_DIMS 8
 #define EXT_LOOP_MAX_SPAN (1 << 30) /* of indices and offsets, with room to step past an end */
 
-/* n over the divisor is umulhi(2 * n, multiplier) >> shift, for n below 2^31. */
+/* n over the divisor is umulhi(2 * n, multiplier) >> shift, for n below 2^31. Frozen. */
 typedef struct ext_loop_divisor {
   uint32_t multiplier, shift;
 } ext_loop_divisor;
@@ -58,13 +63,15 @@ static inline ext_loop_divisor ext_loop_divisor_of(uint32_t value) {
   return result;
 }
 
-/* After every so many elements, the offset jumps from where the inner dims would have taken it. */
+/* After every so many elements, the offset jumps from where the inner dims would have taken it.
+ * Frozen. */
 typedef struct ext_loop_dim {
   ext_loop_divisor elements;
   uint32_t jump;
 } ext_loop_dim;
 
-/* How one operand maps the loop's flat index to an element. Strides and jumps are modulo 2^32. */
+/* How one operand maps the loop's flat index to an element. Strides and jumps are modulo 2^32.
+ * Frozen. */
 typedef struct ext_loop_view {
   void *data;
   uint64_t value[2];    /* in the computing type; zeros if there is data */
@@ -74,6 +81,7 @@ typedef struct ext_loop_view {
   ext_loop_dim outer[EXT_LOOP_DIMS - 1]; /* innermost first */
 } ext_loop_view;
 
+/* Frozen. */
 typedef struct ext_loop_extent {
   uint32_t size;
   uint32_t layer;      /* the elements in one step of the outermost dim */
@@ -81,7 +89,7 @@ typedef struct ext_loop_extent {
   uint32_t height;     /* of the dim that follows a row */
 } ext_loop_extent;
 
-/* A part of the loop that is small enough for 32-bit indices. */
+/* A part of the loop that is small enough for 32-bit indices. It may grow at its end. */
 typedef struct ext_loop_piece {
   ext_loop_extent extent;
   const ext_loop_view *views; /* the output, then the inputs */
@@ -99,7 +107,7 @@ EXT_API EXT_MUST_USE ext_status ext_pointwise_gpu(ext_call *call, ext_loop_launc
 /* How a gradient's loop is cut up. Its flat index runs through segments, each of which has sums of
  * its own. A segment is cut into rows, of which the last may be short, and its rows into chunks.
  * Each chunk gives a row of sums: `depth` threads each add every depth-th row, and then the upper
- * half of their sums is added to the lower, until one row is left. */
+ * half of their sums is added to the lower, until one row is left. Frozen. */
 typedef struct ext_loop_cut {
   int64_t segments, length; /* of a segment */
   int64_t rows, width;
@@ -110,6 +118,7 @@ typedef struct ext_loop_cut {
   bool is_short;     /* there are several segments, each of one chunk and no longer than a block */
 } ext_loop_cut;
 
+/* A part of a gradient's loop. It may grow at its end. */
 typedef struct ext_gradient_piece {
   ext_loop_extent extent;
   ext_loop_cut cut; /* if there is a sum */

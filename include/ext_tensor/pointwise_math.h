@@ -4,6 +4,8 @@
  *
  * Including this lets GCC vectorise these functions in any loop of the file. Vector and scalar
  * versions may differ in the last bit. GCC joins the sin and cos of one value into a scalar call.
+ *
+ * Of the names that are defined here, only ext::real is not internal.
  */
 #ifndef EXT_TENSOR_POINTWISE_MATH_H
 #define EXT_TENSOR_POINTWISE_MATH_H

@@ -1,4 +1,4 @@
-/* How the macros of pointwise.h stamp out an op. Nothing here is for ops to use. A `kind` is OP or
+/* Internal, all of it: how the macros of pointwise.h stamp out an op. A `kind` is OP or
  * GRAD, and `inputs` and `expressions` are lists in parentheses. */
 #ifndef EXT_TENSOR_POINTWISE_STAMP_H
 #define EXT_TENSOR_POINTWISE_STAMP_H

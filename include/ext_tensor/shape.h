@@ -12,11 +12,12 @@
 
 EXT_BEGIN_C
 
-/* The size of one dim. It is a struct so that `a == b` does not compile. */
+/* The size of one dim. It is a struct so that `a == b` does not compile. Frozen. */
 typedef struct ext_extent {
   int64_t opaque;
 } ext_extent;
 
+/* A number. It may be negative, to subtract with. */
 EXT_API ext_extent ext_extent_of(int64_t size);
 
 /* Dim `dim` of an input, and the product of its dims from `first_dim` on. */
@@ -49,7 +50,8 @@ EXT_API EXT_MUST_USE ext_status ext_set_entry_shape(ext_call *call, const char *
 EXT_API EXT_MUST_USE ext_status ext_reshape_input(ext_call *call, const char *name, int ndim,
                                                   const ext_extent *shape);
 
-/* Text for a message, returned by value: `ext_fail(..., "x is %s", ext_shape_text(x).chars)`. */
+/* Text for a message, returned by value: `ext_fail(..., "x is %s", ext_shape_text(x).chars)`.
+ * Frozen. */
 typedef struct ext_text {
   char chars[256];
 } ext_text;

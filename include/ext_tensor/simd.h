@@ -27,9 +27,9 @@ enum { EXT_F32_LANES = EXT_VECTOR_BYTES / 4, EXT_F64_LANES = EXT_VECTOR_BYTES / 
 typedef float ext_f32v __attribute__((vector_size(EXT_VECTOR_BYTES)));
 typedef double ext_f64v __attribute__((vector_size(EXT_VECTOR_BYTES)));
 typedef uint32_t ext_u32v __attribute__((vector_size(EXT_VECTOR_BYTES)));
-typedef uint16_t ext_halfv __attribute__((vector_size(EXT_VECTOR_BYTES / 2)));
+typedef uint16_t ext_halfv_ __attribute__((vector_size(EXT_VECTOR_BYTES / 2)));
 
-EXT_INLINE ext_f32v ext_f32v_widen(ext_dtype dtype, ext_halfv half) {
+EXT_INLINE ext_f32v ext_f32v_widen_(ext_dtype dtype, ext_halfv_ half) {
 #if defined(__AVX512F__)
   if (dtype == EXT_FLOAT16) return _mm512_cvtph_ps((__m256i)half);
   return (ext_f32v)_mm512_slli_epi32(_mm512_cvtepu16_epi32((__m256i)half), 16);
@@ -42,45 +42,45 @@ EXT_INLINE ext_f32v ext_f32v_widen(ext_dtype dtype, ext_halfv half) {
   ext_f32v wide;
 #pragma omp simd
   for (int i = 0; i < EXT_F32_LANES; i++)
-    wide[i] = ext_minifloat_decode(ext_float16_format(), codes[i]);
+    wide[i] = ext_minifloat_decode_(ext_float16_format_(), codes[i]);
   return wide;
 #endif
 }
 
 /* Rounds to bfloat16, which is left in the top half of each lane. */
-EXT_INLINE ext_u32v ext_f32v_round_to_top(ext_f32v wide) {
+EXT_INLINE ext_u32v ext_f32v_round_to_top_(ext_f32v wide) {
   ext_u32v bits = (ext_u32v)wide;
   return (bits + 0x7fff + ((bits >> 16) & 1)) | (ext_u32v)(wide != wide);
 }
 
-EXT_INLINE ext_halfv ext_f32v_narrow(ext_dtype dtype, ext_f32v wide) {
+EXT_INLINE ext_halfv_ ext_f32v_narrow_(ext_dtype dtype, ext_f32v wide) {
   ext_u32v codes;
   if (dtype == EXT_BFLOAT16) {
-    codes = ext_f32v_round_to_top(wide) >> 16;
+    codes = ext_f32v_round_to_top_(wide) >> 16;
   } else {
 #if defined(__AVX512F__)
-    return (ext_halfv)_mm512_cvtps_ph(wide, _MM_FROUND_TO_NEAREST_INT);
+    return (ext_halfv_)_mm512_cvtps_ph(wide, _MM_FROUND_TO_NEAREST_INT);
 #elif defined(__AVX2__)
-    return (ext_halfv)_mm256_cvtps_ph(wide, _MM_FROUND_TO_NEAREST_INT);
+    return (ext_halfv_)_mm256_cvtps_ph(wide, _MM_FROUND_TO_NEAREST_INT);
 #else
 #pragma omp simd
     for (int i = 0; i < EXT_F32_LANES; i++)
-      codes[i] = ext_minifloat_encode(ext_float16_format(), wide[i]);
+      codes[i] = ext_minifloat_encode_(ext_float16_format_(), wide[i]);
 #endif
   }
 #if EXT_VECTOR_BYTES == 32
-  return (ext_halfv)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)codes),
-                                     _mm256_extracti128_si256((__m256i)codes, 1));
+  return (ext_halfv_)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)codes),
+                                      _mm256_extracti128_si256((__m256i)codes, 1));
 #else
-  return __builtin_convertvector(codes, ext_halfv);
+  return __builtin_convertvector(codes, ext_halfv_);
 #endif
 }
 
-/* The halves of `first` and then of `second`, in fewer instructions than two of the above. */
+/* Both vectors as float16 or bfloat16, `first` and then `second`, ready to be stored as one. */
 EXT_INLINE ext_u32v ext_f32v_narrow_pair(ext_dtype dtype, ext_f32v first, ext_f32v second) {
 #if defined(__AVX2__)
   if (dtype == EXT_BFLOAT16) {
-    ext_u32v a = ext_f32v_round_to_top(first) >> 16, b = ext_f32v_round_to_top(second) >> 16;
+    ext_u32v a = ext_f32v_round_to_top_(first) >> 16, b = ext_f32v_round_to_top_(second) >> 16;
 #if defined(__AVX512F__)
     return (ext_u32v)_mm512_permutexvar_epi64(_mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7),
                                               _mm512_packus_epi32((__m512i)a, (__m512i)b));
@@ -89,7 +89,7 @@ EXT_INLINE ext_u32v ext_f32v_narrow_pair(ext_dtype dtype, ext_f32v first, ext_f3
 #endif
   }
 #endif
-  ext_halfv low = ext_f32v_narrow(dtype, first), high = ext_f32v_narrow(dtype, second);
+  ext_halfv_ low = ext_f32v_narrow_(dtype, first), high = ext_f32v_narrow_(dtype, second);
 #if defined(__AVX512F__)
   return (ext_u32v)_mm512_inserti64x4(_mm512_castsi256_si512((__m256i)low), (__m256i)high, 1);
 #elif defined(__AVX2__)
@@ -103,7 +103,7 @@ EXT_INLINE ext_u32v ext_f32v_narrow_pair(ext_dtype dtype, ext_f32v first, ext_f3
 }
 
 /* Copies less than a vector, into or out of a whole one. */
-EXT_INLINE ext_u32v ext_vector_load_part(const void *from, int64_t bytes) {
+EXT_INLINE ext_u32v ext_vector_load_part_(const void *from, int64_t bytes) {
 #if defined(__AVX512F__)
   return (ext_u32v)_mm512_maskz_loadu_epi8((UINT64_C(1) << bytes) - 1, from);
 #else
@@ -119,7 +119,7 @@ EXT_INLINE ext_u32v ext_vector_load_part(const void *from, int64_t bytes) {
 #endif
 }
 
-EXT_INLINE void ext_vector_store_part(void *to, int64_t bytes, ext_u32v vector) {
+EXT_INLINE void ext_vector_store_part_(void *to, int64_t bytes, ext_u32v vector) {
 #if defined(__AVX512F__)
   _mm512_mask_storeu_epi8(to, (UINT64_C(1) << bytes) - 1, (__m512i)vector);
 #else
@@ -149,13 +149,13 @@ EXT_INLINE void ext_finish_streaming(void) {
 }
 
 /* For float32, float16 and bfloat16 arrays. */
-EXT_INLINE ext_f32v ext_f32v_load(ext_dtype dtype, const void *array, int64_t index,
+EXT_INLINE ext_f32v ext_f32v_load(const void *array, ext_dtype dtype, int64_t index,
                                   int64_t count) {
   int64_t size = dtype == EXT_FLOAT32 ? 4 : 2;
   const void *from = (const char *)array + index * size;
   ext_u32v part;
   if (count < EXT_F32_LANES) {
-    part = ext_vector_load_part(from, count * size);
+    part = ext_vector_load_part_(from, count * size);
     from = &part;
   }
   if (dtype == EXT_FLOAT32) {
@@ -163,53 +163,53 @@ EXT_INLINE ext_f32v ext_f32v_load(ext_dtype dtype, const void *array, int64_t in
     memcpy(&wide, from, sizeof wide);
     return wide;
   }
-  ext_halfv half;
+  ext_halfv_ half;
   memcpy(&half, from, sizeof half);
-  return ext_f32v_widen(dtype, half);
+  return ext_f32v_widen_(dtype, half);
 }
 
-EXT_INLINE void ext_f32v_store(ext_dtype dtype, void *array, int64_t index, int64_t count,
+EXT_INLINE void ext_f32v_store(void *array, ext_dtype dtype, int64_t index, int64_t count,
                                ext_f32v value) {
   if (dtype == EXT_FLOAT32) {
     float *to = (float *)array + index;
     if (count < EXT_F32_LANES) {
-      ext_vector_store_part(to, count * 4, (ext_u32v)value);
+      ext_vector_store_part_(to, count * 4, (ext_u32v)value);
     } else {
       memcpy(to, &value, sizeof value);
     }
     return;
   }
   uint16_t *to = (uint16_t *)array + index;
-  ext_halfv half = ext_f32v_narrow(dtype, value);
+  ext_halfv_ half = ext_f32v_narrow_(dtype, value);
   if (count < EXT_F32_LANES) {
     ext_u32v part = {0};
     memcpy(&part, &half, sizeof half);
-    ext_vector_store_part(to, count * 2, part);
+    ext_vector_store_part_(to, count * 2, part);
   } else {
     memcpy(to, &half, sizeof half);
   }
 }
 
 /* For float64 arrays, and for loading float32 ones. */
-EXT_INLINE ext_f64v ext_f64v_load(ext_dtype dtype, const void *array, int64_t index,
+EXT_INLINE ext_f64v ext_f64v_load(const void *array, ext_dtype dtype, int64_t index,
                                   int64_t count) {
   ext_f64v value = {0};
   if (dtype == EXT_FLOAT32) {
     for (int i = 0; i < EXT_F64_LANES && i < count; i++)
       value[i] = ((const float *)array)[index + i];
   } else if (count < EXT_F64_LANES) {
-    value = (ext_f64v)ext_vector_load_part((const double *)array + index, count * 8);
+    value = (ext_f64v)ext_vector_load_part_((const double *)array + index, count * 8);
   } else {
     memcpy(&value, (const double *)array + index, sizeof value);
   }
   return value;
 }
 
-EXT_INLINE void ext_f64v_store(ext_dtype dtype, void *array, int64_t index, int64_t count,
+EXT_INLINE void ext_f64v_store(void *array, ext_dtype dtype, int64_t index, int64_t count,
                                ext_f64v value) {
   (void)dtype; /* there so that generic code can call either store */
   if (count < EXT_F64_LANES) {
-    ext_vector_store_part((double *)array + index, count * 8, (ext_u32v)value);
+    ext_vector_store_part_((double *)array + index, count * 8, (ext_u32v)value);
   } else {
     memcpy((double *)array + index, &value, sizeof value);
   }

@@ -29,8 +29,8 @@ EXT_INLINE int element_size(ext_dtype dtype) {
              : 1;
 }
 
-EXT_INLINE ext_minifloat float8_format(ext_dtype dtype) {
-  ext_minifloat e4m3fn = {7, 3, 7, 0x7f, 0x7f}, e5m2 = {7, 2, 15, 0x7c, 0x7f};
+EXT_INLINE ext_minifloat_ float8_format(ext_dtype dtype) {
+  ext_minifloat_ e4m3fn = {7, 3, 7, 0x7f, 0x7f}, e5m2 = {7, 2, 15, 0x7c, 0x7f};
   return dtype == EXT_FLOAT8_E4M3FN ? e4m3fn : e5m2;
 }
 
@@ -50,7 +50,7 @@ EXT_INLINE uint8_t float8_from_float(ext_dtype dtype, float value) {
 #ifdef __CUDA_ARCH__
   return saturated_float8s(dtype, value, 0) + overflows_float8(dtype, value);
 #else
-  return (uint8_t)ext_minifloat_encode(float8_format(dtype), value);
+  return (uint8_t)ext_minifloat_encode_(float8_format(dtype), value);
 #endif
 }
 
@@ -59,7 +59,7 @@ EXT_INLINE float float8_to_float(ext_dtype dtype, uint8_t code) {
   return __half2float(
       __nv_cvt_fp8_to_halfraw(code, dtype == EXT_FLOAT8_E4M3FN ? __NV_E4M3 : __NV_E5M2));
 #else
-  return ext_minifloat_decode(float8_format(dtype), code);
+  return ext_minifloat_decode_(float8_format(dtype), code);
 #endif
 }
 

@@ -25,8 +25,8 @@ EXT_INLINE void widen_as(ext_dtype dtype, void *to, const void *from, int64_t co
   for (int64_t group = 0; group < count; group += LANES) {
 #pragma GCC unroll 8
     for (int64_t i = 0; i < LANES; i += EXT_F32_LANES) {
-      ext_f32v_store(EXT_FLOAT32, to, group + i, EXT_F32_LANES,
-                     ext_f32v_load(dtype, from, group + i, EXT_F32_LANES));
+      ext_f32v_store(to, EXT_FLOAT32, group + i, EXT_F32_LANES,
+                     ext_f32v_load(from, dtype, group + i, EXT_F32_LANES));
     }
   }
 }
@@ -51,10 +51,10 @@ EXT_INLINE void store_lines(ext_dtype half, bool streams, char *to, const char *
   const int64_t lanes = EXT_F32_LANES;
 #pragma GCC unroll 16
   for (int64_t i = 0; i < lines * CACHE_LINE / EXT_VECTOR_BYTES; i++) {
-    ext_f32v first = ext_f32v_load(EXT_FLOAT32, from, (half ? 2 * i : i) * lanes, lanes);
+    ext_f32v first = ext_f32v_load(from, EXT_FLOAT32, (half ? 2 * i : i) * lanes, lanes);
     put(streams, to + i * EXT_VECTOR_BYTES,
         half ? ext_f32v_narrow_pair(half, first,
-                                    ext_f32v_load(EXT_FLOAT32, from, (2 * i + 1) * lanes, lanes))
+                                    ext_f32v_load(from, EXT_FLOAT32, (2 * i + 1) * lanes, lanes))
              : (ext_u32v)first);
   }
 }

@@ -39,7 +39,7 @@ typedef struct worker {
 } worker;
 
 EXT_INLINE ext_u32v load(const char *from) {
-  return (ext_u32v)ext_f32v_load(EXT_FLOAT32, from, 0, EXT_F32_LANES);
+  return (ext_u32v)ext_f32v_load(from, EXT_FLOAT32, 0, EXT_F32_LANES);
 }
 
 EXT_INLINE ext_u32v add(bool in_doubles, ext_u32v a, ext_u32v b) {

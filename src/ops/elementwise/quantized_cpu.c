@@ -5,7 +5,7 @@
 #ifdef __AVX2__ /* where compilers don't find the instructions that widen, round and saturate */
 
 EXT_INLINE ext_f32v load(bool is_float, const void *array, int64_t index) {
-  if (is_float) return ext_f32v_load(EXT_FLOAT32, array, index, EXT_F32_LANES);
+  if (is_float) return ext_f32v_load(array, EXT_FLOAT32, index, EXT_F32_LANES);
   const __m128i *bytes = (const __m128i *)((const int8_t *)array + index);
 #ifdef __AVX512F__
   return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(bytes)));

@@ -9,15 +9,15 @@ EXT_INLINE void store_step_float(ext_dtype dtype, char *out, int64_t column, con
       ext_u32v pair = ext_f32v_narrow_pair(dtype, y[i], y[i + 1]);
       memcpy(out + 2 * column, &pair, sizeof pair);
     } else {
-      ext_f32v_store(dtype, out, column, EXT_F32_LANES, y[i]);
-      ext_f32v_store(dtype, out, column + EXT_F32_LANES, EXT_F32_LANES, y[i + 1]);
+      ext_f32v_store(out, dtype, column, EXT_F32_LANES, y[i]);
+      ext_f32v_store(out, dtype, column + EXT_F32_LANES, EXT_F32_LANES, y[i + 1]);
     }
   }
 }
 
 EXT_INLINE void store_step_double(ext_dtype dtype, char *out, int64_t column, const ext_f64v *y) {
   for (int64_t i = 0; i < STEP_VECTORS; i++)
-    ext_f64v_store(dtype, out, column + i * EXT_F64_LANES, EXT_F64_LANES, y[i]);
+    ext_f64v_store(out, dtype, column + i * EXT_F64_LANES, EXT_F64_LANES, y[i]);
 }
 
 typedef struct work {

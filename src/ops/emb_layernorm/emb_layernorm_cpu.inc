@@ -13,7 +13,7 @@ EXT_INLINE void NAME(store_normalised)(ext_dtype dtype, char *out, int64_t hidde
     NAME(store_step)(dtype, out, c, y);
   }
   for (; c < hidden; c += LANES, v++)
-    store(dtype, out, c, hidden - c, multiply_add(NAME(normalised)(row[v], m), scale[v], bias[v]));
+    store(out, dtype, c, hidden - c, multiply_add(NAME(normalised)(row[v], m), scale[v], bias[v]));
 }
 
 EXT_INLINE ext_status NAME(embed)(ext_dtype dtype, const work *w, int64_t begin, int64_t end) {

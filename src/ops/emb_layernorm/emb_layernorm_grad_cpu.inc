@@ -35,7 +35,7 @@ EXT_INLINE void NAME(project_columns)(ext_dtype dtype, const char *y_grad, const
                                       NAME(moments) m, const vector *scale,
                                       vector *restrict of_scale, vector *restrict of_bias,
                                       int64_t v, int64_t lanes, vector *plain, vector *weighted) {
-  vector given = load(dtype, y_grad, v * LANES, lanes);
+  vector given = load(y_grad, dtype, v * LANES, lanes);
   vector product = given * NAME(normalised)(row[v], m);
   *plain = multiply_add(given, scale[v], *plain);
   *weighted = multiply_add(product, scale[v], *weighted);
@@ -75,7 +75,7 @@ EXT_INLINE void NAME(store_run)(ext_dtype dtype, const gradient_job *job, int ta
                                 const vector *sum, void *spare) {
   const int64_t hidden = job->forward.hidden, size = NAME(size_of)(dtype);
   if (size < (int64_t)sizeof(real)) {
-    for (int64_t v = 0; v * LANES < hidden; v++) store(dtype, spare, v * LANES, LANES, sum[v]);
+    for (int64_t v = 0; v * LANES < hidden; v++) store(spare, dtype, v * LANES, LANES, sum[v]);
     sum = spare;
   }
   put_bytes((char *)job->table_grads[table] + offset_of(job, table, key) * size, sum, hidden * size,
@@ -173,10 +173,10 @@ EXT_INLINE void NAME(record_token)(ext_dtype dtype, const gradient_job *job, con
   int64_t v = 0;
 #pragma GCC unroll 2
   for (; v < hidden / LANES; v++)
-    NAME(add_measured)(&r, load(dtype, y_grad, v * LANES, LANES), scale[v], row[v], before[v],
+    NAME(add_measured)(&r, load(y_grad, dtype, v * LANES, LANES), scale[v], row[v], before[v],
                        &run[v], &small[v]);
   if (hidden % LANES)
-    NAME(add_measured)(&r, load(dtype, y_grad, v * LANES, hidden % LANES), scale[v], row[v],
+    NAME(add_measured)(&r, load(y_grad, dtype, v * LANES, hidden % LANES), scale[v], row[v],
                        before[v], &run[v], &small[v]);
 }
 
@@ -222,7 +222,7 @@ EXT_INLINE ext_status NAME(measure_chunk)(ext_dtype dtype, const gradient_job *j
       for (int64_t number = first; number < end; number++) {
         for (int64_t c = 0; c < hidden; c += LANES)
           dense[OF_BIAS * pitch + c / LANES] +=
-              load(dtype, NAME(y_grad_of)(dtype, job, number), c, hidden - c);
+              load(NAME(y_grad_of)(dtype, job, number), dtype, c, hidden - c);
       }
     }
     for (int s = 0; s < dense_count(job); s++)
@@ -246,7 +246,7 @@ EXT_INLINE void NAME(add_columns)(ext_dtype dtype, ext_dtype row_dtype, int rows
   NAME(add_rows)(row_dtype, rows, from.rows, ahead.rows, c, vectors, lanes, values);
   for (int i = 0; i < vectors; i++) {
     size_t v = (size_t)c / LANES + (size_t)i;
-    sum[v] = multiply_add(NAME(term)(r, load(dtype, from.y_grad, c + i * LANES, lanes), scale[v],
+    sum[v] = multiply_add(NAME(term)(r, load(from.y_grad, dtype, c + i * LANES, lanes), scale[v],
                                      values[i] - r->moments.taken),
                           splat(r->moments.factor), before[v]);
   }

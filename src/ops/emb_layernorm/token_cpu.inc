@@ -17,7 +17,7 @@ static inline vector *NAME(allocate_rows)(int64_t hidden, int count) {
 }
 
 EXT_INLINE void NAME(widen_as)(ext_dtype dtype, const void *from, int64_t hidden, vector *to) {
-  for (int64_t c = 0; c < hidden; c += LANES) to[c / LANES] = load(dtype, from, c, hidden - c);
+  for (int64_t c = 0; c < hidden; c += LANES) to[c / LANES] = load(from, dtype, c, hidden - c);
 }
 
 EXT_INLINE double NAME(lane_total)(vector sum) {
@@ -52,10 +52,10 @@ EXT_INLINE void NAME(add_rows)(ext_dtype dtype, int count, const char *const *ro
                                vector *values) {
   /* NOLINTNEXTLINE(clang-analyzer-core.CallAndMessage): there is always a table */
   NAME(prefetch)(dtype, ahead[0], c, vectors);
-  for (int v = 0; v < vectors; v++) values[v] = load(dtype, rows[0], c + v * LANES, lanes);
+  for (int v = 0; v < vectors; v++) values[v] = load(rows[0], dtype, c + v * LANES, lanes);
   for (int k = 1; k < count; k++) {
     NAME(prefetch)(dtype, ahead[k], c, vectors);
-    for (int v = 0; v < vectors; v++) values[v] += load(dtype, rows[k], c + v * LANES, lanes);
+    for (int v = 0; v < vectors; v++) values[v] += load(rows[k], dtype, c + v * LANES, lanes);
   }
 }
 

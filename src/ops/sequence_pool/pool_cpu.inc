@@ -24,9 +24,9 @@ typedef struct NAME(target) {
 EXT_INLINE void NAME(deliver)(ext_dtype dtype, NAME(target) to, int64_t c, int64_t lanes,
                               vector result) {
   if (to.is_share) {
-    store(REAL_DTYPE, to.row, c, lanes, result);
+    store(to.row, REAL_DTYPE, c, lanes, result);
   } else {
-    store(dtype, to.row, c, lanes, to.divisor == 1 ? result : result / to.divisor);
+    store(to.row, dtype, c, lanes, to.divisor == 1 ? result : result / to.divisor);
   }
 }
 
@@ -41,7 +41,7 @@ EXT_INLINE void NAME(reduce_block)(ext_dtype dtype, pool_kind type, const char *
       __builtin_prefetch(x + ahead + byte);
 #pragma GCC unroll 16
     for (int v = 0; v < count; v++)
-      results[v] = NAME(combine)(type, results[v], load(dtype, x, v * LANES, lanes));
+      results[v] = NAME(combine)(type, results[v], load(x, dtype, v * LANES, lanes));
   }
 }
 
@@ -98,7 +98,7 @@ EXT_INLINE vector NAME(reduce_narrow)(ext_dtype dtype, pool_kind type, const poo
                                       const folding *f, int64_t begin, int64_t end) {
   const int64_t step = t->x_step << f->doublings, whole = (end - begin - 1) >> f->doublings;
   const char *x = t->x + begin * t->x_step;
-  vector last = load(dtype, x + whole * step, 0, LANES), block;
+  vector last = load(x + whole * step, dtype, 0, LANES), block;
   __builtin_prefetch(x + whole * step + t->ahead);
   vector total = EXT_VECTOR_SELECT(first_rows(f, end - begin - (whole << f->doublings)), last,
                                    NAME(neutral)(type));
@@ -123,7 +123,7 @@ EXT_INLINE int64_t NAME(pool_narrow)(ext_dtype dtype, pool_kind type, const pool
   const vector pad = (real)t->job->pad_value - (vector){0};
   const size_t bytes = (size_t)(t->columns * SIZE_OF(dtype));
   char *y = t->y + s * t->y_step, empty[SHORT_BYTES], result[SHORT_BYTES];
-  store(dtype, empty, 0, LANES, pad);
+  store(empty, dtype, 0, LANES, pad);
   for (int64_t begin = offset_at(&slot, s), end; s < t->last; s++, begin = end, y += t->y_step) {
     end = offset_at(&slot, s + 1);
     __builtin_prefetch(y + Y_ROWS_AHEAD * t->y_step);
@@ -135,7 +135,7 @@ EXT_INLINE int64_t NAME(pool_narrow)(ext_dtype dtype, pool_kind type, const pool
     vector total = NAME(reduce_narrow)(dtype, type, t, f, begin, end);
     if (type == POOL_SUM && slot.type != POOL_SUM)
       total /= (real)divisor_of(slot.type, end - begin);
-    store(dtype, result, 0, LANES, total);
+    store(result, dtype, 0, LANES, total);
     copy_short(y, result, bytes);
   }
   return s;
@@ -155,7 +155,7 @@ EXT_INLINE void NAME(pool_as)(ext_dtype dtype, pool_kind type, const pool_task *
     prefetch_y(t, s);
     if (length == 0) {
       for (int64_t c = 0; c < t->columns; c += LANES)
-        store(dtype, y, c, t->columns - c, (real)t->job->pad_value - (vector){0});
+        store(y, dtype, c, t->columns - c, (real)t->job->pad_value - (vector){0});
       continue;
     }
     if (slot.type >= POOL_FIRST) {
@@ -189,12 +189,12 @@ static void NAME(join_shares)(const pool_task *t, int64_t count) {
     vector levels[64], total = {0};
     int depth = 0;
     for (int64_t i = 0; i < count; i++) {
-      total = load(REAL_DTYPE, share_to_join(t, i), c, lanes);
+      total = load(share_to_join(t, i), REAL_DTYPE, c, lanes);
       for (int64_t done = i; depth > 0 && (done & 1 || i + 1 == count); done >>= 1)
         total = NAME(combine)(slot->type, levels[--depth], total);
       levels[depth++] = total;
     }
-    store(t->job->dtype, t->y + t->last * t->y_step, c, lanes,
+    store(t->y + t->last * t->y_step, t->job->dtype, c, lanes,
           total / (real)divisor_of(slot->type, length));
   }
 }

@@ -14,9 +14,9 @@ EXT_INLINE void NAME(spread)(ext_dtype dtype, const pool_task *given) {
     vector value;
     int64_t c = 0, row = ext_max(begin, t->start), stop = ext_min(end, t->stop);
     do {
-      value = load(dtype, gradient_of(t, s), c, columns - c);
+      value = load(gradient_of(t, s), dtype, c, columns - c);
       if (slot.type != POOL_SUM) value /= divisor;
-      store(dtype, pattern, c, LANES, value);
+      store(pattern, dtype, c, LANES, value);
     } while ((c += LANES) < columns);
     if (rows_per_vector == 0) {
       repeat_row(t->x_grad + row * t->x_grad_step, t->x_grad_step, stop - row, (char *)pattern,
@@ -27,7 +27,7 @@ EXT_INLINE void NAME(spread)(ext_dtype dtype, const pool_task *given) {
      * write. */
     value = (vector)permute((ext_u32v)value, repeating);
     for (; row < stop; row += rows_per_vector)
-      store(dtype, t->x_grad, row * columns, (t->stop - row) * columns, value);
+      store(t->x_grad, dtype, row * columns, (t->stop - row) * columns, value);
   }
 }
 
@@ -59,8 +59,8 @@ EXT_INLINE void NAME(enter_block)(ext_dtype dtype, const pool_task *t, NAME(cont
   vector values[BLOCK_VECTORS], winners[BLOCK_VECTORS], here = (real)(row - t->start) + (vector){0};
   for (int v = 0; v < count; v++) {
     values[v] =
-        first ? -INFINITY + (vector){0} : load(REAL_DTYPE, best->values, c + v * LANES, LANES);
-    winners[v] = first ? here : load(REAL_DTYPE, best->rows, c + v * LANES, LANES);
+        first ? -INFINITY + (vector){0} : load(best->values, REAL_DTYPE, c + v * LANES, LANES);
+    winners[v] = first ? here : load(best->rows, REAL_DTYPE, c + v * LANES, LANES);
   }
   for (int64_t i = 0; i < rows; i++, x += step, here += 1) {
     for (int64_t byte = 0; byte < count * LANES * size; byte += 64) {
@@ -68,15 +68,15 @@ EXT_INLINE void NAME(enter_block)(ext_dtype dtype, const pool_task *t, NAME(cont
       __builtin_prefetch(x_grad + i * x_grad_step + byte, 1);
     }
     for (int v = 0; v < count; v++) {
-      vector next = load(dtype, x, v * LANES, lanes) * sign;
+      vector next = load(x, dtype, v * LANES, lanes) * sign;
       ext_u32v stays = NAME(stays)(values[v], next);
       values[v] = EXT_VECTOR_SELECT(stays, values[v], next);
       winners[v] = EXT_VECTOR_SELECT(stays, winners[v], here);
     }
   }
   for (int v = 0; v < count; v++) {
-    store(REAL_DTYPE, best->values, c + v * LANES, LANES, values[v]);
-    store(REAL_DTYPE, best->rows, c + v * LANES, LANES, winners[v]);
+    store(best->values, REAL_DTYPE, c + v * LANES, LANES, values[v]);
+    store(best->rows, REAL_DTYPE, c + v * LANES, LANES, winners[v]);
   }
 }
 
@@ -107,13 +107,13 @@ EXT_INLINE void NAME(enter_narrow)(ext_dtype dtype, const pool_task *t, const fo
     const char *x = t->x + row * t->x_step;
     __builtin_prefetch(x + t->ahead);
     __builtin_prefetch(t->x_grad + row * t->x_grad_step + t->ahead, 1);
-    vector next = load(dtype, x, 0, LANES) * sign;
+    vector next = load(x, dtype, 0, LANES) * sign;
     next = EXT_VECTOR_SELECT(first_rows(f, ext_min(end - row, rows)), next, least);
     ext_u32v stays = NAME(stays)(values, next);
     values = EXT_VECTOR_SELECT(stays, values, next);
     winners = EXT_VECTOR_SELECT(stays, winners, here);
     /* Zeros may spill into the rows that this task has yet to write. */
-    store(dtype, t->x_grad, row * columns, (ext_max(end, t->stop) - row) * columns, (vector){0});
+    store(t->x_grad, dtype, row * columns, (ext_max(end, t->stop) - row) * columns, (vector){0});
   }
 #pragma GCC unroll 4
   for (int i = MAX_DOUBLINGS - 1; i >= 0; i--) {
@@ -125,8 +125,8 @@ EXT_INLINE void NAME(enter_narrow)(ext_dtype dtype, const pool_task *t, const fo
     values = EXT_VECTOR_SELECT(stays, values, others);
     winners = EXT_VECTOR_SELECT(stays, winners, their_rows);
   }
-  store(REAL_DTYPE, best->values, 0, LANES, values);
-  store(REAL_DTYPE, best->rows, 0, LANES, winners);
+  store(best->values, REAL_DTYPE, 0, LANES, values);
+  store(best->rows, REAL_DTYPE, 0, LANES, winners);
 }
 
 /* For max and min. */
