@@ -10,6 +10,8 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #define EXT_INLINE static __host__ __device__ __forceinline__
+#elif defined(__NO_INLINE__) /* -O0 or -fno-inline, where forced copies would take minutes */
+#define EXT_INLINE static inline
 #else
 #define EXT_INLINE static inline __attribute__((always_inline))
 #endif
