@@ -19,6 +19,8 @@ Path = str | os.PathLike[str]
 class Library(ModuleType):
     """A loaded op library. Each op is an attribute, and `path` is its file."""
 
+    __module__ = "ext_tensor"
+
     name: str
     path: str
     __all__: list[str]
@@ -97,3 +99,6 @@ def load(path: Path) -> Library:
         for tell in on_load:
             tell(library)
     return library
+
+
+load.__module__ = "ext_tensor"  # which is what a pickled Library will name for ever

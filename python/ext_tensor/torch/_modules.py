@@ -1,4 +1,4 @@
-"""The built-in ops as layers."""
+"""The built-in ops as layers. Pickled models name this module and its classes, so they stay."""
 
 from collections.abc import Sequence
 from typing import Any
