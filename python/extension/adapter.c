@@ -13,8 +13,9 @@ PyObject *adapter_of(PyObject *object) {
 
   adapter = call_helper("adapter_for", type);
   if (!adapter) return NULL;
-  bool ready = torch_load(adapter) == 0 && PyDict_SetItem(adapters_by_type, type, adapter) == 0;
-  if (ready && PyObject_HasAttrString(adapter, "TAKES_EVERY_CALL")) jax_adapter = adapter;
+  int is_jax = torch_load(adapter) == 0 ? has_attribute_named(adapter, "TAKES_EVERY_CALL") : -1;
+  bool ready = is_jax >= 0 && PyDict_SetItem(adapters_by_type, type, adapter) == 0;
+  if (ready && is_jax) jax_adapter = adapter;
   Py_DECREF(adapter);
   return ready ? adapter : NULL;
 }

@@ -27,8 +27,13 @@ static PyObject *bind(PyObject *Py_UNUSED(module), PyObject *args) {
   if (!PyArg_ParseTuple(args, "OO!", &capsule, &PyDict_Type, &arguments)) return NULL;
   py_call call = {.op = op_of_capsule(capsule), .adapter = Py_None};
   if (!call.op) return NULL;
-  for (int i = 0; i < call.op->arg_count; i++)
-    given[i] = PyDict_GetItemString(arguments, call.op->params[i].name);
+  for (int i = 0; i < call.op->arg_count; i++) {
+    /* PyDict_GetItemString would take a failure for an argument that was left out. */
+    PyObject *name = PyUnicode_FromString(call.op->params[i].name);
+    given[i] = name ? PyDict_GetItemWithError(arguments, name) : NULL;
+    Py_XDECREF(name);
+    if (PyErr_Occurred()) return NULL;
+  }
 
   operand rooms[MAX_PARAMS];
   ext_arg read[MAX_PARAMS];

@@ -27,7 +27,9 @@ int capsule_load(void) {
 }
 
 int producer_place(PyObject *producer, ext_place *place) {
-  if (!PyObject_HasAttr(producer, words.dlpack)) {
+  int is_producer = has_attribute(producer, words.dlpack);
+  if (is_producer < 0) return -1;
+  if (!is_producer) {
     PyErr_Format(PyExc_TypeError, "expected a tensor, but got %R, which has no __dlpack__",
                  Py_TYPE(producer));
     return -1;

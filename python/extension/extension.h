@@ -18,6 +18,10 @@ void add_error_context(const char *op, const char *argument, Py_ssize_t index);
 /* Calls a function of the module ext_tensor._adapters. */
 PyObject *call_helper(const char *name, PyObject *argument);
 
+/* 1, 0 or -1. Python's own PyObject_HasAttr takes any failure, such as a MemoryError, for a no. */
+int has_attribute(PyObject *object, PyObject *name);
+int has_attribute_named(PyObject *object, const char *name);
+
 PyObject *tuple_of_dims(int ndim, const int64_t *dims);
 
 /* Valid while `object` is. Refuses what is not a str, or has a NUL in it. */

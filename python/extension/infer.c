@@ -21,6 +21,17 @@ static PyObject *object_of(const py_inference *self, int64_t size) {
              : PyLong_FromLongLong(size);
 }
 
+/* Calls a function of the algebra on `a`, and on `b` too if that is not NULL. */
+static PyObject *ask(const py_inference *self, const char *function, int64_t a, const int64_t *b) {
+  PyObject *first = object_of(self, a), *second = first && b ? object_of(self, *b) : NULL;
+  PyObject *result = PyErr_Occurred() ? NULL
+                                      : PyObject_CallMethod(self->algebra, function,
+                                                            b ? "(OO)" : "(O)", first, second);
+  Py_XDECREF(first);
+  Py_XDECREF(second);
+  return result;
+}
+
 static int64_t answer(size_algebra *algebra, size_question question, int64_t a, int64_t b) {
   static const char *const functions[] = {[SIZE_ADD] = "add",       [SIZE_SUB] = "sub",
                                           [SIZE_MUL] = "mul",       [SIZE_DIV] = "floordiv",
@@ -28,11 +39,7 @@ static int64_t answer(size_algebra *algebra, size_question question, int64_t a, 
                                           [SIZE_MATCH] = "match",   [SIZE_PIN] = "pin"};
   py_inference *self = (py_inference *)algebra;
   if (PyErr_Occurred()) return 1;
-  PyObject *result =
-      question == SIZE_PIN
-          ? PyObject_CallMethod(self->algebra, functions[question], "(N)", object_of(self, a))
-          : PyObject_CallMethod(self->algebra, functions[question], "NN", object_of(self, a),
-                                object_of(self, b));
+  PyObject *result = ask(self, functions[question], a, question == SIZE_PIN ? NULL : &b);
   int64_t size = result ? inference_size(self, result) : 1;
   Py_XDECREF(result);
   return PyErr_Occurred() ? 1 : size;
@@ -42,7 +49,7 @@ static ext_text name_of(size_algebra *algebra, int64_t symbol) {
   py_inference *self = (py_inference *)algebra;
   ext_text text = {"?"};
   if (PyErr_Occurred()) return text;
-  PyObject *name = PyObject_CallMethod(self->algebra, "name", "(N)", object_of(self, symbol));
+  PyObject *name = ask(self, "name", symbol, NULL);
   const char *chars = name ? string_of(name) : NULL;
   if (chars) snprintf(text.chars, sizeof text.chars, "%s", chars);
   Py_XDECREF(name);
@@ -78,7 +85,7 @@ ext_tensor *inference_operand(py_call *call, PyObject *object, operand *room) {
   if (ext_host_describe(&call->inference->inference, &room->tensor,
                         gpu < 0 ? ext_cpu() : ext_gpu(gpu), dtype, ndim, shape, strides) != EXT_OK)
     return raise_last_error(), NULL;
-  return &room->tensor;
+  return PyErr_Occurred() ? NULL : &room->tensor; /* the algebra may have raised */
 }
 
 static PyObject *tuple_of_sizes(const py_inference *self, int ndim, const int64_t *sizes) {

@@ -46,6 +46,21 @@ PyObject *call_helper(const char *name, PyObject *argument) {
   return result;
 }
 
+int has_attribute(PyObject *object, PyObject *name) {
+  PyObject *value = PyObject_GetAttr(object, name);
+  if (value) return Py_DECREF(value), 1;
+  if (!PyErr_ExceptionMatches(PyExc_AttributeError)) return -1;
+  PyErr_Clear();
+  return 0;
+}
+
+int has_attribute_named(PyObject *object, const char *name) {
+  PyObject *key = PyUnicode_FromString(name);
+  int found = key ? has_attribute(object, key) : -1;
+  Py_XDECREF(key);
+  return found;
+}
+
 PyObject *tuple_of_dims(int ndim, const int64_t *dims) {
   PyObject *tuple = PyTuple_New(ndim);
   for (int d = 0; tuple && d < ndim; d++) {

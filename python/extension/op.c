@@ -110,8 +110,12 @@ static PyObject *claimant(const ext_op *op, PyObject *const *given, PyObject *ou
 static PyObject *call_in(PyObject *adapter, const py_op *state, PyObject *const *given,
                          PyObject *out) {
   PyErr_Clear();
-  return PyObject_CallMethod(adapter, "call", "ONO", state->handle,
-                             list_of_arguments(state->op, given), out ? out : Py_None);
+  PyObject *arguments = list_of_arguments(state->op, given);
+  if (!arguments) return NULL;
+  PyObject *result =
+      PyObject_CallMethod(adapter, "call", "OOO", state->handle, arguments, out ? out : Py_None);
+  Py_DECREF(arguments);
+  return result;
 }
 
 static PyObject *call_op(PyObject *self, PyObject *const *args, Py_ssize_t count, PyObject *names) {

@@ -16,9 +16,10 @@ void call_release_kept(py_call *call) {
   PyErr_Restore(type, error, traceback);
 }
 
+/* Not a bytearray: CPython frees one half made if there is no memory for its contents. */
 void *call_memory(py_call *call, size_t bytes) {
-  PyObject *memory = PyByteArray_FromStringAndSize(NULL, (Py_ssize_t)bytes);
-  return call_keep(call, memory) < 0 ? NULL : PyByteArray_AsString(memory);
+  PyObject *memory = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)bytes);
+  return call_keep(call, memory) < 0 ? NULL : PyBytes_AsString(memory);
 }
 
 int call_enter_gpu(py_call *call, PyObject *adapter, ext_place place) {
@@ -84,6 +85,7 @@ ext_tensor *operand_number(PyObject *object, operand *room) {
     if (read_integer(object, &dtype, room->number) < 0) return NULL;
   } else {
     room->number[0] = PyComplex_RealAsDouble(object);
+    if (PyErr_Occurred()) return NULL;
     room->number[1] = PyComplex_ImagAsDouble(object);
   }
   room->tensor = (ext_tensor){.data = (char *)room->number,

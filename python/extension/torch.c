@@ -14,7 +14,8 @@ static struct {
 } torch;
 
 int torch_load(PyObject *adapter) {
-  if (torch.adapter || !PyObject_HasAttrString(adapter, "exchange_table")) return 0;
+  int is_new = torch.adapter ? 0 : has_attribute_named(adapter, "exchange_table");
+  if (is_new <= 0) return is_new;
   PyObject *capsule = PyObject_GetAttrString(adapter, "exchange_table");
   torch.table = capsule ? PyCapsule_GetPointer(capsule, "dlpack_exchange_api") : NULL;
   Py_XDECREF(capsule);
