@@ -12,6 +12,7 @@ HALVES = ["float16", "bfloat16"]
 FLOATS = [*HALVES, "float32", "float64"]
 COMPLEXES = ["complex64", "complex128"]
 DTYPES = ["bool", *INTEGERS, *FLOAT8S, *FLOATS, *COMPLEXES]
+SIZES = dict(zip(DTYPES, [1, *[1, 2, 4, 8] * 2, 1, 1, 2, 2, 4, 8, 8, 16], strict=True))  # in bytes
 
 FNS = ["add", "sub", "mul", "div", "min", "max", "pow"]
 UFUNCS = {
@@ -31,6 +32,12 @@ POOLS = {
     "min": lambda rows: rows.min(0),
     "first": lambda rows: rows[0],
     "last": lambda rows: rows[-1],
+}
+WINNERS = {
+    "max": lambda rows: rows.argmax(0),  # NumPy too gives the first winner, or the first NaN
+    "min": lambda rows: rows.argmin(0),
+    "first": lambda rows: 0,
+    "last": lambda rows: -1,
 }
 
 

@@ -1,9 +1,11 @@
 """Makes inputs, on any device and in any layout, and compares results."""
 
 import contextlib
+import functools
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import capsules
 import ext_tensor as et
@@ -11,8 +13,11 @@ import numpy as np
 import pytest
 import reference
 import torch
+from layouts import LAYOUTS as LAYOUTS
+from layouts import reach_of, stretched, strides_of
 
 PLACES = {"cpu": "cpu", "cuda": "cuda:0"}
+ISAS = ["baseline", "avx2", "avx512"]
 
 
 def dtype_of(tensor):
@@ -136,59 +141,55 @@ def refused(error, *words):
         assert word in str(caught.value)
 
 
-def run_python(code, **environment):
-    """What the code prints in a new interpreter."""
-    done = subprocess.run(
-        [sys.executable, "-c", code],
+def run_interpreter(arguments, **environment):
+    """How a new interpreter ends, and what it prints."""
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)],
         env=os.environ | environment,
         capture_output=True,
         text=True,
-        timeout=300,
+        timeout=None if "EXT_TEST_SEEDS" in os.environ else 300,
         check=False,
     )
+
+
+def run_script(name, *arguments, **environment):
+    """The same for a script of this folder."""
+    return run_interpreter([Path(__file__).with_name(name), *arguments], **environment)
+
+
+def run_python(code, **environment):
+    """What the code prints in a new interpreter."""
+    done = run_interpreter(["-c", code], **environment)
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()
 
 
-LAYOUTS = [
-    "dense",
-    "shifted",  # by one element, off the alignment of a vector
-    "misaligned",  # by one byte, off the alignment of an element
-    "padded",  # a slice of longer rows
-    "stepped",  # every other element
-    "reversed",  # all strides negative
-    "flipped",  # the first stride negative
-    "transposed",  # the dims in reverse order
-    "rotated",  # the last dim outermost
-]
+@functools.cache
+def _best_isa():
+    return run_python("import ext_tensor as et; print(et.cpu_isa())", EXT_TENSOR_ISA="")
 
 
-def _strides_of(shape, layout):
-    inner_first = list(reversed(range(len(shape))))
-    if layout == "transposed":
-        inner_first.reverse()
-    if layout == "rotated":
-        inner_first = inner_first[1:] + inner_first[:1]
-    strides, stride = [0] * len(shape), 2 if layout == "stepped" else 1
-    for d in inner_first:
-        negative = layout == "reversed" or (layout == "flipped" and d == 0)
-        strides[d] = -stride if negative else stride
-        stride *= max(shape[d], 1) + (3 if layout == "padded" and d == len(shape) - 1 else 0)
-    return strides
+def skip_unless_the_cpu_has(isa):
+    if ISAS.index(isa) > ISAS.index(_best_isa()):
+        pytest.skip(f"this CPU lacks {isa}")
 
 
 class LaidOut(capsules.Producer):
-    """A copy of a CPU tensor in one of LAYOUTS, between guard bytes, as a DLPack producer."""
+    """A copy of a CPU tensor in one of LAYOUTS, between guard bytes, as a DLPack producer.
+
+    It is shown with `full_shape`, if that is given, by strides of zero.
+    """
 
     GUARD_BYTES, GUARD = 256, 0xA5
 
-    def __init__(self, values, layout, device):
+    def __init__(self, values, layout, device, full_shape=None):
         size, shape = values.element_size(), tuple(values.shape)
-        strides = _strides_of(shape, layout)
-        reaches = [max(n - 1, 0) * s * size for n, s in zip(shape, strides, strict=True)]
+        strides = strides_of(shape, layout)
+        before, after = reach_of(shape, strides)
         shift = {"shifted": size, "misaligned": 1}.get(layout, 0)
-        start = self.GUARD_BYTES + shift - sum(r for r in reaches if r < 0)
-        length = start + sum(r for r in reaches if r > 0) + size + self.GUARD_BYTES
+        start = self.GUARD_BYTES + shift + before * size
+        length = start + (after + 1) * size + self.GUARD_BYTES
         element = np.dtype(f"u{size}" if size <= 8 else f"V{size}")
 
         self.dtype = values.dtype
@@ -199,8 +200,8 @@ class LaidOut(capsules.Producer):
         self.memory = raw.to(device)
         super().__init__(
             self.memory.data_ptr() + start,
-            shape,
-            strides,
+            full_shape or shape,
+            stretched(strides, shape, full_shape or shape),
             deleter=False,
             device_type=capsules.CPU if device == "cpu" else capsules.CUDA,
             code=capsules.type_code(dtype_of(values)),

@@ -8,7 +8,16 @@ import reference
 import torch
 from ext_tensor import ops
 from reference import DTYPES, FLOAT8S, FORMATS, HALVES, INTEGERS, PARTS
-from support import assert_same, random_bits, refused, special_floats, tensor_of, values_of
+from support import (
+    LaidOut,
+    assert_same,
+    blank,
+    random_bits,
+    refused,
+    special_floats,
+    tensor_of,
+    values_of,
+)
 
 NARROW_FLOATS = FLOAT8S + HALVES
 
@@ -85,13 +94,38 @@ def test_every_code_of_a_narrow_float_casts_exactly_to_every_dtype(source, devic
     check_casts(every_code(source), DTYPES, device)
 
 
-@pytest.mark.parametrize("source", ["float32", "float64"])
+def every_tie(dtype):
+    """The point above each number that is not negative, at which rounding turns to the next."""
+    codes = values_of(every_code(dtype))
+    sizes = codes[np.isfinite(codes) & ~np.signbit(codes)]
+    return sizes + reference.ulp(sizes, dtype) / 2
+
+
+@pytest.mark.parametrize("source", ["float32", "float64", *PARTS])
 @pytest.mark.parametrize("target", NARROW_FLOATS)
 def test_every_tie_goes_to_even_and_its_neighbours_to_the_nearest(source, target, device):
-    codes = values_of(every_code(target))
-    sizes = codes[np.isfinite(codes) & ~np.signbit(codes)]
-    ties = sizes + reference.ulp(sizes, target) / 2
-    check_casts(tensor_of(with_neighbours(ties), source), [target], device)
+    check_casts(tensor_of(with_neighbours(every_tie(target)), source), [target], device)
+
+
+@pytest.mark.parametrize("target", NARROW_FLOATS)
+def test_the_integers_at_and_beside_every_tie_are_rounded_once(target, device):
+    sizes = {int(tie) + step for tie in every_tie(target) if tie < 2**64 for step in (-1, 0, 1)}
+    integers = sorted(sizes | {-size for size in sizes})
+    for source in INTEGERS:
+        least, most = np.iinfo(source).min, np.iinfo(source).max
+        held = np.array([value for value in integers if least <= value <= most], source)
+        check_casts(tensor_of(held, source), [target], device)
+
+
+@pytest.mark.parametrize("source", NARROW_FLOATS)
+def test_every_code_of_a_narrow_float_casts_alike_from_a_strided_tensor(source, device):
+    x = every_code(source).view(16, -1)
+    for target in DTYPES:
+        want = ops.cast(x, target)
+        for layout in ("stepped", "transposed"):
+            out = blank(x.shape, target, "dense", device)
+            ops.cast(LaidOut(x, layout, device), target, out=out)
+            assert_same(out, want, note=(target, layout))
 
 
 @pytest.mark.parametrize(

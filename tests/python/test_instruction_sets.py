@@ -7,9 +7,8 @@ from pathlib import Path
 
 import ext_tensor as et
 import pytest
-from support import run_python
+from support import ISAS, run_python, skip_unless_the_cpu_has
 
-ISAS = ["baseline", "avx2", "avx512"]
 KERNEL_TOPICS = [
     "cast",
     "determinism",
@@ -21,6 +20,7 @@ KERNEL_TOPICS = [
     "random_views",
     "prelu",
     "prelu_grad",
+    "properties",
     "quantized",
     "sequence_pool",
     "sequence_pool_grad",
@@ -28,15 +28,9 @@ KERNEL_TOPICS = [
 PRINT_ISA = "import ext_tensor as et; print(et.cpu_isa())"
 
 
-@pytest.fixture(scope="module")
-def available():
-    return ISAS[: ISAS.index(run_python(PRINT_ISA, EXT_TENSOR_ISA="")) + 1]
-
-
 @pytest.mark.parametrize("isa", [isa for isa in ISAS if isa != et.cpu_isa()])
-def test_the_kernel_tests_pass_on_another_instruction_set(isa, available):
-    if isa not in available:
-        pytest.skip(f"this CPU lacks {isa}")
+def test_the_kernel_tests_pass_on_another_instruction_set(isa):
+    skip_unless_the_cpu_has(isa)
     assert run_python(PRINT_ISA, EXT_TENSOR_ISA=isa) == isa
     files = [Path(__file__).with_name(f"test_{topic}.py") for topic in KERNEL_TOPICS]
     done = subprocess.run(
