@@ -7,6 +7,7 @@ import shutil
 import sys
 import textwrap
 import warnings
+from functools import partial
 from pathlib import Path
 
 from . import _core, _info, _library
@@ -45,9 +46,12 @@ def _build(args: argparse.Namespace) -> int:
     library = _library_of(args)
     path = Path(library.path)
     if args.output:
-        target = args.output / f"lib{library.name}.so" if args.output.is_dir() else args.output
+        target = Path(args.output)
+        if target.is_dir() or args.output.endswith("/"):
+            target /= f"lib{library.name}.so"
         if target.is_file() and not target.read_bytes().startswith(b"\x7fELF"):
             raise FileExistsError(f"{target} is there already, and is not a library")
+        target.parent.mkdir(parents=True, exist_ok=True)
         # A process may have the old file loaded, so it is replaced and not written over.
         path = Path(shutil.copy(path, target.with_name(f".{target.name}.partial"))).replace(target)
     print(path)
@@ -88,16 +92,16 @@ def _check(args: argparse.Namespace) -> int:
     return CLEAN if clean else FINDING
 
 
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
+def _whole_number(text: str, least: int = 1) -> int:
+    if not text.isdecimal() or int(text) < least:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of {least} or more")
     return int(text)
 
 
 def _add_sources(parser: argparse.ArgumentParser, required: bool) -> None:
-    kinds = ".c, .cpp and .cu files" + "; or a built library; by default the built-in ops" * (
-        not required
-    )
+    kinds = ".c, .cpp and .cu files"
+    if not required:
+        kinds += "; or a built library; by default the built-in ops"
     parser.add_argument("files", nargs="+" if required else "*", metavar="FILE", help=kinds)
     group = parser.add_argument_group("building")
     group.add_argument("--name", help="the library's name (default: the first file's stem)")
@@ -119,7 +123,7 @@ def _parser() -> argparse.ArgumentParser:
     command.set_defaults(run=_new)
 
     command = commands.add_parser("build", help="build a library, and print its path")
-    command.add_argument("--output", "-o", type=Path, help="copy it to this file or folder")
+    command.add_argument("--output", "-o", metavar="PATH", help="copy it to this file or folder/")
     _add_sources(command, required=True)
     command.set_defaults(run=_build)
 
@@ -143,11 +147,18 @@ def _parser() -> argparse.ArgumentParser:
         metavar="FILE",
         help="valid inputs and references (default: <stem>_check.py, if it is there)",
     )
-    command.add_argument("--calls", type=_positive, default=100, help="for each op (default: 100)")
-    command.add_argument("--seed", type=_positive, default=1)
+    command.add_argument(
+        "--calls", type=_whole_number, default=100, help="for each op (default: 100)"
+    )
+    command.add_argument(
+        "--seed",
+        type=partial(_whole_number, least=0),
+        default=1,
+        help="the same one gives the same calls",
+    )
     command.add_argument(
         "--timeout",
-        type=_positive,
+        type=_whole_number,
         default=20,
         metavar="SECONDS",
         help="for one call (default: 20)",

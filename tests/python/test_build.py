@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -234,6 +235,23 @@ def test_a_link_error_names_the_symbol_or_the_library(tmp_path):
     source = write_answer(tmp_path / "op.c", "nowhere()", "int nowhere(void);")
     assert "nowhere" in failure_of(source)
     assert "-labsent" in failure_of(source, flags=["-labsent"])
+
+
+@pytest.mark.parametrize(
+    ("text", "advice"),
+    [
+        ("#include <ext_tensor.h>\nEXT_POINTWISE(f, (x), x)", "EXT_POINTWISE needs #include"),
+        ("#include <ext_tensor/pointwise.h>\nEXT_POINTWISE(f, x, x)", "go in parentheses"),
+        ("#include <ext_tensor.h>\next_kernel k;\nEXT_OP(f) = {.gpu = k};", "pass the file that"),
+    ],
+)
+def test_a_common_mistake_is_named_after_the_compilers_error(text, advice, tmp_path):
+    assert advice in failure_of(write(tmp_path / "op.c", text), cuda=False).splitlines()[-1]
+
+
+def test_another_mistake_in_a_pointwise_line_gets_no_advice(tmp_path):
+    source = write(tmp_path / "op.c", "#include <ext_tensor/pointwise.h>\nEXT_POINTWISE(f, (x), y)")
+    assert not re.search("needs #include|in parentheses, even", failure_of(source, cuda=False))
 
 
 def test_a_compiler_that_dies_silently_is_named(tmp_path, monkeypatch):

@@ -40,6 +40,17 @@ def test_build_replaces_a_library_that_is_loaded(source, tmp_path):
     assert [library.scaled(np.ones(1)) for library in loaded] == [2, 5]
 
 
+@pytest.mark.parametrize(("given", "written"), [("a/", "a/libmy_ops.so"), ("a/b.so", "a/b.so")])
+def test_build_makes_the_folder_of_its_output(source, tmp_path, given, written):
+    said = ext_tensor("build", source, "--flags=-DFACTOR=2", "--no-cuda", "-o", given, cwd=tmp_path)
+    assert said.strip() == written
+    assert (tmp_path / written).is_file()
+
+
+def test_check_takes_a_seed_of_zero():
+    assert "cast: ok" in ext_tensor("check", "--op=cast", "--calls=2", "--seed=0")
+
+
 def test_build_does_not_write_over_a_source(source):
     said = ext_tensor("build", source, "--flags=-DFACTOR=2", "--no-cuda", "-o", source, status=2)
     assert "is not a library" in said

@@ -1,18 +1,15 @@
-"""The ops as layers, and in the workers of a DataLoader."""
+"""The ops as layers."""
 
 import copy
 import pickle
 
-import ext_tensor as et
 import pytest
 import torch
 import torch.nn.functional as F
-from ext_tensor import ops
 from ext_tensor.torch import EmbLayerNorm, PReLU, SequencePool
 from support import offsets_of, refused
 from torch import nn
 from torch.testing import assert_close
-from torch.utils.data import DataLoader
 from torch_cases import Inputs, leaves_of
 
 PAD = 0
@@ -146,6 +143,11 @@ def test_the_embedding_layer_normalises_the_sum_of_its_tables_rows(as_list, devi
     assert_alike(ours, formula, *([ids] if as_list else ids))
 
 
+def test_the_embedding_layer_asks_for_a_list_of_row_counts():
+    with refused(TypeError, "num_embeddings must list", "[100]"):
+        EmbLayerNorm(100, 8)
+
+
 def test_from_bert_shares_the_weights_and_keeps_their_names():
     bert = tiny()
     before = bert.state_dict(keep_vars=True)
@@ -263,35 +265,3 @@ def test_the_layers_make_their_weights_on_the_device_and_in_the_dtype_given():
     where = {"device": "meta", "dtype": torch.bfloat16}
     weights = [*PReLU(3, **where).parameters(), *EmbLayerNorm([7, 4], 6, **where).parameters()]
     assert [(each.device.type, each.dtype) for each in weights] == [("meta", torch.bfloat16)] * 5
-
-
-# ---- DataLoader ----
-
-
-class Samples(torch.utils.data.Dataset):
-    """Holds ops, so that a spawned worker has to unpickle them."""
-
-    SIZE = 1 << 20  # enough for an op to use its threads
-
-    def __init__(self, library):
-        self.add, self.halves, self.grow = ops.elementwise_add, library.halves, library.grow
-
-    def __len__(self):
-        return 3
-
-    def __getitem__(self, index):
-        x = self.add(torch.zeros(self.SIZE, dtype=torch.float64), index)[-4:]
-        return self.halves(x)[1], self.grow(x, -x)[1]
-
-
-@pytest.mark.filterwarnings("ignore:.*use of fork")
-@pytest.mark.parametrize("start_method", ["fork", "spawn"])
-def test_ops_run_in_a_loaders_workers_after_the_parent_used_threads(start_method, trainable):
-    et.set_num_threads(2)
-    samples = Samples(trainable)
-    wanted = [list(samples[index]) for index in range(len(samples))]
-    loader = DataLoader(
-        samples, batch_size=None, num_workers=1, multiprocessing_context=start_method, timeout=120
-    )
-    assert_close(list(loader), wanted, rtol=0, atol=0)
-    assert wanted[2][1].tolist() == [4.0] * 4

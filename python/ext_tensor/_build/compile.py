@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from . import dependencies, options, toolchain
+from .advice import with_advice
 from .recipe import Recipe, code_of
 
 # What EXT_POINTWISE leaves in the preprocessor's output: a line number, a file, and the text.
@@ -96,7 +97,7 @@ class _Job:
             remarks = remarks.replace(alias, path)
         if done.returncode != 0:
             failure = remarks or result or f"{command[0]} ended with status {done.returncode}"
-            raise RuntimeError(f"can't build {self.recipe.name}:\n{failure}")
+            raise RuntimeError(f"can't build {self.recipe.name}:\n{with_advice(failure)}")
         if remarks:
             self.remarks.append(remarks)
         return result

@@ -73,6 +73,8 @@ class EmbLayerNorm(nn.Module):
         dtype: Any = None,
     ) -> None:
         super().__init__()
+        if isinstance(num_embeddings, int):
+            raise TypeError(f"num_embeddings must list each table's rows, as [{num_embeddings}]")
         self.tables = nn.ModuleList(
             nn.Embedding(rows, embedding_dim, device=device, dtype=dtype) for rows in num_embeddings
         )
