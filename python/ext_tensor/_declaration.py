@@ -74,11 +74,15 @@ class Declaration(NamedTuple):
     deterministic: bool
     params: list[Param]
     types: dict[str, list[str]]
+    is_gradient: bool
 
     @classmethod
-    def parse(cls, described: dict[str, Any]) -> "Declaration":
-        params = [Param(**param) for param in described["params"]]
-        return cls(**described)._replace(params=params, types=dict(described["types"]))
+    def parse(cls, described: dict[str, Any], siblings: list[str]) -> "Declaration":
+        """`siblings` names all the ops of its library."""
+        name, params = described["name"], [Param(**param) for param in described["params"]]
+        is_gradient = name.endswith("_grad") and name.removesuffix("_grad") in siblings
+        as_given = cls(**described, is_gradient=is_gradient)
+        return as_given._replace(params=params, types=dict(described["types"]))
 
     @property
     def arguments(self) -> list[Param]:

@@ -17,17 +17,32 @@ Path = str | os.PathLike[str]
 
 
 class Library(ModuleType):
-    """A loaded op library. Each op is an attribute, and `path` is its file."""
+    """A loaded op library, from `build` or `load`. Each op is an attribute; `path` is its file."""
 
     __module__ = "ext_tensor"
 
     name: str
     path: str
     __all__: list[str]
-    _address: int  # of its ext_library
-    _declarations: dict[str, Declaration]
-    _digest: str | None  # of its code; None for the built-in ops
-    _in_torch: dict[str, Callable[..., Any]]  # each op by way of PyTorch's dispatcher
+
+    def __init__(self, path: str, address: int, name: str, ops: list[dict[str, Any]]) -> None:
+        is_builtin = name == "ext_tensor"
+        # An op pickles as its name within this module.
+        module_name = "ext_tensor.ops" if is_builtin else f"ext_tensor.ops.{name}"
+        super().__init__(module_name, f"The ops of {path}.")
+        self.name, self.path, self.__all__ = name, path, sorted(op["name"] for op in ops)
+        self._address = address  # of its ext_library
+        self._digest = None if is_builtin else digest_of(path)
+        self._in_torch: dict[str, Callable[..., Any]] = {}  # each op by way of PyTorch's dispatcher
+        self._declarations = {op["name"]: Declaration.parse(op, self.__all__) for op in ops[::-1]}
+        for op in self._declarations.values():
+            if op.name in vars(self):
+                raise RuntimeError(
+                    f"can't load {path}: the op {op.name} would hide Library.{op.name}"
+                )
+            doc = f"{op.signature()}\n--\n\n{op.description()}"  # where inspect finds a signature
+            dispatch = partial(Library._dispatch, self, op.name)
+            setattr(self, op.name, _core.function_of(op.handle, module_name, doc, dispatch))
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         ops = ", ".join(self.__all__)
@@ -65,21 +80,7 @@ def digest_of(path: str) -> str:
 def _library_of(path: str, address: int, name: str, ops: list[dict[str, Any]]) -> Library:
     if address in _by_address:
         return _by_address.setdefault(address, _by_address.pop(address))  # now the latest
-    # An op pickles as its name within this module.
-    module_name = "ext_tensor.ops" if name == "ext_tensor" else f"ext_tensor.ops.{name}"
-    library = Library(module_name, f"The ops of {path}.")
-    library.name, library.path, library._address = name, path, address
-    library._digest = None if name == "ext_tensor" else digest_of(path)
-    library._in_torch = {}
-    library.__all__ = sorted(op["name"] for op in ops)
-    library._declarations = {op["name"]: Declaration.parse(op) for op in reversed(ops)}
-    for op in library._declarations.values():
-        if op.name in vars(library):
-            raise RuntimeError(f"can't load {path}: the op {op.name} would hide Library.{op.name}")
-        doc = f"{op.signature()}\n--\n\n{op.description()}"  # where inspect finds a signature
-        dispatch = partial(Library._dispatch, library, op.name)
-        setattr(library, op.name, _core.function_of(op.handle, module_name, doc, dispatch))
-    return _by_address.setdefault(address, library)
+    return _by_address.setdefault(address, Library(path, address, name, ops))
 
 
 builtins = _library_of(

@@ -8,6 +8,7 @@ import paddle
 
 from ._core import from_dlpack
 from ._declaration import Declaration, Param
+from ._gradients import refusal_of_backward
 from ._library import Library, loaded
 
 Values = dict[str, Any]  # by the name of a param
@@ -43,12 +44,9 @@ class _Backward:
 
     def _refusal(self) -> str | None:
         name = self.op.name
-        if self.gradient is None:
-            return f"{name} has no gradient, as its library has no op {name}_grad"
-        given = [param.name for param in self.gradient.outputs]
-        for each, marks in self.tracked.items():
-            if any(marks) and each + "_grad" not in given:
-                return f"{name} has no gradient for {each}, which has stop_gradient=False"
+        tracked = [each for each, marks in self.tracked.items() if any(marks)]
+        if refusal := refusal_of_backward(self.op, self.gradient, tracked, "set its stop_gradient"):
+            return refusal
         for each, tensor, version in self.versions:
             if tensor.inplace_version != version:
                 return f"{name}: its gradient reads {each}, which has been modified in place"

@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import ext_tensor as et
-import numpy as np
 import pytest
+from builds import answer_of
 from support import refused
 
 SOURCE = Path(__file__).parent / "ops" / "variant.c"
@@ -34,10 +34,6 @@ def make(tmp_path, name):
         return (tmp_path / "new").replace(tmp_path / file)
 
     return compile_variant
-
-
-def answer_of(library):
-    return np.from_dlpack(library.answer()).item()
 
 
 def latest(name):
@@ -64,6 +60,15 @@ def test_a_library_that_was_moved_pickles_by_its_new_path(make, tmp_path):
     library = et.load(make())
     assert et.load(Path(library.path).rename(tmp_path / "moved.so")) is library
     assert pickle.loads(pickle.dumps(library)) is library
+
+
+def test_a_pickled_library_names_only_the_public_load(make):
+    assert pickle.dumps(et.load(make()), protocol=0).startswith(b"cext_tensor\nload\n")
+
+
+def test_asking_for_an_unknown_built_in_op_lists_the_known_ones():
+    with refused(AttributeError, "no op 'relu'", "prelu"):
+        et.ops.relu  # noqa: B018
 
 
 def test_a_missing_file_raises_the_usual_error(tmp_path):

@@ -5,7 +5,7 @@ import inspect
 import re
 
 _PROTOCOLS = {"__init__", "__call__", "__dlpack__", "__dlpack_device__", "__reduce__"}
-_PRIVATE = {"ext_tensor.Bound.__init__"}  # users make one with bind or from_bytes
+_PRIVATE = {"ext_tensor.Bound.__init__", "ext_tensor.Library.__init__"}  # bind and load make these
 
 
 def describe_module(module):

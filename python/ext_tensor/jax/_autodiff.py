@@ -15,6 +15,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from .._declaration import Param
+from .._gradients import refusal_of_backward
 from ._op import Op
 from ._plan import Buffer, Plan, Values, is_array, is_operand, plan_for
 from ._primitive import apply
@@ -47,19 +48,9 @@ def _by_name(params: Sequence[Param], values: Values) -> dict[str, Sequence[Any]
 
 
 def _refusal(op: Op, tracked: Sequence[Entry]) -> str | None:
-    name = op.declaration.name
-    if op.is_gradient:
-        return f"{name} is a gradient, and ops have no second derivative"
-    if op.gradient is None:
-        return f"{name} has no gradient, as its library has no op {name}_grad"
-    given = [param.name for param in op.gradient.declaration.outputs]
-    for missing, _ in tracked:
-        if f"{missing}_grad" not in given:
-            return (
-                f"{name} has no gradient for {missing}; pass it through jax.lax.stop_gradient, or "
-                f"give {name}_grad the output {missing}_grad"
-            )
-    return None
+    gradient = op.gradient.declaration if op.gradient else None
+    remedy = "pass it through jax.lax.stop_gradient"
+    return refusal_of_backward(op.declaration, gradient, [name for name, _ in tracked], remedy)
 
 
 def jvp(primals: Sequence[Any], tangents: Sequence[Any], *, plan: Plan) -> tuple[Any, Any]:

@@ -31,7 +31,6 @@ class Op:
     library: str  # its name and digest, which keep compiled programs apart, on disk too
     declaration: Declaration = field(repr=False)
     gradient: "Op | None" = None
-    is_gradient: bool = False
 
 
 by_handle: dict[object, Op] = {}
@@ -56,5 +55,4 @@ def register(library: Library) -> None:
     ops = {name: Op(key, declaration) for name, declaration in declarations.items()}
     for name, op in ops.items():
         op.gradient = ops.get(f"{name}_grad")
-        op.is_gradient = name.endswith("_grad") and name.removesuffix("_grad") in ops
     by_handle.update({op.declaration.handle: op for op in ops.values()})

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from .._declaration import Param
+from .._gradients import refusal_of_backward
 from .._torch import Unread
 from ._op import Op, as_out
 
@@ -164,16 +165,6 @@ def _with_gradient(plan: Plan, places: list[list[int]]) -> Plan:
 
 
 def _refusal(op: Op, tracked: Tracked) -> str | None:
-    name = op.declaration.name
-    if op.is_gradient:
-        return f"{name} is a gradient, and ops have no second derivative"
-    if op.gradient is None:
-        return f"{name} has no gradient, as its library has no op {name}_grad"
-    given = [param.name for param in op.gradient.operator.outputs]
-    for missing in (op.params[i].name for i, _ in tracked):
-        if missing + "_grad" not in given:
-            return (
-                f"{name} has no gradient for {missing}, which requires one; detach it, or give "
-                f"{name}_grad the output {missing}_grad"
-            )
-    return None
+    gradient = op.gradient.declaration if op.gradient else None
+    names = [op.params[i].name for i, _ in tracked]
+    return refusal_of_backward(op.declaration, gradient, names, "detach it")

@@ -16,7 +16,7 @@ class Op:
 
     operator: Operator
     gradient: "Op | None" = None
-    is_gradient = was_traced = False
+    was_traced = False
 
     def __init__(
         self, library_name: str, declaration: Declaration, function: Callable[..., Any]

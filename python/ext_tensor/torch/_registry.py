@@ -89,8 +89,7 @@ def _ops_of(library: Library) -> list[Op]:
         for name, each in library._declarations.items()
     }
     for name, op in ops.items():
-        op.is_gradient = name.endswith("_grad") and name.removesuffix("_grad") in ops
-        op.gradient = None if op.is_gradient else ops.get(name + "_grad")
+        op.gradient = None if op.declaration.is_gradient else ops.get(name + "_grad")
     return list(ops.values())
 
 
