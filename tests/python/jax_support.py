@@ -12,16 +12,17 @@ from ext_tensor import ops
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # as other tests share the GPU
 jax.config.update("jax_num_cpu_devices", 2)
 
-
-@pytest.fixture
-def on_device(device):
-    with jax.default_device(jax.devices(device)[0]):
-        yield
+everywhere = pytest.mark.usefixtures("device")
 
 
-@pytest.fixture
-def on_cpu():
-    with jax.default_device(jax.devices("cpu")[0]):
+@pytest.fixture(autouse=True)
+def default_device(request):
+    """Where it is imported, a test runs on its `device`, on the GPU if so marked, or on the CPU."""
+    if "device" in request.fixturenames:
+        kind = request.getfixturevalue("device")
+    else:
+        kind = "cuda" if request.node.get_closest_marker("gpu") else "cpu"
+    with jax.default_device(jax.devices(kind)[0]):
         yield
 
 

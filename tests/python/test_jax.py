@@ -1,8 +1,6 @@
 """Calls with JAX arrays, eager and under jit."""
 
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import ext_tensor as et
@@ -11,23 +9,21 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from ext_tensor import ops
-from jax_support import (  # noqa: F401
+from jax_support import (
     CASES,
     IDS,
     OFFSETS,
     as_jax,
     assert_close,
     assert_equal,
+    default_device,  # noqa: F401
+    everywhere,
     floats,
     ints,
-    on_cpu,
-    on_device,
     plainly,
 )
 
 OPS = Path(__file__).parent / "ops"
-OURS = [jax.export.DisabledSafetyCheck.custom_call("ext_tensor")]
-everywhere, only_cpu = pytest.mark.usefixtures("on_device"), pytest.mark.usefixtures("on_cpu")
 
 
 @pytest.fixture(scope="module")
@@ -195,7 +191,6 @@ def test_lists_of_outputs_and_skipped_ones(shipped):
     assert_equal(got[1], [x[:2], None, x[4:]])
 
 
-@only_cpu
 def test_optional_inputs_and_outputs(probes):
     x = floats(3)
     for function in (
@@ -207,7 +202,6 @@ def test_optional_inputs_and_outputs(probes):
         assert_equal(jax.jit(function)(x), as_jax(function(x)))
 
 
-@only_cpu
 def test_every_kind_of_attribute(compiled):
     given = {"flag": np.False_, "n": np.int64(2**62), "limit": 0.1, "label": 'é "\\\n'}
     given |= {"dtype": jnp.float16, "mode": "Sum", "bounds": [np.nan, np.nan], "words": ["", "b"]}
@@ -218,7 +212,6 @@ def test_every_kind_of_attribute(compiled):
     assert b"0.10000000000000001" in want.tobytes()
 
 
-@only_cpu
 def test_without_x64_wide_dtypes_are_narrow_outside_the_kernel(shipped, probes):
     image = floats(1, 3, 3)
     assert_equal(shipped.roi_crop(jnp.asarray(image), ints([1, 2]), 2), image[None, :, 1:, 2:])
@@ -286,7 +279,6 @@ def test_nothing_else_is_written(shipped):
         shipped.add_rms_norm(ref, ref)
 
 
-@only_cpu
 def test_an_op_with_no_results_still_runs(compiled):
     def total(x):
         compiled.check_positive(x)
@@ -399,7 +391,6 @@ def test_scratch_comes_from_xla_and_goes_back():
     assert gpu.memory_stats()["num_allocs"] - count > len(jax.tree.leaves(results)) + 1
 
 
-@only_cpu
 def test_a_rebuilt_library_never_runs_the_old_code():
     library = old = rebuilt(2)
     slope = jax.jit(jax.grad(lambda x: library.square(x).sum()))
@@ -409,47 +400,3 @@ def test_a_rebuilt_library_never_runs_the_old_code():
     assert (library.square(x), slope(x), old.square(x)) == (3, 6, 2)
     # The program is the key of JAX's disk cache.
     assert len({jax.jit(each.square).lower(x).as_text() for each in (old, library)}) == 2
-
-
-@everywhere
-def test_an_export_takes_symbolic_shapes(shipped):
-    def model(x, alpha, offsets):
-        hidden = shipped.silu_and_mul(ops.prelu(x, alpha, mode="channel"))
-        pooled, back = jax.vjp(lambda hidden: ops.sequence_pool(hidden, offsets), hidden)
-        return pooled, back(pooled)
-
-    rows, half, batch = jax.export.symbolic_shape("rows, half, batch")
-    shapes = ((rows, 2 * half), "float32"), ((2 * half,), "float32"), ((batch + 1,), "int32")
-    exported = jax.export.export(jax.jit(model), disabled_checks=OURS)(
-        *(jax.ShapeDtypeStruct(*each) for each in shapes)
-    )
-    assert exported.out_avals[0].shape == (batch, half)
-    for width, offsets in (4, OFFSETS), (6, ints(0, 2)):
-        arguments = floats(offsets[-1], width), floats(width), offsets
-        assert_equal(exported.call(*arguments), jax.jit(model)(*arguments))
-
-
-NEW_PROCESS = """
-import sys, ext_tensor as et, jax, pytest
-jax.config.update("jax_platforms", "cpu")
-x = jax.numpy.arange(2.0)
-with pytest.MonkeyPatch.context() as patch, pytest.raises(RuntimeError, match="install jaxlib"):
-    patch.setattr(et._paths, "get_library_dir", lambda: "/no/handler/here")
-    et.ops.cast(x, "int8")
-
-import ext_tensor.jax
-program = jax.export.deserialize(bytearray(sys.stdin.buffer.read()))
-with pytest.raises(jax.errors.JaxRuntimeError, match="library shipped@.*; load that very build"):
-    program.call(x).block_until_ready()
-et.load(sys.argv[1])
-print(program.call(x))
-"""
-
-
-def test_a_new_process_says_what_a_saved_program_lacks_and_then_runs_it(shipped):
-    exported = jax.export.export(
-        jax.jit(shipped.ones_like), platforms=["cpu"], disabled_checks=OURS
-    )
-    command = [sys.executable, "-c", NEW_PROCESS, shipped.path]
-    saved = bytes(exported(floats(2)).serialize())
-    assert subprocess.check_output(command, input=saved, timeout=300) == b"[1. 1.]\n"

@@ -10,19 +10,18 @@ import pytest
 from ext_tensor import ops
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from jax_support import (  # noqa: F401
+from jax_support import (
     CASES,
     OFFSETS,
     assert_close,
     assert_equal,
+    default_device,  # noqa: F401
+    everywhere,
     floats,
     ints,
-    on_cpu,
-    on_device,
     primitives_of,
 )
 
-everywhere, only_cpu = pytest.mark.usefixtures("on_device"), pytest.mark.usefixtures("on_cpu")
 PRELU, PRELU_REFERENCE, (X, ALPHA) = CASES["prelu"]
 
 
@@ -105,7 +104,6 @@ def test_a_third_party_op_is_a_line_and_its_gradient(device):
     assert "scan" not in primitives_of(jax.vmap(with_gradients(swiglu), (0, None)), *arguments)
 
 
-@only_cpu
 def test_gradients_of_lists_and_of_optional_tensors(trainable, probes):
     def function(x):
         y = trainable.grow(x, np.zeros(4))[0]
