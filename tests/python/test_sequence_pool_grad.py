@@ -7,7 +7,7 @@ import pytest
 import reference
 import torch
 from ext_tensor import ops
-from reference import FLOATS, HALVES, POOLS
+from reference import FLOATS, HALVES, POOLS, WINNERS
 from support import (
     LAYOUTS,
     LaidOut,
@@ -27,12 +27,6 @@ from support import (
 
 KINDS = list(POOLS)
 SPREADS = {"sum": lambda n: 1, "average": lambda n: n, "sqrt": np.sqrt}
-WINNERS = {
-    "max": lambda rows: rows.argmax(0),  # NumPy too gives the first winner, or the first NaN
-    "min": lambda rows: rows.argmin(0),
-    "first": lambda rows: 0,
-    "last": lambda rows: -1,
-}
 
 
 def flat(x):

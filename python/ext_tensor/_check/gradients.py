@@ -2,7 +2,7 @@
 
 import math
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -45,6 +45,16 @@ def _with_tensor(case: Case, param: Param, label: str, value: Value) -> Case:
     return Case(case.op, case.arguments | {param.name: argument})
 
 
+class _Element(NamedTuple):
+    """One real number of an input, in a call whose results are `centre`."""
+
+    case: Case
+    centre: Results
+    param: Param
+    label: str
+    position: int
+
+
 class Gradient:
     """The loss is the sum of each output times its weights, which are then its `_grad`."""
 
@@ -85,19 +95,12 @@ class Gradient:
                 count = _reals(value).size
                 others = self.draws.generator(name).integers(count, size=SAMPLES - 2)
                 for position in sorted({0, count - 1, *others.tolist()}):
-                    self.check_element(wide, centre, param, label, position, name, gradients[name])
+                    element = _Element(wide, centre, param, label, position)
+                    self.check_element(element, name, gradients[name])
 
-    def check_element(
-        self,
-        case: Case,
-        centre: Results,
-        param: Param,
-        label: str,
-        position: int,
-        name: str,
-        gradient: Value,
-    ) -> None:
+    def check_element(self, element: _Element, name: str, gradient: Value) -> None:
         """A step may cross a kink or a pole, so it is enough that one size of step agrees."""
+        case, centre, _, label, position = element
         dtypes = [value.dtype for value in (case.tensors()[label], *centre.values())]
         epsilon = max(EPSILONS.get(dtype, 0) for dtype in dtypes)
         steps = (
@@ -106,7 +109,7 @@ class Gradient:
         steps += [(2**-22, epsilon)] * (epsilon < _FLOAT32)
         got, estimates = _reals(gradient)[position], []
         for step, noise in steps:
-            bounds = self.bounds(case, centre, param, label, position, step, noise)
+            bounds = self.bounds(element, step, noise)
             if bounds is None:
                 return
             low, high, slopes, error = bounds
@@ -123,20 +126,14 @@ class Gradient:
         )
 
     def bounds(
-        self,
-        case: Case,
-        centre: Results,
-        param: Param,
-        label: str,
-        position: int,
-        step: float,
-        noise: float,
+        self, element: _Element, step: float, noise: float
     ) -> tuple[float, float, float, float] | None:
         """Each output's slope lies between its slopes to the left and the right, at a kink too.
 
         Gives the least and greatest derivative, the size of its terms, and its rounding error.
         None means that there is no derivative to be had here.
         """
+        case, centre, param, label, position = element
         value = case.tensors()[label]
         labels = [each for each in centre if centre[each].dtype in EPSILONS]
         if not labels or any(centre[each].shape != self.weights[each].shape for each in labels):
