@@ -25,8 +25,8 @@ def output_of(*command):
 
 
 def exports_of(library):
-    names = output_of("nm", "--dynamic", "--defined-only", "--format=just-symbols", library)
-    return {name for name in names.split() if not name.startswith("ext_host_")}
+    lines = output_of("nm", "--dynamic", "--defined-only", library).splitlines()
+    return {line.split()[-1] for line in lines if " ext_host_" not in line}
 
 
 def describe(include, exports):
@@ -50,7 +50,7 @@ def describe(include, exports):
 
         # Debug information has neither alignments nor the values of macros.
         questions = [*constants, *(f"_Alignof(struct {each.name})" for each in structs)]
-        prints = "".join(f'printf("%lld ", (long long)({each}));\n' for each in questions)
+        prints = "".join(f'__builtin_printf("%lld ", (long long)({each}));\n' for each in questions)
         source.write_text(f"{includes}int main(void) {{\n{prints}}}\n")
         output_of(*gcc, "-o", built)
         answers = dict(zip(questions, output_of(built).split(), strict=True))
