@@ -252,8 +252,9 @@ def _embedding_grad(ids, tables, scale, bias, y_grad, eps):
     gradient = Ball(y_grad.values.reshape(x.middle.shape), x.computing)
     g = gradient * Ball(scale.values, x.computing)
     v_grad = (g - g.mean() - x * (g * x).mean()) * factor
-    # How a kernel groups those terms decides whether an infinite one ends as a NaN.
-    in_doubt = np.isinf(g.middle).any(-1)
+    # With so large a factor, how a kernel groups those products decides whether they overflow.
+    large = math.sqrt(reference.FORMATS[x.computing].largest)
+    in_doubt = ((np.abs(gradient.middle) > large) | (np.abs(scale.values) > large)).any(-1)
     v_grad.middle[in_doubt], v_grad.radius[in_doubt] = 0, np.inf
     sums = [functools.partial(_scatter, i, t.shape[0]) for i, t in zip(ids, tables, strict=True)]
     dense = [terms.total(lambda a: a.sum(0)) for terms in (gradient * x, gradient)]

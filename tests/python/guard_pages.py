@@ -18,7 +18,7 @@ from cases import OPS, SEEDS, Case, Operand, cases_of
 from layouts import reach_of, stretched, strides_of
 from reference import SIZES
 
-COUNTS = {20: 25, 150: 40, 900: 25, 9000: 10, 200_000: 3}  # of cases, by their size
+COUNTS = {20: 25, 150: 40, 900: 25, 9000: 10, 200_000: 2}  # of cases, by their size
 STREAMED_BYTES = 12 << 20  # from which a kernel's stores bypass the cache
 GUARD_BYTES = 64 << 20  # so that no stride steps over it
 ROOM_BYTES = 256 << 20

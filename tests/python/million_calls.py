@@ -60,7 +60,7 @@ def mixed_calls(device):
         lambda: et.Bound.from_bytes(saved, device)(x),
         refused(IndexError, lambda: ops.emb_layernorm([bad_ids], [t], weight, weight)),
     ]
-    return quick * 2 + slow
+    return quick * 4 + slow
 
 
 def memory_in_use(device):

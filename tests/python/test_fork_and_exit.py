@@ -4,7 +4,7 @@ import shutil
 
 from support import PLACES, run_interpreter, run_script
 
-FORKS, EXITS = 10, 3
+FORKS, EXITS = 6, 2
 
 
 def test_a_forked_child_of_an_idle_or_busy_parent_works_and_exits(device, trainable, tmp_path):

@@ -10,7 +10,7 @@ from expectations import REFERENCES, expected, parts_of
 from ext_tensor import ops
 from reference import FNS, INTEGERS, PARTS
 from rounding import Ball
-from support import LaidOut, assert_same, blank, dtype_of, on_host, tensor_of, values_of
+from support import LaidOut, assert_same, blank, dtype_of, on_host, randn, tensor_of, values_of
 
 COUNTS = {40: 16, 600: 16, 6000: 6, 70_000: 1}  # of cases, by their size
 EXACT_OPS = ["cast", "prelu", *(f"elementwise_{fn}" for fn in FNS if fn != "pow")]
@@ -76,6 +76,22 @@ def check(case, device, into_out):
 def test_random_calls_match_the_reference_and_the_cpu(op, seed, device):
     for number, case in enumerate(cases_of(op, seed, COUNTS)):
         check(case, device, into_out=(seed + number) % 2 == 0)
+
+
+@pytest.mark.parametrize("hidden", [4, 384, 5001])
+@pytest.mark.parametrize(
+    ("dtype", "size"), [("bfloat16", 1e20), ("float32", 1e20), ("float64", 1e160)]
+)
+def test_an_embedding_whose_variance_overflows_gives_nan_and_not_its_bias(
+    dtype, size, hidden, device
+):
+    table, ones = randn((2, hidden), dtype), tensor_of(np.ones(hidden), dtype, device)
+    table[1, 0] = size
+    arguments = [torch.arange(2, device=device)], [table.to(device)], ones, ones
+    y = ops.emb_layernorm(*arguments)
+    (table_grad,), _, _ = ops.emb_layernorm_grad(*arguments, randn((2, hidden), dtype).to(device))
+    for got in (y, table_grad):
+        assert got[0].isfinite().all() and got[1].isnan().all()
 
 
 def test_every_built_in_op_has_a_generator_and_a_reference():

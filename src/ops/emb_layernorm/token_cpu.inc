@@ -140,7 +140,8 @@ EXT_INLINE void NAME(measure)(ext_dtype dtype, const embedding_job *job, const t
       mean = left.values * inverse_width, square = left.squares * inverse_width;
     }
     double variance = square - mean * mean;
-    double factor = 1 / sqrt((variance < 0 ? 0 : variance) + job->eps);
+    /* Squares that overflow would give a factor of 0, and so a plausible result: the bias. */
+    double factor = isinf(variance) ? NAN : 1 / sqrt((variance < 0 ? 0 : variance) + job->eps);
     moments[t].factor = (real)factor;
     moments[t].shift = (real)(-mean * factor);
   }
