@@ -149,6 +149,8 @@ ext_status call_shape_pointwise(ext_call *call, const ext_tensor *const *given) 
   }
   ext_tensor *output = describe(call, index, 0, declared_dtype(call, p), ndim, shape);
   if (!output) return ext_last_status();
+  if (call->op->has_dims && call_check_shape(call, (origin){p, 0}, output) != EXT_OK)
+    return ext_fail(EXT_INVALID_ARGUMENT, "as its inputs broadcast, %s", ext_last_error());
   if (given) follow_inputs(call->op, given, 0, output);
   call->broadcast = output;
   return EXT_OK;

@@ -38,7 +38,7 @@ ext_status tensor_from_dltensor(ext_tensor *tensor, const void *dltensor) {
   if (tensor_init(tensor, place, dtype, from->ndim, from->shape) != EXT_OK) {
     return ext_fail(EXT_BAD_BUFFER, "%s", ext_last_error());
   }
-  if (from->byte_offset > (uint64_t)INT64_MAX - (uintptr_t)from->data) {
+  if (from->byte_offset > MAX_BYTES) {
     return ext_fail(EXT_BAD_BUFFER, "the byte offset %zu overflows the address",
                     (size_t)from->byte_offset);
   }

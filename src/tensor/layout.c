@@ -6,9 +6,6 @@
 #include "base/error.h"
 #include "tensor/tensor.h"
 
-/* Bytes that a tensor may span. It leaves room to add two spans, or to widen the dtype. */
-static const int64_t max_bytes = INT64_MAX / 32;
-
 COLD static ext_status set_symbolic_shape(ext_tensor *tensor, int ndim, const int64_t *shape) {
   int64_t stride = 1, size = 1;
   for (int d = ndim - 1; d >= 0; d--) {
@@ -46,7 +43,7 @@ ext_status layout_set_shape(ext_tensor *tensor, int ndim, const int64_t *shape) 
   int64_t stride = 1, size = 1, bytes = dtype_table[tensor->dtype].size;
   for (int d = ndim - 1; d >= 0; d--) {
     int64_t dim = shape[d], step = ext_max(dim, 1);
-    if (dim < 0 || __builtin_mul_overflow(bytes, step, &bytes) || bytes > max_bytes)
+    if (dim < 0 || __builtin_mul_overflow(bytes, step, &bytes) || bytes > MAX_BYTES)
       return set_unusual_shape(tensor, ndim, shape, dim);
     tensor->shape[d] = dim;
     tensor->strides[d] = stride;
@@ -97,7 +94,7 @@ bool layout_same_shape(const ext_tensor *a, const ext_tensor *b) {
 }
 
 bool layout_span(const ext_tensor *tensor, int64_t *low, int64_t *high) {
-  int64_t limit = max_bytes / dtype_table[tensor->dtype].size;
+  int64_t limit = MAX_BYTES / dtype_table[tensor->dtype].size;
   *low = *high = 0;
   for (int d = 0; d < tensor->ndim; d++) {
     int64_t reach;

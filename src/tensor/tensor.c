@@ -20,6 +20,20 @@ ext_status tensor_init(ext_tensor *tensor, ext_place place, ext_dtype dtype, int
   return layout_set_shape(tensor, ndim, shape);
 }
 
+ext_status tensor_find_span(const ext_tensor *tensor, int64_t *low, int64_t *high) {
+  if (layout_span(tensor, low, high)) return EXT_OK;
+  return ext_fail(EXT_BAD_BUFFER, "the strides %s of shape %s overflow 64 bits",
+                  text_of_dims(tensor->ndim, tensor->strides).chars, ext_shape_text(tensor).chars);
+}
+
+static ext_status check_reach(const ext_tensor *tensor, const void *data) {
+  int64_t low, high;
+  EXT_TRY(tensor_find_span(tensor, &low, &high));
+  if ((uintptr_t)(-low * dtype_table[tensor->dtype].size) < (uintptr_t)data) return EXT_OK;
+  return ext_fail(EXT_BAD_BUFFER, "the strides %s of shape %s reach below address 0",
+                  text_of_dims(tensor->ndim, tensor->strides).chars, ext_shape_text(tensor).chars);
+}
+
 ext_status tensor_point_at(ext_tensor *tensor, void *data, const int64_t *strides) {
   static _Alignas(CACHE_LINE) char nothing[1];
   tensor->borrowed = true;
@@ -30,14 +44,8 @@ ext_status tensor_point_at(ext_tensor *tensor, void *data, const int64_t *stride
   if (!data)
     return ext_fail(EXT_BAD_BUFFER, "the data is NULL, but the shape is %s",
                     ext_shape_text(tensor).chars);
-  if (strides) {
-    int64_t low, high;
-    layout_set_strides(tensor, strides);
-    if (!tensor->contiguous && !layout_span(tensor, &low, &high)) {
-      return ext_fail(EXT_BAD_BUFFER, "the strides %s of shape %s overflow 64 bits",
-                      text_of_dims(tensor->ndim, strides).chars, ext_shape_text(tensor).chars);
-    }
-  }
+  if (strides) layout_set_strides(tensor, strides);
+  if (!tensor->contiguous) EXT_TRY(check_reach(tensor, data));
   tensor->data = data;
   return EXT_OK;
 }

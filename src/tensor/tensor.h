@@ -9,6 +9,9 @@
 #include "loop/loop.h"
 #include "tensor/storage.h"
 
+/* That a tensor may span. It leaves room to add two spans, or to widen the dtype. */
+#define MAX_BYTES (INT64_MAX / 32)
+
 /* Gives memory to an op's output whose size only its kernel knows, once the kernel asks for it. */
 typedef struct tensor_lender {
   ext_status (*lend)(struct tensor_lender *lender);
@@ -34,6 +37,9 @@ struct ext_tensor {
 /* Checks the arguments and fills in an unallocated, row-major tensor. */
 ext_status tensor_init(ext_tensor *tensor, ext_place place, ext_dtype dtype, int ndim,
                        const int64_t *shape);
+
+/* As layout_span, with a message. */
+ext_status tensor_find_span(const ext_tensor *tensor, int64_t *low, int64_t *high);
 
 /* Points an initialised tensor at borrowed memory. `strides` may be NULL. */
 ext_status tensor_point_at(ext_tensor *tensor, void *data, const int64_t *strides);

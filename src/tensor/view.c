@@ -73,12 +73,11 @@ static ext_status make_view(const ext_tensor *tensor, int ndim, const int64_t *s
   tensor_assign(view, tensor);
   EXT_TRY(layout_set_shape(view, ndim, shape));
   if (ndim > 0 && !strides) return ext_fail(EXT_INVALID_ARGUMENT, "the strides are NULL");
-  EXT_TRY(tensor_point_at(view, tensor->data, strides));
-  view->borrowed = tensor->borrowed;
   if (view->size == 0) return EXT_OK;
 
   int64_t low, high, view_low, view_high;
-  layout_span(view, &view_low, &view_high);
+  layout_set_strides(view, strides);
+  EXT_TRY(tensor_find_span(view, &view_low, &view_high));
   if (tensor->size == 0 || !layout_span(tensor, &low, &high) || offset < low - view_low ||
       offset > high - view_high) {
     return ext_fail(EXT_OUT_OF_RANGE,

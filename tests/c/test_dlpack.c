@@ -118,11 +118,13 @@ static const char *spoil(producer *p, int way) {
     case 9: t->byte_offset = UINT64_MAX; return "byte offset";
     case 10: p->shape[1] = -3; return "[2, -3]";
     case 11: p->shape[1] = INT64_MAX; return "overflow";
+    case 12: p->strides[1] = -(INT64_C(1) << 54); return "below address 0";
+    case 13: t->byte_offset = INT64_MAX / 2; return "byte offset";
     default: p->strides[1] = INT64_MIN; return "overflow";
   }
 }
 
-TEST_ON(ON_CPU, a_bad_import_is_refused_and_deleted_once, 13) {
+TEST_ON(ON_CPU, a_bad_import_is_refused_and_deleted_once, 15) {
   producer *p = produce();
   const char *words = spoil(p, _i);
   EXPECT_NULL(ext_tensor_from_dlpack(&p->managed), EXT_BAD_BUFFER, "from_dlpack", words);

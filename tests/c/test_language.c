@@ -328,3 +328,20 @@ CPU_TEST(state_that_cannot_be_made_fails_even_a_careless_call) {
   EXPECT_ERROR(ext_op_call(stateless_op, 0, NULL, 0, NULL), EXT_RUNTIME_ERROR,
                "stateless: its state could not be made");
 }
+
+static ext_status fill_z(ext_call *call) { return ext_tensor_fill(ext_output(call, "z"), 1); }
+
+EXT_OP(pairs) = {.inputs = "x: float32[*], y: float32[*]",
+                 .outputs = "z: float32[*, 2]",
+                 .cpu = fill_z,
+                 .flags = EXT_OP_POINTWISE};
+
+CPU_TEST(a_pointwise_result_is_held_to_its_declared_dims) {
+  ext_tensor *two = VECTOR(EXT_FLOAT32, 1, 2), *three = VECTOR(EXT_FLOAT32, 1, 2, 3), *z = NULL;
+  ext_arg one = ext_arg_float("y", 1);
+  EXPECT_ERROR(ext_op_call(pairs_op, ARGS(ext_arg_tensor("x", three), one), 1, &z),
+               EXT_INVALID_ARGUMENT, "z has shape [3], but must be [*, 2]");
+  EXPECT_OK(ext_op_call(pairs_op, ARGS(ext_arg_tensor("x", two), one), 1, &z));
+  keep(z);
+  EXPECT_SHAPE(z, 2);
+}
