@@ -88,6 +88,7 @@ typedef struct loop {
   int ranges_per_share;
   share *shares;
 
+  pthread_mutex_t failing;
   int64_t failed_at;
   ext_status status;
   char message[ERROR_CAPACITY];
@@ -97,12 +98,13 @@ static void run_range(loop *l, int64_t range) {
   int64_t begin = range * l->length + ext_min(range, l->longer);
   ext_status status = l->body(begin, begin + l->length + (range < l->longer), l->context);
   if (status == EXT_OK) return;
-#pragma omp critical(ext_parallel_failure)
+  pthread_mutex_lock(&l->failing);
   if (begin < l->failed_at) {
     l->failed_at = begin;
     l->status = status;
     snprintf(l->message, sizeof l->message, "%s", ext_last_error());
   }
+  pthread_mutex_unlock(&l->failing);
 }
 
 static void run_shares(loop *l, int count) {
@@ -134,7 +136,14 @@ ext_status ext_parallel_for(int64_t count, int64_t grain, ext_range_body *body, 
   int ranges = share_count * each;
   share shares[share_count];
   for (int i = 0; i < share_count; i++) atomic_init(&shares[i].taken, 0);
-  loop l = {body, context, count / ranges, count % ranges, each, shares, count, EXT_OK, ""};
+  loop l = {.body = body,
+            .context = context,
+            .length = count / ranges,
+            .longer = count % ranges,
+            .ranges_per_share = each,
+            .shares = shares,
+            .failing = PTHREAD_MUTEX_INITIALIZER,
+            .failed_at = count};
 
 #pragma omp parallel num_threads(threads) /* all of them, even if there are fewer shares */
   run_shares(&l, share_count);

@@ -10,8 +10,12 @@ static int device_count;
 static cudaError_t count_error;
 static atomic_uint_fast64_t used_devices; /* a bit each, so that we wake no other GPU */
 
-/* A forked child can't use its parent's GPUs, so it has nothing to wait for. */
-static void forget_devices(void) { used_devices = 0; }
+static bool in_forked_child; /* which can't use its parent's GPUs, so has nothing to wait for */
+
+static void forget_devices(void) {
+  in_forked_child = true;
+  used_devices = 0;
+}
 
 static void count_devices(void) {
   count_error = cudaGetDeviceCount(&device_count);
@@ -37,6 +41,12 @@ ext_status cuda_status(cudaError_t error, const char *action) {
 }
 
 ext_status gpu_enter(int index, int *previous) {
+  if (in_forked_child) {
+    return ext_fail(EXT_RUNTIME_ERROR,
+                    "cuda:%d can't be used in a forked child, as its parent had started CUDA; "
+                    "spawn the process instead",
+                    index);
+  }
   uint64_t bit = UINT64_C(1) << index;
   if (!(used_devices & bit)) used_devices |= bit;
   *previous = 0;

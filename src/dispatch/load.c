@@ -108,7 +108,7 @@ static ext_library *library_in(void *handle) {
   struct link_map *object;
   if (dlinfo(handle, RTLD_DI_LINKMAP, (void *)&object) != 0)
     return FAIL_NULL(EXT_RUNTIME_ERROR, "%s", dlerror());
-  ext_library *library = only_library_in(object);
+  ext_library *library = registry_check_complete(object) == EXT_OK ? only_library_in(object) : NULL;
   if (library && registry_promote(library) == EXT_OK) return library;
   registry_refuse(object);
   return NULL;

@@ -13,6 +13,41 @@ static pthread_mutex_t adding = PTHREAD_MUTEX_INITIALIZER; /* readers need no lo
 static _Atomic(ext_library *) newest_library;
 static atomic_long ranks;
 
+/* Files of which an op was lost for want of memory. Noting that must need none. */
+enum { MAX_INCOMPLETE = 64 };
+static const void *incomplete[MAX_INCOMPLETE];
+static int incomplete_count;
+
+static void lock(void) { pthread_mutex_lock(&adding); }
+static void unlock(void) { pthread_mutex_unlock(&adding); }
+
+/* Or a child that is forked while another thread loads could never load. */
+__attribute__((constructor)) static void watch_forks(void) { pthread_atfork(lock, unlock, unlock); }
+
+/* Once the list is full, any file may be. */
+static bool is_incomplete(const void *object) {
+  bool found = incomplete_count == MAX_INCOMPLETE;
+  for (int i = 0; i < incomplete_count; i++) found |= incomplete[i] == object;
+  return found;
+}
+
+static const ext_op *lose_op(const void *object, size_t bytes) {
+  lock();
+  if (!is_incomplete(object)) incomplete[incomplete_count++] = object;
+  unlock();
+  error_no_memory(bytes);
+  return NULL;
+}
+
+ext_status registry_check_complete(const void *object) {
+  lock();
+  bool is_whole = !is_incomplete(object);
+  unlock();
+  if (is_whole) return EXT_OK;
+  return ext_fail(EXT_OUT_OF_MEMORY,
+                  "out of memory while it registered its ops, which a file does once; load a copy");
+}
+
 ext_library *registry_newest_library(void) { return newest_library; }
 const ext_op *ext_host_newest_op(const ext_library *library) { return library->newest_op; }
 
@@ -32,7 +67,7 @@ static ext_library *add_library(const char *name, const void *object, bool may_r
 }
 
 static bool add_op(ext_op *op, const char *name, const void *object, bool may_replace) {
-  pthread_mutex_lock(&adding);
+  lock();
   ext_library *library = newest_library;
   while (library && (library->object != object || strcmp(library->name, name) != 0))
     library = library->older;
@@ -41,7 +76,7 @@ static bool add_op(ext_op *op, const char *name, const void *object, bool may_re
     op->older = library->newest_op;
     library->newest_op = op;
   }
-  pthread_mutex_unlock(&adding);
+  unlock();
   return library != NULL;
 }
 
@@ -77,17 +112,14 @@ const ext_op *ext_op_register(int abi_version, const char *library, const char *
   if (abi_version <= EXT_ABI_VERSION)
     memcpy(&known, def, (size_t)ext_min((int64_t)def_size, sizeof known));
 
+  const void *object = object_holding(library);
   size_t size = sizeof(ext_op) + declaration_names_size(&known);
   ext_op *op = calloc(1, size);
-  if (!op) {
-    error_no_memory(size);
-    return NULL;
-  }
+  if (!op) return lose_op(object, size);
   op->library = library;
   op->name = name;
   op->def = known;
   op->take_cuda_error = take_cuda_error;
-  const void *object = object_holding(library);
   bool impostor = strcmp(library, EXT_LIBRARY) == 0 && object != object_holding(&ranks);
   ext_status status =
       impostor ? ext_fail(EXT_RUNTIME_ERROR, "the library name '%s' is the built-in ops'", library)
@@ -98,8 +130,7 @@ const ext_op *ext_op_register(int abi_version, const char *library, const char *
     return op;
   free(mistake);
   free(op);
-  error_no_memory(size);
-  return NULL;
+  return lose_op(object, size);
 }
 
 static bool is_named(const char *name, const char *wanted, size_t length) {

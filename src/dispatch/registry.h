@@ -21,6 +21,9 @@ extern _Thread_local bool registry_on_hold;
 /* Follow `older` for the rest. */
 ext_library *registry_newest_library(void);
 
+/* Fails if an op of a file could not be registered. */
+ext_status registry_check_complete(const void *object);
+
 /* Checks every declaration of a library, and then makes it the latest of its name. */
 ext_status registry_promote(ext_library *library);
 

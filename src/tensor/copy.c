@@ -11,9 +11,10 @@ static ext_status begin_use(const ext_tensor *to, const ext_tensor *from) {
   return storage_begin_use(from->storage);
 }
 
-static ext_status end_use(const ext_tensor *to, const ext_tensor *from) {
-  EXT_TRY(storage_end_use(to->storage));
-  return storage_end_use(from->storage);
+/* A step that failed may have queued work first. */
+static ext_status end_use(const ext_tensor *to, const ext_tensor *from, ext_status of_the_work) {
+  ext_status of_target = storage_end_use(to->storage), of_source = storage_end_use(from->storage);
+  return of_source ? of_source : of_target ? of_target : of_the_work;
 }
 
 ext_status tensor_run_loop(ext_tensor *to, const ext_tensor *from, tensor_loop_runner *run) {
@@ -22,14 +23,13 @@ ext_status tensor_run_loop(ext_tensor *to, const ext_tensor *from, tensor_loop_r
   tensor_add_to_loop(&plan, to);
   tensor_add_to_loop(&plan, from)->by_value = !ext_place_equal(to->place, from->place);
   EXT_TRY(begin_use(to, from));
-  EXT_TRY(run(&plan, to->place));
-  return end_use(to, from);
+  return end_use(to, from, run(&plan, to->place));
 }
 
 static ext_status transfer(ext_tensor *to, const ext_tensor *from) {
   EXT_TRY(begin_use(to, from));
-  EXT_TRY(gpu_copy(to->data, to->place, from->data, from->place, tensor_bytes(to)));
-  EXT_TRY(end_use(to, from));
+  ext_status status = gpu_copy(to->data, to->place, from->data, from->place, tensor_bytes(to));
+  EXT_TRY(end_use(to, from, status));
   return place_is_gpu(to->place) ? EXT_OK : gpu_raise_fault();
 }
 

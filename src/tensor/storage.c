@@ -76,7 +76,8 @@ void storage_release(storage *s) {
 
 ext_status storage_freeze(storage *s) {
   if (place_is_gpu(s->place)) EXT_TRY(gpu_wait(s->place.index, s->stream));
-  s->frozen = s->exported = true; /* as with an export, we won't know its readers */
+  s->frozen = true;
+  s->exported = true; /* as with an export, we won't know its readers */
   return EXT_OK;
 }
 
@@ -88,4 +89,10 @@ static ext_status order(const storage *s, bool beginning) {
 }
 
 ext_status storage_begin_use(const storage *s) { return order(s, true); }
-ext_status storage_end_use(const storage *s) { return order(s, false); }
+
+ext_status storage_end_use(const storage *s) {
+  ext_status status = order(s, false);
+  /* Or its own stream might free it, or any other tensor of the call, under the work. */
+  if (status != EXT_OK) gpu_wait(s->place.index, place_stream(s->place));
+  return status;
+}
