@@ -17,6 +17,10 @@ constexpr bool is_half = std::is_same_v<T, ext_float16> || std::is_same_v<T, ext
 template <class T>
 using computing = std::conditional_t<is_half<T>, float, T>;
 
+// CUDA's type for two halves in a word.
+template <class T>
+using half_pair = std::conditional_t<std::is_same_v<T, ext_float16>, __half2, __nv_bfloat162>;
+
 // The dtype of a C type.
 template <class T>
 constexpr ext_dtype dtype_of =
@@ -106,7 +110,6 @@ struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) pack {
   __device__ computing<T> get(int i) const {
     if constexpr (std::is_same_v<T, ext_bfloat16> && N > 1) {
       return __uint_as_float(i % 2 ? words[i / 2] & 0xffff0000 : words[i / 2] << 16);
-
     } else if constexpr (std::is_same_v<T, ext_float16> && N > 1) {
       __half2 pair = reinterpret_cast<const __half2 &>(words[i / 2]);
       return i % 2 ? __high2float(pair) : __low2float(pair);
@@ -152,6 +155,45 @@ struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) pack {
     }
   }
 };
+
+// The pack that starts `skip` elements, modulo N, into `low`, and goes on in `high`.
+template <class T, int N>
+__device__ pack<T, N> window(const pack<T, N> &low, const pack<T, N> &high, uint32_t skip) {
+  using word = typename pack<T, N>::word;
+  constexpr int count = pack<T, N>::word_count;
+  const uint32_t bytes = skip * sizeof(T);
+  word words[2 * count];
+#pragma unroll
+  for (int i = 0; i < count; i++) words[i] = low.words[i], words[count + i] = high.words[i];
+#pragma unroll
+  for (int by = count / 2; by * sizeof(word) >= sizeof(T); by /= 2) {
+#pragma unroll
+    for (int i = 0; i < count + by; i++)
+      words[i] = bytes & by * sizeof(word) ? words[i + by] : words[i];
+  }
+  pack<T, N> result;
+#pragma unroll
+  for (int i = 0; i < count; i++) {
+    if constexpr (sizeof(T) < sizeof(word)) {
+      result.words[i] = __funnelshift_r(words[i], words[i + 1], bytes * 8);
+    } else {
+      result.words[i] = words[i];
+    }
+  }
+  return result;
+}
+
+// The first `count` elements of `low`, and the rest of `high`.
+template <class T, int N>
+__device__ pack<T, N> splice(pack<T, N> low, const pack<T, N> &high, uint32_t count) {
+#pragma unroll
+  for (int i = 0; i < low.word_count; i++) {
+    const int low_bytes = min(count, N) * sizeof(T) - i * sizeof low.words[i];
+    const uint32_t mask = __funnelshift_lc(0, ~0U, max(low_bytes, 0) * 8);
+    low.words[i] = (low.words[i] & ~mask) | (high.words[i] & mask);
+  }
+  return low;
+}
 
 // The sum over each group of `lanes` neighbouring lanes, a power of two, given to all of them.
 // The whole warp must call it.

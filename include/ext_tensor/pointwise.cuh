@@ -21,7 +21,7 @@ namespace ext {
 // rare case for all of them. It is called as `functor(results, xs, ys)`, with arrays of one length.
 struct on_arrays {};
 
-namespace loop {
+namespace loop {  // internal
 
 // 16 bytes of the output or the first input, whichever is wider.
 template <class Out, class First, class... Rest>

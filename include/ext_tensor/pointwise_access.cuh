@@ -1,4 +1,4 @@
-// How a thread of pointwise.cuh or pointwise_grad.cuh reaches an operand. Ops don't use it.
+// Internal: how a thread of pointwise.cuh or pointwise_grad.cuh reaches an operand.
 //
 // Working out addresses costs a GPU more than most arithmetic does. So a thread takes several spans
 // of the loop that every operand lays out alike, and works them out for the first span only.
@@ -78,50 +78,11 @@ __device__ void locate_each(const ext_loop_view &view, span at, uint32_t (&offse
   }
 }
 
-// The pack that starts `skip` elements into `low`, and goes on in `high`.
-template <class T, int N>
-__device__ pack<T, N> window(const pack<T, N> &low, const pack<T, N> &high, uint32_t skip) {
-  using word = typename pack<T, N>::word;
-  constexpr int count = pack<T, N>::word_count;
-  const uint32_t bytes = skip * sizeof(T);
-  word words[2 * count];
-#pragma unroll
-  for (int i = 0; i < count; i++) words[i] = low.words[i], words[count + i] = high.words[i];
-#pragma unroll
-  for (int by = count / 2; by * sizeof(word) >= sizeof(T); by /= 2) {
-#pragma unroll
-    for (int i = 0; i < count + by; i++)
-      words[i] = bytes & by * sizeof(word) ? words[i + by] : words[i];
-  }
-  pack<T, N> result;
-#pragma unroll
-  for (int i = 0; i < count; i++) {
-    if constexpr (sizeof(T) < sizeof(word)) {
-      result.words[i] = __funnelshift_r(words[i], words[i + 1], bytes * 8);
-    } else {
-      result.words[i] = words[i];
-    }
-  }
-  return result;
-}
-
 // Reads both of the aligned packs round it, which must be in the allocation.
 template <class T, int N>
 __device__ pack<T, N> load_misaligned(const T *start) {
   const uint32_t skip = reinterpret_cast<uintptr_t>(start) / sizeof(T) % N;
   return window(pack<T, N>::load(start - skip), pack<T, N>::load(start - skip + N), skip);
-}
-
-// The first `count` elements of `low`, and the rest of `high`.
-template <class T, int N>
-__device__ pack<T, N> splice(pack<T, N> low, const pack<T, N> &high, uint32_t count) {
-#pragma unroll
-  for (int i = 0; i < low.word_count; i++) {
-    const int low_bytes = min(count, N) * sizeof(T) - i * sizeof low.words[i];
-    const uint32_t mask = __funnelshift_lc(0, ~0U, max(low_bytes, 0) * 8);
-    low.words[i] = (low.words[i] & ~mask) | (high.words[i] & mask);
-  }
-  return low;
 }
 
 template <class T, int N>

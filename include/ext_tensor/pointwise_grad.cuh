@@ -19,7 +19,7 @@
 #include <ext_tensor/pointwise_sum.cuh>
 
 namespace ext {
-namespace loop {
+namespace loop {  // internal
 
 template <class T>
 constexpr int gradient_pack = EXT_GRADIENT_PACK / sizeof(T);

@@ -1,4 +1,4 @@
-// How pointwise_grad.cuh adds up terms, in the order of an ext_loop_cut. Ops don't use it.
+// Internal: how pointwise_grad.cuh adds up terms, in the order of an ext_loop_cut.
 #ifndef EXT_TENSOR_POINTWISE_SUM_CUH
 #define EXT_TENSOR_POINTWISE_SUM_CUH
 

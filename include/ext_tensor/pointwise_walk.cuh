@@ -1,4 +1,4 @@
-// Which spans each thread of pointwise.cuh or pointwise_grad.cuh takes. Ops don't use it.
+// Internal: which spans each thread of pointwise.cuh or pointwise_grad.cuh takes.
 #ifndef EXT_TENSOR_POINTWISE_WALK_CUH
 #define EXT_TENSOR_POINTWISE_WALK_CUH
 

@@ -11,7 +11,7 @@ OPS = Path(__file__).parent / "ops"
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA device, and is skipped without one")
-    config.addinivalue_line("markers", "huge: needs about 20 GB of GPU memory")
+    config.addinivalue_line("markers", "huge: needs 45 GB of GPU memory, or 6 GB of RAM")
 
 
 def pytest_collection_modifyitems(items):

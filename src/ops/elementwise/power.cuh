@@ -21,7 +21,7 @@ static __device__ __forceinline__ interval rough_power(float x, float y) {
 
 template <class T>
 __device__ bool round_alike(interval a, interval b) {
-  using pair = std::conditional_t<std::is_same_v<T, ext_float16>, __half2, __nv_bfloat162>;
+  using pair = ext::half_pair<T>;
   const auto lows = ext::pack<T, 2>::from({a.low, b.low});
   const auto highs = ext::pack<T, 2>::from({a.high, b.high});
   return __hbeq2(reinterpret_cast<const pair &>(lows), reinterpret_cast<const pair &>(highs));

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <ext_tensor/cuda.cuh>
 
-#include "../early_launch.cuh"
+#include "../launch.cuh"
 #include "emb_layernorm.h"
 
 namespace embedding {
@@ -13,13 +13,6 @@ inline int power_of_two_for(int64_t count, int most) {
   int power = 1;
   while (power < most && power < count) power *= 2;
   return power;
-}
-
-inline int device_attribute(cudaDeviceAttr attribute) {
-  int device = 0, value = 1;
-  cudaGetDevice(&device);
-  cudaDeviceGetAttribute(&value, attribute, device);
-  return value;
 }
 
 // Whether every row of the tables is whole aligned packs of N. So are `others`, of T or float32.
@@ -41,7 +34,8 @@ struct normaliser {
   // From the means of those values and of their squares.
   __device__ static normaliser of(Real mean, Real square, Real eps, bool valid) {
     Real variance = square - mean * mean;
-    Real factor = valid ? rsqrt((variance < 0 ? 0 : variance) + eps) : NAN;
+    // Squares that overflow would give a factor of 0, and so a plausible result: the bias.
+    Real factor = valid && !isinf(variance) ? rsqrt((variance < 0 ? 0 : variance) + eps) : NAN;
     return {factor, -mean * factor};
   }
 

@@ -108,7 +108,7 @@ __global__ void __launch_bounds__(block_threads)
 }
 
 template <class Real>
-void finish(const gradient_job &job) {
+ext_status finish(const gradient_job &job) {
   const embedding_job &forward = job.forward;
   int64_t packs = ext_ceil_div(forward.hidden * sizeof(Real), sizeof(ext::pack<Real>));
   int tile_packs = power_of_two_for(packs, join_packs);
@@ -120,18 +120,20 @@ void finish(const gradient_job &job) {
     plan.clearing_warps += ext_ceil_div(job.lookups[table_of(&job, list)].rows, plan.warp_rows);
   const int64_t warps = plan.clearing_warps + join_count(&job) * plan.tiles;
   const dim3 blocks(ext_ceil_div(warps * 32, block_threads));
-  launch_kernel(true, join_and_clear<Real>, {blocks, block_threads, 0, forward.stream}, plan, job);
+  return launch_kernel(true, join_and_clear<Real>, {blocks, block_threads, 0, forward.stream}, plan,
+                       job);
 }
 
 template <class Real>
 ext_status run_steps(ext_call *call, gradient_job &job) {
-  EXT_TRY(gradient_job_allocate(call, &job, chunk_length_for(job), sizeof(record<Real>),
+  gpu_traits gpu;
+  EXT_TRY(find_gpu_traits(gpu));
+  EXT_TRY(gradient_job_allocate(call, &job, chunk_length_for(job, gpu), sizeof(record<Real>),
                                 sorting_bytes(job)));
-  if (job.sorted_lists > 0) sort_lists(job);
+  if (job.sorted_lists > 0) EXT_TRY(sort_lists(job));
   if (needs_records(&job)) EXT_TRY(measure_tokens(call, job));
-  sum_lists(job);
-  finish<Real>(job);
-  return EXT_OK;
+  EXT_TRY(sum_lists(job));
+  return finish<Real>(job);
 }
 
 void clear_all(const gradient_job &job) {

@@ -63,7 +63,7 @@ __device__ affine<ext::computing<T>, N> load_affine(const embedding_job &job, in
 #pragma unroll
       for (int i = 0; i < N; i++) values[i] = packed.get(i);
     }
-    return ext::pack<ext::computing<T>, N>::from(values);
+    return ext::pack<Real, N>::from(values);
   };
   return {load(job.scale, job.scale_dtype), load(job.bias, job.bias_dtype)};
 }
@@ -152,7 +152,7 @@ struct held_row {
   static int64_t lanes_for(const embedding_job &job) { return ext_ceil_div(job.hidden, columns); }
 
   __host__ __device__ static int64_t shared_bytes(int64_t hidden) {
-    return ext_ceil_div(hidden / N * sizeof(affine<ext::computing<T>, N>), 16) * 16;
+    return ext_ceil_div(hidden / N * sizeof(affine<real, N>), 16) * 16;
   }
 
   // The whole block must make one, and then meet at a barrier.
@@ -172,7 +172,7 @@ struct held_row {
       constexpr int together = N * sizeof(T) == 16 ? 1 : 6 / N;
 #pragma unroll 1
       for (int first = threadIdx.x; first < count; first += together * blockDim.x) {
-        affine<ext::computing<T>, N> loaded[together];
+        affine<real, N> loaded[together];
 #pragma unroll
         for (int i = 0; i < together; i++)
           loaded[i] = load_affine<T, N, true>(job, min(first + i * blockDim.x, count - 1) * N);
@@ -188,7 +188,7 @@ struct held_row {
     }
   }
 
-  __device__ void keep(int i, const affine<ext::computing<T>, N> &loaded) {
+  __device__ void keep(int i, const affine<real, N> &loaded) {
     affines[i].scale = loaded.scale, affines[i].bias = loaded.bias;
   }
 
@@ -196,7 +196,7 @@ struct held_row {
     return {run_bytes[p / run_packs], p % run_packs * Span * N, p, (owned & 1 << p) != 0};
   }
 
-  __device__ const affine<ext::computing<T>, N> &affine_at(place at) const {
+  __device__ const affine<real, N> &affine_at(place at) const {
     return at.template among<N>(affines);
   }
 
@@ -286,7 +286,7 @@ struct streamed_row {
   __host__ __device__ static int64_t shared_bytes(int64_t) { return 0; }
   __device__ streamed_row(token_group &group, const embedding_job &job, void *)
       : group(group), job(job) {}
-  __device__ affine<ext::computing<T>, 1> affine_at(place at) const {
+  __device__ affine<real, 1> affine_at(place at) const {
     return load_affine<T, 1, false>(job, at.column);
   }
   __device__ fetched fetch(const void *row) const { return {static_cast<const T *>(row)}; }

@@ -154,7 +154,7 @@ size_t sorting_bytes(const gradient_job &job) {
   return job.sorted_lists * parts * digits * sizeof(uint32_t);
 }
 
-void sort_lists(gradient_job &job) {
+ext_status sort_lists(gradient_job &job) {
   const int64_t tokens = job.forward.tokens, length = part_length_for(tokens);
   const auto stream = static_cast<cudaStream_t>(job.forward.stream);
   const dim3 grid(ext_ceil_div(tokens, length), job.sorted_lists);
@@ -164,12 +164,14 @@ void sort_lists(gradient_job &job) {
            tokens,   length,         job.token_bits + done};
     if (done == 0) {
       make_and_count_keys<<<grid, block_threads, 0, stream>>>(p, job);
+      EXT_TRY(launch_status());
     } else {
-      launch_kernel(true, count_keys, shape, p);
+      EXT_TRY(launch_kernel(true, count_keys, shape, p));
     }
-    launch_kernel(true, scatter_keys, shape, p);
+    EXT_TRY(launch_kernel(true, scatter_keys, shape, p));
     std::swap(job.keys, job.spare_keys);
   }
+  return EXT_OK;
 }
 
 }  // namespace embedding

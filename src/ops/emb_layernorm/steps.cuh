@@ -17,11 +17,11 @@ struct record {
 
 // Makes the keys and sorts them, with so many bytes of `extra`. It may swap in the spare keys.
 size_t sorting_bytes(const gradient_job &job);
-void sort_lists(gradient_job &job);
+ext_status sort_lists(gradient_job &job);
 
 ext_status measure_tokens(ext_call *call, const gradient_job &job);
 
-int64_t chunk_length_for(const gradient_job &job);
-void sum_lists(const gradient_job &job);
+int64_t chunk_length_for(const gradient_job &job, const gpu_traits &gpu);
+ext_status sum_lists(const gradient_job &job);
 
 }  // namespace embedding

@@ -289,22 +289,22 @@ tiling tiling_of(const gradient_job &job) {
 }  // namespace
 
 // The longest slices that fill the GPU, in whole waves, leave the fewest partial sums.
-int64_t chunk_length_for(const gradient_job &job) {
+int64_t chunk_length_for(const gradient_job &job, const gpu_traits &gpu) {
   const tiling t = tiling_of(job);
-  const int64_t wave = device_attribute(cudaDevAttrMultiProcessorCount) * resident_blocks;
+  const int64_t wave = gpu.processors * resident_blocks;
   const int64_t fewest = ext_ceil_div(job.forward.tokens, t.slices * MAX_CHUNK) * t.chunk_blocks;
   const int64_t chunks = ext_max(ext_ceil_div(fewest, wave), min_waves) * wave / t.chunk_blocks;
   return t.slices * ext_max(ext_ceil_div(job.forward.tokens, chunks * t.slices), min_slice);
 }
 
-void sum_lists(const gradient_job &job) {
+ext_status sum_lists(const gradient_job &job) {
   const tiling t = tiling_of(job);
   if (t.ring_bytes > 0)
     cudaFuncSetAttribute(t.kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, t.ring_bytes);
   const launch_shape shape{dim3(job.chunks * t.chunk_blocks), block_threads, size_t(t.ring_bytes),
                            job.forward.stream};
-  launch_kernel(needs_records(&job), t.kernel, shape, t.lanes, int(job.chunk_length / t.slices),
-                job);
+  return launch_kernel(needs_records(&job), t.kernel, shape, t.lanes,
+                       int(job.chunk_length / t.slices), job);
 }
 
 }  // namespace embedding

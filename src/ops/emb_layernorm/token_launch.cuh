@@ -92,8 +92,9 @@ token_launch<Task> choose(const embedding_job &job, int multiprocessors, int roo
 template <class T, class Task>
 ext_status launch_tokens(ext_call *call, const Task &task, bool is_early = false) {
   const embedding_job &job = task.forward;
-  const int multiprocessors = device_attribute(cudaDevAttrMultiProcessorCount);
-  const int room = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - static_shared_bytes;
+  gpu_traits gpu;
+  EXT_TRY(find_gpu_traits(gpu));
+  const int multiprocessors = gpu.processors, room = gpu.most_block_shared - static_shared_bytes;
   const std::initializer_list<const void *> others{task.template row_of<T>(0), job.scale, job.bias};
   const token_launch<Task> launch = [&] {
     if (is_packed<T>(job, task.lookups, others))
@@ -131,7 +132,7 @@ ext_status launch_tokens(ext_call *call, const Task &task, bool is_early = false
   EXT_TRY(ext_fault_sink_open(call, describe_bad_id, &plan.sink));
 
   const int64_t shared_bytes = launch.row_shared_bytes + plan.block_tokens * width * sizeof(slot);
-  if (shared_bytes + static_shared_bytes > device_attribute(cudaDevAttrMaxSharedMemoryPerBlock)) {
+  if (shared_bytes + static_shared_bytes > gpu.block_shared) {
     cudaFuncSetAttribute(launch.kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, room);
   }
   // Each sorted wave is a launch, or its blocks would drift apart.
@@ -139,8 +140,8 @@ ext_status launch_tokens(ext_call *call, const Task &task, bool is_early = false
   for (; plan.first_token < job.tokens; plan.first_token += step) {
     const unsigned blocks =
         ext_ceil_div(ext_min(step, job.tokens - plan.first_token), plan.block_tokens);
-    launch_kernel(is_early && plan.first_token == 0, launch.kernel,
-                  {blocks, dim3(threads), size_t(shared_bytes), job.stream}, plan, task);
+    EXT_TRY(launch_kernel(is_early && plan.first_token == 0, launch.kernel,
+                          {blocks, dim3(threads), size_t(shared_bytes), job.stream}, plan, task));
   }
   return EXT_OK;
 }

@@ -64,7 +64,7 @@ __device__ Real neutral(pool_kind type) {
 template <pool_kind Type, class T, int Rows, class Part>
 __device__ ext::computing<T> combine_rows(const Part *rows, int k) {
   if constexpr (Type != POOL_SUM && ext::is_half<T> && std::is_same_v<Part, ext::pack<T>>) {
-    using pair = std::conditional_t<std::is_same_v<T, ext_float16>, __half2, __nv_bfloat162>;
+    using pair = ext::half_pair<T>;
     Part best = rows[0];
     auto &kept = reinterpret_cast<pair &>(best.words[k / 2]);
 #pragma unroll
@@ -106,4 +106,20 @@ __device__ void divide(Real (&values)[N], pool_kind type, Real length) {
       values[k] = fabs(rest) > 0 ? fma(rest, inverse, guess) : guess;
     }
   }
+}
+
+// One column of a sequence that is not empty, by one thread: the slow way, for among bad offsets.
+template <class T>
+__device__ ext::computing<T> pool_column(const pool_slot &s, int64_t column, int64_t begin,
+                                         int length) {
+  using Real = ext::computing<T>;
+  double total = neutral<double>(s.type);
+#pragma unroll 1
+  for (int row = 0; row < length; row++) {
+    T next = static_cast<const T *>(s.x)[(begin + row) * s.stride + column];
+    total = combine<double>(s.type, total, ext::widen(next));
+  }
+  Real result[] = {static_cast<Real>(total)};
+  divide(result, s.type, static_cast<Real>(length));
+  return result[0];
 }

@@ -8,8 +8,6 @@ namespace {
 constexpr int sequence_cost = 32;     // its offset and bookkeeping take as long as so many bytes
 constexpr int min_block_cost = 8192;  // less would not end sooner
 constexpr int concat_waves = 3;       // slots differ in speed, so blocks must even it out
-constexpr int round_bytes = 8 << 20;  // of y: stay in the L2 cache until every slot has come by
-constexpr int max_rounds = 1024;      // bounds the idle blocks of slots that are too small for them
 constexpr int max_tiles = 128;        // of a stretch: bounds the length of a float32 sum
 
 // Strips, in bytes. Wide ones stream best, but those that leave shares need long stretches too.
@@ -100,16 +98,14 @@ void plan_picks(slot &s, int64_t sequences, int size) {
 }
 
 // How many blocks the GPU runs at once.
-int64_t wave_of(int shared_bytes) {
+int64_t wave_of(const gpu_traits &gpu, int shared_bytes) {
   constexpr int reserved_bytes = 1024;  // by the driver, for each block
-  int device = 0, processors = 1, room = 0;
-  cudaGetDevice(&device);
-  cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device);
-  cudaDeviceGetAttribute(&room, cudaDevAttrMaxSharedMemoryPerMultiprocessor, device);
-  return processors * std::clamp(room / (shared_bytes + reserved_bytes), 1, blocks_per_processor);
+  const int fitting = gpu.processor_shared / (shared_bytes + reserved_bytes);
+  return gpu.processors * std::clamp(fitting, 1, blocks_per_processor);
 }
 
-void plan_walks(launch_header &l, slot *slots, int size, const walker &kernel, int64_t rounds) {
+void plan_walks(const gpu_traits &gpu, launch_header &l, slot *slots, int size,
+                const walker &kernel, int64_t rounds) {
   int64_t cost = 0;
   bool has_totals = false;
   for (int i = 0; i < l.slot_count; i++) {
@@ -121,7 +117,7 @@ void plan_walks(launch_header &l, slot *slots, int size, const walker &kernel, i
   l.shared_bytes = totals_at + has_totals * columns * kernel.total_bytes;
 
   // One slot fills one wave, and no more: a few blocks over would take as long again.
-  int64_t wave = wave_of(l.shared_bytes);
+  int64_t wave = wave_of(gpu, l.shared_bytes);
   if (l.slot_count == 1)
     return plan_walk(slots[0], l, size, kernel,
                      std::clamp<int64_t>(cost / min_block_cost, 1, wave));
@@ -155,9 +151,10 @@ ext_status plan_launch(ext_call *call, const pool_job &job, const walker *kernel
   if (l.slot_count == 0) return EXT_OK;
 
   int size = ext_dtype_size(job.dtype);
-  int64_t y_bytes = l.slot_count > 1 ? job.sequences * job.y_width * size : 0;
-  int64_t rounds = ext_min(y_bytes / round_bytes + 1, max_rounds);
-  if (kernel) plan_walks(l, slots, size, *kernel, rounds);
+  int64_t rounds = rounds_for(l.slot_count, job.sequences * job.y_width * size);
+  gpu_traits gpu;
+  EXT_TRY(find_gpu_traits(gpu));
+  if (kernel) plan_walks(gpu, l, slots, size, *kernel, rounds);
   int64_t blocks = 0, stretches = 0, shares = 0;
   for (int i = 0; i < l.slot_count; i++) {
     slot &s = slots[i];
@@ -171,8 +168,7 @@ ext_status plan_launch(ext_call *call, const pool_job &job, const walker *kernel
     stretches += s.stretches;
     if (leaves_shares(&s) && s.stretches > 1) shares += 2 * s.width * s.stretches;
   }
-  if (blocks * rounds > INT32_MAX)
-    return ext_fail(EXT_INVALID_ARGUMENT, "the result is too large for one launch");
+  if (blocks * rounds > INT32_MAX) return too_large();
   l.round_blocks = blocks;
   l.blocks = blocks * rounds;
   if (shares > 0 || is_gradient) EXT_TRY(find_scratch(call, l, shares * kernel->share_bytes));

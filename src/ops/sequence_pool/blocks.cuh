@@ -3,18 +3,16 @@
 
 #include <ext_tensor/cuda.cuh>
 
-#include "pool.h"
+#include "device.cuh"
 
 constexpr int block_threads = 128;
 constexpr int blocks_per_processor = 5;  // with more, a thread would have too few registers
 constexpr int slots_per_launch = 240;    // fits the 32 KB of a kernel's parameters
-constexpr int chunk_bytes = 16;          // the widest access
 constexpr int loose_columns = 4;         // of a thread, which share its work for each sequence
 constexpr int picks_in_flight = 4;       // rows for each thread of a first or last
 
 // Shared memory has a window of offsets, the tiles, and the threads' totals. The tiles take what
 // leaves room for all blocks, and keeps each within the 48 KB that any GPU grants.
-constexpr int line_bytes = 128;
 constexpr int window_sequences = 1024;
 constexpr int tiles_at = window_sequences * sizeof(int) + line_bytes;
 constexpr int all_tile_bytes = 254 * line_bytes;
@@ -80,8 +78,6 @@ template <int Capacity>
 struct launch : launch_header {
   slot slots[Capacity];
 
-  // A concat's blocks come in rounds, each with a part of every slot. So the slots pass a row of y
-  // at about the same time, and its cache lines are whole before they leave for memory.
   __device__ place own_place() const {
     uint32_t round = slot_count > 1 ? blockIdx.x / round_blocks : 0;
     uint32_t block = blockIdx.x - round * round_blocks;
@@ -138,7 +134,7 @@ ext_status for_each_launch(ext_call *call, const pool_job &job, const walker *ke
     launch<capacity()> l;
     for (int64_t next = 0; next < job.slot_count;) {
       EXT_TRY(plan_launch(call, job, kernel, &next, capacity(), l, l.slots));
-      if (l.blocks > 0) enqueue(l, static_cast<cudaStream_t>(job.stream));
+      if (l.blocks > 0) EXT_TRY(enqueue(l, static_cast<cudaStream_t>(job.stream)));
     }
     return EXT_OK;
   };

@@ -89,7 +89,7 @@ ext_status enqueue_bundles(const pool_job &job, const concat_launch &l) {
   return ext::with_float_type(job.dtype, [&](auto zero) {
     pool_bundles<decltype(zero)><<<l.blocks, block_threads, bundle_sequences * l.tile_pitch,
                                    static_cast<cudaStream_t>(job.stream)>>>(l);
-    return EXT_OK;
+    return launch_status();
   });
 }
 

@@ -6,13 +6,6 @@
 
 namespace runs {
 
-extern __shared__ __align__(chunk_bytes) char shared_memory[];
-
-template <class T>
-__device__ T *shared_at(int offset) {
-  return reinterpret_cast<T *>(shared_memory + offset);
-}
-
 template <class T>
 __device__ const T *chunk_of(const T *address) {
   return reinterpret_cast<const T *>(reinterpret_cast<uintptr_t>(address) &
@@ -91,23 +84,6 @@ struct columns {
     });
   }
 
-  // The 16 bytes that start `phase` bytes into two chunks.
-  __device__ static part shifted(const part &low, const part &high, int phase) {
-    uint32_t words[8];
-#pragma unroll
-    for (int i = 0; i < 4; i++) words[i] = low.words[i], words[i + 4] = high.words[i];
-#pragma unroll
-    for (int i = 0; i < 6; i++) words[i] = phase & 8 ? words[i + 2] : words[i];
-#pragma unroll
-    for (int i = 0; i < 5; i++) words[i] = sizeof(T) < 8 && phase & 4 ? words[i + 1] : words[i];
-    part result;
-#pragma unroll
-    for (int i = 0; i < 4; i++)
-      result.words[i] =
-          sizeof(T) < 4 ? __funnelshift_r(words[i], words[i + 1], phase * 8) : words[i];
-    return result;
-  }
-
   // Spelt out, so that a batch's loads stay together, and none is behind a branch.
   __device__ static part load_if(bool is_wanted, const char *from, part otherwise) {
     auto &w = otherwise.words;
@@ -116,16 +92,6 @@ struct columns {
         : "+r"(w[0]), "+r"(w[1]), "+r"(w[2]), "+r"(w[3])
         : "l"(from), "r"(int{is_wanted}));
     return otherwise;
-  }
-
-  // So many elements of `wanted`, and the rest of `other`.
-  __device__ static part leading(int elements, part wanted, const part &other) {
-#pragma unroll
-    for (int i = 0; i < 4; i++) {
-      uint32_t beyond = __funnelshift_lc(0, ~0U, max(elements * int(sizeof(T)) * 8 - 32 * i, 0));
-      wanted.words[i] = (wanted.words[i] & ~beyond) | (other.words[i] & beyond);
-    }
-    return wanted;
   }
 
   // Leaves in the first columns the result of the narrow rows that share a load.
@@ -174,9 +140,9 @@ struct columns {
           if constexpr (!IsAligned) {
 #pragma unroll
             for (int r = first; r < first + InFlight / 2; r++)
-              batch[r] = shifted(batch[r], highs[r], start + r * gap);
+              batch[r] = ext::window(batch[r], highs[r], (start + r * gap) / sizeof(T));
             if (first == 0 && s.fold_bits > 0)
-              batch[0] = leading(reach(p.spare), batch[0], nothing);
+              batch[0] = ext::splice(batch[0], nothing, reach(p.spare));
           }
 #pragma unroll
           for (int k = 0; k < N; k++)

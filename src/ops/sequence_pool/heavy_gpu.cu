@@ -115,9 +115,8 @@ ext_status enqueue_heavy(const pool_job &job, const launch<Capacity> &l) {
     using T = decltype(zero);
     auto kernel = pool_heavy<T, true, Capacity>;
     if constexpr (Capacity > 1) kernel = l.is_bundled ? pool_heavy<T, false, Capacity> : kernel;
-    launch_kernel(true, kernel, {l.heavy_blocks, block_threads, size_t(l.shared_bytes), job.stream},
-                  l);
-    return EXT_OK;
+    return launch_kernel(true, kernel,
+                         {l.heavy_blocks, block_threads, size_t(l.shared_bytes), job.stream}, l);
   });
 }
 

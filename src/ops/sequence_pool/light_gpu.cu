@@ -24,14 +24,7 @@ __device__ __noinline__ void rescue(const launch_header &l, const slot &s, int64
     } else if (begin == end) {
       result[0] = l.pad_value;
     } else if (end - begin <= max_rescued_rows && width > 0) {
-      double sum = neutral<double>(s.type);
-#pragma unroll 1
-      for (int64_t row = begin; row < end; row++) {
-        T next = static_cast<const T *>(s.x)[row * s.stride + column];
-        sum = combine<double>(s.type, sum, ext::widen(next));
-      }
-      result[0] = sum;
-      divide(result, s.type, static_cast<Real>(end - begin));
+      result[0] = pool_column<T>(s, column, begin, end - begin);
     }
     if (width > 0)
       static_cast<T *>(l.y)[sequence * l.y_width + s.column + column] = ext::narrow<T>(result[0]);
@@ -43,8 +36,6 @@ __global__ void __launch_bounds__(block_threads, light_processor_blocks)
     pool_light(const __grid_constant__ launch<Capacity> l) {
   using Run = run<T, true>;
   prepare_heavy_blocks(l);
-  // A concat's blocks come in rounds, each with a part of every slot. So the slots pass a row of y
-  // at about the same time, and its cache lines are whole before they leave for memory.
   uint32_t round = Capacity > 1 ? blockIdx.x / l.round_blocks : 0;
   uint32_t block = blockIdx.x - round * l.round_blocks;
   int place = l.slot_of(block, l.starts);
@@ -85,7 +76,7 @@ ext_status enqueue_light(const pool_job &job, const launch<Capacity> &l) {
   return ext::with_float_type(job.dtype, [&](auto zero) {
     pool_light<decltype(zero)>
         <<<l.blocks, block_threads, l.shared_bytes, static_cast<cudaStream_t>(job.stream)>>>(l);
-    return EXT_OK;
+    return launch_status();
   });
 }
 

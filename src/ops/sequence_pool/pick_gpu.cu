@@ -55,6 +55,7 @@ ext_status pick_gpu(ext_call *call, const pool_job *job) {
     using T = decltype(zero);
     return for_each_launch(call, *job, nullptr, [](const auto &l, cudaStream_t stream) {
       pick_rows<T><<<l.blocks, block_threads, 0, stream>>>(l);
+      return launch_status();
     });
   });
 }

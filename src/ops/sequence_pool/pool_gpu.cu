@@ -132,13 +132,9 @@ __device__ void rescue(const walk<T> &w) {
     int length = is_rescued ? end - begin : 0;
 #pragma unroll 1
     for (int64_t c = w.first_column; c < w.first_column + w.columns; c++) {
-      double total = length > 0 ? neutral<double>(s.type) : is_rescued ? l.pad_value : NAN;
-#pragma unroll 1
-      for (int row = 0; row < length; row++) {
-        T next = static_cast<const T *>(s.x)[(begin + row) * s.stride + c];
-        total = combine<double>(s.type, total, ext::widen(next));
-      }
-      store_result(y_row<T>(l, s, sequence) + c, total, s.type, max(length, 1));
+      ext::computing<T> result = is_rescued ? l.pad_value : NAN;
+      if (length > 0) result = pool_column<T>(s, c, begin, length);
+      y_row<T>(l, s, sequence)[c] = ext::narrow<T>(result);
     }
   }
 }
@@ -196,7 +192,9 @@ ext_status pool_gpu(ext_call *call, const pool_job *job) {
     walker kernel{sizeof(Real), sizeof(Real), INT32_MAX};
     EXT_TRY(for_each_launch(call, *job, &kernel, [&](const auto &l, cudaStream_t stream) {
       pool_stretches<T><<<l.blocks, block_threads, l.shared_bytes, stream>>>(l);
+      EXT_TRY(launch_status());
       if (l.notes) join_sums<T><<<l.blocks, block_threads, 0, stream>>>(l);
+      return launch_status();
     }));
     return pick_gpu(call, job);
   });

@@ -256,7 +256,9 @@ ext_status pool_grad_gpu(ext_call *call, const pool_job *job) {
                   ext::is_half<T> ? UINT16_MAX : INT32_MAX};
     return for_each_launch(call, *job, &kernel, [&](const auto &l, cudaStream_t stream) {
       write_stretches<T><<<l.blocks, block_threads, l.shared_bytes, stream>>>(l);
+      EXT_TRY(launch_status());
       join_or_spoil<T><<<l.blocks, block_threads, 0, stream>>>(l);
+      return launch_status();
     });
   });
 }

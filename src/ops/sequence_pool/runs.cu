@@ -10,11 +10,9 @@ constexpr int min_lanes = 16, max_lanes = 64;  // across a strip of a wide row
 constexpr int min_block_bytes = 4 << 10, max_block_bytes = 64 << 10;  // of x, for an even run
 constexpr int min_heavy_bytes = 128 << 10, min_stretch_bytes = 16 << 10;
 constexpr int max_group_sequences = 8;  // of a run
-constexpr int round_bytes = 8 << 20;    // of y: stay in the L2 cache until every slot has come by
-constexpr int max_rounds = 1024;  // bounds the idle blocks of slots that are too small for them
-constexpr int max_thread_rows = 2048;  // of a stretch: bounds the length of a float32 sum
-constexpr int max_stretch_notes = 31;  // a warp reads them at once, with one of the next stretch
-constexpr int64_t max_rows = 1 << 30;  // of a slot, so that a run's bounds fit 32 bits
+constexpr int max_thread_rows = 2048;   // of a stretch: bounds the length of a float32 sum
+constexpr int max_stretch_notes = 31;   // a warp reads them at once, with one of the next stretch
+constexpr int64_t max_rows = 1 << 30;   // of a slot, so that a run's bounds fit 32 bits
 
 // A single slot suits runs if its rows are this wide, or its sequences this short on average.
 constexpr int wide_row_bytes = 512, short_sequence_rows = 4;
@@ -22,14 +20,6 @@ constexpr int wide_row_bytes = 512, short_sequence_rows = 4;
 // A slot suits a bundle up to this width and this average length.
 constexpr int bundled_row_bytes = 256, bundled_sequence_rows = 32;
 constexpr int max_bundle_slots = 16, max_bundle_bytes = 1024, max_bundled_run_rows = 2048;
-
-// How many blocks the GPU runs at once, if a multiprocessor holds so many.
-int64_t wave_of(int blocks) {
-  int device = 0, processors = 1;
-  cudaGetDevice(&device);
-  cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device);
-  return processors * blocks;
-}
 
 // Cuts a row into even strips. They are narrow where a sequence would be too much for a block.
 void plan_strips(slot &s, int64_t sequences, int size, int64_t block_bytes) {
@@ -75,8 +65,7 @@ int64_t plan_stretches(slot &s, int size, int64_t stretch_bytes) {
 // Gives the count of blocks.
 template <int Capacity>
 int64_t plan_rounds(launch<Capacity> &l, int size) {
-  int64_t y_bytes = l.slot_count > 1 ? l.sequences * l.y_width * size : 0, blocks = 0;
-  int64_t rounds = ext_min(y_bytes / round_bytes + 1, max_rounds);
+  int64_t rounds = rounds_for(l.slot_count, l.sequences * l.y_width * size), blocks = 0;
   for (int i = 0; i < l.slot_count; i++) {
     l.starts[i] = blocks;
     blocks += ext_ceil_div(l.slots[i].runs, rounds) * l.slots[i].strips;
@@ -110,19 +99,17 @@ void plan_shared_memory(launch_header &l, int sequences, int size) {
   l.shared_bytes = l.totals_at + block_threads * total_bytes(size);
 }
 
-ext_status too_large() {
-  return ext_fail(EXT_INVALID_ARGUMENT, "the result is too large for one launch");
-}
-
 // Plans the launch's slots, which hold so many bytes, and takes its scratch memory.
 template <int Capacity>
 ext_status plan(ext_call *call, launch<Capacity> &l, int size, int64_t bytes) {
-  int64_t wave = wave_of(light_processor_blocks);
+  gpu_traits gpu;
+  EXT_TRY(find_gpu_traits(gpu));
+  int64_t wave = gpu.processors * light_processor_blocks;
   int64_t block_bytes = std::clamp<int64_t>(bytes / wave, min_block_bytes, max_block_bytes);
   int64_t heavy_bytes = ext_max(bytes / wave, min_heavy_bytes);
   // Just short of a wave of stretches, as each slot's count is rounded up.
   int64_t stretch_bytes =
-      ext_max(bytes / (wave_of(heavy_processor_blocks) * 35 / 36 + 1), min_stretch_bytes);
+      ext_max(bytes / (gpu.processors * heavy_processor_blocks * 35 / 36 + 1), min_stretch_bytes);
   int64_t heavy_blocks = 0, shares = 0, notes = 0, longest_run = 0;
   for (int i = 0; i < l.slot_count; i++) {
     slot &s = l.slots[i];

@@ -6,15 +6,13 @@
 // in each.
 #pragma once
 
-#include "../early_launch.cuh"
-#include "pool.h"
+#include "device.cuh"
 
 namespace runs {
 
 // With more blocks on a multiprocessor, a thread could have too few rows in flight.
 constexpr int block_threads = 256, light_processor_blocks = 4, heavy_processor_blocks = 3;
 constexpr int slots_per_launch = 224;  // fits the 32 KB of a kernel's parameters
-constexpr int chunk_bytes = 16;        // of a row, for each thread
 constexpr int bundle_sequences = 32;   // a run of a bundle has one for each thread of a warp
 constexpr uint32_t no_run = UINT32_MAX;
 

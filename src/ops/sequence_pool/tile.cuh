@@ -5,15 +5,6 @@
 
 #include "blocks.cuh"
 
-extern __shared__ __align__(line_bytes)
-char shared_memory[];
-
-// Places in shared memory are kept as offsets: through a stored pointer, accesses would be generic.
-template <class T>
-__device__ T *shared_at(int offset) {
-  return reinterpret_cast<T *>(shared_memory + offset);
-}
-
 __device__ inline int phase_of(const void *address) {
   return reinterpret_cast<uintptr_t>(address) % chunk_bytes;
 }
