@@ -42,6 +42,16 @@ def gpu_index(place: object) -> int:
     return int(match[2] or 0) if match[1] else -1
 
 
+def to_numpy(call: tuple[Any, tuple[Any, ...], dict[str, Any] | None]) -> object:
+    """Tensor.__array__, from the tensor and its arguments."""
+    import numpy as np
+
+    tensor, arguments, keywords = call
+    if tensor.place != "cpu":
+        raise TypeError(f"NumPy can't read a tensor on {tensor.place}; use copy_to('cpu') first")
+    return np.asarray(np.from_dlpack(tensor), *arguments, **(keywords or {}))
+
+
 def plain_number(value: Any) -> object:
     """The Python number in a NumPy scalar. Anything else is given back."""
     return value.item() if type(value).__module__ == "numpy" and hasattr(value, "item") else value

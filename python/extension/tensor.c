@@ -136,6 +136,14 @@ static PyObject *contiguous(PyObject *self, PyObject *Py_UNUSED(unused)) {
   return resume_and_wrap(paused, ext_tensor_contiguous(tensor_unwrap(self)));
 }
 
+/* Without it, numpy.asarray would give an array of one object, and no error. */
+static PyObject *to_numpy(PyObject *self, PyObject *args, PyObject *kwargs) {
+  PyObject *call = PyTuple_Pack(3, self, args, kwargs ? kwargs : Py_None);
+  PyObject *array = call ? call_helper("to_numpy", call) : NULL;
+  Py_XDECREF(call);
+  return array;
+}
+
 PyObject *name_of_place(ext_place place) {
   return PyUnicode_FromFormat(place_is_gpu(place) ? "cuda:%d" : "cpu", place.index);
 }
@@ -189,6 +197,8 @@ static PyMethodDef methods[] = {
     {"__dlpack__", (PyCFunction)(void (*)(void))tensor_dlpack, METH_VARARGS | METH_KEYWORDS,
      "__dlpack__($self, /, *, stream=None, max_version=None, dl_device=None, copy=None)\n--\n\nA "
      "DLPack capsule."},
+    {"__array__", (PyCFunction)(void (*)(void))to_numpy, METH_VARARGS | METH_KEYWORDS,
+     "__array__($self, /, dtype=None, *, copy=None)\n--\n\nA NumPy array of a CPU tensor."},
     {"__dlpack_device__", tensor_dlpack_device, METH_NOARGS,
      "__dlpack_device__($self, /)\n--\n\nDLPack's device type and index."},
     {0},

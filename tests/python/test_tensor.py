@@ -95,3 +95,14 @@ def test_a_copy_of_a_read_only_tensor_may_be_written():
     frozen = et.from_dlpack(np.broadcast_to(np.ones(3), (2, 3)))
     for copy in (frozen.copy_to("cpu"), frozen.cast("float64"), frozen.contiguous()):
         assert_same(et.ops.elementwise_add(copy, 1, out=copy), np.full((2, 3), 2))
+
+
+def test_numpy_reads_a_cpu_tensor_as_its_values_and_names_any_other_place(device):
+    x = np.arange(6, dtype=np.int32).reshape(2, 3).T
+    t = et.from_dlpack(x)
+    assert np.shares_memory(np.asarray(t), x)
+    assert not np.shares_memory(np.array(t), x)
+    assert np.asarray(t, np.float64).tolist() == x.tolist()
+    if device == "cuda":
+        with refused(TypeError, "cuda:0", "copy_to"):
+            np.asarray(t.copy_to(device))
