@@ -10,6 +10,7 @@ from .case import Call, Case, Data, Row, listed, nbytes
 from .timing import Clock, CpuClock, GpuClock
 
 Outsider = Callable[[Case], float | None]  # times another framework, where it has the op
+RATE_ROUNDS = 5
 
 
 class Peers(IntEnum):
@@ -71,9 +72,13 @@ class Machine:
             "add": (3 * x.nbytes, lambda: torch.add(x, y, out=z)),
         }
         self.launch = self.clock.time({"empty": self.clock.prepare(lambda: one.fill_(1))})["empty"]
-        times = self.clock.time({k: self.clock.prepare(call) for k, (_, call) in streams.items()})
-        # In bytes per microsecond.
-        self.rate = max(size / (times[name] - self.launch) for name, (size, _) in streams.items())
+        calls = {name: self.clock.prepare(call) for name, (_, call) in streams.items()}
+        # In bytes per microsecond. A slow spell would flatter every row, so the best round counts.
+        self.rate = max(
+            streams[name][0] / (time - self.launch)
+            for _ in range(RATE_ROUNDS)
+            for name, time in self.clock.time(calls).items()
+        )
 
     def measure(
         self, name: str, row: Row, peers: Peers, outsider: Outsider | None = None
