@@ -4,7 +4,9 @@
 # make bench           builds, and runs the benchmark; pass its flags as BENCH="--only pool"
 # make minilm          builds, and runs, exports and fine-tunes MiniLM (downloads the model)
 # make hosts           builds, and runs one op library from C, NumPy, PyTorch, JAX and ONNX Runtime
-# make lint            runs the format checks, the linters and the type checker, after make test
+# make lint            runs the format checks, the linters and the type checker
+#
+# tools/checks.mk has the sanitizers, the fuzzers, AArch64 and line coverage.
 #
 # What they need goes into .venv and build. With OFFLINE=1 nothing is fetched: PYTHON must have the
 # packages already, and CHECK_ROOT says where Check is if the system has none. ONNXRUNTIME_ROOT
@@ -28,10 +30,13 @@ else
   endif
 endif
 
-# Builds the library, the extension and the C programs once, and installs the package.
+check_root = $(if $(CHECK_ROOT)$(OFFLINE),$(abspath $(CHECK_ROOT)),$$(sh tools/get-check.sh "$(BUILD)/check"))
+with_tests = -Ccmake.define.EXT_TESTS=ON -Ccmake.define.CHECK_ROOT="$(check_root)"
+ctest = ctest --no-tests=error --output-on-failure --test-dir
+
+# $(call install,FOLDER,OPTIONS) builds the library, the extension and the C programs once.
 install = $(python) -m pip install --quiet --no-build-isolation --no-deps $(install_flags) . \
-  -Cbuild-dir="$(BUILD)/cmake" -Ccmake.define.EXT_EXAMPLES=ON \
-  $(addprefix -Ccmake.args=,$(CMAKE_FLAGS))
+  -Cbuild-dir="$(BUILD)/$(1)" -Ccmake.define.EXT_EXAMPLES=ON $(addprefix -Ccmake.args=,$(CMAKE_FLAGS)) $(2)
 
 run_model = $(BUILD)/cmake/examples/example_run_model
 
@@ -39,7 +44,7 @@ run_model = $(BUILD)/cmake/examples/example_run_model
 # tests' ops are only formatted, as some hold bugs on purpose.
 model_ops = $(wildcard examples/ops/*.c python/ext_tensor/_template/src/*.c)
 
-.PHONY: demo test test-packaging bench minilm hosts lint package clean
+.PHONY: demo test test-packaging bench minilm hosts lint package test-programs clean
 
 demo: package
 	@for source in examples/*.c; do \
@@ -53,15 +58,13 @@ demo: package
 	  EXT_TENSOR_CACHE="$(BUILD)/ops" $(python) $$script || exit; \
 	done
 
-test: $(call needs,test) $(onnxruntime)
-	check=$$($(if $(CHECK_ROOT)$(OFFLINE),echo "$(abspath $(CHECK_ROOT))",sh tools/get-check.sh "$(BUILD)/check")) && \
-	  $(install) -Ccmake.define.EXT_TESTS=ON -Ccmake.define.CHECK_ROOT="$$check"
-	ctest --test-dir "$(BUILD)/cmake" --no-tests=error --output-on-failure
+test: $(call needs,test) test-programs
+	$(ctest) "$(BUILD)/cmake"
 	RUN_MODEL="$(run_model)" $(python) -m pytest
 	$(python) -m pytest tests/paddle
-	$(python) examples/torch_exchange.py
+	$(python) -m pytest tests/upgrade
 
-test-packaging: package $(call needs,test)
+test-packaging: $(call needs,test) package
 	$(python) -m pytest tests/packaging
 
 bench: package $(call needs,bench$(if $(shell command -v nvidia-smi),-gpu))
@@ -73,16 +76,21 @@ minilm: package $(call needs,minilm)
 hosts: package $(call needs,test)
 	EXT_TENSOR_CACHE="$(BUILD)/ops" $(python) examples/hosts/everywhere.py
 
-lint: $(call needs,lint)
+lint: $(call needs,lint) test-programs
 	clang-format --dry-run --Werror $$(git ls-files '*.[ch]' '*.cpp' '*.cu' '*.cuh' '*.inc')
 	ruff format --check .
 	ruff check .
 	mypy
 	sh tools/tidy.sh "$(BUILD)/cmake"
 	clang-tidy --quiet $(model_ops) -- -std=gnu11 -Iinclude
+	clang-tidy --quiet tests/fuzz/*.c -- -std=gnu11 -D_GNU_SOURCE -Iinclude -Isrc \
+	  -isystem "$(BUILD)/cmake/dlpack"
 
 package: $(call needs,build) $(onnxruntime)
-	$(install)
+	$(call install,cmake)
+
+test-programs: $(call needs,build) $(onnxruntime)
+	$(call install,cmake,$(with_tests))
 
 $(BUILD)/onnxruntime:
 	sh tools/get-onnxruntime.sh "$@"
@@ -93,6 +101,8 @@ $(BUILD)/onnxruntime:
 .venv/%.installed: requirements/%.txt $(wildcard requirements/*.txt) | .venv/bin/python
 	$(python) -m pip install --quiet -r $<
 	touch $@
+
+include tools/checks.mk
 
 clean:
 	rm -rf "$(BUILD)"

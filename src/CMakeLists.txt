@@ -14,6 +14,11 @@ target_link_options(ext_tensor PRIVATE
   "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map"
   "LINKER:-Bsymbolic-functions,--no-undefined,-z,nodelete")
 
+# All the library's code, for tests that link it in another way.
+add_library(ext_objects INTERFACE)
+target_link_libraries(ext_objects INTERFACE ext_internals OpenMP::OpenMP_C m ${CMAKE_DL_LIBS})
+target_include_directories(ext_objects INTERFACE ../include)
+
 # Adds an object library to ext_tensor. Files in PER_ISA are compiled once per instruction set (see
 # ext_tensor/isa.h), and those in CUDA only where there is CUDA.
 function(ext_add_part name)
@@ -37,6 +42,8 @@ function(ext_add_part name)
     target_link_libraries(${target} PRIVATE ${part_USES})
   endforeach()
   target_link_libraries(ext_tensor PRIVATE ${targets})
+  list(TRANSFORM targets REPLACE ".+" "$<TARGET_OBJECTS:\\0>")
+  target_sources(ext_objects INTERFACE ${targets})
 endfunction()
 
 add_library(ext_internals INTERFACE)

@@ -1,9 +1,10 @@
 #!/bin/sh
 # Prints the CHECK_ROOT to build with: nothing if the system has Check, or else the given folder,
 # into which it unpacks Debian's packages. It needs no root, and changes nothing outside the folder.
+# A second argument names another architecture, as Debian does.
 set -eu
 
-if echo '#include <check.h>' | "${CC:-cc}" -E - >/dev/null 2>&1; then exit 0; fi
+if [ $# = 1 ] && echo '#include <check.h>' | "${CC:-cc}" -E - >/dev/null 2>&1; then exit 0; fi
 
 mkdir -p "$1"
 cd "$1"
@@ -13,7 +14,11 @@ if [ ! -e unpacked ]; then
     exit 1
   fi
   mkdir -p lists/partial cache
-  apt() { apt-get -qq -o Dir::State::Lists="$PWD/lists" -o Dir::Cache="$PWD/cache" "$@" >&2; }
+  architecture=${2:-$(dpkg --print-architecture)}
+  apt() {
+    apt-get -qq -o Dir::State::Lists="$PWD/lists" -o Dir::Cache="$PWD/cache" \
+      -o APT::Architecture="$architecture" -o APT::Architectures="$architecture" "$@" >&2
+  }
   apt update
   apt download check libsubunit-dev
   for package in *.deb; do dpkg -x "$package" .; done

@@ -12,9 +12,28 @@ if(NOT CHECK_INCLUDE_DIR OR NOT CHECK_LIBRARY)
                       "set CHECK_ROOT to a tree with usr/include/check.h, or pass -DEXT_TESTS=OFF.")
 endif()
 
+add_library(ext_test_support OBJECT main.c op_cases.c support.c)
+target_compile_definitions(ext_test_support PUBLIC _GNU_SOURCE)
+target_include_directories(ext_test_support PUBLIC ${PROJECT_SOURCE_DIR}/include)
+target_include_directories(ext_test_support SYSTEM PUBLIC ${CHECK_INCLUDE_DIR})
+target_link_libraries(ext_test_support PUBLIC ext_dlpack ${CHECK_LIBRARY})
+if(SUBUNIT_LIBRARY)
+  target_link_libraries(ext_test_support PUBLIC ${SUBUNIT_LIBRARY})
+endif()
+target_link_libraries(ext_test_support PUBLIC m rt pthread)
+
+# Runs a program's suites for each instruction set, and on the GPU.
+function(add_suites name program)
+  foreach(isa baseline ${ext_wide_isas})
+    add_test(NAME ${name}_cpu_${isa} COMMAND ${program} cpu)
+    set_tests_properties(${name}_cpu_${isa} PROPERTIES
+      ENVIRONMENT EXT_TENSOR_ISA=${isa} SKIP_RETURN_CODE 77)
+  endforeach()
+  add_test(NAME ${name}_gpu COMMAND ${program} gpu)
+  set_tests_properties(${name}_gpu PROPERTIES SKIP_RETURN_CODE 77 RESOURCE_LOCK gpu)
+endfunction()
+
 add_executable(ext_tensor_tests
-  main.c
-  support.c
   test_bound.c
   test_cast.c
   test_copies.c
@@ -28,17 +47,16 @@ add_executable(ext_tensor_tests
   test_loading.c
   test_prelu.c
   test_sequence_pool.c
+  test_sharing.c
   test_small_calls.c
   test_tensor.c
   test_threads.c
 )
-target_compile_definitions(ext_tensor_tests PRIVATE _GNU_SOURCE)
-target_include_directories(ext_tensor_tests SYSTEM PRIVATE ${CHECK_INCLUDE_DIR})
-target_link_libraries(ext_tensor_tests PRIVATE ext_tensor ext_dlpack ${CHECK_LIBRARY})
-if(SUBUNIT_LIBRARY)
-  target_link_libraries(ext_tensor_tests PRIVATE ${SUBUNIT_LIBRARY})
+target_link_libraries(ext_tensor_tests PRIVATE ext_tensor ext_test_support)
+if(CMAKE_C_FLAGS MATCHES "-fsanitize=thread")
+  target_sources(ext_tensor_tests PRIVATE openmp_order.c)
 endif()
-target_link_libraries(ext_tensor_tests PRIVATE m rt pthread)
+add_suites(c ext_tensor_tests)
 
 # Builds <file>.so from a source that the Python tests use too. Further arguments are macros.
 function(add_test_library file source name)
@@ -55,6 +73,7 @@ add_test_library(trainable trainable.c trainable)
 add_test_library(one variant.c variant)
 add_test_library(two variant.c variant ANSWER=2)
 add_test_library(other variant.c other ANSWER=3)
+add_test_library(pair variant.c pair OP_NAMED_PATH)
 add_test_library(never_loaded variant.c never_loaded MISTAKE)
 foreach(flaw NO_OPS NEWER_ABI NEWER_SYMBOL MISTAKE BAD_GRADIENT SECOND_LIBRARY)
   add_test_library(${flaw} variant.c variant ANSWER=9 ${flaw})
@@ -67,9 +86,4 @@ if(EXT_CUDA)
   target_link_libraries(ext_tensor_tests PRIVATE CUDA::cudart_static)
 endif()
 
-foreach(isa baseline avx2 avx512)
-  add_test(NAME c_cpu_${isa} COMMAND ext_tensor_tests cpu)
-  set_tests_properties(c_cpu_${isa} PROPERTIES ENVIRONMENT EXT_TENSOR_ISA=${isa} SKIP_RETURN_CODE 77)
-endforeach()
-add_test(NAME c_gpu COMMAND ext_tensor_tests gpu)
-set_tests_properties(c_gpu PROPERTIES SKIP_RETURN_CODE 77)
+add_subdirectory(failures)

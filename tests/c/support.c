@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <limits.h>
 #include <stdarg.h>
+#include <unistd.h>
 
 ext_place here;
 const ext_dtype float_dtypes[4] = {EXT_FLOAT16, EXT_BFLOAT16, EXT_FLOAT32, EXT_FLOAT64};
@@ -113,6 +114,39 @@ const char *library_path(const char *name) {
   ck_assert_ptr_nonnull(realpath("/proc/self/exe", path));
   snprintf(strrchr(path, '/'), PATH_MAX, "/%s.so", name);
   return path;
+}
+
+static void remove_file(void *path) { unlink(path); }
+
+const char *temporary_path(void) {
+  char *path = zeroed(64, 1);
+  snprintf(path, 64, "%s/ext_tensor_XXXXXX", P_tmpdir);
+  int descriptor = mkstemp(path);
+  ck_assert_int_ge(descriptor, 0);
+  close(descriptor);
+  return defer(remove_file, path);
+}
+
+const char *copy_library(const char *name, const char *path, size_t bytes) {
+  char *contents = zeroed((int64_t)bytes, 1);
+  FILE *file = fopen(library_path(name), "rb");
+  ck_assert_ptr_nonnull(file);
+  bytes = fread(contents, 1, bytes, file);
+  fclose(file);
+  unlink(path);
+  file = fopen(path, "wb");
+  ck_assert_ptr_nonnull(file);
+  fwrite(contents, 1, bytes, file);
+  ck_assert_int_eq(fclose(file), 0);
+  return path;
+}
+
+static void restore_threads(void *count) { EXPECT_OK(ext_set_num_threads(*(int *)count)); }
+
+void use_threads(int count) {
+  int *before = defer(restore_threads, zeroed(1, sizeof *before));
+  *before = ext_num_threads();
+  EXPECT_OK(ext_set_num_threads(count));
 }
 
 void count_call(void *counter) { ++*(int *)counter; }

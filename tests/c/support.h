@@ -60,6 +60,14 @@ const double *values_of(const ext_tensor *tensor);
 /* The file of an op library that CMakeLists.txt builds beside this program. */
 const char *library_path(const char *name);
 
+const char *temporary_path(void);
+
+/* Makes `path` a new file, as a linker does, with at most `bytes` of such a library. */
+const char *copy_library(const char *name, const char *path, size_t bytes);
+enum { WHOLE = 1 << 20 };
+
+void use_threads(int count);
+
 /* A deleter that counts its calls in the int at `counter`. */
 void count_call(void *counter);
 

@@ -16,34 +16,6 @@ static ext_tensor *answer_of(const ext_op *op) {
   return keep(y);
 }
 
-static void remove_file(void *path) { unlink(path); }
-
-static const char *temporary_path(void) {
-  char *path = zeroed(64, 1);
-  snprintf(path, 64, "%s/ext_tensor_XXXXXX", P_tmpdir);
-  int descriptor = mkstemp(path);
-  ck_assert_int_ge(descriptor, 0);
-  close(descriptor);
-  return defer(remove_file, path);
-}
-
-/* Makes `path` a new file, as a linker does, with at most `bytes` of a built library. */
-static const char *copy_library(const char *name, const char *path, size_t bytes) {
-  char *contents = zeroed((int64_t)bytes, 1);
-  FILE *file = fopen(library_path(name), "rb");
-  ck_assert_ptr_nonnull(file);
-  bytes = fread(contents, 1, bytes, file);
-  fclose(file);
-  unlink(path);
-  file = fopen(path, "wb");
-  ck_assert_ptr_nonnull(file);
-  fwrite(contents, 1, bytes, file);
-  ck_assert_int_eq(fclose(file), 0);
-  return path;
-}
-
-enum { WHOLE = 1 << 20 };
-
 CPU_TEST(a_loaded_library_has_a_name_and_its_ops_are_found_both_ways) {
   const ext_library *library = load(library_path("one"));
   ck_assert_str_eq(ext_library_name(library), "variant");

@@ -135,3 +135,18 @@ GPU_TEST(the_pool_keeps_a_share_of_the_gpu_beyond_what_is_in_use) {
   EXPECT_OK(ext_release_cached_memory());
   ck_assert_int_le(pool_bytes(weights), in_use + slack);
 }
+
+GPU_TEST(once_the_gpu_is_full_a_call_fails_and_the_next_small_one_works) {
+  ext_tensor *small = VECTOR(EXT_UINT8, 1, 2), *hoard[1024];
+  ext_tensor *wide = keep(ext_tensor_view(small, SHAPE(1 << 30, 2), INTS(0, 1), 0));
+  int count = 0;
+  while (count < COUNT(hoard) && (hoard[count] = ext_elementwise_add(wide, small, -1))) count++;
+  const char *problem =
+      compare_failure(count < COUNT(hoard), EXT_OUT_OF_MEMORY,
+                      STRINGS("elementwise_add", "2147483648 bytes on cuda:0", NULL));
+  ext_tensor *sum = ext_elementwise_add(small, small, -1);
+  while (count > 0) ext_tensor_release(hoard[--count]);
+  EXPECT(problem);
+  EXPECT_VALUES(keep(sum), 2, 4);
+  keep(ext_elementwise_add(wide, small, -1));
+}

@@ -3,6 +3,7 @@
 #include <stdatomic.h>
 #include <unistd.h>
 
+#include "bound_support.h"
 #include "gpu_support.h"
 
 static atomic_bool gate_open, gate_passed;
@@ -76,4 +77,24 @@ TEST_ON(ON_GPU, the_deleter_of_an_import_runs_once_after_our_queued_work, 2) {
   EXPECT_VALUES(out, 2, 4);
   EXPECT_OK(ext_synchronize());
   ck_assert_int_eq(deleted, 1);
+}
+
+GPU_TEST(a_bound_call_does_not_wait_for_one_on_another_stream) {
+  cudaStream_t quick = new_stream(), stuck = use_stream(new_stream());
+  ext_arg weight = ext_arg_tensor("y", VECTOR(EXT_FLOAT32, 2, 3));
+  ext_bound *layer = keep_bound(ext_bind(ext_op_find("elementwise_mul"), 1, &weight));
+  ext_tensor *x = VECTOR(EXT_FLOAT32, 1, 1);
+  result_of(layer, x); /* loading a kernel may wait for every stream */
+  use_stream(quick);
+  ext_tensor *y = VECTOR(EXT_FLOAT32, 2, 2);
+
+  close_gate(use_stream(stuck));
+  EXPECT_OK(ext_bound_call(layer, ARGS(ext_arg_tensor("x", x)), 1, &x));
+  use_stream(quick);
+  EXPECT_OK(ext_bound_call(layer, ARGS(ext_arg_tensor("x", y)), 1, &y));
+  EXPECT_CUDA(cudaStreamSynchronize(quick));
+  ck_assert(!gate_passed);
+  gate_open = true;
+  EXPECT_VALUES(x, 2, 3);
+  EXPECT_VALUES(y, 4, 6);
 }

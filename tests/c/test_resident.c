@@ -1,6 +1,4 @@
 /* A bound op's weights on a GPU. */
-#include <unistd.h>
-
 #include "bound_support.h"
 #include "gpu_support.h"
 
@@ -50,30 +48,6 @@ TEST_ON(ON_GPU, binding_waits_for_the_weights_values, 2) {
   ext_bound *layer = keep_bound(times(weight));
   use_stream(reader);
   EXPECT_VALUES(result_of(layer, VECTOR(EXT_FLOAT32, 1, 2)), 3, 6);
-}
-
-static void hold_until_set(void *flag) {
-  for (int waited = 0; !*(volatile bool *)flag && waited < 5000; waited++) usleep(1000);
-}
-
-GPU_TEST(a_call_does_not_wait_for_one_on_another_stream) {
-  cudaStream_t quick = new_stream(), stuck = use_stream(new_stream());
-  ext_bound *layer = keep_bound(times(VECTOR(EXT_FLOAT32, 2, 3)));
-  ext_tensor *x = VECTOR(EXT_FLOAT32, 1, 1);
-  result_of(layer, x); /* loading a kernel may wait for every stream */
-  use_stream(quick);
-  ext_tensor *y = VECTOR(EXT_FLOAT32, 2, 2);
-
-  static bool let_go;
-  EXPECT_CUDA(cudaLaunchHostFunc(use_stream(stuck), hold_until_set, &let_go));
-  EXPECT_OK(ext_bound_call(layer, ARGS(ext_arg_tensor("x", x)), 1, &x));
-  use_stream(quick);
-  EXPECT_OK(ext_bound_call(layer, ARGS(ext_arg_tensor("x", y)), 1, &y));
-  EXPECT_CUDA(cudaStreamSynchronize(quick));
-  ck_assert_int_eq(cudaStreamQuery(stuck), cudaErrorNotReady);
-  let_go = true;
-  EXPECT_VALUES(x, 2, 3);
-  EXPECT_VALUES(y, 4, 6);
 }
 
 TEST_ON(ON_GPU, weights_are_not_reused_while_a_queued_call_reads_them, 2) {

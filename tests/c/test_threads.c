@@ -5,14 +5,6 @@
 
 #include "support.h"
 
-static void restore_threads(void *count) { EXPECT_OK(ext_set_num_threads(*(int *)count)); }
-
-static void use_threads(int count) {
-  int *before = defer(restore_threads, zeroed(1, sizeof *before));
-  *before = ext_num_threads();
-  EXPECT_OK(ext_set_num_threads(count));
-}
-
 CPU_TEST(the_thread_count_is_from_1_to_1024) {
   use_threads(3);
   EXPECT_ERROR(ext_set_num_threads(0), EXT_INVALID_ARGUMENT, "is 0", "1 to 1024");
@@ -89,22 +81,6 @@ CPU_TEST(a_forked_child_runs_its_loops_on_one_thread) {
   ck_assert_int_eq(status, 0);
 }
 
-CPU_TEST(the_thread_count_changes_no_bit_of_a_result) {
-  enum { ROWS = 5003, WIDTH = 67 };
-  ext_tensor *x = noise(EXT_FLOAT32, SHAPE(ROWS, WIDTH), 0.1, 3),
-             *row = noise(EXT_FLOAT32, SHAPE(WIDTH), -2, 2);
-  ext_tensor *offsets = VECTOR(EXT_INT32, 0, 3, 4900, ROWS),
-             *ids = noise(EXT_INT32, SHAPE(ROWS), 0, ROWS);
-  ext_tensor *results[2][3];
-  for (int run = 0; run < 2; run++) {
-    use_threads(run ? 5 : 1);
-    results[run][0] = keep(ext_elementwise_pow(x, row, -1));
-    results[run][1] = keep(ext_sequence_pool(x, offsets, "sum", 0));
-    results[run][2] = keep(ext_emb_layernorm(1, &ids, &x, row, row, 1e-5));
-  }
-  for (int op = 0; op < 3; op++) EXPECT(compare_bytes(results[1][op], bytes_of(results[0][op])));
-}
-
 static void *fail_alone(void *first_status) {
   *(ext_status *)first_status = ext_last_status();
   ext_fail(EXT_BAD_BUFFER, "theirs");
@@ -120,27 +96,16 @@ CPU_TEST(each_thread_has_its_own_last_error) {
   ck_assert_str_eq(ext_last_error(), "ours");
 }
 
-/* Gives `tensor` back if every sum was right. Check's own assertions are for the main thread. */
-static void *double_repeatedly(void *tensor) {
-  bool right = true;
-  for (int i = 0; i < 200 && right; i++) {
-    ext_tensor *shared = ext_tensor_share(tensor), *sum = ext_elementwise_add(shared, tensor, -1);
-    ext_tensor *on_cpu = ext_tensor_copy_to(sum, ext_cpu());
-    right = on_cpu && ((const float *)ext_tensor_data(on_cpu, EXT_FLOAT32))[3] == 6;
-    ext_tensor_release(on_cpu);
-    ext_tensor_release(sum);
-    ext_tensor_release(shared);
+GPU_TEST(a_forked_child_is_told_that_it_has_no_gpu) {
+  ext_tensor *x = VECTOR(EXT_INT32, 1, 2);
+  pid_t child = fork();
+  if (child == 0) {
+    alarm(60);
+    bool was_told = !ext_tensor_cast(x, EXT_INT8) && strstr(ext_last_error(), "forked child");
+    ext_tensor_release(x);
+    _exit(was_told && ext_synchronize() == EXT_OK ? 0 : 1);
   }
-  return right ? tensor : NULL;
-}
-
-TEST(threads_may_read_one_handle_at_once) {
-  ext_tensor *t = counting(EXT_FLOAT32, SHAPE(4));
-  pthread_t threads[4];
-  void *results[COUNT(threads)];
-  for (int i = 0; i < COUNT(threads); i++)
-    ck_assert_int_eq(pthread_create(&threads[i], NULL, double_repeatedly, t), 0);
-  for (int i = 0; i < COUNT(threads); i++)
-    ck_assert_int_eq(pthread_join(threads[i], &results[i]), 0);
-  for (int i = 0; i < COUNT(threads); i++) ck_assert_ptr_eq(results[i], t);
+  int status = -1;
+  ck_assert_int_eq(waitpid(child, &status, 0), child);
+  ck_assert_int_eq(status, 0);
 }

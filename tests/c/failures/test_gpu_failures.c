@@ -1,0 +1,92 @@
+/* What only a GPU has: a second stream, a second GPU, pinned memory and staged copies. */
+#include <cuda_runtime_api.h>
+
+#include "attempts.h"
+
+static ext_status call(const void *c, ext_tensor **results) { return run_case(c, results); }
+
+static void end_stream(void *stream) {
+  EXPECT_OK(ext_set_stream(here, NULL));
+  EXPECT_OK(ext_synchronize());
+  cudaStreamDestroy(stream);
+}
+
+/* Its tensors were made on the default stream, so each use is ordered by events. */
+static void use_another_stream(void) {
+  cudaStream_t stream;
+  ck_assert(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking) == cudaSuccess);
+  EXPECT_OK(ext_set_stream(here, defer(end_stream, stream)));
+}
+
+TEST_ON(ON_GPU, each_step_of_a_call_on_another_stream_may_fail, BUILT_IN_OPS) {
+  op_case c = op_case_at(_i * OP_FORMS + _i % OP_FORMS);
+  use_another_stream();
+  fail_each_step(call, &c);
+}
+
+static void return_to_first_gpu(void *unused) {
+  (void)unused;
+  here = ext_gpu(0);
+}
+
+static void use_second_gpu(void) {
+  defer(return_to_first_gpu, NULL);
+  here = ext_gpu(1);
+}
+
+static ext_status copy_to_here(const void *x, ext_tensor **results) {
+  return give(results, ext_tensor_copy_to(x, here));
+}
+
+static ext_status copy_to_cpu(const void *x, ext_tensor **results) {
+  return give(results, ext_tensor_copy_to(x, ext_cpu()));
+}
+
+/* It comes before any other use of the second GPU, which has no pool yet. */
+GPU_TEST(each_step_of_the_first_use_of_a_gpu_may_fail) {
+  ext_tensor *x = keep(ext_tensor_copy_to(VECTOR(EXT_INT32, 1, 2), ext_cpu()));
+  use_second_gpu();
+  fail_each_step(copy_to_here, x);
+}
+
+TEST_ON(ON_GPU, a_call_runs_on_its_tensors_gpu_and_restores_the_current_one, OP_CASES) {
+  long on_first = ext_injector_launches(0), on_second = ext_injector_launches(1);
+  use_second_gpu();
+  op_case c = op_case_at(_i);
+  fail_each_step(call, &c);
+  ck_assert_int_eq(ext_injector_launches(0), on_first);
+  ck_assert_int_gt(ext_injector_launches(1), on_second);
+}
+
+TEST_ON(ON_GPU, each_step_of_a_copy_between_gpus_may_fail, 2) {
+  ext_tensor *x = transposed(counting(EXT_INT32, SHAPE(30, 40)));
+  use_second_gpu();
+  if (_i) use_another_stream();
+  EXPECT_SAME(keep(ext_tensor_copy_to(x, here)), x);
+  fail_each_step(copy_to_here, x);
+}
+
+TEST_ON(ON_GPU, each_step_of_a_staged_copy_may_fail, 4) {
+  if (_i / 2) use_second_gpu();
+  ext_tensor *x = counting(EXT_INT64, SHAPE(1200000));
+  use_threads(3);
+  use_another_stream();
+  fail_each_step(_i % 2 ? copy_to_cpu : copy_to_here,
+                 _i % 2 ? x : keep(ext_tensor_copy_to(x, ext_cpu())));
+}
+
+static ext_status copy_to_pinned(const void *x, ext_tensor **results) {
+  ext_tensor *pinned = ext_tensor_new_pinned(EXT_INT32, 1, ext_tensor_shape(x));
+  return pinned ? give_if(ext_tensor_copy_from(pinned, x), results, pinned) : ext_last_status();
+}
+
+GPU_TEST(each_step_of_pinning_may_fail) { fail_each_step(copy_to_pinned, VECTOR(EXT_INT32, 1, 2)); }
+
+static ext_status cast_and_wait(const void *x, ext_tensor **results) {
+  ext_tensor *y = ext_tensor_cast(x, EXT_INT8);
+  if (!y) return ext_last_status();
+  ext_status status = ext_synchronize();
+  return give_if(status ? status : ext_release_cached_memory(), results, y);
+}
+
+GPU_TEST(each_step_of_waiting_may_fail) { fail_each_step(cast_and_wait, VECTOR(EXT_INT32, 1, 2)); }

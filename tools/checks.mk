@@ -1,0 +1,64 @@
+# The Makefile's checks that look for faults. docs/reliability.md says what each needs and finds.
+
+FUZZ_SECONDS ?=
+fuzzers = declarations dlpack saved
+
+# Forced inlining would make these take minutes to compile. Without it, warnings are mostly false.
+instrumented = -O1 -g -fno-inline -w -fno-omit-frame-pointer -fno-sanitize-recover=all
+undefined = undefined,float-cast-overflow
+
+# $(call cmake_build,FOLDER,OPTIONS[,TARGETS])
+cmake_build = cmake -S . -B "$(BUILD)/$(1)" -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=None \
+    -DEXT_CUDA=OFF -DEXT_EXAMPLES=OFF $(2) $(CMAKE_FLAGS) -DEXT_ONNX=OFF && \
+  cmake --build "$(BUILD)/$(1)" $(addprefix --target ,$(3)) -- --quiet
+c_tests = -DEXT_TESTS=ON -DCHECK_ROOT="$(check_root)"
+
+.PHONY: test-sanitizers test-aarch64 test-gpu-sanitizers fuzz coverage
+
+test-sanitizers: $(call needs,cmake)
+	$(call cmake_build,address,$(c_tests) \
+	  -DCMAKE_C_FLAGS="$(instrumented) -fsanitize=address -fsanitize=$(undefined)")
+	ASAN_OPTIONS=allocator_may_return_null=1 $(ctest) "$(BUILD)/address"
+	$(call cmake_build,thread,$(c_tests) -DCMAKE_C_FLAGS="$(instrumented) -fsanitize=thread",ext_tensor_tests)
+	TSAN_OPTIONS=halt_on_error=1 \
+	  CK_INCLUDE_TAGS="test_bound.c test_loading.c test_sharing.c test_threads.c" \
+	  "$(BUILD)/thread/tests/c/ext_tensor_tests" cpu
+
+test-aarch64: $(call needs,cmake)
+	$(call cmake_build,aarch64,--toolchain "$(CURDIR)/tools/aarch64.cmake" -DCMAKE_C_FLAGS=-O2 \
+	  -DEXT_TESTS=ON -DCHECK_ROOT="$$(sh tools/get-check.sh "$(BUILD)/check-arm64" arm64)")
+	$(ctest) "$(BUILD)/aarch64"
+
+# Without FUZZ_SECONDS, each makes a fixed number of runs from a fixed seed.
+fuzz: $(call needs,cmake)
+	$(call cmake_build,fuzz,-DEXT_FUZZ=ON -DCMAKE_C_COMPILER=clang \
+	  -DCMAKE_C_FLAGS="$(instrumented) -fsanitize=address -fsanitize=$(undefined)",$(fuzzers:%=fuzz_%))
+	for name in $(fuzzers); do \
+	  corpus="$(BUILD)/fuzz/corpus/$$name"; $(if $(FUZZ_SECONDS),,rm -rf "$$corpus";) mkdir -p "$$corpus"; \
+	  OMP_NUM_THREADS=1 EXT_TENSOR_ISA=baseline "$(BUILD)/fuzz/tests/fuzz/fuzz_$$name" "$$corpus" tests/fuzz/seeds/$$name $$([ $$name != saved ] || echo tests/python/saved) \
+	    $(if $(FUZZ_SECONDS),-max_total_time=$(FUZZ_SECONDS),-seed=1 -runs=50000) \
+	    -dict=tests/fuzz/words.dict -max_len=1024 -timeout=20 -malloc_limit_mb=-1 -verbosity=0 -print_funcs=0 \
+	    -print_final_stats=1 -artifact_prefix="$(BUILD)/fuzz/$$name-" || exit; \
+	done
+
+# One suite holds up a stream, which these tools would wait for, and one fills the GPU. PyTorch's
+# cache of memory would hide the end of each tensor from them.
+gpu_sanitizer = compute-sanitizer --error-exitcode 1 --report-api-errors no --tool $$tool
+test-gpu-sanitizers: $(call needs,test) test-programs
+	for tool in memcheck racecheck initcheck; do \
+	  CK_EXCLUDE_TAGS="test_queueing.c test_memory.c" \
+	    $(gpu_sanitizer) "$(BUILD)/cmake/tests/c/ext_tensor_tests" gpu && \
+	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
+	    $(gpu_sanitizer) $(python) -m pytest -m gpu tests/python/test_properties.py || exit; \
+	done
+
+coverage: install_flags = --upgrade --target "$(BUILD)/coverage/site"
+coverage: $(call needs,test) $(call needs,coverage) $(onnxruntime)
+	$(call install,coverage,$(with_tests) -Ccmake.define.EXT_CUDA=OFF -Ccmake.build-type=None \
+	  -Ccmake.define.CMAKE_C_FLAGS="-O1 -fno-inline -w --coverage -fprofile-update=atomic")
+	find "$(BUILD)/coverage" -name '*.gcda' -delete
+	$(ctest) "$(BUILD)/coverage"
+	export PYTHONPATH="$(abspath $(BUILD))/coverage/site" && \
+	  $(python) -m pytest && $(python) -m pytest tests/paddle
+	gcovr "$(BUILD)/coverage" --merge-mode-functions separate --print-summary --txt \
+	  --filter src --filter include --filter python/extension --exclude '.*(_gpu|/absent)[.]c'
