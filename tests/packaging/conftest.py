@@ -7,7 +7,7 @@ import pytest
 
 pytest.register_assert_rewrite("outside")
 
-from outside import CHECKOUT, PIP, Venv, run  # noqa: E402
+from outside import CHECKOUT, PIP, QUICK_BUILD, Venv, run  # noqa: E402
 
 
 def pytest_configure(config):
@@ -34,8 +34,8 @@ def work(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def wheel(work):
-    settings = [f"-Cbuild-dir={work / 'build'}", "-Ccmake.define.EXT_CUDA=OFF"]
-    run(*PIP, "wheel", "--no-build-isolation", "--no-deps", *settings, "-w", work, CHECKOUT)
+    options = ["--no-build-isolation", "--no-deps", f"-Cbuild-dir={work / 'build'}", "-w", work]
+    run(*PIP, "wheel", *options, CHECKOUT, **QUICK_BUILD)
     (built,) = work.glob("ext_tensor-*.whl")
     return built
 

@@ -12,6 +12,8 @@ import pytest
 CHECKOUT = Path(__file__).resolve().parents[2]
 SOURCES = Path(__file__).resolve().with_name("op_library")
 PIP = [sys.executable, "-m", "pip"]
+# Builds here show only that nothing is missing, so they leave out what takes long.
+QUICK_BUILD = {"CMAKE_ARGS": "-DEXT_CUDA=OFF -DCMAKE_C_FLAGS_RELEASE=-O0"}
 
 
 def needs(program):

@@ -5,15 +5,22 @@ import shutil
 import sys
 
 import pytest
-from outside import CHECKOUT, Venv, dynamic_entries, exported_by, halve_by_hand, needs, run
+from outside import (
+    CHECKOUT,
+    QUICK_BUILD,
+    Venv,
+    dynamic_entries,
+    exported_by,
+    halve_by_hand,
+    needs,
+    run,
+)
 
 BUILD_AN_OP = """
 import ext_tensor
 open("twice.c", "w").write("#include <ext_tensor/pointwise.h>\\nEXT_POINTWISE(twice, (x), 2 * x)")
 print(ext_tensor.build("twice.c").twice(ext_tensor.empty(42)).size, ext_tensor.__file__)
 """
-# These builds show only that nothing is missing, so they leave out what takes long.
-QUICK_BUILD = {"CMAKE_ARGS": "-DEXT_CUDA=OFF -DCMAKE_C_FLAGS_RELEASE=-Og"}
 
 
 def files_in(folder):
