@@ -2,16 +2,18 @@
 
 import gc
 import json
+import math
 import mmap
 import sys
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 
 import ext_tensor as et
 import torch
 from ext_tensor import ops
 
-CALLS = 1_000_000
+CALLS, SPELLS = 1_000_000, 7
 
 
 def mixed_calls(device):
@@ -80,9 +82,13 @@ def repeat(calls, rounds):
 if __name__ == "__main__":
     device = sys.argv[1]
     calls = mixed_calls(device)
-    rounds = CALLS // len(calls)
-    repeat(calls, rounds // 20)  # which fills the caches
-    before = memory_in_use(device)
-    repeat(calls, rounds)
-    after = memory_in_use(device)
-    print(json.dumps({"rounds": rounds} | {key: after[key] - before[key] for key in after}))
+    rounds = math.ceil(CALLS / SPELLS / len(calls))
+    repeat(calls, rounds // 3)  # which fills the caches
+    uses = [memory_in_use(device)]
+    for _ in range(SPELLS):
+        repeat(calls, rounds)
+        uses.append(memory_in_use(device))
+    growth = {key: uses[-1][key] - uses[0][key] for key in uses[0]}
+    if "gpu" in growth:  # CUDA counts other processes' memory too; a leak shows in every spell
+        growth["gpu"] = SPELLS * sorted(b["gpu"] - a["gpu"] for a, b in pairwise(uses))[1]
+    print(json.dumps({"rounds": SPELLS * rounds} | growth))

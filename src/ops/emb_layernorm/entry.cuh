@@ -48,7 +48,6 @@ struct alignas(16) entry {
     if (job.sums) {
       e.rows[0] = static_cast<const Real *>(job.sums) + token * job.stride + tile_start;
       e.measured.taken = 0;  // it is off already
-
     } else {
       int64_t ids[RECORDED_ROWS];
 #pragma unroll

@@ -72,7 +72,14 @@ struct slice {
   }
 
   __device__ void store_partial(int64_t offset, const Real (&sum)[N]) const {
-    at.store(static_cast<Real *>(job.partials) + offset + at.tile_start, sum);
+    Real *row = static_cast<Real *>(job.partials) + offset;
+    at.store(row + at.tile_start, sum);
+    // The last step reads whole packs, and compute-sanitizer would find their ends unwritten.
+    if (Strip::packs > 1 && at.tile_start == 0 && (threadIdx.x & (lanes - 1)) == 0) {
+#pragma unroll 1
+      for (int64_t c = job.forward.hidden; c % (sizeof(ext::pack<Real>) / sizeof(Real)); c++)
+        row[c] = 0;
+    }
   }
 
   __device__ void add_token(const entry<T> &e, const fetched_token<Strip, Row> &token,
