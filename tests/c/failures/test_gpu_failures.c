@@ -90,3 +90,31 @@ static ext_status cast_and_wait(const void *x, ext_tensor **results) {
 }
 
 GPU_TEST(each_step_of_waiting_may_fail) { fail_each_step(cast_and_wait, VECTOR(EXT_INT32, 1, 2)); }
+
+GPU_TEST(each_step_of_clearing_the_gradients_of_no_tokens_may_fail) {
+  const ext_tensor *ids = filled(EXT_INT32, SHAPE(0), 0), *ones = VECTOR(EXT_FLOAT32, 1, 1);
+  const ext_tensor *table = counting(EXT_FLOAT32, SHAPE(3, 2));
+  op_case c = {ext_op_find("emb_layernorm_grad"),
+               5,
+               5,
+               3,
+               {ext_arg_list("ids", EXT_ARG_TENSOR, 1, (const void *)&ids),
+                ext_arg_list("tables", EXT_ARG_TENSOR, 1, (const void *)&table),
+                ext_arg_tensor("scale", ones), ext_arg_tensor("bias", ones),
+                ext_arg_tensor("y_grad", filled(EXT_FLOAT32, SHAPE(0, 2), 0))}};
+  fail_each_step(call, &c);
+}
+
+/* It is large enough to change how much the pool keeps. */
+static ext_status allocate_much(const void *bytes, ext_tensor **results) {
+  (void)results;
+  ext_tensor *large = ext_tensor_new(here, EXT_INT8, 1, bytes);
+  ext_tensor_release(large);
+  return large ? EXT_OK : ext_last_status();
+}
+
+GPU_TEST(each_step_of_a_large_allocation_may_fail) {
+  size_t unused, total;
+  ck_assert(cudaMemGetInfo(&unused, &total) == cudaSuccess);
+  fail_each_step(allocate_much, INTS((int64_t)total / 20));
+}
