@@ -109,8 +109,10 @@ GPU_TEST(each_step_of_clearing_the_gradients_of_no_tokens_may_fail) {
 static ext_status allocate_much(const void *bytes, ext_tensor **results) {
   (void)results;
   ext_tensor *large = ext_tensor_new(here, EXT_INT8, 1, bytes);
+  ext_status status =
+      large && ext_tensor_mutable_data(large, EXT_INT8) ? EXT_OK : ext_last_status();
   ext_tensor_release(large);
-  return large ? EXT_OK : ext_last_status();
+  return status;
 }
 
 GPU_TEST(each_step_of_a_large_allocation_may_fail) {
