@@ -60,5 +60,4 @@ coverage: $(call needs,test) $(call needs,coverage) $(onnxruntime)
 	$(ctest) "$(BUILD)/coverage"
 	export PYTHONPATH="$(abspath $(BUILD))/coverage/site" && \
 	  $(python) -m pytest && $(python) -m pytest tests/paddle
-	gcovr "$(BUILD)/coverage" --merge-mode-functions separate --print-summary --txt \
-	  --filter src --filter include --filter python/extension --exclude '.*(_gpu|/absent)[.]c'
+	gcovr "$(BUILD)/coverage" --config tools/gcovr.cfg --root .
