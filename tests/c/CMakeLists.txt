@@ -45,6 +45,7 @@ add_executable(ext_tensor_tests
   test_gradients.c
   test_language.c
   test_loading.c
+  test_op_mistakes.c
   test_prelu.c
   test_sequence_pool.c
   test_sharing.c

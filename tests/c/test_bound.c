@@ -236,6 +236,8 @@ static bool object(void *context, ext_size a, ext_size b) { return give_up(conte
 CPU_TEST(an_algebra_can_fail_an_inference) {
   ext_bound *gated = keep_bound(ext_bind(op_of("shipped", "silu_and_mul"), 0, NULL));
   ext_form y, x = {"x", EXT_FLOAT32, 1, {NAMED("w")}};
+  EXPECT_ERROR(ext_bound_infer(gated, NULL, 1, NULL, 1, &y), EXT_INVALID_ARGUMENT,
+               "inputs is NULL");
   EXPECT_ERROR(ext_bound_infer(gated, &(ext_algebra){.combine = give_up}, 1, &x, 1, &y),
                EXT_RUNTIME_ERROR, "silu_and_mul: the algebra gave NULL");
   EXPECT_ERROR(ext_bound_infer(gated, &(ext_algebra){spell, object, NULL}, 1, &x, 1, &y),

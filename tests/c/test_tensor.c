@@ -228,6 +228,8 @@ static void expect_printed(const ext_tensor *tensor, const char *head, const cha
 
 TEST(print_gives_one_line_with_the_first_values) {
   expect_printed(VECTOR(EXT_FLOAT16, 0.5, -2), "float16[2]", "0.5 -2");
+  expect_printed(from_bytes(EXT_UINT64, SHAPE(1), INTS(-1)), "uint64[1]", "18446744073709551615");
+  expect_printed(from_bytes(EXT_COMPLEX128, SHAPE(1), REALS(1, -2)), "complex128[1]", "1-2i");
   expect_printed(VECTOR(EXT_BOOL, 1, 0), "bool[2]", "true false");
   expect_printed(transposed(counting(EXT_INT8, SHAPE(2, 2))), "int8[2, 2]", "0 2 1 3");
   expect_printed(counting(EXT_INT32, SHAPE(9, 7)), "int32[9, 7]",

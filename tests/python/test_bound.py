@@ -302,6 +302,8 @@ def test_inference_is_arranged_as_the_results_are(shipped):
     [
         (("int8", ("n", 3)), TypeError, "x is int8"),
         (("float32", ("n", 4)), ValueError, "[n, 4]"),
+        (("float32", ("n", -3)), ValueError, "negative"),
+        (("float32", (1,) * 33), ValueError, "rank is 33"),
         (("float32", (None, 3)), TypeError, "give an int or a name"),
         (("float32", (-1, 3)), ValueError, "negative"),
         ((2, 3), TypeError, "must be a pair (dtype, shape)"),

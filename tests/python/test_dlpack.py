@@ -304,3 +304,12 @@ def test_pinned_memory_is_exported_as_plain_cpu_memory():
     t = et.from_dlpack(x)
     assert (t.place, t.__dlpack_device__()) == ("cpu", (capsules.CPU, 0))
     assert torch.from_dlpack(t).data_ptr() == x.data_ptr()
+
+
+def test_an_export_from_the_cpu_takes_no_stream():
+    x = et.from_dlpack(DATA)
+    assert_same(et.from_dlpack(x.__dlpack__(stream=-1)), x)
+    with refused(ValueError, "stream is 1", "None or -1"):
+        x.__dlpack__(stream=1)
+    with refused(TypeError, "integer"):
+        x.__dlpack__(stream="default")

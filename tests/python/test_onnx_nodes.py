@@ -310,3 +310,14 @@ def test_a_run_that_fails_says_why_and_the_session_goes_on():
         run(session, [0, 1], X, ROW)
     want = ops.emb_layernorm([np.int64([1, 0])], [X], X[0], X[0])
     assert_equal(run(session, [1, 0], X, X[0]), [want])
+
+
+def test_a_mistake_on_symbols_is_told_in_their_names():
+    with refused(Exception, "[rows, 3]"):
+        inferred("float[rows, 3] x, float[4] y0", "ext_tensor.elementwise_add(x, y0)")
+
+
+def test_a_rank_past_the_limit_is_refused():
+    graph = "(float[] x) => (float[] y) { y = ext_tensor.elementwise_add(x, x) }"
+    with refused(Exception, "rank 33", "limit is 32"):
+        run(graph, np.ones((1,) * 33, np.float32))

@@ -55,6 +55,11 @@ def test_the_thread_count_holds_for_every_thread():
         assert pool.submit(et.get_num_threads).result() == et.get_num_threads() == 3
 
 
+def test_a_thread_count_is_a_whole_number():
+    with refused(TypeError, "set_num_threads", "count"):
+        et.set_num_threads(2.5)
+
+
 def counts_here_and_on_a_new_thread():
     with ThreadPoolExecutor(1) as pool:
         there = pool.submit(et.get_num_threads).result()

@@ -1,5 +1,6 @@
 /* The limits that docs/reliability.md lists, with inputs that would be vast if they were copied. */
 #include <ext_tensor/bound.h>
+#include <sys/mman.h>
 
 #include "attempts.h"
 
@@ -66,4 +67,28 @@ TEST(an_embedding_takes_at_most_64_tables) {
   EXPECT(compare_values(y, 2, REALS(0, 2), tolerance_of(EXT_FLOAT32)));
   ids[0] = repeated(EXT_INT32, SHAPE(vast));
   EXPECT_AT_ONCE(ext_emb_layernorm(MOST + 1, ids, tables, ones, ones, 0), "65 entries", "64");
+}
+
+static void unmap(void *memory) { munmap(memory, UINT64_C(1) << 34); }
+
+/* A column of up to 2^33 elements, which has addresses but no memory. */
+static ext_tensor *untouchable(int64_t rows) {
+  void *memory = mmap(NULL, UINT64_C(1) << 34, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  ck_assert(memory != MAP_FAILED);
+  ext_memory loan = {.data = memory, .deleter = unmap, .owner = memory};
+  return keep(ext_tensor_wrap(here, EXT_FLOAT16, SHAPE(rows, 1), loan));
+}
+
+CPU_TEST(an_embeddings_gradient_numbers_a_token_and_a_row_in_64_bits) {
+  const int64_t tokens = INT64_C(1) << 33, rows = INT64_C(1) << 31;
+  const ext_tensor *ids = repeated(EXT_INT32, SHAPE(tokens)), *one = VECTOR(EXT_FLOAT32, 1);
+  const ext_tensor *table = untouchable(rows);
+  ext_tensor *gradients[] = {untouchable(rows), EXT_UNWANTED, EXT_UNWANTED};
+  EXPECT_ERROR(ext_op_call(ext_op_find("emb_layernorm_grad"),
+                           ARGS(ext_arg_list("ids", EXT_ARG_TENSOR, 1, (const void *)&ids),
+                                ext_arg_list("tables", EXT_ARG_TENSOR, 1, (const void *)&table),
+                                ext_arg_tensor("scale", one), ext_arg_tensor("bias", one),
+                                ext_arg_tensor("y_grad", untouchable(tokens))),
+                           3, gradients),
+               EXT_INVALID_ARGUMENT, "don't fit in 64 bits");
 }
