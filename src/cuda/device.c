@@ -41,6 +41,7 @@ ext_status cuda_status(cudaError_t error, const char *action) {
 }
 
 ext_status gpu_enter(int index, int *previous) {
+  *previous = 0;
   if (in_forked_child) {
     return ext_fail(EXT_RUNTIME_ERROR,
                     "cuda:%d can't be used in a forked child, as its parent had started CUDA; "
@@ -49,7 +50,6 @@ ext_status gpu_enter(int index, int *previous) {
   }
   uint64_t bit = UINT64_C(1) << index;
   if (!(used_devices & bit)) used_devices |= bit;
-  *previous = 0;
   if (device_count > 1) EXT_TRY(cuda_status(cudaGetDevice(previous), "find the current GPU"));
   return *previous == index ? EXT_OK : cuda_status(cudaSetDevice(index), "select the GPU");
 }

@@ -20,16 +20,16 @@ const char *const built_in_ops[] = {
 
 typedef struct form {
   ext_dtype dtype;
-  int64_t rows, width;
   bool is_transposed;
+  int64_t rows, width;
   const char *pool_type;
 } form;
 
 static const form forms[OP_FORMS] = {
-    {EXT_BFLOAT16, 37, 3, false, "sqrt"},   /* on one thread, or in one block */
-    {EXT_FLOAT16, 4100, 19, false, "max"},  /* with no aligned row */
-    {EXT_FLOAT32, 640, 128, false, "mean"}, /* with whole vectors */
-    {EXT_FLOAT64, 300, 70, true, "min"},    /* which is tiled or copied */
+    {EXT_BFLOAT16, false, 37, 3, "sqrt"},   /* on one thread, or in one block */
+    {EXT_FLOAT16, false, 4100, 19, "max"},  /* with no aligned row */
+    {EXT_FLOAT32, false, 640, 128, "mean"}, /* with whole vectors */
+    {EXT_FLOAT64, true, 300, 70, "min"},    /* which is tiled or copied */
 };
 
 static ext_tensor *matrix(const form *f, ext_dtype dtype, int64_t rows, int64_t width) {

@@ -74,6 +74,7 @@ CPU_TEST(an_argument_of_the_wrong_kind_is_named) {
   EXPECT_NULL(apply(op, ARGS(x, x, ext_arg_string(NULL, "1"))), EXT_WRONG_TYPE,
               "shift is a string, but must be a float");
   EXPECT_NULL(apply(op, ARGS(list, x)), EXT_WRONG_TYPE, "x must not be a list");
+  /* NOLINTNEXTLINE(*EnumCastOutOfRange): that is the test */
   EXPECT_NULL(apply(op, ARGS(x, {.kind = EXT_ARG_STRING + 1})), EXT_WRONG_TYPE, "unknown kind");
 }
 

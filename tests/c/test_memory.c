@@ -140,7 +140,10 @@ GPU_TEST(once_the_gpu_is_full_a_call_fails_and_the_next_small_one_works) {
   ext_tensor *small = VECTOR(EXT_UINT8, 1, 2), *hoard[1024];
   ext_tensor *wide = keep(ext_tensor_view(small, SHAPE(1 << 30, 2), INTS(0, 1), 0));
   int count = 0;
-  while (count < COUNT(hoard) && (hoard[count] = ext_elementwise_add(wide, small, -1))) count++;
+  for (; count < COUNT(hoard); count++) {
+    hoard[count] = ext_elementwise_add(wide, small, -1);
+    if (!hoard[count]) break;
+  }
   const char *problem =
       compare_failure(count < COUNT(hoard), EXT_OUT_OF_MEMORY,
                       STRINGS("elementwise_add", "2147483648 bytes on cuda:0", NULL));

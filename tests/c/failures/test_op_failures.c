@@ -63,7 +63,7 @@ TEST_EACH(each_step_of_a_call_with_long_lists_may_fail, 2) {
                {ext_arg_list("xs", EXT_ARG_TENSOR, SLOTS, (const void *)xs),
                 ext_arg_list("offsets", EXT_ARG_TENSOR, SLOTS, (const void *)offsets),
                 ext_arg_list("pool_types", EXT_ARG_STRING, SLOTS, (const void *)types),
-                ext_arg_tensor("y_grad", counting(EXT_FLOAT32, SHAPE(1, 2 * SLOTS)))}};
+                ext_arg_tensor("y_grad", counting(EXT_FLOAT32, SHAPE(1, INT64_C(2) * SLOTS)))}};
   fail_each_step(_i ? call_for_one_gradient : call, &c);
 }
 
