@@ -2,14 +2,17 @@
 
 As a script it takes the path of an op library. It names each call first, and lists what is wrong.
 NumPy's deleter drops a reference to its array, so that array's count shows how often it has run.
+From 3.12 on, CPython itself crashes if it can't allocate a function, so no call here defines one.
 """
 
 import _testcapi
 import faulthandler
 import gc
 import itertools
+import operator
 import sys
 from functools import partial
+from types import SimpleNamespace
 
 import ext_tensor as et
 import numpy as np
@@ -17,6 +20,8 @@ from cases import OPS, case_of, flat
 from ext_tensor import _core, ops
 
 UNREACHED = 20_000  # more allocations than any call makes
+# Its symbols are floats.
+ALGEBRA = SimpleNamespace(**vars(operator), larger=max, same=operator.eq, match=operator.eq)
 watched = []  # whose reference counts must not change
 
 
@@ -67,7 +72,9 @@ def other_calls(path):
     lists = et.bind(ops.emb_layernorm, tables=[x, x], scale=alpha, bias=alpha)
     number, saved = et.bind(ops.elementwise_add, y=1000.5), watch(layer.to_bytes())
     handle, op = watch(layer._handle), watch(layer._declaration.handle)
-    pool = et.bind(ops.sequence_pool)
+    pool = et.bind(ops.sequence_pool)._declaration.handle
+    rows, offsets = ("float32", -1, (9.0, 300), (0, 0)), ("int64", -1, (4.0,), (0,))
+    forms = watch((rows, offsets, "sum", 0.0))
     backwards = watch(x[::-1])
     return {
         "empty": lambda: et.empty([300, 2], np.int8, "cpu").shape,
@@ -101,11 +108,10 @@ def other_calls(path):
         "a bound call": lambda: layer(x),
         "a bound call on a Tensor": lambda: layer(t),
         "a bound op's move": lambda: _core.bound_describe(_core.bound_to(handle, "cpu")),
-        "from_bytes": lambda: et.Bound.from_bytes(saved).to_bytes(),
+        "from_bytes": lambda: _core.bound_save(_core.bound_restore(saved, "cpu")),
         "bound arguments": lambda: (layer.arguments, lists.arguments, number.arguments),
         "bound dtypes": lambda: layer.dtypes,
-        "infer": lambda: layer.infer(("float64", ("rows", 300))),
-        "infer with arithmetic": lambda: pool.infer(("float32", ("r", 300)), ("int64", ("n",))),
+        "infer": lambda: _core.infer(pool, forms, ALGEBRA),
         "load": lambda: _core.load_library(path),
     }.items()
 
@@ -129,6 +135,8 @@ def attempt(call, number):
     _testcapi.set_nomemory(number, number + 1)
     try:
         result = call()
+    except MemoryError:  # of which NumPy has a subclass
+        result = MemoryError
     except Exception as error:
         result = type(error)
     try:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[2] / "examples/hosts/everywhere.py"))
-NEEDS = {"JAX": "jax", "ONNX Runtime": "onnxruntime"}
+NEEDS = {"JAX": "jax", "ONNX Runtime": "onnx_models"}  # which skips if the adapter was not built
 
 
 @pytest.mark.parametrize("host", EXAMPLE["HOSTS"])

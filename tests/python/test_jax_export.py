@@ -11,7 +11,7 @@ OURS = [jax.export.DisabledSafetyCheck.custom_call("ext_tensor")]
 
 
 @everywhere
-def test_an_export_takes_symbolic_shapes(shipped):
+def test_an_export_takes_symbolic_shapes(shipped, device):
     def model(x, alpha, offsets):
         hidden = shipped.silu_and_mul(ops.prelu(x, alpha, mode="channel"))
         pooled, back = jax.vjp(lambda hidden: ops.sequence_pool(hidden, offsets), hidden)
@@ -19,7 +19,7 @@ def test_an_export_takes_symbolic_shapes(shipped):
 
     rows, half, batch = jax.export.symbolic_shape("rows, half, batch")
     shapes = ((rows, 2 * half), "float32"), ((2 * half,), "float32"), ((batch + 1,), "int32")
-    exported = jax.export.export(jax.jit(model), disabled_checks=OURS)(
+    exported = jax.export.export(jax.jit(model), platforms=[device], disabled_checks=OURS)(
         *(jax.ShapeDtypeStruct(*each) for each in shapes)
     )
     assert exported.out_avals[0].shape == (batch, half)
