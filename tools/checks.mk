@@ -41,12 +41,13 @@ fuzz: $(call needs,cmake)
 	    -print_final_stats=1 -artifact_prefix="$(BUILD)/fuzz/$$name-" || exit; \
 	done
 
-# One suite holds up a stream, which these tools would wait for, and one fills the GPU. PyTorch's
-# cache of memory would hide the end of each tensor from them.
+# One suite holds up a stream, which these tools would wait for, and one fills the GPU. When threads
+# launch at once, racecheck may lose track of a kernel, or hang. PyTorch's cache of memory would hide
+# the end of each tensor from them.
 gpu_sanitizer = compute-sanitizer --error-exitcode 1 --report-api-errors no --tool $$tool
 test-gpu-sanitizers: $(call needs,test) test-programs
 	for tool in memcheck racecheck initcheck; do \
-	  CK_EXCLUDE_TAGS="test_queueing.c test_memory.c" \
+	  CK_EXCLUDE_TAGS="test_queueing.c test_memory.c $$([ $$tool != racecheck ] || echo test_sharing.c)" \
 	    $(gpu_sanitizer) "$(BUILD)/cmake/tests/c/ext_tensor_tests" gpu && \
 	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
 	    $(gpu_sanitizer) $(python) -m pytest -m gpu tests/python/test_properties.py || exit; \
