@@ -53,6 +53,7 @@ test-gpu-sanitizers: $(call needs,test) test-programs
 	    $(gpu_sanitizer) $(python) -m pytest -m gpu tests/python/test_properties.py || exit; \
 	done
 
+# With each line counted, the tests past 2^32 elements would take longer than all the rest.
 coverage: install_flags = --upgrade --target "$(BUILD)/coverage/site"
 coverage: $(call needs,test) $(call needs,coverage) $(onnxruntime)
 	$(call install,coverage,$(with_tests) -Ccmake.define.EXT_CUDA=OFF -Ccmake.build-type=None \
@@ -60,5 +61,5 @@ coverage: $(call needs,test) $(call needs,coverage) $(onnxruntime)
 	find "$(BUILD)/coverage" -name '*.gcda' -delete
 	$(ctest) "$(BUILD)/coverage"
 	export PYTHONPATH="$(abspath $(BUILD))/coverage/site" && \
-	  $(python) -m pytest && $(python) -m pytest tests/paddle
+	  $(python) -m pytest -m "not huge" && $(python) -m pytest tests/paddle
 	gcovr "$(BUILD)/coverage" --config tools/gcovr.cfg --root .
