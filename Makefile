@@ -1,5 +1,6 @@
 # make demo            builds, and runs the C examples, the PyTorch examples and the example ops
-# make test            builds, and runs the C and Python tests
+# make test            builds, and runs the C and Python tests on all cores
+# make test-quick      the same, without the tests that are marked slow or huge
 # make test-packaging  builds, and tests the wheel, the CMake package and `ext-tensor new`
 # make bench           builds, and runs the benchmark; pass its flags as BENCH="--only pool"
 # make minilm          builds, and runs, exports and fine-tunes MiniLM (downloads the model)
@@ -33,6 +34,9 @@ endif
 check_root = $(if $(CHECK_ROOT)$(OFFLINE),$(abspath $(CHECK_ROOT)),$$(sh tools/get-check.sh "$(BUILD)/check"))
 with_tests = -Ccmake.define.EXT_TESTS=ON -Ccmake.define.CHECK_ROOT="$(check_root)"
 ctest = ctest --no-tests=error --output-on-failure --test-dir
+pytest = $(python) -m pytest --quiet
+side_by_side = $(MAKE) --no-print-directory --keep-going --output-sync --jobs=4
+left_out = alone
 
 # $(call install,FOLDER,OPTIONS) builds the library, the extension and the C programs once.
 install = $(python) -m pip install --quiet --no-build-isolation --no-deps $(install_flags) . \
@@ -44,7 +48,8 @@ run_model = $(BUILD)/cmake/examples/example_run_model
 # tests' ops are only formatted, as some hold bugs on purpose.
 model_ops = $(wildcard examples/ops/*.c python/ext_tensor/_template/src/*.c)
 
-.PHONY: demo test test-packaging bench minilm hosts lint package test-programs clean
+.PHONY: demo test test-quick test-packaging bench minilm hosts lint package test-programs clean
+.PHONY: suite-python suite-c suite-paddle suite-upgrade alone-c alone-python
 
 demo: package
 	@for source in examples/*.c; do \
@@ -58,11 +63,28 @@ demo: package
 	  EXT_TENSOR_CACHE="$(BUILD)/ops" $(python) $$script || exit; \
 	done
 
+# The suites run side by side. Then come the few tests that need the GPU to themselves.
 test: $(call needs,test) test-programs
-	$(ctest) "$(BUILD)/cmake"
-	RUN_MODEL="$(run_model)" $(python) -m pytest
-	$(python) -m pytest tests/paddle
-	$(python) -m pytest tests/upgrade
+	$(side_by_side) suite-python suite-c suite-paddle suite-upgrade
+	$(side_by_side) --jobs=1 alone-c alone-python
+
+test-quick: $(call needs,test) test-programs
+	$(side_by_side) suite-python suite-c suite-paddle left_out="alone or slow or huge"
+
+suite-python:
+	RUN_MODEL="$(run_model)" $(pytest) -n auto --maxprocesses 16 --dist loadgroup -m "not ($(left_out))"
+
+suite-c:
+	OMP_WAIT_POLICY=passive $(ctest) "$(BUILD)/cmake" --parallel 2 --label-exclude alone
+
+suite-paddle suite-upgrade: suite-%:
+	$(pytest) tests/$*
+
+alone-c:
+	$(ctest) "$(BUILD)/cmake" --label-regex alone --no-tests=ignore
+
+alone-python:
+	$(pytest) -m alone $$(grep -l mark.alone tests/python/test_*.py)
 
 test-packaging: $(call needs,test) package
 	$(python) -m pytest tests/packaging

@@ -30,7 +30,8 @@ function(add_suites name program)
       ENVIRONMENT EXT_TENSOR_ISA=${isa} SKIP_RETURN_CODE 77)
   endforeach()
   add_test(NAME ${name}_gpu COMMAND ${program} gpu)
-  set_tests_properties(${name}_gpu PROPERTIES SKIP_RETURN_CODE 77 RESOURCE_LOCK gpu)
+  set_tests_properties(${name}_gpu PROPERTIES
+    ENVIRONMENT CK_EXCLUDE_TAGS=test_memory.c SKIP_RETURN_CODE 77)
 endfunction()
 
 add_executable(ext_tensor_tests
@@ -85,6 +86,10 @@ if(EXT_CUDA)
   target_sources(ext_tensor_tests PRIVATE
     gpu_support.c test_graphs.c test_memory.c test_queueing.c test_resident.c test_streams.c)
   target_link_libraries(ext_tensor_tests PRIVATE CUDA::cudart_static)
+  # It fills the GPU, so no other test may be running.
+  add_test(NAME c_gpu_memory COMMAND ext_tensor_tests gpu)
+  set_tests_properties(c_gpu_memory PROPERTIES
+    ENVIRONMENT CK_INCLUDE_TAGS=test_memory.c SKIP_RETURN_CODE 77 LABELS alone RUN_SERIAL ON)
 endif()
 
 add_subdirectory(failures)

@@ -1,4 +1,12 @@
+import os
 from pathlib import Path
+
+# Workers share the cores, so none may take them all, or spin. These are read on importing.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    os.environ.setdefault("OMP_NUM_THREADS", str(min(4, os.cpu_count())))
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
 import ext_tensor as et
 import pytest
@@ -7,29 +15,41 @@ import torch
 pytest.register_assert_rewrite("support")
 
 OPS = Path(__file__).parent / "ops"
+MARKERS = {
+    "gpu": "needs a CUDA device, and is skipped without one",
+    "huge": "takes 45 GB of GPU memory, or 6 GB of RAM",
+    "slow": "takes seconds, mostly in a compiler or a new process; `make test-quick` leaves it out",
+    "alone": "measures the whole GPU, which no other test may be using",
+}
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "gpu: needs a CUDA device, and is skipped without one")
-    config.addinivalue_line("markers", "huge: needs 45 GB of GPU memory, or 6 GB of RAM")
+    for name, meaning in MARKERS.items():
+        config.addinivalue_line("markers", f"{name}: {meaning}")
 
 
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
 def pytest_collection_modifyitems(items):
-    if et.gpu_count() > 0 and torch.cuda.is_available():
-        return
+    has_gpu = et.gpu_count() > 0 and torch.cuda.is_available()
     for item in items:
-        if item.get_closest_marker("gpu"):
+        if item.get_closest_marker("gpu") and not has_gpu:
             item.add_marker(pytest.mark.skip(reason="no GPU"))
+        elif item.get_closest_marker("huge"):  # one worker takes these, one at a time
+            kind = "gpu" if item.get_closest_marker("gpu") else "cpu"
+            item.add_marker(pytest.mark.xdist_group(f"huge_{kind}"))
+    if "PYTEST_XDIST_WORKER" in os.environ:  # so that no long test is left for the end
+        items.sort(key=lambda item: not item.get_closest_marker("slow"))
 
 
 @pytest.fixture(scope="session", autouse=True)
-def build_cache(tmp_path_factory):
+def build_cache(tmp_path_factory, pytestconfig):
     """Keeps what the tests and their child processes build out of the user's own caches."""
-    folder = tmp_path_factory.mktemp("cache")
+    root = tmp_path_factory.getbasetemp()
+    root = root.parent if hasattr(pytestconfig, "workerinput") else root  # which workers share
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("EXT_TENSOR_CACHE", str(folder))
-        patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.mktemp("inductor")))
-        yield folder
+        patch.setenv("EXT_TENSOR_CACHE", str(root / "cache"))
+        patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(root / "inductor"))
+        yield root / "cache"
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -57,6 +77,13 @@ def probes(build_cache):
 @pytest.fixture(scope="session")
 def trainable(build_cache):
     return et.build(OPS / "trainable.c", cuda=False)
+
+
+@pytest.fixture(scope="session")
+def declared(build_cache):
+    if et.gpu_count():
+        return et.build(OPS / "declared.cu", cuda_flags=["--extended-lambda"])
+    return et.build(OPS / "declared.cpp")
 
 
 @pytest.fixture

@@ -2,7 +2,10 @@
 
 import shutil
 
+import pytest
 from support import PLACES, run_interpreter, run_script
+
+pytestmark = pytest.mark.slow
 
 FORKS, EXITS = 6, 2
 

@@ -5,6 +5,8 @@ import signal
 import pytest
 from support import ISAS, run_script, skip_unless_the_cpu_has
 
+pytestmark = pytest.mark.slow
+
 
 def assert_finishes(done, isa):
     last_case = done.stdout.rstrip().rpartition("\n")[2]

@@ -38,8 +38,8 @@ def size(request):
         yield request.param
         return
     give_back_memory()
-    if torch.cuda.mem_get_info()[0] < GPU_BYTES:
-        pytest.skip(f"needs {GPU_BYTES // 10**9} GB of free GPU memory")
+    if torch.cuda.mem_get_info()[1] < 1.5 * GPU_BYTES:  # other tests are running too
+        pytest.skip(f"needs a GPU with {1.5 * GPU_BYTES / 10**9:.0f} GB")
     yield request.param
     give_back_memory()
 

@@ -9,6 +9,8 @@ import ext_tensor as et
 import pytest
 from support import ISAS, run_python, skip_unless_the_cpu_has
 
+pytestmark = pytest.mark.slow
+
 KERNEL_TOPICS = [
     "cast",
     "determinism",

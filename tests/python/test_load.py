@@ -9,6 +9,7 @@ from functools import partial
 
 import ext_tensor as et
 import numpy as np
+import pytest
 import torch
 from cases import OPS, case_of, flat
 from ext_tensor import ops
@@ -64,6 +65,10 @@ def test_eight_threads_on_eight_streams_give_the_serial_results(device):
     assert not {[*OPS, "the bound op", "the shared tensor"][k] for k in wrong}
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.alone])]
+)
 def test_memory_stays_flat_over_a_million_calls(device):
     done = run_script("million_calls.py", device)
     assert done.returncode == 0, done.stderr

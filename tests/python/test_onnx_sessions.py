@@ -13,6 +13,8 @@ import pytest
 from onnx_models import RUN_MODEL, assert_equal, model_of, new_options, run, session_of
 from support import refused, run_python
 
+pytestmark = pytest.mark.slow
+
 DOUBLE = "(float[N] x) => (float[N] y) { y = ext_tensor.elementwise_add(x, x) }"
 X = np.float32([1, 2, 3])
 

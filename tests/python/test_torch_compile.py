@@ -14,7 +14,7 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_map_only
 from torch_cases import CASES, Inputs, model, value_and_gradients
 
-pytestmark = pytest.mark.usefixtures("fresh_compiler")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("fresh_compiler")]
 leaf = Inputs("cpu").leaf
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from support import refused, run_python
 
-pytestmark = pytest.mark.usefixtures("fresh_compiler")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("fresh_compiler")]
 
 
 def build(name, factor, *flags):

@@ -8,6 +8,8 @@ from ext_tensor import ops
 from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
+pytestmark = pytest.mark.slow
+
 
 class Samples(torch.utils.data.Dataset):
     """Holds ops, so that a spawned worker has to unpickle them."""

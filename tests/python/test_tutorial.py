@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 from command_line import ext_tensor
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples" / "ops"
 TUTORIAL = (ROOT / "docs" / "tutorial.md").read_text()
