@@ -96,6 +96,9 @@ function(ext_set_op_flags_ name)
   target_compile_definitions(${name} PRIVATE
     EXT_LIBRARY="${name}" $<$<BOOL:${EXT_CUDA}>:EXT_WITH_CUDA>)
   target_link_options(${name} PRIVATE "LINKER:--no-undefined,--exclude-libs,ALL,--as-needed")
+  # With -ffast-math or -Ofast in the project's flags, the link would add code that makes a whole
+  # program flush subnormals. These come later, and undo that.
+  target_link_options(${name} PRIVATE -O3 -fno-fast-math -fno-unsafe-math-optimizations)
   # As a property, which leaves the caller both forms of target_link_libraries.
   set_property(TARGET ${name} APPEND PROPERTY LINK_LIBRARIES ext_tensor::ext_tensor -lm)
 endfunction()

@@ -2,7 +2,8 @@
  *
  * Conventions:
  *  - A call that makes something returns NULL on failure. The others return an ext_status.
- *    Either way, ext_last_error() says why. Nothing aborts, exits or prints unasked.
+ *    Either way, ext_last_error() says why. Nothing aborts or exits. The one thing that is printed
+ *    unasked is a GPU kernel's bad value that no call has raised when the process ends.
  *  - A NULL argument fails the call unless its comment allows it. A getter then gives 0 or NULL.
  *  - The caller owns each `ext_tensor *` that a call returns, and releases it, but for those that
  *    an ext_call gives a kernel. Arguments are only borrowed, unless the comment says otherwise.
@@ -22,6 +23,11 @@
 #include <stddef.h>
 #include <stdint.h>
 #include <stdio.h>
+
+#ifdef __cpp_exceptions
+#include <exception>
+#include <new>
+#endif
 
 #define EXT_VERSION "0.1.0"
 #define EXT_ABI_VERSION 1 /* an op library loads in a runtime with this number or a higher one */
@@ -118,7 +124,8 @@ EXT_API int ext_gpu_count(void);
  * as NULL, the legacy default stream. A stream must outlive the storage made or imported on it. */
 EXT_API EXT_MUST_USE ext_status ext_set_stream(ext_place gpu, void *stream);
 
-/* Waits for every GPU that this library has used, and raises a bad value that a kernel met. */
+/* Waits for every GPU that this library has used, and raises a bad value that a kernel met, on any
+ * stream or in a graph. */
 EXT_API EXT_MUST_USE ext_status ext_synchronize(void);
 
 /* Waits likewise, and gives the system the GPU memory and pinned memory that was kept for reuse. */
@@ -303,7 +310,8 @@ static inline ext_arg ext_arg_list(const char *name, ext_arg_kind kind, int64_t 
 /* Checks the arguments and runs the op. `outputs` has an entry for each output, and for each entry
  * of one that is a list. One that is NULL receives a new tensor, and stays NULL on failure. Any
  * other is written in place, and must have the result's shape, dtype and place. So is an input that
- * is declared `mut`, despite the const. On the GPU the work is queued, not awaited. */
+ * is declared `mut`, despite the const. The `saved` outputs come last, and all of them may be left
+ * out. On the GPU the work is queued, not awaited. */
 EXT_API EXT_MUST_USE ext_status ext_op_call(const ext_op *op, int arg_count, const ext_arg *args,
                                             int output_count, ext_tensor **outputs);
 
@@ -314,7 +322,7 @@ typedef struct ext_call ext_call;
 
 /* A kernel runs only on checked arguments, with its GPU made current and its outputs allocated.
  * Tensors arrive aligned to their element and, unless declared `strided`, contiguous. A CUDA error
- * that it leaves behind fails the call. It must not throw. */
+ * that it leaves behind fails the call, and so does a C++ exception. */
 typedef ext_status ext_kernel(ext_call *call);
 
 enum {
@@ -335,9 +343,10 @@ typedef struct ext_op_def {
   const char *outputs; /* "y: T[..., H]" */
   const char *types;   /* "T: float16 | float32; I: int32 | int64" */
   ext_kernel *cpu;
-  ext_kernel *gpu;   /* as EXT_GPU(kernel) */
-  ext_kernel *shape; /* rules that the notation can't say; see ext_tensor/shape.h */
-  uint64_t flags;    /* EXT_OP_POINTWISE and the like */
+  ext_kernel *gpu;          /* as EXT_GPU(kernel) */
+  ext_kernel *shape;        /* rules that the notation can't say; see ext_tensor/shape.h */
+  uint64_t flags;           /* EXT_OP_POINTWISE and the like */
+  const char *expressions_; /* those of EXT_POINTWISE, in parentheses, with macros expanded */
 } ext_op_def;
 
 /* `EXT_OP(name) = {...};` declares an op and registers it as "<EXT_LIBRARY>.name" when its program
@@ -348,6 +357,7 @@ typedef struct ext_op_def {
   __attribute__((constructor(1000))) static void name##_op_register(void) {          \
     name##_op = ext_op_register(EXT_ABI_VERSION, EXT_LIBRARY, #name, &name##_op_def, \
                                 sizeof(ext_op_def), ext_take_cuda_error);            \
+    ext_op_lend_unwinder_(name##_op, ext_catch_, ext_throw_);                        \
   }                                                                                  \
   const ext_op_def name##_op_def
 
@@ -375,6 +385,35 @@ EXT_HIDDEN __attribute__((weak)) const char *ext_take_cuda_error(void)
     ;
 #endif
 
+/* Internal. Only C++ can catch an exception, or run destructors on the way out of a kernel. In a
+ * library with no C++ these two have no definition, and their addresses are NULL. */
+typedef ext_status ext_guarded_(void *context);
+EXT_HIDDEN __attribute__((weak)) ext_status ext_catch_(ext_guarded_ *run, void *context);
+EXT_HIDDEN __attribute__((weak)) void ext_throw_(void);
+EXT_API void ext_op_lend_unwinder_(const ext_op *op, ext_status (*catcher)(ext_guarded_ *, void *),
+                                   void (*thrower)(void));
+
+#ifdef __cpp_exceptions
+struct ext_failure_ {}; /* whose cause is this thread's latest error */
+
+void ext_throw_(void) { throw ext_failure_{}; }
+
+ext_status ext_catch_(ext_guarded_ *run, void *context) {
+  try {
+    return run(context);
+  } catch (const ext_failure_ &) {
+    return ext_last_status();
+  } catch (const std::bad_alloc &error) {
+    return ext_fail(EXT_OUT_OF_MEMORY, "it ran out of memory: %s", error.what());
+  } catch (const std::exception &error) {
+    return ext_fail(EXT_RUNTIME_ERROR, "it threw an exception: %s", error.what());
+  } catch (...) {
+    if (!std::current_exception()) throw; /* this is how pthread_exit ends a thread */
+    return ext_fail(EXT_RUNTIME_ERROR, "it threw something that is not a std::exception");
+  }
+}
+#endif
+
 /* Internal: what EXT_OP calls. Its arguments must live as long as the process, and the last may be
  * NULL. A mistake in the declaration is reported on loading, finding or calling the op. */
 EXT_API const ext_op *ext_op_register(int abi_version, const char *library, const char *name,
@@ -383,8 +422,8 @@ EXT_API const ext_op *ext_op_register(int abi_version, const char *library, cons
 
 /* Arguments, by their declared names. An optional tensor that is absent or unwanted is NULL.
  *
- * A wrong name or kind fails the call, and leaves the kernel at once, by longjmp. Within a parallel
- * loop it can't, and gives 0 or NULL. */
+ * A wrong name or kind fails the call, and at once leaves the kernel, or the body of an
+ * ext_parallel_for. C++ destructors run. On a thread of the op's own it gives 0 or NULL instead. */
 EXT_API const ext_tensor *ext_input(ext_call *call, const char *name);
 EXT_API const ext_tensor *const *ext_inputs(ext_call *call, const char *name); /* a list */
 EXT_API ext_tensor *ext_output(ext_call *call, const char *name);         /* or a `mut` input */

@@ -52,14 +52,16 @@ target_link_libraries(ext_internals INTERFACE ext_dlpack)
 
 ext_add_part(ext_runtime
   SOURCES
-    base/cpu.c base/crc32.c base/dtype.c base/error.c base/size.c base/threads.c base/version.c
+    base/cpu.c base/crc32.c base/dtype.c base/error.c base/guard.c base/parallel.c base/size.c
+    base/team.c base/threads.c base/version.c
     cuda/place.c
     loop/copy.c loop/cut.c loop/gradient.c loop/plan.c loop/rows_cpu.c loop/run_cpu.c loop/run_gpu.c
     tensor/copy.c tensor/data.c tensor/dlpack.c tensor/layout.c tensor/pinned.c tensor/storage.c
     tensor/tensor.c tensor/view.c
     cast/cast.c cast/print.c
     dispatch/access.c dispatch/alike.c dispatch/arguments.c dispatch/call.c dispatch/declaration.c
-    dispatch/dims.c dispatch/dtypes.c dispatch/extent.c dispatch/gradient.c dispatch/host.c
+    dispatch/detach.c dispatch/dims.c dispatch/dtypes.c dispatch/expression.c dispatch/extent.c
+    dispatch/gradient.c dispatch/host.c
     dispatch/infer.c dispatch/load.c dispatch/memory.c dispatch/outputs.c dispatch/overlap.c
     dispatch/parse_dims.c dispatch/pointwise.c dispatch/reading.c dispatch/registry.c
     dispatch/scanner.c dispatch/shape.c dispatch/state.c
@@ -69,7 +71,9 @@ ext_add_part(ext_runtime
     cast/cast_cpu.c
     loop/move_cpu.c loop/short_cpu.c loop/sum_cpu.c loop/track_cpu.c loop/transpose_cpu.c
     loop/walk_cpu.c
-  CUDA cuda/copy.c cuda/device.c cuda/fault.c cuda/memory.c cuda/pinned.c cuda/ranges.c cuda/retire.c
+  CUDA
+    cuda/capture.c cuda/copy.c cuda/device.c cuda/fault.c cuda/memory.c cuda/pinned.c cuda/ranges.c
+    cuda/retire.c cuda/stream.c
     loop/copy_gpu.cu loop/sum_gpu.cu cast/cast_gpu.cu
   USES ext_internals OpenMP::OpenMP_C)
 # The link binds the library's calls of its own functions, so the compiler may inline them.

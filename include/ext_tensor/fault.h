@@ -2,7 +2,7 @@
  *
  * An op describes one with a few integers and a function that turns them into ext_fail. A CPU
  * kernel returns that function's result. A GPU kernel can't, so it passes the integers to
- * ext::report (ext_tensor/cuda.cuh), and a later call on the host raises the same message.
+ * ext::report (ext_tensor/cuda.cuh), and a later call on that stream raises the same message.
  */
 #ifndef EXT_TENSOR_FAULT_H
 #define EXT_TENSOR_FAULT_H
@@ -34,8 +34,8 @@ EXT_API EXT_MUST_USE ext_status ext_fault_sink_open(ext_call *call, ext_fault_de
 
 enum { EXT_FAULT_NONE, EXT_FAULT_BUSY, EXT_FAULT_READY };
 
-/* Each GPU has one, in host memory. The first report stays until it is raised. It may grow at its
- * end, as the runtime allocates it, but older libraries won't fill in a new field. */
+/* Each stream has one, in host memory. The first report stays until it is raised. It may grow at
+ * its end, as the runtime allocates it, but older libraries won't fill in a new field. */
 typedef struct ext_fault_record {
   uint32_t state;
   uint64_t call; /* kept after raising, so that a kernel which is still running reports once */

@@ -6,7 +6,8 @@
  * The op broadcasts, takes any strides and float16, bfloat16, float32 or float64, and runs on
  * vector instructions, threads and the GPU. The second macro takes one partial derivative per
  * input. Halves are computed in float32. pointwise_math.h has the functions that may be called.
- * The output is named `result`, and so no input can be.
+ * The output is named `result`, and so no input can be. A division of integers, such as `1/2`, is
+ * refused when the library loads.
  *
  * Of a C file, nvcc sees only these lines, after preprocessing, so a helper must be a macro. In a
  * .cu file it may also be a template: the inputs are then of the type ext::real<T>.

@@ -43,6 +43,9 @@ typedef struct ext_pointwise_term {
 EXT_API EXT_MUST_USE ext_status ext_pointwise_grad_cpu(ext_call *call,
                                                        const ext_pointwise_term *terms);
 
+/* Internal: whether the constants of an EXT_POINTWISE would lose digits as float literals. */
+EXT_API bool ext_needs_float64_(const ext_call *call);
+
 /* ---- Internal: what the library hands to the GPU kernels of these headers ------------------ */
 
 /* Those kernels are compiled into each op library, so what every field means is kept too. A loop

@@ -49,14 +49,19 @@
                   ext_cpu_of_##name,                               \
                   EXT_GPU(ext_gpu_of_##name),                      \
                   NULL,                                            \
-                  EXT_OP_POINTWISE};
+                  EXT_OP_POINTWISE,                                \
+                  #expressions};
 
 /* For each type, a function that gives expression number `ext_which` of one element's inputs. */
 #define EXT_PARAMETER_(T, i, n, input) , T ext_in##n
 #define EXT_NAMED_(T, i, n, input) __attribute__((unused)) const T input = ext_in##n;
 #define EXT_RETURN_OP(T, i, n, expression) return (T)(expression);
-#define EXT_RETURN_GRAD(T, i, n, expression) \
-  if (n == 1 || ext_which == i) return (T)(result_grad * (expression));
+/* A derivative of zero gives zero, even under an infinite gradient, where the product is NaN. */
+#define EXT_RETURN_GRAD(T, i, n, expression)                                    \
+  if (n == 1 || ext_which == i) {                                               \
+    const T ext_slope = (T)(expression), ext_term = (T)result_grad * ext_slope; \
+    return (ext_slope == 0) & (ext_term != ext_term) ? 0 : ext_term;            \
+  }
 
 /* clang-format off */
 #define EXT_FUNCTION_(function, kind, inputs, expressions, T, input_type)     \
@@ -90,6 +95,7 @@
 #ifdef __clang__ /* which can't narrow literals: an expression that has one computes in double */
 #define EXT_WITH_FLOAT_LITERALS_
 #else
+#define EXT_NARROWS_LITERALS_
 /* GCC 11 would forget the last two. This is no pragma, since one of those may change a predefined
  * macro, and GCC then silently drops the rest of the op. */
 #define EXT_WITH_FLOAT_LITERALS_ \
@@ -134,31 +140,64 @@
   EXT_WIDE_BODIES_(name, T, expressions)
 /* clang-format on */
 
-/* A body's context is the number of its expression. */
-static inline ext_status ext_run_OP_(ext_call *call, ext_pointwise_body *body) {
-  const int which = 0;
-  ext_pointwise_bodies bodies = {body, NULL, NULL};
-  return ext_pointwise_cpu(call, bodies, &which);
+/* A body's context. */
+typedef struct ext_expression_ {
+  int which; /* first, as the bodies read only this */
+  int input_count;
+  ext_pointwise_body *on_doubles;
+} ext_expression_;
+
+/* A body for floats that widens them, and has the body for doubles do the work. */
+static inline ext_status ext_through_doubles_(int64_t groups, void *out, const void *const *in,
+                                              const void *context) {
+  const ext_expression_ *expression = (const ext_expression_ *)context;
+  double wide[EXT_POINTWISE_MAX_INPUTS][EXT_POINTWISE_LANES], results[EXT_POINTWISE_LANES];
+  const void *arrays[EXT_POINTWISE_MAX_INPUTS];
+  for (int64_t at = 0; at < groups * EXT_POINTWISE_LANES; at += EXT_POINTWISE_LANES) {
+    for (int k = 0; k < expression->input_count; k++) {
+      for (int i = 0; i < EXT_POINTWISE_LANES; i++) wide[k][i] = ((const float *)in[k])[at + i];
+      arrays[k] = wide[k];
+    }
+    EXT_TRY(expression->on_doubles(1, results, arrays, context));
+    for (int i = 0; i < EXT_POINTWISE_LANES; i++) ((float *)out)[at + i] = (float)results[i];
+  }
+  return EXT_OK;
 }
-static inline ext_status ext_run_GRAD_(ext_call *call, ext_pointwise_body *body) {
-  int which[EXT_POINTWISE_MAX_INPUTS];
+
+static inline ext_pointwise_body *ext_body_for_(ext_call *call, ext_pointwise_body *on_floats,
+                                                ext_pointwise_body *on_doubles) {
+  if (ext_type(call, "T") == EXT_FLOAT64) return on_doubles;
+#ifdef EXT_NARROWS_LITERALS_
+  if (ext_needs_float64_(call)) return ext_through_doubles_;
+#endif
+  return on_floats;
+}
+
+static inline ext_status ext_run_OP_(ext_call *call, ext_pointwise_body *body,
+                                     ext_expression_ expression) {
+  ext_pointwise_bodies bodies = {body, NULL, NULL};
+  return ext_pointwise_cpu(call, bodies, &expression);
+}
+static inline ext_status ext_run_GRAD_(ext_call *call, ext_pointwise_body *body,
+                                       ext_expression_ first) {
+  ext_expression_ expressions[EXT_POINTWISE_MAX_INPUTS];
   ext_pointwise_term terms[EXT_POINTWISE_MAX_INPUTS];
   for (int i = 0; i < EXT_POINTWISE_MAX_INPUTS; i++) {
-    which[i] = i;
+    expressions[i] = first;
+    expressions[i].which = i;
     terms[i].body = body;
-    terms[i].context = &which[i];
+    terms[i].context = &expressions[i];
   }
   return ext_pointwise_grad_cpu(call, terms);
 }
 
-#define EXT_CPU_KERNEL_(name, kind, inputs, expressions)                     \
-  EXT_BODIES_(name, float, inputs, expressions)                              \
-  EXT_BODIES_(name, double, inputs, expressions)                             \
-  static ext_status ext_cpu_of_##name(ext_call *call) {                      \
-    ext_pointwise_body *body = ext_type(call, "T") == EXT_FLOAT64            \
-                                   ? EXT_ISA_PICK(ext_double_body_of_##name) \
-                                   : EXT_ISA_PICK(ext_float_body_of_##name); \
-    return ext_run_##kind##_(call, body);                                    \
+#define EXT_CPU_KERNEL_(name, kind, inputs, expressions)                                     \
+  EXT_BODIES_(name, float, inputs, expressions)                                              \
+  EXT_BODIES_(name, double, inputs, expressions)                                             \
+  static ext_status ext_cpu_of_##name(ext_call *call) {                                      \
+    ext_pointwise_body *on_floats = EXT_ISA_PICK(ext_float_body_of_##name);                  \
+    ext_expression_ first = {0, EXT_COUNT_ inputs, EXT_ISA_PICK(ext_double_body_of_##name)}; \
+    return ext_run_##kind##_(call, ext_body_for_(call, on_floats, first.on_doubles), first); \
   }
 
 /* The GPU. For a C file, the build finds the text between the @ signs, and gives it to nvcc. */

@@ -27,6 +27,11 @@ EXT_API ext_extent ext_extent_product(ext_call *call, const ext_tensor *input, i
 /* A named dim, or an int attribute. */
 EXT_API ext_extent ext_extent_named(ext_call *call, const char *name);
 
+/* False for a float attribute whose value a compiling host will give only when the op runs. Reading
+ * it makes that host compile for each value, so a rule that only checks it should ask this first.
+ * The rule runs again in each real call, where every value is known. */
+EXT_API bool ext_attr_is_known(ext_call *call, const char *name);
+
 /* A result past 64 bits fails the call, as does a divisor below 1. Division rounds down. */
 EXT_API ext_extent ext_extent_add(ext_call *call, ext_extent a, ext_extent b);
 EXT_API ext_extent ext_extent_mul(ext_call *call, ext_extent a, ext_extent b);

@@ -41,23 +41,9 @@ int adapter_claims(PyObject *adapter, PyObject *object) {
   return adapter == jax_adapter ? 1 : adapter_needs_gradient(adapter, object);
 }
 
-PyObject *adapter_claiming(PyObject *object, int depth) {
-  bool is_list = PyList_Check(object);
-  if (!is_list && !PyTuple_Check(object)) {
-    PyObject *adapter = adapter_of(object);
-    return adapter && adapter_claims(adapter, object) > 0 ? adapter : NULL;
-  }
-  PyObject *found = NULL;
-  for (Py_ssize_t i = 0; depth > 0 && !found && !PyErr_Occurred() && i < Py_SIZE(object); i++) {
-    PyObject *entry = is_list ? PyList_GetItem(object, i) : PyTuple_GetItem(object, i);
-    found = adapter_claiming(entry, depth - 1);
-  }
-  return found;
-}
-
 int adapter_stream(PyObject *adapter, ext_place gpu, void **stream) {
   if (adapter_is_torch(adapter)) return torch_stream(gpu, stream);
-  if (adapter == Py_None) return 0;
+  if (adapter == Py_None) return torch_follow_capture(gpu, stream);
   PyObject *address = PyObject_CallMethod(adapter, "current_stream", "i", gpu.index);
   if (address) *stream = PyLong_AsVoidPtr(address);
   Py_XDECREF(address);
@@ -68,7 +54,7 @@ int adapter_stream(PyObject *adapter, ext_place gpu, void **stream) {
 static int read_address(PyObject *array, PyObject *address, void **data) {
   if (address != Py_None) return *data = PyLong_AsVoidPtr(address), PyErr_Occurred() ? -1 : 0;
   ext_tensor described;
-  PyObject *capsule = capsule_request(array, ext_cpu());
+  PyObject *capsule = capsule_request(array, ext_cpu(), Py_None);
   int status = capsule ? capsule_borrow(capsule, &described) : -1;
   if (status == 0) *data = described.data;
   Py_XDECREF(capsule);
@@ -108,9 +94,17 @@ PyObject *adapter_scratch(PyObject *adapter, PyObject *like, const ext_tensor *l
                       data);
 }
 
-PyObject *adapter_exportable(PyObject *adapter, PyObject *object, bool is_written) {
+PyObject *adapter_exportable(PyObject *adapter, PyObject *object) {
   static PyObject *key;
   PyObject *function = optional_function(adapter, "exportable", &key);
   if (!function) return PyErr_Occurred() ? NULL : Py_NewRef(object);
-  return PyObject_CallFunctionObjArgs(function, object, is_written ? Py_True : Py_False, NULL);
+  return PyObject_CallFunctionObjArgs(function, object, NULL);
+}
+
+int adapter_note_write(PyObject *adapter, PyObject *object) {
+  static PyObject *key;
+  if (adapter_is_torch(adapter)) return torch_note_write(object);
+  PyObject *function = optional_function(adapter, "note_write", &key);
+  if (function) Py_XDECREF(PyObject_CallFunctionObjArgs(function, object, NULL));
+  return PyErr_Occurred() ? -1 : 0;
 }

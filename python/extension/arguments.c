@@ -38,6 +38,10 @@ static int read_value(py_call *call, const param *p, PyObject *object, operand *
   const char *helper = p->kind == PARAM_DTYPE && !PyUnicode_Check(object) ? "dtype_name"
                        : p->kind == PARAM_BOOL && !PyLong_Check(object)   ? "plain_number"
                                                                           : NULL;
+  if (p->kind == PARAM_FLOAT && !PyFloat_Check(object) && !PyLong_Check(object)) {
+    if (call->inference) return inference_open_float(call->inference, p), value->real = 1, 0;
+    helper = "plain_float";
+  }
   if (helper) {
     object = call_helper(helper, object);
     if (call_keep(call, object) < 0) return -1;
@@ -99,7 +103,7 @@ int arguments_read(py_call *call, PyObject *const *given, operand *rooms, ext_ar
   for (int i = 0; i < call->op->arg_count; i++) {
     const param *p = &call->op->params[i];
     /* A PyTorch schema can't spell every default, and has None for those. */
-    bool may_be_none = p->optional || (p->has_default && !call->may_dispatch);
+    bool may_be_none = p->optional || (p->has_default && call->is_kernel);
     if (!given[i] || (given[i] == Py_None && may_be_none)) continue;
     if (read_argument(call, p, given[i], &rooms[i], &args[count]) < 0) return -1;
     if (count++ == i) args[i].name = NULL; /* it is in its place, so it needs no search */

@@ -25,7 +25,7 @@ static int parse_bound(PyObject *capsule, void *result) {
 static PyObject *bind(PyObject *Py_UNUSED(module), PyObject *args) {
   PyObject *capsule, *arguments, *given[MAX_PARAMS] = {0}, *result = NULL;
   if (!PyArg_ParseTuple(args, "OO!", &capsule, &PyDict_Type, &arguments)) return NULL;
-  py_call call = {.op = op_of_capsule(capsule), .adapter = Py_None};
+  py_call call = {.op = op_of_capsule(capsule), .adapter = Py_None, .is_kernel = true};
   if (!call.op) return NULL;
   for (int i = 0; i < call.op->arg_count; i++) {
     /* PyDict_GetItemString would take a failure for an argument that was left out. */

@@ -10,20 +10,43 @@ static struct {
   PyObject *dlpack, *dlpack_device, *no_arguments, *cpu_keywords;
 } words;
 
-static PyObject *keywords_for(ext_place place, void *stream) {
-  if (!place_is_gpu(place))
-    return Py_BuildValue("{s(ii)}", "max_version", DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION);
-  return Py_BuildValue("{s(ii)sK}", "max_version", DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION,
-                       "stream",
-                       stream ? (unsigned long long)(uintptr_t)stream : LEGACY_DEFAULT_STREAM);
+static PyObject *keywords_for(long long stream) {
+  return Py_BuildValue("{s(ii)sL}", "max_version", DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION,
+                       "stream", stream ? stream : LEGACY_DEFAULT_STREAM);
 }
 
 int capsule_load(void) {
   words.dlpack = PyUnicode_InternFromString("__dlpack__");
   words.dlpack_device = PyUnicode_InternFromString("__dlpack_device__");
   words.no_arguments = PyTuple_New(0);
-  words.cpu_keywords = keywords_for(ext_cpu(), NULL);
+  words.cpu_keywords =
+      Py_BuildValue("{s(ii)}", "max_version", DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION);
   return PyErr_Occurred() ? -1 : 0;
+}
+
+static PyObject *call_dlpack(PyObject *producer, PyObject *keywords) {
+  PyObject *method = keywords ? PyObject_GetAttr(producer, words.dlpack) : NULL, *capsule = NULL;
+  if (method) {
+    capsule = PyObject_Call(method, words.no_arguments, keywords);
+    if (!capsule && PyErr_ExceptionMatches(PyExc_TypeError)) { /* how a legacy producer answers */
+      PyErr_Clear();
+      if (PyDict_DelItemString(keywords, "max_version") == 0)
+        capsule = PyObject_Call(method, words.no_arguments, keywords);
+    }
+  }
+  Py_XDECREF(method);
+  Py_XDECREF(keywords);
+  return capsule;
+}
+
+/* Managed memory names GPU 0 whichever it belongs to, so only its address can tell. */
+static int place_of_managed(PyObject *producer, ext_place *place) {
+  ext_tensor described;
+  PyObject *capsule = call_dlpack(producer, keywords_for(DONT_WAIT));
+  int status = capsule ? capsule_borrow(capsule, &described) : -1;
+  if (status == 0) *place = described.place;
+  Py_XDECREF(capsule);
+  return status;
 }
 
 int producer_place(PyObject *producer, ext_place *place) {
@@ -41,26 +64,21 @@ int producer_place(PyObject *producer, ext_place *place) {
   if (parsed && on_gpu) parsed = PyArg_Parse(device, "(ii)", &type, &index);
   Py_XDECREF(device);
   *place = on_gpu ? ext_gpu(index) : ext_cpu();
-  return parsed ? 0 : -1;
+  if (!parsed) return -1;
+  return type == kDLCUDAManaged && ext_gpu_count() > 1 ? place_of_managed(producer, place) : 0;
 }
 
-PyObject *capsule_request(PyObject *producer, ext_place place) {
-  void *stream;
-  if (ext_host_stream(place, &stream) != EXT_OK) return raise_last_error();
-  PyObject *method = PyObject_GetAttr(producer, words.dlpack), *capsule = NULL;
-  PyObject *keywords =
-      place_is_gpu(place) ? keywords_for(place, stream) : PyDict_Copy(words.cpu_keywords);
-  if (method && keywords) {
-    capsule = PyObject_Call(method, words.no_arguments, keywords);
-    if (!capsule && PyErr_ExceptionMatches(PyExc_TypeError)) { /* how a legacy producer answers */
-      PyErr_Clear();
-      if (PyDict_DelItemString(keywords, "max_version") == 0)
-        capsule = PyObject_Call(method, words.no_arguments, keywords);
-    }
-  }
-  Py_XDECREF(method);
-  Py_XDECREF(keywords);
-  return capsule;
+PyObject *capsule_request(PyObject *producer, ext_place place, PyObject *adapter) {
+  if (!place_is_gpu(place)) return call_dlpack(producer, PyDict_Copy(words.cpu_keywords));
+  void *ours, *theirs;
+  if (ext_host_stream(place, &ours) != EXT_OK) return raise_last_error();
+  theirs = ours;
+  if (adapter != Py_None && adapter_stream(adapter, place, &theirs) < 0) return NULL;
+  /* The producer would order the two with an event, which across a graph's edge spoils the capture.
+   * Asked for its own stream, it does nothing. */
+  bool across_edge =
+      ours != theirs && ext_host_is_captured(place, ours) != ext_host_is_captured(place, theirs);
+  return call_dlpack(producer, keywords_for((long long)(uintptr_t)(across_edge ? theirs : ours)));
 }
 
 /* CuPy divides its strides by the element's size as unsigned numbers, so a step back arrives as
@@ -91,6 +109,11 @@ static void *open_capsule(PyObject *capsule, bool *versioned) {
                       capsule);
 }
 
+/* Nobody would see a write to a copy that the producer made unasked. */
+static bool is_a_copy(const DLManagedTensorVersioned *managed, bool versioned) {
+  return versioned && managed->flags & DLPACK_FLAG_BITMASK_IS_COPIED;
+}
+
 int capsule_borrow(PyObject *capsule, ext_tensor *tensor) {
   bool versioned;
   void *managed = open_capsule(capsule, &versioned);
@@ -98,26 +121,25 @@ int capsule_borrow(PyObject *capsule, ext_tensor *tensor) {
   ext_status status = versioned ? ext_host_borrow_versioned(tensor, managed)
                                 : ext_host_borrow(tensor, &((DLManagedTensor *)managed)->dl_tensor);
   if (status != EXT_OK) return raise_last_error(), -1;
-  /* Nobody would see a write to a copy that the producer made for this call. */
-  if (versioned && ((DLManagedTensorVersioned *)managed)->flags & DLPACK_FLAG_BITMASK_IS_COPIED)
-    tensor->read_only = true;
+  if (is_a_copy(managed, versioned)) tensor->read_only = true;
   return 0;
 }
 
-static PyObject *consume(PyObject *capsule) {
+/* `was_requested` says that we asked for it, and so for no copy. */
+static PyObject *consume(PyObject *capsule, bool was_requested) {
   bool versioned;
   void *managed = open_capsule(capsule, &versioned);
   if (!managed ||
       PyCapsule_SetName(capsule, versioned ? "used_dltensor_versioned" : "used_dltensor") < 0)
     return NULL;
-  return tensor_wrap(versioned ? ext_tensor_from_dlpack(managed)
-                               : ext_tensor_from_legacy_dlpack(managed));
+  ext_tensor *tensor =
+      versioned ? ext_tensor_from_dlpack(managed) : ext_tensor_from_legacy_dlpack(managed);
+  if (tensor && was_requested && is_a_copy(managed, versioned)) tensor->read_only = true;
+  return tensor_wrap(tensor);
 }
 
 /* A tensor that needs no gradient now may still be marked so, and then PyTorch won't export it. */
-static PyObject *exportable(PyObject *producer) {
-  PyObject *adapter = adapter_of(producer);
-  if (!adapter) return NULL;
+static PyObject *exportable(PyObject *producer, PyObject *adapter) {
   bool is_torch = adapter_is_torch(adapter);
   int needs_gradient =
       is_torch ? torch_needs_gradient(producer) : adapter_needs_gradient(adapter, producer);
@@ -129,20 +151,24 @@ static PyObject *exportable(PyObject *producer) {
                     "tensor.detach(), or give the tensor itself to the op");
   }
   if (needs_gradient != 0) return NULL;
-  if (!is_torch) return adapter_exportable(adapter, producer, false);
+  if (!is_torch) return adapter_exportable(adapter, producer);
   ext_tensor checked;
   if (torch_borrow(producer, &checked, NULL) < 0) return NULL;
   return PyObject_CallMethod(producer, "detach", NULL);
 }
 
 PyObject *tensor_import(PyObject *producer) {
-  if (PyCapsule_CheckExact(producer)) return consume(producer);
-  if (tensor_unwrap(producer)) return tensor_wrap(ext_tensor_share(tensor_unwrap(producer)));
+  if (PyCapsule_CheckExact(producer)) return consume(producer, false);
+  if (tensor_unwrap(producer))
+    return tensor_wrap_view(ext_tensor_share(tensor_unwrap(producer)), producer);
   ext_place place;
-  PyObject *source = exportable(producer);
-  PyObject *capsule =
-      source && producer_place(source, &place) == 0 ? capsule_request(source, place) : NULL;
-  PyObject *tensor = capsule ? consume(capsule) : NULL;
+  PyObject *adapter = adapter_of(producer),
+           *source = adapter ? exportable(producer, adapter) : NULL;
+  PyObject *capsule = source && producer_place(source, &place) == 0
+                          ? capsule_request(source, place, adapter)
+                          : NULL;
+  PyObject *tensor = capsule ? consume(capsule, true) : NULL;
+  if (tensor && source != producer) tensor_set_source(tensor, source);
   Py_XDECREF(capsule);
   Py_XDECREF(source);
   return tensor;
@@ -236,7 +262,15 @@ PyObject *tensor_dlpack(PyObject *self, PyObject *args, PyObject *kwargs) {
                         device);
   if (!copying) return export_on_stream(tensor, stream, major >= 1, false);
 
-  ext_tensor *duplicate = ext_tensor_copy_to(tensor, place);
+  /* A write to a copy that nobody asked for would be lost, so the consumer is told not to. */
+  bool is_unasked = copy == Py_None && !moving;
+  if (is_unasked && major < 1) {
+    return PyErr_Format(PyExc_BufferError,
+                        "__dlpack__: negative strides are exported as a read-only copy, which "
+                        "legacy DLPack can't say; export tensor.contiguous()");
+  }
+  ext_tensor *duplicate = tensor_copy_on_stream(tensor, place);
+  if (duplicate) duplicate->read_only = is_unasked;
   PyObject *capsule =
       duplicate ? export_on_stream(duplicate, moving && !place_is_gpu(place) ? Py_None : stream,
                                    major >= 1, true)

@@ -27,6 +27,10 @@ PyObject *tuple_of_dims(int ndim, const int64_t *dims);
 /* Valid while `object` is. Refuses what is not a str, or has a NUL in it. */
 const char *string_of(PyObject *object);
 
+static inline bool is_number(PyObject *object) {
+  return PyLong_Check(object) || PyFloat_Check(object) || PyComplex_Check(object);
+}
+
 /* ---- tensor.c ---- */
 
 typedef struct dim_list {
@@ -46,6 +50,23 @@ PyObject *tensor_wrap(ext_tensor *tensor);   /* takes it over; NULL raises the l
 ext_tensor *tensor_unwrap(PyObject *object); /* NULL, with no exception, for other objects */
 PyObject *tensor_empty(PyObject *module, PyObject *args, PyObject *kwargs);
 
+/* As tensor_wrap, for a handle that may share the storage of the Tensor `of`. */
+PyObject *tensor_wrap_view(ext_tensor *view, PyObject *of);
+
+/* A Tensor that was imported from a framework raises that tensor's version when it is written. */
+void tensor_set_source(PyObject *self, PyObject *source);
+int tensor_note_write(PyObject *self);
+
+/* ext_tensor_copy_to, as Tensor.copy_to calls it. NULL needs raise_last_error. */
+ext_tensor *tensor_copy_on_stream(const ext_tensor *tensor, ext_place place);
+
+/* ---- value.c ---- */
+
+int tensor_truth(PyObject *self);
+PyObject *tensor_duplicate(PyObject *self, PyObject *memo);
+PyObject *tensor_reduce(PyObject *self, PyObject *unused);
+PyObject *restore_tensor(PyObject *module, PyObject *args);
+
 /* ---- capsule.c ---- */
 
 int capsule_load(void); /* before any other */
@@ -54,7 +75,7 @@ int capsule_load(void); /* before any other */
 int producer_place(PyObject *producer, ext_place *place);
 
 /* Asks for a capsule whose data is ready on our current stream. */
-PyObject *capsule_request(PyObject *producer, ext_place place);
+PyObject *capsule_request(PyObject *producer, ext_place place, PyObject *adapter);
 
 /* Reads a capsule and leaves it unused, so the tensor is valid while the capsule lives. */
 int capsule_borrow(PyObject *capsule, ext_tensor *tensor);
@@ -75,10 +96,7 @@ int adapter_needs_gradient(PyObject *adapter, PyObject *object);
  * must one that needs a gradient. */
 int adapter_claims(PyObject *adapter, PyObject *object);
 
-/* The adapter that claims the object, or one within `depth` levels of lists and tuples; or NULL. */
-PyObject *adapter_claiming(PyObject *object, int depth);
-
-/* The framework's current stream; ours if `adapter` is None. */
+/* The framework's current stream. With None for `adapter`, see torch_follow_capture. */
 int adapter_stream(PyObject *adapter, ext_place gpu, void **stream);
 
 /* A new array of the framework, with `like` as an example of one on the same place. */
@@ -89,7 +107,10 @@ PyObject *adapter_allocate(PyObject *adapter, PyObject *like, const ext_tensor *
 PyObject *adapter_scratch(PyObject *adapter, PyObject *like, const ext_tensor *layout, void **data);
 
 /* What to ask for the object's capsule: itself, unless its adapter has an `exportable`. */
-PyObject *adapter_exportable(PyObject *adapter, PyObject *object, bool is_written);
+PyObject *adapter_exportable(PyObject *adapter, PyObject *object);
+
+/* Raises the object's version, if its framework keeps one. */
+int adapter_note_write(PyObject *adapter, PyObject *object);
 
 /* ---- torch.c ---- */
 
@@ -101,11 +122,17 @@ bool adapter_is_torch(PyObject *adapter);
 PyObject *torch_adapter_if_plain(PyObject *object);
 
 int torch_stream(ext_place gpu, void **stream);
+
+/* Puts PyTorch's stream in place of the legacy one while it is being captured, or work on our own
+ * tensors would run once and be missing from the graph. It needs no torch_load. */
+int torch_follow_capture(ext_place gpu, void **stream);
+
 PyObject *torch_allocate(PyObject *like, const ext_tensor *wanted, PyObject *shape,
                          PyObject *strides, void **data);
 
 /* Reasons for PyTorch to see a call. */
-int torch_is_intercepted(void); /* by a mode, a transform or a tracer */
+int torch_lacks_plain_memory(PyObject *object); /* such as a meta tensor */
+int torch_is_symbol(PyObject *object);          /* or a proxy, or a subclass */
 int torch_is_autocasting(void);
 bool torch_is_in_forward_mode(void);
 int torch_has_tangent(PyObject *object);
@@ -118,23 +145,52 @@ ext_dtype torch_dtype_of(PyObject *object);
 bool torch_is_unread(PyObject *object);
 int torch_describe_unread(PyObject *object, ext_tensor *tensor);
 
+/* 1, or 0 for one that a plain call can't take: it has symbols, or is on another device. */
+int torch_place_of_unread(PyObject *object, ext_place *place);
+
 /* Describes a PyTorch tensor, after the checks that PyTorch's own table leaves out. If it is lazily
  * negated or conjugated, `*resolved` is a new tensor with its values, and that is described; a NULL
  * `resolved` refuses such a tensor. */
 int torch_borrow(PyObject *object, ext_tensor *tensor, PyObject **resolved);
 int torch_note_write(PyObject *object);
 
-/* ---- torch_native.c: quicker forms of some of the above ---- */
+/* Tries once to make torch_native.c ready. That needs a plain tensor to look at, and can't make
+ * one, as that might be traced. */
+int torch_seek_natives(PyObject *example);
 
-/* Takes what native_layout in _torch.py gave. The functions below need it to have set the flag. */
+/* ---- torch_native.c ---- */
+
+/* Takes what native_layout in _torch_private.py gave. The functions below need it to have set the
+ * flag. */
 int native_load(PyObject *given);
 extern bool native_is_ready;
 
-bool native_is_intercepted(void);
-bool native_needs_gradient(PyObject *object);
+bool native_is_intercepted(void); /* by a mode, a transform or a tracer */
+
+typedef struct native_facts {
+  bool is_ordinary; /* dense memory on the CPU or a GPU, which holds its values */
+  bool is_on_gpu, needs_gradient;
+  ext_dtype dtype;
+} native_facts;
+
+native_facts native_facts_of(PyObject *object);
 
 /* False, with no exception, for any but an ordinary tensor whose memory holds its values. */
 bool native_describe(PyObject *object, ext_tensor *described);
+
+/* ---- route.c ---- */
+
+typedef enum route {
+  ROUTE_PLAIN,      /* straight to the kernel */
+  ROUTE_RECORDED,   /* the same, from within a node of PyTorch's autograd graph */
+  ROUTE_DISPATCHER, /* as torch.ops.<library>.<op>, where all of PyTorch's features see it */
+  ROUTE_FRAMEWORK,  /* to the `call` of the adapter in `*claimant`: JAX's, or Paddle's */
+  ROUTE_FAILED,     /* with an exception set */
+} route;
+
+/* `given` is by param, and `out` may be NULL. */
+route route_of(const ext_op *op, PyObject *const *given, PyObject *out, bool can_record,
+               PyObject **claimant);
 
 /* ---- operand.c ---- */
 
@@ -158,14 +214,9 @@ typedef struct py_call {
   void *previous_stream;
   PyThreadState *paused;
   py_output *outputs;
+  int output_count;
+  bool is_kernel;                 /* a host made the call, and not a user: see py_op */
   struct py_inference *inference; /* NULL in a call that runs */
-
-  /* PyTorch may have to see the call, in its dispatcher or at least in its autograd graph. */
-  bool may_dispatch, needs_dispatch;
-  bool may_record, needs_record;
-  bool met_torch, met_other, met_unread; /* among the tensors */
-  bool in_forward_mode;                  /* known once it has met PyTorch */
-  ext_place unread_place;                /* a GPU, if any Unread is on one */
 } py_call;
 
 /* Room for an operand that has no handle of its own. */
@@ -184,17 +235,25 @@ void *call_memory(py_call *call, size_t bytes);
 
 typedef enum operand_use { USE_VALUES, USE_SHAPE, USE_WRITTEN } operand_use;
 
-/* The first operand on a GPU makes its framework's stream the current one, until call_leave_gpu. */
+/* The first operand on a GPU enters it, and so makes its framework's stream the current one. */
 ext_tensor *operand_read(py_call *call, PyObject *object, operand_use use, operand *room);
 ext_tensor *operand_number(PyObject *object, operand *room);
-int call_enter_gpu(py_call *call, PyObject *adapter, ext_place place); /* takes the CPU too */
-ext_status call_leave_gpu(py_call *call);
 
 /* Meets a bound op's weight, after the other inputs: it leads only if they are on another place. */
 int operands_meet_weight(py_call *call);
 
-/* Whether the operands, now that they are all read, are a mix that only the dispatcher takes. */
-bool operands_need_dispatch(const py_call *call);
+/* ---- stream.c ---- */
+
+/* Makes a framework's stream the current one, until call_leave_gpu. It takes the CPU too. */
+int call_enter_gpu(py_call *call, PyObject *adapter, ext_place place);
+ext_status call_leave_gpu(py_call *call);
+
+/* The object that ext_tensor.stream was given for a place, or NULL. Borrowed. */
+PyObject *stream_owner(ext_place place);
+
+/* See _core.pyi. */
+PyObject *swap_stream(PyObject *module, PyObject *args);
+PyObject *keep_for_graph(PyObject *module, PyObject *args);
 
 /* ---- arguments.c ---- */
 
@@ -213,6 +272,9 @@ PyObject *infer(PyObject *module, PyObject *args);
 /* An int or a symbol, as a size; and a layout or a number, as a tensor. */
 int64_t inference_size(struct py_inference *inference, PyObject *object);
 ext_tensor *inference_operand(py_call *call, PyObject *object, operand *room);
+
+/* Notes that a float attribute is a symbol. */
+void inference_open_float(struct py_inference *inference, const param *attribute);
 
 /* ---- output.c ---- */
 
@@ -241,6 +303,7 @@ PyObject *set_recorder(PyObject *module, PyObject *args);
 /* ---- library.c ---- */
 
 PyObject *load_library(PyObject *module, PyObject *path);
+PyObject *set_ambiguity(PyObject *module, PyObject *args); /* see _core.pyi */
 PyObject *describe_builtins(PyObject *module, PyObject *unused);
 const ext_op *op_of_capsule(PyObject *capsule);
 PyObject *names_of_dtypes(dtype_set dtypes);

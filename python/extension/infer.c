@@ -6,6 +6,8 @@ typedef struct py_inference {
   PyObject *algebra;       /* has a function for each question */
   PyObject *symbols;       /* by their numbers */
   PyObject *reported;
+  const ext_op *op;
+  PyObject *const *given; /* by param */
 } py_inference;
 
 int64_t inference_size(py_inference *self, PyObject *object) {
@@ -54,6 +56,24 @@ static ext_text name_of(size_algebra *algebra, int64_t symbol) {
   if (chars) snprintf(text.chars, sizeof text.chars, "%s", chars);
   Py_XDECREF(name);
   return text;
+}
+
+void inference_open_float(py_inference *self, const param *attribute) {
+  self->inference.open_floats |= 1U << (attribute - self->op->params);
+}
+
+static void pin_floats(ext_inference *inference, int index, int64_t count, param_value *values) {
+  py_inference *self = (py_inference *)inference;
+  PyObject *given = self->given[index];
+  for (int64_t k = 0; k < count && !PyErr_Occurred(); k++) {
+    const param *p = &self->op->params[index];
+    PyObject *entry = p->is_list ? PySequence_GetItem(given, k) : Py_NewRef(given);
+    PyObject *value = entry ? PyObject_CallMethod(self->algebra, "pin_float", "(O)", entry) : NULL;
+    if (value) values[k].real = PyFloat_AsDouble(value);
+    if (PyErr_Occurred()) add_error_context(self->op->name, p->name, p->is_list ? k : -1);
+    Py_XDECREF(entry);
+    Py_XDECREF(value);
+  }
 }
 
 static bool read_sizes(py_inference *self, PyObject *tuple, int ndim, int64_t *sizes) {
@@ -117,11 +137,12 @@ static void report(ext_inference *inference, int64_t count, const param_value *t
 }
 
 PyObject *infer(PyObject *Py_UNUSED(module), PyObject *args) {
-  py_inference self = {.inference = {{answer, name_of}, report}};
   PyObject *capsule, *arguments, *given[MAX_PARAMS] = {0};
+  py_inference self = {.inference = {{answer, name_of}, report, 0, pin_floats}, .given = given};
   if (!PyArg_ParseTuple(args, "OO!O", &capsule, &PyTuple_Type, &arguments, &self.algebra))
     return NULL;
-  py_call call = {.op = op_of_capsule(capsule), .inference = &self};
+  self.op = op_of_capsule(capsule);
+  py_call call = {.op = self.op, .inference = &self, .is_kernel = true};
   if (!call.op) return NULL;
   for (int i = 0; i < call.op->arg_count && i < PyTuple_Size(arguments); i++)
     given[i] = PyTuple_GetItem(arguments, i);

@@ -82,7 +82,7 @@ static PyObject *describe_param(const ext_op *op, const param *p) {
   for (int i = 0; i < p->choice_count; i++)
     append(&choices, PyUnicode_FromString(p->choices[i].name));
   /* clang-format off */
-  return Py_BuildValue("{ss ss sO sO sO sO sO sz sL sL sz sN sN sN sN sz sN}",
+  return Py_BuildValue("{ss ss sO sO sO sO sO sO sO sz sz sL sL sz sN sN sN sN sz sN}",
       "name", p->name,
       "kind", kinds[p->kind],
       "is_list", truth(p->is_list),
@@ -90,6 +90,9 @@ static PyObject *describe_param(const ext_op *op, const param *p) {
       "optional", truth(p->optional),
       "mutated", truth(p->mutated),
       "shape_only", truth(p->shape_only),
+      "nograd", truth(p->nograd),
+      "saved", truth(p->saved),
+      "same_as", p->same_as == NONE ? NULL : op->params[p->same_as].name,
       "symbol", p->symbol == NONE ? NULL : op->symbols[p->symbol],
       "min_length", (long long)p->min_length,
       "max_length", (long long)p->max_length,
@@ -112,7 +115,7 @@ static PyObject *describe_op(const ext_op *op) {
     append(&types, Py_BuildValue("sN", op->type_variables[i].name,
                                  names_of_dtypes(op->type_variables[i].dtypes)));
   /* clang-format off */
-  return Py_BuildValue("{sN ss sN s{sNsNsNsN} sO sO sO sO sN sN}",
+  return Py_BuildValue("{sN ss sN s{sNsNsNsN} sO sO sO sO sO sN sN}",
       "handle", PyCapsule_New((void *)op, op_capsule, NULL),
       "name", op->name,
       "doc", text_of(op->def.doc ? op->def.doc : ""),
@@ -120,6 +123,7 @@ static PyObject *describe_op(const ext_op *op) {
                 "Outputs", text_of(op->def.outputs), "Types", text_of(op->def.types),
       "has_cpu", truth(op->def.cpu != NULL),
       "has_gpu", truth(op->def.gpu != NULL),
+      "has_shape_rule", truth(op->def.shape != NULL),
       "pointwise", truth(op_is_pointwise(op)),
       "deterministic", truth(!(op->def.flags & EXT_OP_NONDETERMINISTIC)),
       "params", params,
@@ -142,6 +146,17 @@ PyObject *load_library(PyObject *Py_UNUSED(module), PyObject *path) {
   const ext_library *library = ext_library_load(PyBytes_AsString(bytes));
   Py_DECREF(bytes);
   return describe_library(library);
+}
+
+PyObject *set_ambiguity(PyObject *Py_UNUSED(module), PyObject *args) {
+  PyObject *capsule, *message;
+  if (!PyArg_ParseTuple(args, "OO", &capsule, &message)) return NULL;
+  ext_op *op = (ext_op *)op_of_capsule(capsule);
+  const char *text = op && message != Py_None ? string_of(message) : NULL;
+  if (!op || PyErr_Occurred()) return NULL;
+  if (text) Py_INCREF(message); /* for good, as any thread may be reading it */
+  __atomic_store_n(&op->ambiguity, text, __ATOMIC_RELEASE);
+  Py_RETURN_NONE;
 }
 
 PyObject *describe_builtins(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused)) {

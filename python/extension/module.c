@@ -106,6 +106,24 @@ static PyObject *release_cached_memory(PyObject *Py_UNUSED(module), PyObject *Py
   return without_the_lock(ext_release_cached_memory);
 }
 
+static void fail_if_clean(int status, void *unused) {
+  (void)unused;
+  if (status == 0) exit(EXIT_FAILURE); /* glibc goes on with the other handlers */
+}
+
+static PyObject *finish(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused)) {
+  PyThreadState *paused = PyEval_SaveThread();
+  bool found_fault = ext_host_finish();
+  PyEval_RestoreThread(paused);
+  if (found_fault) on_exit(fail_if_clean, NULL); /* Python has no say in its status any more */
+  return PyBool_FromLong(found_fault);
+}
+
+static PyObject *place_of(PyObject *Py_UNUSED(module), PyObject *producer) {
+  ext_place place;
+  return producer_place(producer, &place) < 0 ? NULL : name_of_place(place);
+}
+
 static PyObject *set_num_threads(PyObject *Py_UNUSED(module), PyObject *argument) {
   int count;
   if (PyArg_Parse(argument, "i", &count)) return none_unless_failed(ext_set_num_threads(count));
@@ -151,7 +169,13 @@ static PyMethodDef functions[] = {
     {"cpu_isa", cpu_isa, METH_NOARGS,
      "cpu_isa()\n--\n\nThe instruction set in use: 'baseline', 'avx2' or 'avx512'."},
     {"describe_gpu", describe_gpu, METH_O, NULL},
+    {"finish", finish, METH_NOARGS, NULL},
+    {"place_of", place_of, METH_O, NULL},
+    {"swap_stream", swap_stream, METH_VARARGS, NULL},
+    {"keep_for_graph", keep_for_graph, METH_VARARGS, NULL},
+    {"restore_tensor", restore_tensor, METH_VARARGS, NULL},
     {"load_library", load_library, METH_O, NULL},
+    {"set_ambiguity", set_ambiguity, METH_VARARGS, NULL},
     {"describe_builtins", describe_builtins, METH_NOARGS, NULL},
     {"function_of", function_of, METH_VARARGS, NULL},
     {"set_recorder", set_recorder, METH_VARARGS, NULL},

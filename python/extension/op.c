@@ -6,55 +6,16 @@ typedef struct py_op {
   const ext_op *op;
   PyMethodDef method;
   PyObject *handle, *doc;
-  PyObject *dispatch; /* takes the calls that PyTorch must see; None if this is what it calls */
-  PyObject *record;   /* takes those that only autograd must see; may be NULL */
+  /* Takes ROUTE_DISPATCHER. It is None in the function that hosts use as the op's kernel, where
+   * every call is plain, and gives the `saved` outputs too. */
+  PyObject *dispatch;
+  PyObject *record; /* takes ROUTE_RECORDED; may be NULL */
 } py_op;
 
 static void release_lock(ext_host *host) { ((py_call *)host)->paused = PyEval_SaveThread(); }
 static void take_lock(ext_host *host) { PyEval_RestoreThread(((py_call *)host)->paused); }
 
-static bool lacks_an_argument(const ext_op *op, PyObject *const *given) {
-  for (int i = 0; i < op->arg_count; i++) {
-    if (!given[i] && !op->params[i].optional && !op->params[i].has_default) return true;
-  }
-  return false;
-}
-
-/* It has None for those that are left out. */
-static PyObject *list_of_arguments(const ext_op *op, PyObject *const *given) {
-  PyObject *arguments = PyList_New(op->arg_count);
-  for (int i = 0; arguments && i < op->arg_count; i++)
-    PyList_SetItem(arguments, i, Py_NewRef(given[i] ? given[i] : Py_None));
-  return arguments;
-}
-
-static PyObject *call_recorded(py_call *call, PyObject *record, PyObject *const *given) {
-  PyObject *arguments = list_of_arguments(call->op, given);
-  if (!arguments) return NULL;
-  PyObject *result = PyObject_CallFunctionObjArgs(record, arguments, NULL);
-  Py_DECREF(arguments);
-  return result;
-}
-
-static PyObject *call_plainly(py_call *call, int count, const ext_arg *args) {
-  call->host =
-      (ext_host){outputs_slots, call->adapter != Py_None || watcher ? outputs_allocate : NULL,
-                 release_lock, take_lock, .allocates_cpu_scratch = watcher != NULL};
-  ext_status status = ext_host_call(&call->host, call->op, count, args);
-  return status == EXT_OK ? outputs_pack(call) : raise_last_error();
-}
-
-/* Autocast changes only a call that its dtypes would fail, so no other pays for the question. */
-static bool may_be_saved_by_autocast(const py_call *call) {
-  if (!call->met_torch || !PyErr_ExceptionMatches(PyExc_TypeError)) return false;
-  PyObject *type, *error, *traceback;
-  PyErr_Fetch(&type, &error, &traceback);
-  bool is_autocasting = torch_is_autocasting() > 0;
-  PyErr_Restore(type, error, traceback);
-  return is_autocasting;
-}
-
-static PyObject *read_and_call(py_call *call, PyObject *record, PyObject **given, PyObject *out) {
+static PyObject *read_and_call(py_call *call, PyObject *const *given, PyObject *out) {
   const ext_op *op = call->op;
   operand rooms[MAX_PARAMS];
   ext_arg args[MAX_PARAMS];
@@ -67,18 +28,50 @@ static PyObject *read_and_call(py_call *call, PyObject *record, PyObject **given
   PyObject *first_out = call->like;
   if (!place_is_gpu(call->place)) call->like = NULL; /* with no stream at stake, inputs lead */
   int count = arguments_read(call, given, rooms, args);
-  /* The dispatcher's way words the mistakes in a call that needs a gradient. */
-  call->needs_dispatch |= call->needs_record && (count < 0 || lacks_an_argument(op, given));
-  if (count < 0 || call->needs_dispatch) return NULL;
+  if (count < 0) return NULL;
   if (!call->like) call->like = first_out;
   if (out && !out_first && outputs_read(call, out, rooms + op->arg_count) < 0) return NULL;
   if (operands_meet_weight(call) < 0) return NULL;
-  call->needs_dispatch = operands_need_dispatch(call);
-  if (call->needs_dispatch) return NULL;
 
-  PyObject *result =
-      call->needs_record ? call_recorded(call, record, given) : call_plainly(call, count, args);
-  call->needs_dispatch = !result && may_be_saved_by_autocast(call);
+  call->host = (ext_host){.slots = outputs_slots,
+                          .allocate = call->adapter != Py_None || watcher ? outputs_allocate : NULL,
+                          .pause = release_lock,
+                          .resume = take_lock,
+                          .takes_saved = call->is_kernel,
+                          .allocates_cpu_scratch = watcher != NULL};
+  return ext_host_call(&call->host, op, count, args) == EXT_OK ? outputs_pack(call) : NULL;
+}
+
+static PyObject *call_plainly(const py_op *state, PyObject *const *given, PyObject *out) {
+  py_output outputs[MAX_PARAMS];
+  py_call call = {.op = state->op,
+                  .adapter = Py_None,
+                  .outputs = outputs,
+                  .is_kernel = state->dispatch == Py_None};
+  call.output_count = call.is_kernel ? op_output_count(call.op) : op_returned_count(call.op);
+  for (int i = 0; i < call.output_count; i++) outputs[i] = (py_output){0};
+  PyObject *result = read_and_call(&call, given, out);
+  if (!result) raise_last_error();
+
+  if (call.kept) call_release_kept(&call);
+  for (int i = 0; i < call.output_count; i++) Py_XDECREF(outputs[i].result);
+  if (call_leave_gpu(&call) != EXT_OK) Py_CLEAR(result);
+  return result ? result : raise_last_error();
+}
+
+/* It has None for those that are left out. */
+static PyObject *list_of_arguments(const ext_op *op, PyObject *const *given) {
+  PyObject *arguments = PyList_New(op->arg_count);
+  for (int i = 0; arguments && i < op->arg_count; i++)
+    PyList_SetItem(arguments, i, Py_NewRef(given[i] ? given[i] : Py_None));
+  return arguments;
+}
+
+static PyObject *call_recorded(const py_op *state, PyObject *const *given) {
+  PyObject *arguments = list_of_arguments(state->op, given);
+  if (!arguments) return NULL;
+  PyObject *result = PyObject_CallFunctionObjArgs(state->record, arguments, NULL);
+  Py_DECREF(arguments);
   return result;
 }
 
@@ -95,21 +88,8 @@ static PyObject *call_again(PyObject *function, PyObject *const *args, Py_ssize_
   return result;
 }
 
-/* Reading fails at an array that an adapter claims, if not sooner at something that only it takes.
- * So only a call that has failed pays for this question. It keeps that failure. */
-static PyObject *claimant(const ext_op *op, PyObject *const *given, PyObject *out) {
-  PyObject *type, *error, *traceback;
-  PyErr_Fetch(&type, &error, &traceback);
-  PyObject *adapter = out ? adapter_claiming(out, 2) : NULL;
-  for (int i = 0; !adapter && !PyErr_Occurred() && i < op->input_count; i++)
-    adapter = given[i] ? adapter_claiming(given[i], 1) : NULL;
-  PyErr_Restore(type, error, traceback);
-  return adapter;
-}
-
 static PyObject *call_in(PyObject *adapter, const py_op *state, PyObject *const *given,
                          PyObject *out) {
-  PyErr_Clear();
   PyObject *arguments = list_of_arguments(state->op, given);
   if (!arguments) return NULL;
   PyObject *result =
@@ -120,28 +100,17 @@ static PyObject *call_in(PyObject *adapter, const py_op *state, PyObject *const 
 
 static PyObject *call_op(PyObject *self, PyObject *const *args, Py_ssize_t count, PyObject *names) {
   const py_op *state = PyModule_GetState(self);
-  py_output outputs[MAX_PARAMS];
-  py_call call = {.op = state->op,
-                  .adapter = Py_None,
-                  .outputs = outputs,
-                  .may_dispatch = state->dispatch != Py_None};
-  int output_count = op_output_count(call.op);
-  for (int i = 0; i < output_count; i++) outputs[i] = (py_output){0};
-  PyObject *given[MAX_PARAMS], *out = NULL;
-  if (arguments_match(call.op, args, count, names, given, &out) < 0) return NULL;
+  PyObject *given[MAX_PARAMS], *out = NULL, *claimant = NULL;
+  if (arguments_match(state->op, args, count, names, given, &out) < 0) return NULL;
   if (out == Py_None) out = NULL;
-  call.may_record = state->record && !out;
-  PyObject *result = read_and_call(&call, state->record, given, out);
-
-  if (call.kept) call_release_kept(&call);
-  for (int i = 0; i < output_count; i++) Py_XDECREF(outputs[i].result);
-  if (call_leave_gpu(&call) != EXT_OK) Py_CLEAR(result);
-  if (result) return result;
-  PyObject *adapter = call.may_dispatch ? claimant(call.op, given, out) : NULL;
-  if (adapter) return call_in(adapter, state, given, out);
-  if (!call.needs_dispatch) return raise_last_error();
-  PyErr_Clear();
-  return call_again(state->dispatch, args, count, names);
+  if (state->dispatch == Py_None) return call_plainly(state, given, out);
+  switch (route_of(state->op, given, out, state->record != NULL, &claimant)) {
+    case ROUTE_PLAIN: return call_plainly(state, given, out);
+    case ROUTE_RECORDED: return call_recorded(state, given);
+    case ROUTE_DISPATCHER: return call_again(state->dispatch, args, count, names);
+    case ROUTE_FRAMEWORK: return call_in(claimant, state, given, out);
+    default: return NULL;
+  }
 }
 
 static void free_holder(void *holder) {

@@ -22,23 +22,6 @@ void *call_memory(py_call *call, size_t bytes) {
   return call_keep(call, memory) < 0 ? NULL : PyBytes_AsString(memory);
 }
 
-int call_enter_gpu(py_call *call, PyObject *adapter, ext_place place) {
-  if (!place_is_gpu(place)) return 0;
-  if (ext_host_stream(place, &call->previous_stream) != EXT_OK) return raise_last_error(), -1;
-  void *stream = call->previous_stream;
-  if (adapter_stream(adapter, place, &stream) < 0) return -1;
-  if (ext_set_stream(place, stream) != EXT_OK) return raise_last_error(), -1;
-  call->place = place;
-  return 0;
-}
-
-ext_status call_leave_gpu(py_call *call) {
-  ext_place place = call->place;
-  if (!place_is_gpu(place)) return EXT_OK;
-  call->place = ext_cpu();
-  return ext_set_stream(place, call->previous_stream);
-}
-
 /* Results take the kind of the first tensor that is on the call's place. A `shape` input need not
  * be, nor need a CPU scalar that goes with a GPU. */
 static bool takes_the_lead(const py_call *call, ext_place place, operand_use use) {
@@ -97,110 +80,64 @@ ext_tensor *operand_number(PyObject *object, operand *room) {
   return &room->tensor;
 }
 
-static bool is_number(PyObject *object) {
-  return PyLong_Check(object) || PyFloat_Check(object) || PyComplex_Check(object);
-}
-
 /* Memory that another framework orders on its own stream must be held until our work is done. As
  * the storage is given that stream, the call makes the framework's later work wait for ours. */
 static ext_tensor *import_foreign(py_call *call, PyObject *object, PyObject *adapter) {
   PyObject *imported = tensor_import(object);
   if (call_keep(call, imported) < 0) return NULL;
   ext_tensor *tensor = tensor_unwrap(imported);
+  if (adapter == Py_None) return tensor;
   return adapter_stream(adapter, tensor->place, &tensor->storage->stream) < 0 ? NULL : tensor;
-}
-
-/* Ends the reading of this call, so that it starts again through PyTorch's dispatcher. */
-static ext_tensor *leave_to_dispatcher(py_call *call) {
-  call->needs_dispatch = true;
-  PyErr_SetNone(PyExc_NotImplementedError);
-  return NULL;
-}
-
-static int must_be_dispatched(py_call *call, PyObject *object, operand_use use) {
-  if (!call->met_torch) {
-    call->met_torch = true;
-    call->in_forward_mode = torch_is_in_forward_mode();
-    int intercepted = torch_is_intercepted();
-    if (intercepted) return intercepted;
-  }
-  if (!torch_adapter_if_plain(object)) return 1;
-  int tangent = call->in_forward_mode ? torch_has_tangent(object) : 0;
-  if (tangent) return tangent;
-  int gradient = torch_needs_gradient(object);
-  if (gradient <= 0 || !call->may_record) return gradient;
-  call->needs_record |= use != USE_SHAPE;
-  return 0;
-}
-
-/* It takes no lead, as no result can be made after it. */
-static ext_tensor *read_unread(py_call *call, PyObject *object, operand *room) {
-  if (torch_describe_unread(object, &room->tensor) < 0) return leave_to_dispatcher(call);
-  call->met_unread = true;
-  if (place_is_gpu(room->tensor.place)) call->unread_place = room->tensor.place;
-  return &room->tensor;
-}
-
-bool operands_need_dispatch(const py_call *call) {
-  if (call->needs_record && call->met_other) return true;
-  bool unread_elsewhere =
-      place_is_gpu(call->unread_place) && !place_same(call->unread_place, call->place);
-  return call->met_unread && (!adapter_is_torch(call->adapter) || unread_elsewhere);
 }
 
 static ext_tensor *read_torch(py_call *call, PyObject *object, PyObject *adapter, operand_use use,
                               operand *room) {
-  if (call->may_dispatch && torch_is_unread(object)) return read_unread(call, object, room);
-  int special = call->may_dispatch ? must_be_dispatched(call, object, use) : 0;
-  if (special) return special > 0 ? leave_to_dispatcher(call) : NULL;
+  /* It takes no lead, as no result can be made after it. */
+  if (torch_is_unread(object))
+    return torch_describe_unread(object, &room->tensor) < 0 ? NULL : &room->tensor;
 
   bool is_written = use == USE_WRITTEN;
   PyObject *resolved = NULL;
   int failed = torch_borrow(object, &room->tensor, is_written ? NULL : &resolved);
-  if (resolved && call_keep(call, resolved) < 0) return NULL;
-  /* It may be a meta tensor, which only the dispatcher can serve. */
-  if (failed) return call->may_dispatch ? leave_to_dispatcher(call) : NULL;
+  if ((resolved && call_keep(call, resolved) < 0) || failed) return NULL;
   /* The version counts a write before it is made, as it may fail halfway. */
   if ((is_written && torch_note_write(object) < 0) ||
       note_tensor(call, object, adapter, room->tensor.place, use) < 0)
     return NULL;
   if (call->adapter == adapter || !place_is_gpu(room->tensor.place)) return &room->tensor;
-  /* With no other framework's stream at stake, the write goes on PyTorch's, even in a capture. */
-  if (is_written && call->may_dispatch && call->adapter == Py_None)
-    return leave_to_dispatcher(call);
   return import_foreign(call, resolved ? resolved : object, adapter);
 }
 
 static ext_tensor *read_producer(py_call *call, PyObject *object, PyObject *adapter,
                                  operand_use use, operand *room) {
-  call->met_other = true;
   ext_place place;
-  if (producer_place(object, &place) < 0 || note_tensor(call, object, adapter, place, use) < 0)
+  if (producer_place(object, &place) < 0 || note_tensor(call, object, adapter, place, use) < 0 ||
+      (use == USE_WRITTEN && adapter_note_write(adapter, object) < 0))
     return NULL;
   if (place_is_gpu(place) && (adapter == Py_None || adapter != call->adapter))
     return import_foreign(call, object, adapter);
-  PyObject *source = adapter_exportable(adapter, object, use == USE_WRITTEN);
-  PyObject *capsule = source ? capsule_request(source, place) : NULL;
+  PyObject *source = adapter_exportable(adapter, object);
+  PyObject *capsule = source ? capsule_request(source, place, adapter) : NULL;
   Py_XDECREF(source);
   return call_keep(call, capsule) < 0 || capsule_borrow(capsule, &room->tensor) < 0 ? NULL
                                                                                     : &room->tensor;
 }
 
-ext_tensor *operand_read(py_call *call, PyObject *object, operand_use use, operand *room) {
+static ext_tensor *read_own(py_call *call, PyObject *object, operand_use use) {
   ext_tensor *own = tensor_unwrap(object);
-  call->met_other |= own != NULL;
-  if (own && own->storage && own->storage->frozen) {
+  if (own->storage && own->storage->frozen) {
     if (use != USE_SHAPE && (!call->weight || place_is_gpu(own->place))) call->weight = object;
     return own;
   }
-  if (own) return note_tensor(call, object, Py_None, own->place, use) < 0 ? NULL : own;
+  if (use == USE_WRITTEN && tensor_note_write(object) < 0) return NULL;
+  return note_tensor(call, object, Py_None, own->place, use) < 0 ? NULL : own;
+}
+
+ext_tensor *operand_read(py_call *call, PyObject *object, operand_use use, operand *room) {
+  if (tensor_unwrap(object)) return read_own(call, object, use);
   PyObject *adapter = adapter_of(object);
   if (!adapter) return NULL;
   if (adapter_is_torch(adapter)) return read_torch(call, object, adapter, use, room);
-  int claimed = call->may_dispatch ? adapter_claims(adapter, object) : 0;
-  if (claimed > 0) PyErr_SetNone(PyExc_NotImplementedError); /* op.c then finds the claim */
-  if (claimed) return NULL;
-
   if (adapter == Py_None && use != USE_WRITTEN && op_is_pointwise(call->op)) {
     if (is_number(object)) return operand_number(object, room);
     PyObject *plain = call_helper("plain_number", object);

@@ -79,7 +79,7 @@ static PyObject *first_within(PyObject *object, int depth) {
 PyObject *outputs_first(PyObject *out) { return first_within(out, 2); /* a tuple of lists */ }
 
 int outputs_read(py_call *call, PyObject *out, operand *rooms) {
-  int count = op_output_count(call->op);
+  int count = call->output_count;
   if (count != 1 && (!PyTuple_Check(out) || PyTuple_Size(out) != count)) {
     PyErr_Format(PyExc_TypeError, "%s: out must be a tuple of %d tensors", call->op->name, count);
     return -1;
@@ -133,7 +133,7 @@ static PyObject *new_result(const py_output *o) {
 }
 
 PyObject *outputs_pack(py_call *call) {
-  int count = op_output_count(call->op);
+  int count = call->output_count;
   for (int i = 0; !call->host.allocate && i < count; i++) wrap_new_handles(call, i);
   if (PyErr_Occurred()) return NULL;
   if (count <= 1) return count ? new_result(call->outputs) : Py_NewRef(Py_None);

@@ -6,6 +6,8 @@
 typedef struct py_tensor {
   PyObject_HEAD
   ext_tensor *handle;
+  PyObject *source; /* a framework's tensor on the same memory, which counts writes; or NULL */
+  PyObject *stream; /* what keeps alive the stream that the storage was made on; or NULL */
 } py_tensor;
 
 static PyTypeObject *tensor_type;
@@ -15,6 +17,8 @@ PyObject *tensor_wrap(ext_tensor *tensor) {
   py_tensor *self = PyObject_New(py_tensor, tensor_type);
   if (self) {
     self->handle = tensor;
+    self->source = NULL;
+    self->stream = Py_XNewRef(stream_owner(tensor->place));
   } else {
     ext_tensor_release(tensor);
   }
@@ -25,10 +29,30 @@ ext_tensor *tensor_unwrap(PyObject *object) {
   return Py_TYPE(object) == tensor_type ? ((py_tensor *)object)->handle : NULL;
 }
 
+PyObject *tensor_wrap_view(ext_tensor *view, PyObject *of) {
+  py_tensor *self = (py_tensor *)tensor_wrap(view), *whole = (py_tensor *)of;
+  if (!self || view->storage != whole->handle->storage) return (PyObject *)self;
+  Py_XDECREF(self->stream);
+  self->source = Py_XNewRef(whole->source);
+  self->stream = Py_XNewRef(whole->stream);
+  return (PyObject *)self;
+}
+
+void tensor_set_source(PyObject *self, PyObject *source) {
+  ((py_tensor *)self)->source = Py_NewRef(source);
+}
+
+int tensor_note_write(PyObject *self) {
+  PyObject *source = ((py_tensor *)self)->source, *adapter = source ? adapter_of(source) : NULL;
+  return adapter ? adapter_note_write(adapter, source) : source ? -1 : 0;
+}
+
 static void dealloc(PyObject *self) {
   PyObject *type, *error, *traceback; /* a producer's deleter may run Python code */
   PyErr_Fetch(&type, &error, &traceback);
   ext_tensor_release(tensor_unwrap(self));
+  Py_XDECREF(((py_tensor *)self)->source);
+  Py_XDECREF(((py_tensor *)self)->stream);
   PyErr_Restore(type, error, traceback);
   PyObject_Free(self);
   Py_DECREF(tensor_type);
@@ -66,6 +90,28 @@ int parse_dims(PyObject *object, void *result) {
   return !PyErr_Occurred();
 }
 
+/* Around a Tensor's own work, between two places: it runs on the stream that an op on it would, and
+ * lets other threads run. */
+static int begin_work(py_call *work, ext_place from, ext_place to) {
+  *work = (py_call){0};
+  if (call_enter_gpu(work, Py_None, place_is_gpu(from) ? from : to) < 0) return -1;
+  work->paused = PyEval_SaveThread();
+  return 0;
+}
+
+static void end_work(py_call *work) {
+  PyEval_RestoreThread(work->paused);
+  call_leave_gpu(work); /* which puts back a stream that was current, and so can't fail */
+}
+
+ext_tensor *tensor_copy_on_stream(const ext_tensor *tensor, ext_place place) {
+  py_call work;
+  if (begin_work(&work, tensor->place, place) < 0) return NULL;
+  ext_tensor *copy = ext_tensor_copy_to(tensor, place);
+  end_work(&work);
+  return copy;
+}
+
 PyObject *tensor_empty(PyObject *Py_UNUSED(module), PyObject *args, PyObject *kwargs) {
   static char *names[] = {"shape", "dtype", "place", "pinned", NULL};
   dim_list s;
@@ -81,7 +127,12 @@ PyObject *tensor_empty(PyObject *Py_UNUSED(module), PyObject *args, PyObject *kw
   }
   if (pinned) return tensor_wrap(ext_tensor_new_pinned(dtype, s.ndim, s.dims));
   ext_tensor *tensor = ext_tensor_new(place, dtype, s.ndim, s.dims);
-  if (tensor && ext_tensor_mutable_data(tensor, dtype)) return tensor_wrap(tensor);
+  py_call work;
+  if (tensor && begin_work(&work, place, place) == 0) {
+    bool is_allocated = ext_tensor_mutable_data(tensor, dtype) != NULL;
+    end_work(&work);
+    if (is_allocated) return tensor_wrap(tensor);
+  }
   ext_tensor_release(tensor);
   return raise_last_error();
 }
@@ -92,7 +143,7 @@ static PyObject *reshape(PyObject *self, PyObject *argument) {
   const ext_tensor *tensor = tensor_unwrap(self);
   ext_tensor *view = ext_tensor_share(tensor);
   if (view && ext_tensor_reshape(view, s.ndim, s.dims) == EXT_OK) {
-    if (view->size == tensor->size) return tensor_wrap(view);
+    if (view->size == tensor->size) return tensor_wrap_view(view, self);
     ext_fail(EXT_INVALID_ARGUMENT, "reshape: the size can't change from %s to %s",
              ext_shape_text(tensor).chars, ext_shape_text(view).chars);
   }
@@ -100,40 +151,46 @@ static PyObject *reshape(PyObject *self, PyObject *argument) {
   return raise_last_error();
 }
 
-/* Takes back the lock that was released for the call that made `tensor`. */
-static PyObject *resume_and_wrap(PyThreadState *paused, ext_tensor *tensor) {
-  PyEval_RestoreThread(paused);
-  return tensor_wrap(tensor);
-}
-
 static PyObject *cast(PyObject *self, PyObject *argument) {
+  const ext_tensor *tensor = tensor_unwrap(self);
   ext_dtype dtype;
-  if (!parse_dtype(argument, &dtype)) return NULL;
-  PyThreadState *paused = PyEval_SaveThread();
-  return resume_and_wrap(paused, ext_tensor_cast(tensor_unwrap(self), dtype));
+  py_call work;
+  if (!parse_dtype(argument, &dtype) || begin_work(&work, tensor->place, tensor->place) < 0)
+    return NULL;
+  ext_tensor *result = ext_tensor_cast(tensor, dtype);
+  end_work(&work);
+  return tensor_wrap(result);
 }
 
 static PyObject *copy_to(PyObject *self, PyObject *argument) {
   ext_place place;
   if (!parse_place(argument, &place)) return NULL;
-  PyThreadState *paused = PyEval_SaveThread();
-  return resume_and_wrap(paused, ext_tensor_copy_to(tensor_unwrap(self), place));
+  return tensor_wrap(tensor_copy_on_stream(tensor_unwrap(self), place));
 }
 
 static PyObject *copy_from(PyObject *self, PyObject *argument) {
-  PyObject *source = tensor_import(argument);
+  PyObject *source = tensor_import(argument), *result = NULL;
   if (!source) return add_error_context("copy_from", "source", -1), NULL;
-  PyThreadState *paused = PyEval_SaveThread();
-  ext_status status = ext_tensor_copy_from(tensor_unwrap(self), tensor_unwrap(source));
-  PyEval_RestoreThread(paused);
-  PyObject *result = status == EXT_OK ? Py_NewRef(Py_None) : raise_last_error();
+  ext_tensor *to = tensor_unwrap(self), *from = tensor_unwrap(source);
+  py_call work;
+  if (tensor_note_write(self) == 0 && begin_work(&work, from->place, to->place) == 0) {
+    ext_status status = ext_tensor_copy_from(to, from);
+    end_work(&work);
+    result = status == EXT_OK ? Py_NewRef(Py_None) : raise_last_error();
+  }
   Py_DECREF(source);
   return result;
 }
 
 static PyObject *contiguous(PyObject *self, PyObject *Py_UNUSED(unused)) {
-  PyThreadState *paused = PyEval_SaveThread();
-  return resume_and_wrap(paused, ext_tensor_contiguous(tensor_unwrap(self)));
+  const ext_tensor *tensor = tensor_unwrap(self);
+  return tensor_wrap_view(
+      tensor->contiguous ? ext_tensor_share(tensor) : tensor_copy_on_stream(tensor, tensor->place),
+      self);
+}
+
+static PyObject *note_write(PyObject *self, PyObject *Py_UNUSED(unused)) {
+  return tensor_note_write(self) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
 /* Without it, numpy.asarray would give an array of one object, and no error. */
@@ -164,6 +221,10 @@ static PyObject *get_size(PyObject *self, void *Py_UNUSED(closure)) {
   return PyLong_FromLongLong(tensor_unwrap(self)->size);
 }
 
+static PyObject *get_is_frozen(PyObject *self, void *Py_UNUSED(closure)) {
+  return PyBool_FromLong(tensor_unwrap(self)->storage->frozen);
+}
+
 static PyObject *repr(PyObject *self) {
   const ext_tensor *tensor = tensor_unwrap(self);
   PyObject *place = get_place(self, NULL);
@@ -181,6 +242,7 @@ static PyGetSetDef properties[] = {
     {"shape", get_shape, NULL, "The size of each dim.", NULL},
     {"strides", get_strides, NULL, "The step of each dim, in elements.", NULL},
     {"size", get_size, NULL, "The number of elements.", NULL},
+    {"_is_frozen", get_is_frozen, NULL, "Whether it is a bound op's, and so never changes.", NULL},
     {0},
 };
 
@@ -199,6 +261,10 @@ static PyMethodDef methods[] = {
      "DLPack capsule."},
     {"__array__", (PyCFunction)(void (*)(void))to_numpy, METH_VARARGS | METH_KEYWORDS,
      "__array__($self, /, dtype=None, *, copy=None)\n--\n\nA NumPy array of a CPU tensor."},
+    {"_note_write", note_write, METH_NOARGS, NULL},
+    {"__copy__", tensor_duplicate, METH_NOARGS, "__copy__($self)\n--\n\n"},
+    {"__deepcopy__", tensor_duplicate, METH_O, "__deepcopy__($self, memo, /)\n--\n\n"},
+    {"__reduce__", tensor_reduce, METH_NOARGS, "__reduce__($self)\n--\n\n"},
     {"__dlpack_device__", tensor_dlpack_device, METH_NOARGS,
      "__dlpack_device__($self, /)\n--\n\nDLPack's device type and index."},
     {0},
@@ -209,6 +275,7 @@ int tensor_type_add(PyObject *module) {
       {Py_tp_doc, "A tensor on the CPU or a GPU. Make one with from_dlpack or empty."},
       {Py_tp_dealloc, dealloc},
       {Py_tp_repr, repr},
+      {Py_nb_bool, tensor_truth},
       {Py_tp_getset, properties},
       {Py_tp_methods, methods},
       {0},

@@ -8,7 +8,8 @@ static struct {
   PyObject *dtypes[DTYPE_END];
   PyObject *plain_type, *parameter_type, *unread_type;
   PyObject *empty_on_cpu, *empty_on_current_gpu, *empty_beside, *current_gpu, *gpu_of;
-  PyObject *interceptors, *is_autocasting, *is_grad_enabled, *is_neg, *is_conj, *increment_versions;
+  PyObject *has_started_cuda;
+  PyObject *is_autocasting, *is_grad_enabled, *is_neg, *is_conj, *increment_versions;
   PyObject *forward_ad, *dual_level;
   bool sought_natives;
 } torch;
@@ -40,7 +41,7 @@ int torch_load(PyObject *adapter) {
                  {&torch.empty_beside, "empty_beside"},
                  {&torch.current_gpu, "current_gpu"},
                  {&torch.gpu_of, "gpu_of"},
-                 {&torch.interceptors, "interceptors"},
+                 {&torch.has_started_cuda, "has_started_cuda"},
                  {&torch.is_autocasting, "is_autocasting"},
                  {&torch.is_grad_enabled, "is_grad_enabled"},
                  {&torch.is_neg, "is_neg"},
@@ -62,8 +63,37 @@ PyObject *torch_adapter_if_plain(PyObject *object) {
   return type == torch.plain_type || type == torch.parameter_type ? torch.adapter : NULL;
 }
 
+/* Takes a new reference to a bool or an int: 1, 0, or -1 if it is NULL. */
+static int truth_of(PyObject *answer) {
+  int truth = answer ? PyObject_IsTrue(answer) : -1;
+  Py_XDECREF(answer);
+  return truth;
+}
+
 int torch_stream(ext_place gpu, void **stream) {
   return torch.table->current_work_stream(kDLCUDA, gpu.index, stream) ? -1 : 0;
+}
+
+/* Its tensors need not have been met: a graph may hold only ops on tensors of our own. */
+static int load_if_imported(void) {
+  static bool was_tried;
+  if (torch.adapter || was_tried || !PyDict_GetItemString(PyImport_GetModuleDict(), "torch.cuda"))
+    return 0;
+  was_tried = true;
+  PyObject *adapter = call_helper("torch_adapter", Py_None);
+  int status = !adapter ? -1 : adapter == Py_None ? 0 : torch_load(adapter);
+  Py_XDECREF(adapter);
+  return status;
+}
+
+int torch_follow_capture(ext_place gpu, void **stream) {
+  if (*stream) return 0; /* the caller chose it */
+  if (load_if_imported() < 0) return -1;
+  int has_started = torch.adapter ? truth_of(PyObject_CallNoArgs(torch.has_started_cuda)) : 0;
+  void *theirs = NULL;
+  if (has_started < 0 || (has_started && torch_stream(gpu, &theirs) < 0)) return -1;
+  if (ext_host_is_captured(gpu, theirs)) *stream = theirs;
+  return 0;
 }
 
 /* A view of storage that has no memory (a sharded or functional tensor's) has its offset for an
@@ -119,19 +149,13 @@ PyObject *torch_allocate(PyObject *like, const ext_tensor *wanted, PyObject *sha
   return result;
 }
 
-/* Takes a new reference to a bool or an int: 1, 0, or -1 if it is NULL. */
-static int truth_of(PyObject *answer) {
-  int truth = answer ? PyObject_IsTrue(answer) : -1;
-  Py_XDECREF(answer);
-  return truth;
+int torch_lacks_plain_memory(PyObject *object) {
+  return truth_of(PyObject_CallMethod(torch.adapter, "lacks_plain_memory", "(O)", object));
 }
 
-int torch_is_intercepted(void) {
-  if (native_is_ready) return native_is_intercepted();
-  int found = 0;
-  for (Py_ssize_t i = 0; found == 0 && i < Py_SIZE(torch.interceptors); i++)
-    found = truth_of(PyObject_CallNoArgs(PyTuple_GetItem(torch.interceptors, i)));
-  return found;
+int torch_is_symbol(PyObject *object) {
+  PyObject *adapter = adapter_of(object);
+  return !adapter ? -1 : adapter_is_torch(adapter) && !torch_adapter_if_plain(object);
 }
 
 int torch_is_autocasting(void) { return truth_of(PyObject_CallNoArgs(torch.is_autocasting)); }
@@ -146,7 +170,6 @@ int torch_has_tangent(PyObject *object) {
 }
 
 int torch_needs_gradient(PyObject *object) {
-  if (native_is_ready && torch_adapter_if_plain(object)) return native_needs_gradient(object);
   int marked = truth_of(PyObject_GetAttrString(object, "requires_grad"));
   return marked > 0 ? truth_of(PyObject_CallNoArgs(torch.is_grad_enabled)) : marked;
 }
@@ -159,29 +182,38 @@ ext_dtype torch_dtype_of(PyObject *object) {
 
 bool torch_is_unread(PyObject *object) { return (PyObject *)Py_TYPE(object) == torch.unread_type; }
 
+int torch_place_of_unread(PyObject *object, ext_place *place) {
+  enum { NO_PLACE = -2 };
+  int gpu = NO_PLACE;
+  if (index_of(PyObject_CallFunctionObjArgs(torch.gpu_of, PyTuple_GetItem(object, 2), NULL), &gpu))
+    return -1;
+  *place = gpu < 0 ? ext_cpu() : ext_gpu(gpu);
+  PyObject *sizes = PyTuple_GetItem(object, 0);
+  for (Py_ssize_t d = 0; d < Py_SIZE(sizes); d++) {
+    if (!PyLong_CheckExact(PyTuple_GetItem(sizes, d))) return 0;
+  }
+  return gpu != NO_PLACE;
+}
+
 int torch_describe_unread(PyObject *object, ext_tensor *tensor) {
   PyObject *sizes = PyTuple_GetItem(object, 0);
   ext_dtype dtype = torch_dtype_of(PyTuple_GetItem(object, 1));
-  int gpu = -1;
-  if (index_of(PyObject_CallFunctionObjArgs(torch.gpu_of, PyTuple_GetItem(object, 2), NULL), &gpu))
-    return -1;
+  ext_place place;
+  if (torch_place_of_unread(object, &place) < 0) return -1;
   int64_t shape[EXT_MAX_NDIM];
   int ndim = (int)PyTuple_Size(sizes);
-  for (int d = 0; d < ndim && d < EXT_MAX_NDIM; d++) {
-    PyObject *size = PyTuple_GetItem(sizes, d);
-    shape[d] = PyLong_CheckExact(size) ? PyLong_AsLongLong(size) : -1; /* a symbol is left alone */
-  }
-  ext_place place = gpu < 0 ? ext_cpu() : ext_gpu(gpu);
+  for (int d = 0; d < ndim && d < EXT_MAX_NDIM; d++)
+    shape[d] = PyLong_AsLongLong(PyTuple_GetItem(sizes, d));
   if (ext_host_wrap(tensor, place, dtype, ndim, shape, NULL, NULL) == EXT_OK) return 0;
   return raise_last_error(), -1;
 }
 
-/* It needs a tensor to look at, and can't make one, as that might be traced. */
-static int seek_natives(PyObject *example) {
-  torch.sought_natives = true;
+int torch_seek_natives(PyObject *example) {
+  if (torch.sought_natives) return 0;
   PyObject *layout = PyObject_CallMethod(torch.adapter, "native_layout", "(O)", example);
   int status = !layout ? -1 : layout == Py_None ? 0 : native_load(layout);
   Py_XDECREF(layout);
+  torch.sought_natives = status == 0;
   return status;
 }
 
@@ -189,7 +221,7 @@ int torch_borrow(PyObject *object, ext_tensor *tensor, PyObject **resolved) {
   bool is_plain = torch_adapter_if_plain(object) != NULL;
   if (is_plain && native_is_ready && native_describe(object, tensor)) return 0;
   if (describe(object, tensor) < 0) return -1;
-  if (is_plain && !torch.sought_natives && seek_natives(object) < 0) return -1;
+  if (is_plain && torch_seek_natives(object) < 0) return -1;
   int lazy = truth_of(PyObject_CallFunctionObjArgs(torch.is_neg, object, NULL));
   if (lazy == 0 && tensor->dtype >= EXT_COMPLEX64)
     lazy = truth_of(PyObject_CallFunctionObjArgs(torch.is_conj, object, NULL));

@@ -1,6 +1,6 @@
 /* Asks PyTorch's own libraries about a tensor and about this thread, since in Python the questions
  * that each call has cost more than a small op. Nothing is linked: the functions are looked up, and
- * where a PyTorch lacks any, torch.c goes on asking in Python. */
+ * where a PyTorch lacks any, every call goes through its dispatcher. */
 #include "extension.h" /* first, as Python.h must be */
 
 #include <dlfcn.h>
@@ -9,8 +9,8 @@ enum { INTERCEPTING_KEYS = 3, SCALAR_TYPES = 64 };
 
 bool native_is_ready;
 
-/* As native_layout in _torch.py finds it. A `tensor` is an at::Tensor, which points to an `impl`.
- */
+/* As native_layout in _torch_private.py finds it. A `tensor` is an at::Tensor, which points to an
+ * `impl`. */
 static struct {
   Py_ssize_t tensor_offset, keys_offset;                /* in the Python object, and in the impl */
   unsigned long long cpu_keys, gpu_keys, harmless_keys; /* sets of dispatch keys */
@@ -34,16 +34,11 @@ static struct {
   int32_t (*storage_offset)(const void *tensor, int64_t *offset);
 } torch;
 
-/* The C++ ones never throw, and their names spell their parameters. The rest are the stable ABI. */
+/* PyTorch's stable ABI. The addresses of the five C++ functions above come with the layout. */
 static const struct {
   void *slot;
   const char *name;
 } functions[] = {
-    {&torch.includes_key, "_ZN3c104impl28tls_is_dispatch_key_includedENS_11DispatchKeyE"},
-    {&torch.count_dispatch_modes, "_ZN3c104impl20TorchDispatchModeTLS9stack_lenEv"},
-    {&torch.has_function_mode, "_ZN2at4impl27torch_function_mode_enabledEv"},
-    {&torch.is_grad_enabled, "_ZN3c108GradMode10is_enabledEv"},
-    {&torch.requires_grad, "_ZNK3c1010TensorImpl13requires_gradEv"},
     {&torch.data, "aoti_torch_get_data_ptr"},
     {&torch.dtype, "aoti_torch_get_dtype"},
     {&torch.gpu, "aoti_torch_get_device_index"},
@@ -74,12 +69,21 @@ static bool find_functions(void *library) {
   return true;
 }
 
+static int parse_address(PyObject *number, void *slot) {
+  void *address = PyLong_AsVoidPtr(number);
+  memcpy(slot, &address, sizeof address);
+  return !PyErr_Occurred();
+}
+
 int native_load(PyObject *given) {
   PyObject *library;
   unsigned short *keys = layout.intercepting_keys;
-  if (!PyArg_ParseTuple(given, "Onn(KKK)(HHH)", &library, &layout.tensor_offset,
+  if (!PyArg_ParseTuple(given, "Onn(KKK)(HHH)(O&O&O&O&O&)", &library, &layout.tensor_offset,
                         &layout.keys_offset, &layout.cpu_keys, &layout.gpu_keys,
-                        &layout.harmless_keys, &keys[0], &keys[1], &keys[2]))
+                        &layout.harmless_keys, &keys[0], &keys[1], &keys[2], parse_address,
+                        &torch.includes_key, parse_address, &torch.count_dispatch_modes,
+                        parse_address, &torch.has_function_mode, parse_address,
+                        &torch.is_grad_enabled, parse_address, &torch.requires_grad))
     return -1;
   native_is_ready = find_functions(PyLong_AsVoidPtr(library));
   return 0;
@@ -96,27 +100,42 @@ bool native_is_intercepted(void) {
   return torch.count_dispatch_modes() > 0 || torch.has_function_mode();
 }
 
-bool native_needs_gradient(PyObject *object) {
-  return torch.requires_grad(*tensor_in(object)) && torch.is_grad_enabled();
+/* Any key that is left, but for the device's, makes it lazy, sparse, a wrapper or the like. */
+static uint64_t keys_of(const char *const *tensor) {
+  uint64_t keys;
+  memcpy(&keys, *tensor + layout.keys_offset, sizeof keys);
+  return keys & ~layout.harmless_keys;
+}
+
+static ext_dtype dtype_of(const char *const *tensor) {
+  int32_t scalar_type;
+  if (torch.dtype(tensor, &scalar_type) || (uint32_t)scalar_type >= SCALAR_TYPES)
+    return EXT_NO_DTYPE;
+  return dtypes[scalar_type];
+}
+
+native_facts native_facts_of(PyObject *object) {
+  const char *const *tensor = tensor_in(object);
+  uint64_t keys = keys_of(tensor);
+  return (native_facts){.is_ordinary = keys == layout.cpu_keys || keys == layout.gpu_keys,
+                        .is_on_gpu = keys == layout.gpu_keys,
+                        .needs_gradient = torch.requires_grad(*tensor) && torch.is_grad_enabled(),
+                        .dtype = dtype_of(tensor)};
 }
 
 bool native_describe(PyObject *object, ext_tensor *described) {
   const char *const *tensor = tensor_in(object);
-  uint64_t keys;
-  memcpy(&keys, *tensor + layout.keys_offset, sizeof keys);
-  keys &= ~layout.harmless_keys; /* any other makes it lazy, sparse, a wrapper or the like */
+  uint64_t keys = keys_of(tensor);
   if (keys != layout.cpu_keys && keys != layout.gpu_keys) return false;
 
   void *data;
-  int32_t scalar_type;
   int64_t ndim, *shape, *strides, offset;
   ext_place place = {keys == layout.cpu_keys ? EXT_PLACE_CPU : EXT_PLACE_GPU, 0};
-  if (torch.data(tensor, &data) || torch.dtype(tensor, &scalar_type) || torch.ndim(tensor, &ndim) ||
-      torch.shape(tensor, &shape) || torch.strides(tensor, &strides) ||
-      torch.storage_offset(tensor, &offset) ||
+  if (torch.data(tensor, &data) || torch.ndim(tensor, &ndim) || torch.shape(tensor, &shape) ||
+      torch.strides(tensor, &strides) || torch.storage_offset(tensor, &offset) ||
       (place_is_gpu(place) && torch.gpu(tensor, &place.index)))
     return false;
-  ext_dtype dtype = (uint32_t)scalar_type < SCALAR_TYPES ? dtypes[scalar_type] : EXT_NO_DTYPE;
+  ext_dtype dtype = dtype_of(tensor);
   /* A view of storage that has no memory has its offset for an address. */
   if (offset != 0 && (uintptr_t)data == (uintptr_t)offset * ext_dtype_size(dtype)) return false;
   return dtype && ext_host_wrap(described, place, dtype, (int)ndim, shape, strides, data) == EXT_OK;

@@ -16,6 +16,3 @@ void cpu_ask_huge_pages(void *data, size_t bytes);
 
 /* As memcpy, but its stores bypass the cache, which spares reading the lines that they replace. */
 void cpu_copy_streaming(char *to, const char *from, size_t bytes);
-
-/* Whether this thread is within an OpenMP loop, ours or an op's own. */
-bool in_parallel_loop(void);

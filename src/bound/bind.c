@@ -5,9 +5,10 @@
 static ext_status start_partial(ext_call *call, const ext_op *op, int arg_count,
                                 const ext_arg *args, bool infers) {
   static ext_host no_host;
+  static ext_inference no_symbols;
   call_start(call, op, &no_host);
   call->partial = true;
-  call->infers = infers;
+  call->inference = infers ? &no_symbols : NULL;
   EXT_TRY(call_bind(call, arg_count, args));
   call->survey.mixed_places = false; /* weights are copied to where they are needed */
   return EXT_OK;

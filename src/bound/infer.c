@@ -11,7 +11,7 @@ typedef struct inquiry {
   const ext_op *op;
   int reported; /* inputs and outputs so far */
   ext_form *outputs;
-  int64_t room, output_count;
+  int64_t room, output_count, returned_count;
 } inquiry;
 
 static void keep_complaint(inquiry *q) {
@@ -55,6 +55,7 @@ static void report(ext_inference *inference, int64_t count, const param_value *t
   inquiry *q = (inquiry *)inference;
   int output = q->reported++ - q->op->input_count;
   for (int64_t k = 0; output >= 0 && k < count; k++, q->output_count++) {
+    q->returned_count += output < op_returned_count(q->op);
     if (q->output_count >= q->room) continue;
     describe_output(q, &q->op->params[q->op->arg_count + output], tensors[k].tensor,
                     &q->outputs[q->output_count]);
@@ -112,9 +113,9 @@ static ext_status infer(inquiry *q, const ext_bound *bound, int count, const ext
     return bound_blame(bound);
   ext_status status = ext_host_infer(&q->inference, q->op, bound_merge(bound, args), args);
   if (q->graph.failure) return ext_fail(q->graph.failure, "%s: %s", q->op->name, q->complaint);
-  if (status != EXT_OK || q->output_count == q->room) return status;
+  if (status != EXT_OK || q->output_count == q->room || q->returned_count == q->room) return status;
   return ext_fail(EXT_INVALID_ARGUMENT, "%s: it has %lld outputs, but there is room for %lld",
-                  q->op->name, (long long)q->output_count, (long long)q->room);
+                  q->op->name, (long long)q->returned_count, (long long)q->room);
 }
 
 ext_status ext_bound_infer(const ext_bound *bound, const ext_algebra *algebra, int input_count,
@@ -125,7 +126,7 @@ ext_status ext_bound_infer(const ext_bound *bound, const ext_algebra *algebra, i
   size_t bytes = (size_t)(input_count + 1) * (sizeof(ext_tensor) + sizeof(ext_tensor *));
   ext_tensor *room = malloc(bytes);
   if (!room) return error_no_memory(bytes);
-  inquiry q = {.inference = {{answer, name_of}, report},
+  inquiry q = {.inference = {.algebra = {answer, name_of}, .report = report},
                .graph = {.algebra = algebra},
                .op = bound->op,
                .outputs = outputs,

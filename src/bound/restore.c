@@ -141,6 +141,7 @@ static ext_status restore(reader *r, ext_place place, ext_bound **bound) {
   }
   const ext_op *op = ext_library_find(library, op_name);
   if (!op) return ext_last_status();
+  EXT_TRY(op_check_unambiguous(op));
   while (r->at < r->end) EXT_TRY(take_argument(r));
   *bound = bound_make(op, r->arg_count, r->args, &place);
   return *bound ? EXT_OK : ext_last_status();

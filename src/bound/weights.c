@@ -4,9 +4,7 @@
 #include "bound/bound.h"
 
 static ext_status refuse_capture(ext_place from, ext_place to) {
-  if (!(place_is_gpu(from) && gpu_is_capturing(place_stream(from))) &&
-      !(place_is_gpu(to) && gpu_is_capturing(place_stream(to))))
-    return EXT_OK;
+  if (!gpu_is_capturing(from) && !gpu_is_capturing(to)) return EXT_OK;
   return ext_fail(EXT_RUNTIME_ERROR,
                   "weights can't be copied to %s during a graph capture; bind or move them first",
                   text_of_place(to).chars);

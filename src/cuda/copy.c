@@ -61,21 +61,21 @@ static cudaError_t run_lane(staged_copy *c, char *buffers, cudaEvent_t arrived) 
 static ext_status run_lanes(int64_t first, int64_t end, void *context) {
   (void)end;
   staged_copy *c = context;
-  enum cudaStreamCaptureMode mode = cuda_relax_capture();
+  int mode = gpu_relax_capture();
   cudaEvent_t arrived = NULL;
   /* Not undone: a worker has no GPU of its own, and going back to GPU 0 would wake that one. */
   cudaError_t error = cudaSetDevice(c->gpu);
   if (error == cudaSuccess) error = cudaEventCreateWithFlags(&arrived, cudaEventDisableTiming);
   if (error == cudaSuccess) error = run_lane(c, c->buffers + first * 2 * CHUNK, arrived);
   if (arrived) cudaEventDestroy(arrived);
-  cuda_restore_capture(mode);
+  gpu_restore_capture(mode);
   return cuda_status(error, "copy");
 }
 
 static ext_status copy_staged(staged_copy *c) {
   int64_t lanes = ext_min(ext_num_threads(), MAX_LANES);
   /* The lanes can't follow the stream's earlier work if it is this thread's own default one. */
-  EXT_TRY(cuda_status(cudaStreamSynchronize(c->stream), "finish the work before a copy"));
+  EXT_TRY(gpu_wait(c->gpu, c->stream));
   pinned_block *block = pinned_take((size_t)(lanes * 2 * CHUNK));
   if (!block) return ext_last_status();
   c->buffers = pinned_data(block);
@@ -88,7 +88,7 @@ static ext_status copy_staged(staged_copy *c) {
 static ext_status copy_with_cpu(void *to, const void *from, size_t bytes, bool upward,
                                 ext_place gpu) {
   void *stream = place_stream(gpu);
-  if (gpu_is_capturing(stream)) {
+  if (gpu_is_capturing(gpu)) {
     return ext_fail(EXT_RUNTIME_ERROR,
                     "a copy to or from the CPU waits, so a CUDA graph can't capture it");
   }
@@ -119,9 +119,11 @@ ext_status gpu_copy(void *to, ext_place to_place, const void *from, ext_place fr
   ext_place gpu = place_is_gpu(from_place) ? from_place : to_place;
   int previous;
   EXT_TRY(gpu_enter(gpu.index, &previous));
+  int mode = gpu_relax_capture(); /* or its waits would spoil another thread's capture */
   ext_status status = to_place.kind == from_place.kind
                           ? copy_between_gpus(to, to_place, from, from_place, bytes)
                           : copy_with_cpu(to, from, bytes, place_is_gpu(to_place), gpu);
+  gpu_restore_capture(mode);
   gpu_leave(gpu.index, previous);
   return status;
 }

@@ -1,9 +1,12 @@
-/* Devices, and the order of streams. */
+/* Devices: how many there are, which is current, and waiting for them. */
+#include <cuda.h>
 #include <ext_tensor/numeric.h>
 #include <pthread.h>
 #include <stdatomic.h>
 
 #include "cuda/runtime.h"
+
+enum { NO_GPU = -1 };
 
 static pthread_once_t counted = PTHREAD_ONCE_INIT;
 static int device_count;
@@ -17,9 +20,23 @@ static void forget_devices(void) {
   used_devices = 0;
 }
 
+/* The runtime can't tell a thread that has no GPU from one on GPU 0, and selecting that GPU would
+ * make a context there, of some 500 MB. The driver can, but we don't link to it. */
+static __typeof__(cuCtxGetCurrent) *get_context;
+static __typeof__(cuCtxSetCurrent) *set_context;
+
+static void find_in_driver(const char *name, void *function) {
+  const unsigned version = 12000;
+  cudaGetDriverEntryPointByVersion(name, function, version, 0, NULL);
+}
+
 static void count_devices(void) {
   count_error = cudaGetDeviceCount(&device_count);
   device_count = count_error == cudaSuccess ? (int)ext_min(device_count, MAX_GPUS) : 0;
+  if (device_count > 1) {
+    find_in_driver("cuCtxGetCurrent", (void *)&get_context);
+    find_in_driver("cuCtxSetCurrent", (void *)&set_context);
+  }
   pthread_atfork(NULL, NULL, forget_devices);
 }
 
@@ -40,6 +57,24 @@ ext_status cuda_status(cudaError_t error, const char *action) {
                   "CUDA failed to %s: %s", action, cudaGetErrorString(error));
 }
 
+uint64_t gpus_in_use(void) { return used_devices; }
+
+static ext_status find_current(int *index) {
+  CUcontext context = NULL;
+  if (get_context && set_context && get_context(&context) == CUDA_SUCCESS && !context) {
+    *index = NO_GPU;
+    return EXT_OK;
+  }
+  return cuda_status(cudaGetDevice(index), "find the current GPU");
+}
+
+ext_status gpu_current(int *index) {
+  *index = 0;
+  if (device_count > 1 && !in_forked_child) EXT_TRY(find_current(index));
+  if (*index == NO_GPU) *index = used_devices ? __builtin_ctzll(used_devices) : 0;
+  return EXT_OK;
+}
+
 ext_status gpu_enter(int index, int *previous) {
   *previous = 0;
   if (in_forked_child) {
@@ -50,27 +85,16 @@ ext_status gpu_enter(int index, int *previous) {
   }
   uint64_t bit = UINT64_C(1) << index;
   if (!(used_devices & bit)) used_devices |= bit;
-  if (device_count > 1) EXT_TRY(cuda_status(cudaGetDevice(previous), "find the current GPU"));
+  if (device_count > 1) EXT_TRY(find_current(previous));
   return *previous == index ? EXT_OK : cuda_status(cudaSetDevice(index), "select the GPU");
 }
 
 void gpu_leave(int index, int previous) {
-  if (previous != index) cudaSetDevice(previous);
-}
-
-bool gpu_is_capturing(void *stream) {
-  enum cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
-  cudaError_t error = cudaStreamIsCapturing(stream, &capture);
-  if (error != cudaSuccess) cudaGetLastError();
-  /* The error means that this is the legacy stream, and that using it would spoil a capture. */
-  return error == cudaErrorStreamCaptureImplicit || capture != cudaStreamCaptureStatusNone;
-}
-
-void *gpu_outside_capture(void *(*make)(ext_call *), ext_call *call) {
-  enum cudaStreamCaptureMode mode = cuda_relax_capture();
-  void *made = make(call);
-  cuda_restore_capture(mode);
-  return made;
+  if (previous == NO_GPU) {
+    set_context(NULL);
+  } else if (previous != index) {
+    cudaSetDevice(previous);
+  }
 }
 
 ext_status gpu_describe(int index, ext_text *name, int *architecture) {
@@ -81,33 +105,14 @@ ext_status gpu_describe(int index, ext_text *name, int *architecture) {
   return EXT_OK;
 }
 
-static bool is_in_graph(void *stream) { return stream && gpu_is_capturing(stream); }
-
-ext_status gpu_order_across(int index, void *stream, int other_index, void *other) {
-  int previous;
-  EXT_TRY(gpu_enter(other_index, &previous));
-  cudaEvent_t event = NULL;
-  cudaError_t error = cudaEventCreateWithFlags(&event, cudaEventDisableTiming);
-  if (error == cudaSuccess) error = cudaEventRecord(event, other);
-  if (error == cudaSuccess && index != other_index) error = cudaSetDevice(index);
-  if (error == cudaSuccess) error = cudaStreamWaitEvent(stream, event, 0);
-  if (event) cudaEventDestroy(event);
-  if (previous != index || previous != other_index) cudaSetDevice(previous);
-  return cuda_status(error, "order two streams");
-}
-
-ext_status gpu_order(int index, void *stream, void *other) {
-  /* An event can't cross the edge of a graph. Whoever replays it orders it with the rest. */
-  if (is_in_graph(stream) != is_in_graph(other)) return EXT_OK;
-  return gpu_order_across(index, stream, index, other);
-}
-
-ext_status gpu_wait(int index, void *stream) {
-  int previous;
-  EXT_TRY(gpu_enter(index, &previous));
-  cudaError_t error = cudaStreamSynchronize(stream);
-  gpu_leave(index, previous);
-  return cuda_status(error, "wait for a stream");
+void gpu_find_owner(const void *managed, int *index) {
+  struct cudaPointerAttributes attributes;
+  if (!managed || ext_gpu_count() < 2) return;
+  if (cudaPointerGetAttributes(&attributes, managed) != cudaSuccess) {
+    cudaGetLastError();
+  } else if (attributes.type == cudaMemoryTypeManaged && attributes.device >= 0) {
+    *index = attributes.device;
+  }
 }
 
 ext_status gpu_launch_status(void) { return cuda_status(cudaGetLastError(), "launch a kernel"); }
@@ -127,11 +132,15 @@ static ext_status drain_used_devices(bool trim) {
 
 ext_status ext_synchronize(void) {
   EXT_TRY(drain_used_devices(false));
-  return gpu_raise_fault();
+  return gpu_raise_any_fault();
 }
 
 ext_status ext_release_cached_memory(void) {
   EXT_TRY(drain_used_devices(true));
-  if (used_devices) pinned_keep_at_most(0);
+  if (!used_devices) return EXT_OK;
+  int index = __builtin_ctzll(used_devices), previous;
+  EXT_TRY(gpu_enter(index, &previous));
+  pinned_keep_at_most(0);
+  gpu_leave(index, previous);
   return EXT_OK;
 }

@@ -1,4 +1,5 @@
-/* Each GPU's record of a bad value. It is host memory, so looking at it needs no CUDA call. */
+/* Bad values that kernels report. Each stream has a record, so that only the work which follows a
+ * kernel hears of its fault. Records are host memory, so looking at one needs no CUDA call. */
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -6,8 +7,13 @@
 
 #include "cuda/runtime.h"
 
+/* A graph may be replayed on any stream, so its kernels report to one more record for each GPU,
+ * which no stream looks at. So do those of any streams for which the table has no room. */
+enum { STREAM_RECORDS = 4096, MOST_PROBES = 16, RECORDS = STREAM_RECORDS + MAX_GPUS };
+
 static pthread_mutex_t records_lock = PTHREAD_MUTEX_INITIALIZER;
-static _Atomic(ext_fault_record *) records; /* MAX_GPUS of them, once any kernel may report */
+static _Atomic(ext_fault_record *) records;         /* once any kernel may report */
+static atomic_uint_fast64_t owners[STREAM_RECORDS]; /* a hash table of streams; 0 is a free entry */
 static atomic_uint_fast64_t calls;
 static bool check_each_call;
 
@@ -19,68 +25,120 @@ __attribute__((constructor)) static void read_environment(void) {
 /* A forked child does not inherit pinned memory. */
 static void forget_records(void) { records = NULL; }
 
+static void print_at_exit(void) { gpu_print_lost_faults(); }
+
 static ext_status make_records(void) {
   cudaError_t error = cudaSuccess;
   pthread_mutex_lock(&records_lock);
   if (!records) {
     void *memory;
-    size_t bytes = MAX_GPUS * sizeof(ext_fault_record);
-    enum cudaStreamCaptureMode mode = cuda_relax_capture();
+    size_t bytes = RECORDS * sizeof(ext_fault_record);
+    int mode = gpu_relax_capture();
     error = cudaHostAlloc(&memory, bytes, cudaHostAllocMapped | cudaHostAllocPortable);
-    cuda_restore_capture(mode);
+    gpu_restore_capture(mode);
     if (error == cudaSuccess) {
       records = memset(memory, 0, bytes);
       pthread_atfork(NULL, NULL, forget_records);
+      atexit(print_at_exit); /* which so runs before CUDA's own end */
     }
   }
   pthread_mutex_unlock(&records_lock);
   return cuda_status(error, "allocate the error record");
 }
 
-ext_status gpu_open_fault_sink(int index, const char *op, ext_fault_describer *describe,
+/* A stream's address, above its GPU's index. Each per-thread stream needs its own address. */
+static uint64_t key_of_current_stream(ext_place gpu) {
+  static _Thread_local char of_this_thread;
+  void *stream = place_stream(gpu);
+  uint64_t address = (uintptr_t)(stream == PER_THREAD_STREAM ? &of_this_thread : stream);
+  return (address + 1) * MAX_GPUS + (uint64_t)gpu.index;
+}
+
+/* The record of the current stream, or NULL if it has none and is not to get one. */
+static ext_fault_record *find_record(ext_place gpu, bool may_add) {
+  uint64_t key = key_of_current_stream(gpu), hash = key * UINT64_C(0x9e3779b97f4a7c15) >> 32;
+  for (int probe = 0; probe < MOST_PROBES; probe++) {
+    uint64_t at = (hash + (uint64_t)probe) % STREAM_RECORDS;
+    uint_fast64_t owner = owners[at];
+    if (!owner && !may_add) return NULL;
+    if ((!owner && atomic_compare_exchange_strong(&owners[at], &owner, key)) || owner == key)
+      return &records[at];
+  }
+  return NULL;
+}
+
+static ext_fault_record *shared_record(ext_place gpu) {
+  return &records[STREAM_RECORDS + gpu.index];
+}
+
+ext_status gpu_open_fault_sink(ext_place gpu, const char *op, ext_fault_describer *describe,
                                ext_fault_sink *sink) {
   if (!records) EXT_TRY(make_records());
-  uint64_t call = gpu_is_capturing(place_stream(ext_gpu(index))) ? 0 : ++calls;
-  *sink = (ext_fault_sink){&records[index], call, op, describe};
+  bool in_graph = gpu_is_capturing(gpu);
+  ext_fault_record *own = in_graph ? NULL : find_record(gpu, true);
+  *sink = (ext_fault_sink){own ? own : shared_record(gpu), in_graph ? 0 : ++calls, op, describe};
   return EXT_OK;
 }
 
-/* Empties a record that is ready, unless another thread gets there first. */
+static bool is_ready(const ext_fault_record *record) {
+  return record && __atomic_load_n(&record->state, __ATOMIC_RELAXED) == EXT_FAULT_READY;
+}
+
+/* Empties a record that is ready, unless another thread gets there first. A failed compare-exchange
+ * still writes, which could undo what the GPU writes. So it looks first. */
 static bool take(ext_fault_record *record, ext_fault_record *taken) {
   uint32_t ready = EXT_FAULT_READY;
-  if (!__atomic_compare_exchange_n(&record->state, &ready, EXT_FAULT_BUSY, false, __ATOMIC_ACQUIRE,
-                                   __ATOMIC_RELAXED)) {
+  if (!is_ready(record) || !__atomic_compare_exchange_n(&record->state, &ready, EXT_FAULT_BUSY,
+                                                        false, __ATOMIC_ACQUIRE, __ATOMIC_RELAXED))
     return false;
-  }
   *taken = *record;
   __atomic_store_n(&record->state, EXT_FAULT_NONE, __ATOMIC_RELEASE);
   return true;
 }
 
-/* A failed compare-exchange still writes, which could undo what the GPU writes. So look first. */
-static bool is_ready(int index) {
-  return records && __atomic_load_n(&records[index].state, __ATOMIC_RELAXED) == EXT_FAULT_READY;
+static ext_status raise_late(ext_fault_record *record) {
+  ext_fault_record taken;
+  if (!take(record, &taken)) return EXT_OK;
+  int at = (int)(record - records);
+  int index = at < STREAM_RECORDS ? (int)(owners[at] % MAX_GPUS) : at - STREAM_RECORDS;
+  ext_status status = taken.describe(taken.fault);
+  return ext_fail(status, "%s: %s (from an earlier call on cuda:%d%s)", taken.op, ext_last_error(),
+                  index,
+                  taken.call ? "; set EXT_TENSOR_SYNC=1 to raise it there" : ", in a CUDA graph");
 }
 
-ext_status gpu_raise_fault(void) {
-  if (!records) return EXT_OK;
-  for (int index = 0; index < ext_gpu_count(); index++) {
-    if (!is_ready(index) || gpu_is_capturing(place_stream(ext_gpu(index)))) continue;
-    ext_fault_record taken;
-    if (!take(&records[index], &taken)) continue;
-    ext_status status = taken.describe(taken.fault);
-    return ext_fail(
-        status, "%s: %s (from an earlier call on cuda:%d; set EXT_TENSOR_SYNC=1 to raise it there)",
-        taken.op, ext_last_error(), index);
+ext_status gpu_raise_fault(ext_place gpu) {
+  ext_fault_record *record = records ? find_record(gpu, false) : NULL;
+  return is_ready(record) && !gpu_is_capturing(gpu) ? raise_late(record) : EXT_OK;
+}
+
+ext_status gpu_raise_any_fault(void) {
+  for (int at = 0; records && at < RECORDS; at++) {
+    if (at >= STREAM_RECORDS || owners[at]) EXT_TRY(raise_late(&records[at]));
   }
   return EXT_OK;
 }
 
-ext_status gpu_check_if_asked(int index) {
-  if (!check_each_call) return EXT_OK;
-  void *stream = place_stream(ext_gpu(index));
-  if (gpu_is_capturing(stream)) return EXT_OK;
-  EXT_TRY(cuda_status(cudaStreamSynchronize(stream), "run a kernel"));
+ext_status gpu_check_if_asked(ext_place gpu) {
+  if (!check_each_call || gpu_is_capturing(gpu)) return EXT_OK;
+  EXT_TRY(cuda_status(cudaStreamSynchronize(place_stream(gpu)), "run a kernel"));
   ext_fault_record taken;
-  return is_ready(index) && take(&records[index], &taken) ? taken.describe(taken.fault) : EXT_OK;
+  return records && take(find_record(gpu, false), &taken) ? taken.describe(taken.fault) : EXT_OK;
+}
+
+bool gpu_print_lost_faults(void) {
+  if (!records) return false;
+  for (uint64_t left = gpus_in_use(); left; left &= left - 1) {
+    int index = __builtin_ctzll(left), previous;
+    if (gpu_enter(index, &previous) != EXT_OK) continue;
+    cudaDeviceSynchronize(); /* if that fails, the records still hold what came before */
+    gpu_leave(index, previous);
+  }
+  bool found = false;
+  for (int at = 0; at < RECORDS; at++) {
+    if (raise_late(&records[at]) == EXT_OK) continue;
+    fprintf(stderr, "ext_tensor: this error was never raised: %s\n", ext_last_error());
+    found = true;
+  }
+  return found;
 }

@@ -13,6 +13,9 @@ static inline bool place_same(ext_place a, ext_place b) {
   return a.kind == b.kind && a.index == b.index;
 }
 
+/* cudaStreamPerThread: one name that stands for a different stream on each thread. */
+#define PER_THREAD_STREAM ((void *)2)
+
 /* ---- place.c ---- */
 
 /* Fails, and says why, unless the place exists. */
@@ -26,25 +29,51 @@ void *place_stream(ext_place place);
 /* Why ext_gpu_count() is 0. */
 const char *gpu_absence(void);
 
-/* Makes a GPU current until gpu_leave, which restores the caller's. */
+/* Makes a GPU current until gpu_leave, which puts back what the caller had: another, or none. */
 ext_status gpu_enter(int index, int *previous);
 void gpu_leave(int index, int previous);
 
-bool gpu_is_capturing(void *stream);
-
-/* Calls `make` such that what CUDA forbids during a capture, allocation for one, is allowed. */
-void *gpu_outside_capture(void *(*make)(ext_call *), ext_call *call);
-
 /* A GPU's name, and its compute capability, such as 90. */
 ext_status gpu_describe(int index, ext_text *name, int *architecture);
+
+/* The GPU for which managed memory was allocated. `*index` is left alone if that is not known. */
+void gpu_find_owner(const void *managed, int *index);
+
+/* The failure, if any, of this thread's latest launch. */
+ext_status gpu_launch_status(void);
+
+/* ---- stream.c ---- */
 
 /* Makes later work on `stream` wait for earlier work on `other`. */
 ext_status gpu_order(int index, void *stream, void *other);
 
 ext_status gpu_wait(int index, void *stream);
 
-/* The failure, if any, of this thread's latest launch. */
-ext_status gpu_launch_status(void);
+/* A stream of ours that stands in for this thread's cudaStreamPerThread, under a name that means
+ * the same on every thread. It is never destroyed. */
+ext_status gpu_proxy_stream(int index, void **stream);
+
+/* ---- capture.c: CUDA graphs ---- */
+
+/* A number for the capture that a stream is part of, or 0. */
+uint64_t gpu_capture_of(int index, void *stream);
+
+/* Whether a stream is being captured, or can't be used without spoiling a capture. */
+bool gpu_stream_is_capturing(int index, void *stream);
+
+/* The same of a place's current stream. */
+static inline bool gpu_is_capturing(ext_place place) {
+  return place_is_gpu(place) && gpu_stream_is_capturing(place.index, place_stream(place));
+}
+
+/* While any thread captures a graph, CUDA forbids calls such as allocation on all of them, and
+ * spoils the capture. Ours don't touch the captured work, so they are made between these two. */
+int gpu_relax_capture(void);
+void gpu_restore_capture(int mode);
+
+/* Calls `release` once the graph that `stream` is capturing, and every copy of it, is destroyed.
+ * On failure it is not called. */
+ext_status gpu_tie_to_graph(int index, void *stream, void (*release)(void *), void *object);
 
 /* ---- copy.c ---- */
 
@@ -54,9 +83,16 @@ ext_status gpu_copy(void *to, ext_place to_place, const void *from, ext_place fr
 
 /* ---- memory.c ---- */
 
-/* Memory from our stream-ordered pool, for use on `stream`. */
+/* Whether allocating and freeing are ordered on a stream. Some virtual GPUs have no pools for that.
+ * There, memory must be idle when it is freed, and no graph can allocate. */
+bool gpu_has_pool(int index);
+
+/* Memory for use on `stream`. */
 void *gpu_allocate(int index, void *stream, size_t bytes);
 void gpu_free(int index, void *stream, void *data, size_t bytes);
+
+/* Frees memory that no work is using. */
+void gpu_free_idle(int index, void *data, size_t bytes);
 
 /* ---- pinned.c ---- */
 
@@ -66,7 +102,7 @@ typedef struct pinned_block pinned_block;
 pinned_block *pinned_take(size_t bytes);
 void *pinned_data(const pinned_block *block);
 
-/* Lets go of a block, which that GPU may still be using. It makes no CUDA call. */
+/* Lets go of a block, which that GPU may still be using. */
 void pinned_retire(pinned_block *block);
 
 /* ---- retire.c ---- */
@@ -74,15 +110,23 @@ void pinned_retire(pinned_block *block);
 /* Memory that its last owner has let go of, though queued work may still use it. */
 typedef struct gpu_retiree {
   int index;
+  size_t bytes;
   void *stream;    /* where our own work on it ends */
   bool any_stream; /* others may be using it, on streams that we don't know */
+  bool is_foreign; /* `finish` calls someone else's deleter, which may take any lock */
   void (*finish)(struct gpu_retiree *);
   void *event;
   struct gpu_retiree *next;
 } gpu_retiree;
 
-/* Calls `finish` once that work is done: now, or within a later call. Never waits. */
+/* Calls `finish` once that work is done: now, or later on any thread. Never waits. */
 void gpu_retire(gpu_retiree *retiree);
+
+/* Finishes a retiree or two, if any is ready. Whoever makes storage calls this. */
+void gpu_help_collect(void);
+
+/* Ends the collector's work for good, and waits for a deleter that it may be in. */
+void gpu_stop_collecting(void);
 
 /* ---- ranges.c ---- */
 
@@ -92,11 +136,14 @@ void gpu_end_range(void);
 
 /* ---- fault.c ---- */
 
-ext_status gpu_open_fault_sink(int index, const char *op, ext_fault_describer *describe,
+ext_status gpu_open_fault_sink(ext_place gpu, const char *op, ext_fault_describer *describe,
                                ext_fault_sink *sink);
 
-/* Raises a bad value that an earlier kernel reported, once. It costs a load if there is none. */
-ext_status gpu_raise_fault(void);
+/* Raises, once, a bad value that an earlier kernel on the current stream reported. */
+ext_status gpu_raise_fault(ext_place gpu);
 
 /* Under EXT_TENSOR_SYNC=1, waits for the call just queued and raises its bad value. */
-ext_status gpu_check_if_asked(int index);
+ext_status gpu_check_if_asked(ext_place gpu);
+
+/* Waits for the GPUs, prints each bad value that nothing has raised, and says if there was any. */
+bool gpu_print_lost_faults(void);

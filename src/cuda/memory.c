@@ -1,5 +1,6 @@
 /* A stream-ordered pool per GPU. It is our own, so its settings don't change the host's. */
 #include <pthread.h>
+#include <stdatomic.h>
 
 #include "cuda/runtime.h"
 
@@ -47,37 +48,84 @@ static void note_use(int index, int64_t change) {
   pthread_mutex_unlock(&pools_lock);
 }
 
-ext_status pool_trim(int index) {
+static cudaMemPool_t pool_if_made(int index) {
   pthread_mutex_lock(&pools_lock);
   cudaMemPool_t handle = pools[index].handle;
   pthread_mutex_unlock(&pools_lock);
+  return handle;
+}
+
+ext_status pool_trim(int index) {
+  cudaMemPool_t handle = pool_if_made(index);
   if (!handle) return EXT_OK;
   /* Draining the retirees queued their frees, which the pool counts only after a wait. */
   EXT_TRY(cuda_status(cudaDeviceSynchronize(), "synchronize"));
   return cuda_status(cudaMemPoolTrimTo(handle, 0), "release the pool's memory");
 }
 
+void pool_trim_excess(int index) {
+  cudaStream_t side;
+  if (!pool_if_made(index)) return;
+  int mode = gpu_relax_capture();
+  if (gpu_side_stream(index, &side) != cudaSuccess || cudaStreamSynchronize(side) != cudaSuccess)
+    cudaGetLastError();
+  gpu_restore_capture(mode);
+}
+
+bool gpu_has_pool(int index) {
+  enum { NOT_ASKED, HAS, LACKS };
+  static atomic_int answers[MAX_GPUS];
+  int supported;
+  if (answers[index] == NOT_ASKED) {
+    if (cudaDeviceGetAttribute(&supported, cudaDevAttrMemoryPoolsSupported, index) == cudaSuccess) {
+      answers[index] = supported ? HAS : LACKS;
+    } else {
+      cudaGetLastError();
+    }
+  }
+  return answers[index] != LACKS;
+}
+
+/* Using the legacy stream would spoil another thread's capture of a stream that waits for it. */
+static cudaError_t allocate_aside(int index, cudaMemPool_t handle, size_t bytes, void **data) {
+  cudaStream_t side;
+  cudaError_t error = gpu_side_stream(index, &side);
+  if (error == cudaSuccess) error = cudaMallocFromPoolAsync(data, bytes, handle, side);
+  if (error != cudaSuccess) return error;
+  error = cudaStreamSynchronize(side);
+  if (error != cudaSuccess) cudaFreeAsync(*data, side);
+  return error;
+}
+
 static cudaError_t allocate(int index, void *stream, size_t bytes, void **data) {
+  if (!gpu_has_pool(index)) return cudaMalloc(data, bytes);
   cudaMemPool_t handle;
   cudaError_t error = find_pool(index, &handle);
   if (error != cudaSuccess) return error;
-  error = cudaMallocFromPoolAsync(data, bytes, handle, stream);
-  if (error != cudaErrorMemoryAllocation || gpu_is_capturing(stream)) return error;
-
-  cudaGetLastError();
-  if (retirees_drain(index) != EXT_OK) return error;
-  return cudaMallocFromPoolAsync(data, bytes, handle, stream);
+  error = !stream && gpu_stream_is_capturing(index, stream)
+              ? allocate_aside(index, handle, bytes, data)
+              : cudaMallocFromPoolAsync(data, bytes, handle, stream);
+  if (error == cudaSuccess) note_use(index, (int64_t)bytes);
+  return error;
 }
+
+/* Even no bytes need an address. */
+static size_t at_least_one(size_t bytes) { return bytes ? bytes : 1; }
 
 void *gpu_allocate(int index, void *stream, size_t bytes) {
   int previous;
   if (gpu_enter(index, &previous) != EXT_OK) return NULL;
-  retirees_poll(index);
   void *data = NULL;
-  enum cudaStreamCaptureMode mode = cuda_relax_capture();
-  cudaError_t error = allocate(index, stream, bytes ? bytes : 1, &data);
-  if (error == cudaSuccess) note_use(index, (int64_t)bytes);
-  cuda_restore_capture(mode);
+  int mode = gpu_relax_capture();
+  cudaError_t error = allocate(index, stream, at_least_one(bytes), &data);
+  if (error == cudaErrorMemoryAllocation) {
+    cudaGetLastError();
+    if (retirees_free_ours(index) == EXT_OK) {
+      pool_trim_excess(index);
+      error = allocate(index, stream, at_least_one(bytes), &data);
+    }
+  }
+  gpu_restore_capture(mode);
   gpu_leave(index, previous);
   if (error == cudaSuccess) return data;
 
@@ -90,9 +138,19 @@ void *gpu_allocate(int index, void *stream, size_t bytes) {
 void gpu_free(int index, void *stream, void *data, size_t bytes) {
   int previous;
   if (gpu_enter(index, &previous) != EXT_OK) return; /* the process is ending, and CUDA with it */
-  enum cudaStreamCaptureMode mode = cuda_relax_capture();
-  if (cudaFreeAsync(data, stream) != cudaSuccess) cudaGetLastError();
-  note_use(index, -(int64_t)bytes);
-  cuda_restore_capture(mode);
+  int mode = gpu_relax_capture();
+  bool has_pool = gpu_has_pool(index);
+  if ((has_pool ? cudaFreeAsync(data, stream) : cudaFree(data)) != cudaSuccess) cudaGetLastError();
+  if (has_pool) note_use(index, -(int64_t)at_least_one(bytes));
+  gpu_restore_capture(mode);
+  gpu_leave(index, previous);
+}
+
+void gpu_free_idle(int index, void *data, size_t bytes) {
+  int previous;
+  if (gpu_enter(index, &previous) != EXT_OK) return;
+  cudaStream_t side = NULL; /* if there is none, the legacy stream will do */
+  if (gpu_side_stream(index, &side) != cudaSuccess) cudaGetLastError();
+  gpu_free(index, side, data, bytes);
   gpu_leave(index, previous);
 }

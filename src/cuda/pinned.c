@@ -1,6 +1,7 @@
 /* Page-locked CPU memory. Locking takes far longer than a copy, and unlocking waits for the GPU, so
  * freed blocks are kept for the next request. */
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 
 #include "base/error.h"
@@ -8,6 +9,7 @@
 
 enum { PAGE = 4096 };
 static const size_t most_kept = (size_t)1 << 30; /* as the system can neither swap nor reclaim it */
+static const size_t most_retired = (size_t)256 << 20;
 
 struct pinned_block {
   gpu_retiree retiree; /* first, so that its callback can find the rest */
@@ -19,6 +21,7 @@ struct pinned_block {
 static pthread_mutex_t kept_lock = PTHREAD_MUTEX_INITIALIZER;
 static pinned_block *kept; /* the latest first */
 static size_t kept_bytes;
+static atomic_size_t retired_bytes; /* let go of, but perhaps still being read by a GPU */
 
 void *pinned_data(const pinned_block *block) { return block->data; }
 
@@ -45,7 +48,9 @@ void pinned_keep_at_most(size_t limit) {
   while (oldest) {
     pinned_block *block = oldest;
     oldest = block->next;
+    int mode = gpu_relax_capture();
     if (cudaFreeHost(block->data) != cudaSuccess) cudaGetLastError();
+    gpu_restore_capture(mode);
     free(block);
   }
 }
@@ -59,9 +64,15 @@ void pinned_give_back(pinned_block *block) {
   pinned_keep_at_most(most_kept);
 }
 
-static void give_back_retired(gpu_retiree *retiree) { pinned_give_back((pinned_block *)retiree); }
+static void give_back_retired(gpu_retiree *retiree) {
+  retired_bytes -= retiree->bytes;
+  pinned_give_back((pinned_block *)retiree);
+}
 
-void pinned_retire(pinned_block *block) { gpu_retire(&block->retiree); }
+void pinned_retire(pinned_block *block) {
+  retired_bytes += block->bytes;
+  gpu_retire(&block->retiree);
+}
 
 static pinned_block *find_kept(size_t bytes) {
   pthread_mutex_lock(&kept_lock);
@@ -83,9 +94,9 @@ static pinned_block *lock_pages(size_t bytes) {
     return NULL;
   }
   block->bytes = bytes;
-  enum cudaStreamCaptureMode mode = cuda_relax_capture();
+  int mode = gpu_relax_capture();
   cudaError_t error = cudaHostAlloc(&block->data, bytes, cudaHostAllocPortable);
-  cuda_restore_capture(mode);
+  gpu_restore_capture(mode);
   if (error == cudaSuccess) return block;
   free(block);
   char action[64];
@@ -96,15 +107,16 @@ static pinned_block *lock_pages(size_t bytes) {
 
 pinned_block *pinned_take(size_t bytes) {
   int index, previous;
-  if (cuda_status(cudaGetDevice(&index), "find the current GPU") != EXT_OK ||
-      gpu_enter(index, &previous) != EXT_OK)
-    return NULL;
-  retirees_poll(index);
+  if (gpu_current(&index) != EXT_OK || gpu_enter(index, &previous) != EXT_OK) return NULL;
   bytes = bytes ? (bytes + PAGE - 1) / PAGE * PAGE : PAGE;
   pinned_block *block = find_kept(bytes);
+  /* Locking is slower than waiting, and a loop must not lock faster than the collector unlocks. */
+  if (!block && retired_bytes >= most_retired && retirees_free_ours(index) == EXT_OK)
+    block = find_kept(bytes);
   if (!block) block = lock_pages(bytes);
   if (block)
-    block->retiree = (gpu_retiree){.index = index, .any_stream = true, .finish = give_back_retired};
+    block->retiree = (gpu_retiree){
+        .index = index, .bytes = block->bytes, .any_stream = true, .finish = give_back_retired};
   gpu_leave(index, previous);
   return block;
 }

@@ -1,5 +1,4 @@
 /* What a kernel asks of its call. */
-#include "base/cpu.h"
 #include "dispatch/call.h"
 
 void call_note_failure(ext_call *call) {
@@ -13,20 +12,27 @@ void call_note_failure(ext_call *call) {
 
 ext_status call_abandon(ext_call *call) {
   call_note_failure(call);
-  if (call && call->thread == &error_count && !in_parallel_loop()) longjmp(call->way_out, 1);
+  if (call) guard_leave();
   return ext_last_status();
 }
 
+typedef struct entry {
+  ext_kernel *function;
+  ext_call *call;
+} entry;
+
+static ext_status enter(void *given) {
+  const entry *e = given;
+  return e->function(e->call);
+}
+
 ext_status call_enter_op(ext_call *call, ext_kernel *function) {
-  if (setjmp(call->way_out) == 0) {
-    unsigned failures = *call->thread;
-    ext_status status = function(call);
-    if (call->failure == EXT_OK && status != EXT_OK && *call->thread == failures)
-      return ext_fail(status, "it gave the status %d with no message; return ext_fail(status, ...)",
-                      status);
-    if (call->failure == EXT_OK) return status;
-  }
-  return ext_fail(call->failure, "%s", call->failure_text.chars);
+  unsigned failures = *call->thread;
+  ext_status status = guard_run(call->op->unwinder, enter, &(entry){function, call});
+  if (call->failure != EXT_OK) return ext_fail(call->failure, "%s", call->failure_text.chars);
+  if (status == EXT_OK || *call->thread != failures) return status;
+  return ext_fail(status, "it gave the status %d with no message; return ext_fail(status, ...)",
+                  status);
 }
 
 COLD static void note_unknown(ext_call *call, const char *function, const char *name) {
@@ -98,8 +104,27 @@ int64_t ext_attr_int(ext_call *call, const char *name) {
   return size_pin(single(call, name, 1U << PARAM_INT | 1U << PARAM_CHOICE, __func__).integer);
 }
 
+/* In an inference a float may stand for any value, until a shape rule reads it. */
+static const double *floats(ext_call *call, const char *name, bool is_list, const char *function) {
+  int index = find(call, name, 1U << PARAM_FLOAT, is_list, function);
+  if (!call || index == NONE) return NULL;
+  argument *a = &call->arguments[index];
+  if (call->inference && call->inference->open_floats >> index & 1)
+    call->inference->pin_floats(call->inference, index, a->count, a->values);
+  return &a->values->real;
+}
+
 double ext_attr_float(ext_call *call, const char *name) {
-  return single(call, name, 1U << PARAM_FLOAT, __func__).real;
+  const double *value = floats(call, name, false, __func__);
+  return value ? *value : 0;
+}
+
+bool ext_attr_is_known(ext_call *call, const char *name) {
+  bool is_list = false;
+  for (int i = 0; call && name && i < call->op->arg_count; i++)
+    is_list |= call->op->params[i].is_list && same_name(call->op->params[i].name, name);
+  int index = call_find(call, name, 1U << PARAM_FLOAT, is_list, __func__);
+  return call && index != NONE && !(call->inference && call->inference->open_floats >> index & 1);
 }
 
 ext_dtype ext_attr_dtype(ext_call *call, const char *name) {
@@ -119,14 +144,14 @@ const int64_t *ext_attr_ints(ext_call *call, const char *name) {
   int index = call_find(call, name, kinds, true, __func__);
   if (!call || index == NONE) return NULL;
   const argument *a = &call->arguments[index];
-  for (int64_t k = 0; call->infers && k < a->count; k++) {
+  for (int64_t k = 0; call->inference && k < a->count; k++) {
     if (size_is_symbol(a->values[k].integer)) a->values[k].integer = size_pin(a->values[k].integer);
   }
   return &a->values->integer;
 }
 
 const double *ext_attr_floats(ext_call *call, const char *name) {
-  return list(call, name, 1U << PARAM_FLOAT, __func__);
+  return floats(call, name, true, __func__);
 }
 
 const char *const *ext_attr_strings(ext_call *call, const char *name) {
@@ -162,5 +187,5 @@ ext_status ext_fault_sink_open(ext_call *call, ext_fault_describer *describe,
     return ext_fail(EXT_RUNTIME_ERROR, "%s needs a call on a GPU, a describer and a sink",
                     __func__);
   }
-  return gpu_open_fault_sink(call->place.index, call->op->name, describe, sink);
+  return gpu_open_fault_sink(call->place, call->op->name, describe, sink);
 }

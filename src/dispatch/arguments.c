@@ -84,7 +84,7 @@ ext_status call_keep_shape_alone(ext_call *call, param_value *input) {
 static ext_status convert_tensor(ext_call *call, const param *input, param_value *value) {
   const ext_tensor *given = value->tensor;
   if (input->shape_only) return given->is_number ? EXT_OK : call_keep_shape_alone(call, value);
-  if (call->infers) return EXT_OK;
+  if (call->inference) return EXT_OK;
   if (!given->data && !param_is_read_at_times(input))
     return ext_fail(EXT_INVALID_ARGUMENT,
                     "is not allocated yet; call ext_tensor_mutable_data first");

@@ -71,7 +71,7 @@ static ext_status run_on_gpu(ext_call *call) {
   if (call->survey.any_storage) EXT_TRY(visit_tensors(call, end_use));
   EXT_TRY(status);
   EXT_TRY(call_finish_outputs(call));
-  return gpu_check_if_asked(call->place.index);
+  return gpu_check_if_asked(call->place);
 }
 
 static ext_status run(ext_call *call) {
@@ -90,6 +90,12 @@ static ext_status run(ext_call *call) {
   return status;
 }
 
+static ext_status raise_earlier_fault(ext_call *call) {
+  ext_status status = gpu_raise_fault(call->place);
+  call->blames_another = status != EXT_OK;
+  return status;
+}
+
 static ext_status check_and_run(ext_call *call, int arg_count, const ext_arg *args) {
   call->alike = call_bind_alike(call, arg_count, args);
   EXT_TRY(call_bind(call, arg_count, args));
@@ -100,6 +106,7 @@ static ext_status check_and_run(ext_call *call, int arg_count, const ext_arg *ar
         EXT_INVALID_ARGUMENT, "it has no kernel for %s%s", text_of_place(call->place).chars,
         on_gpu && !call->op->take_cuda_error ? ", and its library has no CUDA code" : "");
   }
+  if (on_gpu) EXT_TRY(raise_earlier_fault(call));
   if (call->op->has_dims) EXT_TRY(call_check_dims(call));
   if (call->alike) {
     EXT_TRY(call_settle_alike_output(call));
@@ -117,7 +124,8 @@ void call_start(ext_call *call, const ext_op *op, ext_host *host) {
   call->thread = &error_count;
   call->place = (ext_place){EXT_PLACE_CPU, 0};
   call->survey = (call_survey){0};
-  call->shaped = call->paused = call->infers = call->alike = call->partial = false;
+  call->inference = NULL;
+  call->shaped = call->paused = call->alike = call->partial = call->blames_another = false;
   call->lacking = 0;
   call->failure = EXT_OK;
   call->results = NULL;
@@ -128,12 +136,12 @@ void call_start(ext_call *call, const ext_op *op, ext_host *host) {
 
 ext_status call_end(ext_call *call, ext_status status) {
   if (call->blocks) call_free_memory(call);
-  return status == EXT_OK ? EXT_OK : ext_fail(status, "%s: %s", call->op->name, ext_last_error());
+  if (status == EXT_OK || call->blames_another) return status;
+  return ext_fail(status, "%s: %s", call->op->name, ext_last_error());
 }
 
 ext_status ext_host_call(ext_host *host, const ext_op *op, int arg_count, const ext_arg *args) {
   EXT_TRY(op_check_usable(op));
-  EXT_TRY(gpu_raise_fault());
   ext_call call;
   call_start(&call, op, host);
   bool in_range = gpu_begin_range(op->library, op->name);
@@ -160,6 +168,7 @@ static ext_tensor **next_slots(ext_host *host, int output, int64_t count) {
   }
   caller->room -= count;
   caller->next += count;
+  if (output + 1 == op_returned_count(caller->op)) host->takes_saved = caller->room > 0;
   return caller->next - count;
 }
 
@@ -169,9 +178,10 @@ ext_status ext_op_call(const ext_op *op, int arg_count, const ext_arg *args, int
   ext_tensor *no_outputs[1];
   c_host caller = {
       {.slots = next_slots}, op, outputs ? outputs : no_outputs, outputs ? output_count : 0};
-  if (!op->has_output_list && caller.room != op_output_count(op)) {
+  if (!op->has_output_list && caller.room != op_output_count(op) &&
+      caller.room != op_returned_count(op)) {
     return ext_fail(EXT_INVALID_ARGUMENT, "%s: it has %d outputs, but there is room for %" PRId64,
-                    op->name, op_output_count(op), caller.room);
+                    op->name, op_returned_count(op), caller.room);
   }
   return ext_host_call(&caller.host, op, arg_count, args);
 }

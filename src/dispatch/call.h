@@ -1,7 +1,6 @@
 /* One call of an op, and the steps that it goes through. */
 #pragma once
 
-#include <setjmp.h>
 #include <stdalign.h>
 
 #include "base/error.h"
@@ -23,8 +22,7 @@ typedef struct origin {
 
 typedef struct call_block {
   struct call_block *next;
-  void *gpu_data; /* scratch from our pool, to free with the block */
-  size_t gpu_bytes;
+  storage *on_gpu; /* scratch from our pool, to free with the block; or NULL */
 } call_block;
 
 typedef struct call_result call_result; /* outputs.c */
@@ -44,12 +42,13 @@ typedef struct call_survey {
 struct ext_call {
   const ext_op *op;
   ext_host *host;
-  const unsigned *thread; /* the error_count of the one that made the call */
-  bool paused;            /* the host is */
-  bool infers;            /* it ends at the shapes, and no tensor has memory */
-  bool alike;             /* its inputs are; see alike.c */
-  bool partial;           /* it ends at the checks, and any input may be left out */
-  param_set lacking;      /* those inputs; optional ones are merely absent */
+  const unsigned *thread;   /* the error_count of the one that made the call */
+  bool paused;              /* the host is */
+  ext_inference *inference; /* if set, the call ends at the shapes, and no tensor has memory */
+  bool alike;               /* its inputs are; see alike.c */
+  bool partial;             /* it ends at the checks, and any input may be left out */
+  bool blames_another; /* it fails with the bad value of an earlier call, which has that name */
+  param_set lacking;   /* those inputs; optional ones are merely absent */
   ext_place place;
   call_survey survey;
   argument arguments[MAX_PARAMS];
@@ -73,7 +72,6 @@ struct ext_call {
 
   ext_status failure; /* of an accessor, which the op may not have passed on */
   ext_text failure_text;
-  jmp_buf way_out; /* of the op */
 
   call_block *blocks;
   char *spare; /* what is left of the arena, or of the latest block that took its place */
@@ -117,7 +115,7 @@ ext_status call_shape_pointwise(ext_call *call, const ext_tensor *const *given);
 /* Finds memory for one described output, whose slot may hold the caller's. */
 ext_status call_find_memory(ext_call *call, origin is, param_value *value, ext_tensor **slot);
 
-/* The kernel runs between the first two. */
+/* The kernel runs between the first two, of which the second fills in what it need not write. */
 ext_status call_find_outputs(ext_call *call); /* outputs.c */
 ext_status call_finish_outputs(ext_call *call);
 void call_hand_over_outputs(ext_call *call, bool succeeded);
@@ -175,8 +173,8 @@ ext_status call_enter_op(ext_call *call, ext_kernel *function);
 /* Makes the call fail with this thread's latest error, whatever its kernel returns. */
 COLD void call_note_failure(ext_call *call);
 
-/* The same for a mistake in the op, which is left at once where that is safe: it would go on with a
- * NULL that it does not expect. */
+/* The same for a mistake in the op, which is left at once where that can be done: it would go on
+ * with a NULL that it does not expect. */
 COLD ext_status call_abandon(ext_call *call);
 
 /* The index of a param of one of `kinds`, a bit each; or NONE, and the call fails. */

@@ -95,6 +95,7 @@ static ext_status parse_head(parser *p, param_kind kind, param *to) {
                 .column = (int)(p->scan.at - p->scan.text),
                 .symbol = NONE,
                 .gradient_of = NONE,
+                .same_as = NONE,
                 .type_variable = NONE,
                 .variadic = NONE,
                 .max_length = MAX_LIST_LENGTH};
@@ -119,6 +120,8 @@ static ext_status parse_qualifiers(parser *p, param *tensor) {
                       : scan_keyword(&p->scan, "optional") ? &tensor->optional
                       : scan_keyword(&p->scan, "mut")      ? &tensor->mutated
                       : scan_keyword(&p->scan, "shape")    ? &tensor->shape_only
+                      : scan_keyword(&p->scan, "nograd")   ? &tensor->nograd
+                      : scan_keyword(&p->scan, "saved")    ? &tensor->saved
                                                            : NULL;
     if (!qualifier && scan_keyword(&p->scan, "list"))
       return scan_fail(scan_back(&p->scan), "'list' comes once, right after the ':'");
@@ -126,6 +129,8 @@ static ext_status parse_qualifiers(parser *p, param *tensor) {
     *qualifier = true;
     if (tensor->kind == PARAM_OUTPUT && (tensor->mutated || tensor->shape_only))
       return scan_fail(scan_back(&p->scan), "'mut' and 'shape' are for inputs");
+    if (tensor->kind == PARAM_INPUT && (tensor->nograd || tensor->saved))
+      return scan_fail(scan_back(&p->scan), "'nograd' and 'saved' are for outputs");
     if (tensor->mutated && tensor->shape_only)
       return scan_fail(scan_back(&p->scan), "an input can't be both 'mut' and 'shape'");
   }
@@ -183,6 +188,29 @@ static ext_status check_gradient_output(parser *p, const param *output) {
   return EXT_OK;
 }
 
+/* What follows the `=` in `x_grad: T[N] = y_grad`. */
+static ext_status parse_same_as(parser *p, param *output) {
+  const ext_op *op = p->op;
+  if (!gradient_stem(output->name) || output->is_list)
+    return scan_fail(scan_back(&p->scan), "'=' is for an <input>_grad that is not a list");
+  const char *name = scan_name(&p->scan);
+  if (!name) return scan_fail(&p->scan, "expected the name of a gradient");
+  output->same_as = op_find_param(op, name, strlen(name));
+  const param *other = output->same_as == NONE ? NULL : &op->params[output->same_as];
+  if (!other || !param_is_tensor(other) || !gradient_stem(name) || other->same_as != NONE) {
+    return scan_fail(scan_back(&p->scan),
+                     "'%s' is neither an incoming gradient nor an earlier one that is computed",
+                     name);
+  }
+  int input = other->kind == PARAM_INPUT ? output->same_as : other->gradient_of;
+  if (other->is_list || (input != NONE && op->params[input].optional) || other->shape_only ||
+      (other->kind == PARAM_INPUT && p->readings[output->same_as]))
+    return scan_fail(scan_back(&p->scan), "'%s' must be one tensor that every call has", name);
+  if (other->type_variable != output->type_variable || other->dtypes != output->dtypes)
+    return scan_fail(scan_back(&p->scan), "'%s' must have the dtypes of '%s'", name, output->name);
+  return EXT_OK;
+}
+
 static ext_status parse_output(parser *p) {
   ext_op *op = p->op;
   param output;
@@ -196,6 +224,9 @@ static ext_status parse_output(parser *p) {
         back_to(p, &output),
         "an output needs one dtype, or a type variable that an argument has in every call");
   }
+  if (output.gradient_of != NONE && (output.nograd || output.saved))
+    return scan_fail(back_to(p, &output), "a gradient can't be 'nograd' or 'saved'");
+  if (scan_mark(&p->scan, "=")) EXT_TRY(parse_same_as(p, &output));
   if (op_is_pointwise(op)) {
     bool all_gradients =
         output.gradient_of != NONE &&
@@ -206,7 +237,9 @@ static ext_status parse_output(parser *p) {
     output.strided = true;
   }
   op->has_output_list |= output.is_list;
-  return add_param(p, op->param_count, &output);
+  EXT_TRY(add_param(p, op->param_count - (output.saved ? 0 : op->saved_count), &output));
+  op->saved_count += output.saved;
+  return EXT_OK;
 }
 
 /* `sum | average/mean`, of which `name` is the first word. */
@@ -341,6 +374,8 @@ static void index_param(ext_op *op, int index) {
   bool takes_any_shape = p->rule_count == 1 && p->rules[0].kind == DIM_REST;
   if (param_is_tensor(p)) op->tensors |= bit;
   if (param_is_written(p)) op->written |= bit;
+  /* A pointwise gradient equals the other only where nothing is broadcast, so its loop runs. */
+  if (p->same_as != NONE && !op_is_pointwise(op)) op->copies |= bit;
   if (p->kind == PARAM_INPUT || p->kind == PARAM_DTYPE) op->typed_args |= bit;
   if (p->kind == PARAM_INPUT && !takes_any_shape) op->shaped_inputs |= bit;
   if (p->kind != PARAM_OUTPUT && p->symbol != NONE) op->symbol_givers |= bit;
@@ -358,8 +393,10 @@ ext_status declaration_parse(ext_op *op) {
   if (op_is_pointwise(op) && (op->input_count == 0 || op_output_count(op) == 0)) {
     return scan_fail(&p.scan, "a pointwise op has at least one input, and one output");
   }
+  if (op->saved_count > 0 && op_returned_count(op) == 0)
+    return scan_fail(&p.scan, "every output is 'saved', so there is nothing to take a gradient of");
   for (int i = 0; i < op->input_count; i++) EXT_TRY(finish_input(&p, i));
   for (int i = op->param_count - 1; i >= 0; i--) index_param(op, i);
   op->alike_dtypes = op_alike_dtypes(op);
-  return EXT_OK;
+  return op->def.expressions_ ? expressions_check(op) : EXT_OK;
 }

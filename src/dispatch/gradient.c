@@ -39,6 +39,10 @@ static ext_status check_param(const ext_op *op, const param *p, const scanner *p
                      op->name);
   }
   if (p->mutated) return scan_fail(place, "a gradient can't have a 'mut' input");
+  if ((theirs->nograd || theirs->saved) && strcmp(p->name, theirs->name) != 0) {
+    return scan_fail(place, "there is no '%s', as %s declares '%s' %s", p->name, op->name,
+                     theirs->name, theirs->saved ? "saved" : "nograd");
+  }
   if (theirs->kind != PARAM_INPUT) return EXT_OK;
   if (theirs->optional && !p->optional)
     return scan_fail(place, "'%s' must be optional, as in %s", p->name, op->name);

@@ -28,3 +28,22 @@ ext_status ext_host_describe_gpu(int index, ext_text *name, int *architecture) {
   EXT_TRY(place_check(ext_gpu(index)));
   return gpu_describe(index, name, architecture);
 }
+
+bool ext_host_is_captured(ext_place gpu, void *stream) {
+  return gpu_capture_of(gpu.index, stream) != 0;
+}
+
+ext_status ext_host_keep_for_graph(const ext_tensor *tensor) {
+  return gpu_is_capturing(tensor->place) ? storage_begin_export(tensor->storage) : EXT_OK;
+}
+
+ext_status ext_host_fetch(void *to, const void *from, ext_place place, size_t bytes) {
+  if (place_is_gpu(place)) return gpu_copy(to, ext_cpu(), from, place, bytes);
+  memcpy(to, from, bytes);
+  return EXT_OK;
+}
+
+bool ext_host_finish(void) {
+  gpu_stop_collecting();
+  return gpu_print_lost_faults();
+}

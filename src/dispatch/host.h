@@ -15,7 +15,7 @@ enum { HOST_SCRATCH = -1 };
 /* What a host does for the length of one call. Any function but the first may be NULL. */
 typedef struct ext_host {
   /* The `count` entries of output number `output`, as ext_op_call takes them; NULL on failure. It
-   * is asked once for each output, in order. */
+   * is asked once for each output, in order, but for `saved` ones only if it `takes_saved`. */
   ext_tensor **(*slots)(struct ext_host *host, int output, int64_t count);
   /* Finds memory for `layout`, which is an entry of an output, or HOST_SCRATCH. The host keeps it,
    * and that slot stays NULL. */
@@ -24,6 +24,7 @@ typedef struct ext_host {
   /* Around long work on the CPU, during which no other function is called. */
   void (*pause)(struct ext_host *host);
   void (*resume)(struct ext_host *host);
+  bool takes_saved;
   bool allocates_cpu_scratch; /* which otherwise comes from malloc, as that is quicker */
 } ext_host;
 
@@ -36,6 +37,11 @@ typedef struct ext_inference {
   /* Called for each input, as the shape rule left it, and then for each output. An absent output
    * is NULL, and a `?` has no meaningful size. */
   void (*report)(struct ext_inference *inference, int64_t count, const param_value *tensors);
+  /* The float attributes whose values are yet to come. If a shape rule reads one all the same, the
+   * function is asked to fill it in. */
+  param_set open_floats;
+  void (*pin_floats)(struct ext_inference *inference, int param, int64_t count,
+                     param_value *values);
 } ext_inference;
 
 /* Fills in an argument for ext_host_infer, which runs all of a call but its kernel. */
@@ -69,3 +75,16 @@ EXT_API ext_status ext_host_stream(ext_place place, void **stream);
 
 /* A GPU's name and compute capability. If there is no such GPU, the failure says why. */
 EXT_API ext_status ext_host_describe_gpu(int index, ext_text *name, int *architecture);
+
+/* Whether a stream of a GPU is being captured in a CUDA graph. */
+EXT_API bool ext_host_is_captured(ext_place gpu, void *stream);
+
+/* If the current stream is being captured, its graph keeps the tensor's memory alive. */
+EXT_API ext_status ext_host_keep_for_graph(const ext_tensor *tensor);
+
+/* Copies bytes from a place to the CPU, once the current stream has got that far. */
+EXT_API ext_status ext_host_fetch(void *to, const void *from, ext_place place, size_t bytes);
+
+/* For a host that is about to shut down, after which no thread of ours may call its deleters.
+ * Prints each bad value of a GPU that nothing has raised, and says whether there was any. */
+EXT_API bool ext_host_finish(void);

@@ -32,7 +32,7 @@ ext_status ext_host_infer(ext_inference *inference, const ext_op *op, int arg_co
   ext_host no_host = {0};
   ext_call call;
   call_start(&call, op, &no_host);
-  call.infers = true;
+  call.inference = inference;
 
   size_algebra *outer = current_algebra;
   current_algebra = &inference->algebra;

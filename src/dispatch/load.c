@@ -2,6 +2,7 @@
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <fenv.h>
 #include <limits.h>
 #include <link.h>
 #include <stdlib.h>
@@ -55,10 +56,14 @@ static ext_status open_afresh(const char *path, loaded_file *file) {
   for (unsigned bits = ++serial; bits; bits /= 2) end = stpcpy(end, bits % 2 ? "/." : "/");
   stpcpy(end, path);
 
+  /* A library that was linked with -ffast-math makes the thread that loads it flush subnormals. */
+  fenv_t environment;
+  fegetenv(&environment);
   bool was_on_hold = registry_on_hold;
   registry_on_hold = true;
   file->handle = dlopen(name, RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
   registry_on_hold = was_on_hold;
+  fesetenv(&environment);
   if (file->handle) return EXT_OK;
   const char *reason = dlerror(), *past_name = strstr(reason, name);
   if (past_name == reason && reason[strlen(name)] == ':') reason += strlen(name) + 2;

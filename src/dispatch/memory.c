@@ -50,8 +50,8 @@ static void *allocate_on_place(ext_call *call, size_t bytes) {
   if (!place_is_gpu(call->place)) return allocate_block(call, bytes);
   call_block *block = add_block(call, 0);
   if (!block) return NULL;
-  block->gpu_bytes = bytes;
-  return block->gpu_data = gpu_allocate(call->place.index, place_stream(call->place), bytes);
+  block->on_gpu = storage_allocate(call->place, bytes);
+  return block->on_gpu ? block->on_gpu->owned : NULL;
 }
 
 void *ext_scratch(ext_call *call, size_t bytes) {
@@ -85,8 +85,7 @@ void call_free_memory(ext_call *call) {
   while (call->blocks) {
     call_block *block = call->blocks;
     call->blocks = block->next;
-    if (block->gpu_data)
-      gpu_free(call->place.index, place_stream(call->place), block->gpu_data, block->gpu_bytes);
+    storage_release(block->on_gpu);
     free(block);
   }
 }

@@ -4,6 +4,7 @@
 #include <ext_tensor.h>
 
 #include "base/dtype.h"
+#include "base/guard.h"
 
 enum {
   MAX_PARAMS = 32,
@@ -78,10 +79,12 @@ typedef struct param {
   int column; /* of its name, in its field */
   bool is_list, has_default;
   bool strided, optional, mutated, shape_only;
+  bool nograd, saved;
   bool is_open; /* an output with a `?` */
   int symbol;   /* that a list's length, or an int attribute's value, gives; or NONE */
   int64_t min_length, max_length;
   int gradient_of; /* the input that an output is named after, or NONE */
+  int same_as;     /* the other gradient that such an output equals, or NONE */
 
   param_set read_for; /* the outputs that alone need an input's values; or none */
   int read_if;        /* the attribute on which that depends instead, if `read_choices` is not 0 */
@@ -105,15 +108,20 @@ struct ext_op {
   const char *library, *name;
   ext_op_def def;
   const char *(*take_cuda_error)(void); /* may be NULL */
-  const char *mistake; /* in the declaration; if there is one, the rest is not to be read */
-  const ext_op *older; /* in its library */
+  unwinder unwinder;
+  const char *mistake;   /* in the declaration; if there is one, the rest is not to be read */
+  const char *ambiguity; /* why its name must not be taken to mean it, or NULL */
+  const ext_op *older;   /* in its library */
 
   bool mutates, has_output_list, reads_at_times;
+  bool needs_float64;                      /* for its constants; see expression.c */
   int input_count, arg_count, param_count; /* params are inputs, then attributes, then outputs */
+  int saved_count;                         /* of the outputs, among which those come last */
   int symbol_count, type_variable_count;
   /* Sets of params, so that a step of a call looks only at those that concern it. */
   param_set tensors, written, typed_args, shaped_inputs, symbol_givers;
-  bool has_dims; /* any but `[*]`, or a named length. If not, each symbol is an int's own */
+  param_set copies; /* the outputs with a `same_as`, which we fill in for the kernel */
+  bool has_dims;    /* any but `[*]`, or a named length. If not, each symbol is an int's own */
   dtype_set alike_dtypes;               /* for which a call may take the short cut of alike.c */
   uint8_t first_with_initial[INITIALS]; /* the param at which a search for a name starts */
   const char *symbols[MAX_SYMBOLS];
@@ -147,6 +155,11 @@ static inline ext_arg_kind param_arg_kind(const param *p) {
 
 static inline int op_output_count(const ext_op *op) { return op->param_count - op->arg_count; }
 
+/* The outputs that every caller gets. */
+static inline int op_returned_count(const ext_op *op) {
+  return op_output_count(op) - op->saved_count;
+}
+
 static inline int op_search_start(const ext_op *op, const char *name) {
   return op->first_with_initial[(unsigned char)name[0] % INITIALS];
 }
@@ -165,6 +178,9 @@ ext_status declaration_parse(ext_op *op);
 
 dtype_set op_alike_dtypes(const ext_op *op);
 
+/* Refuses an EXT_POINTWISE that divides integers, and sets `needs_float64`. */
+ext_status expressions_check(ext_op *op);
+
 /* Fails unless `gradient` takes only what `op` can give it, and gives gradients of its inputs. */
 ext_status declaration_check_gradient(const ext_op *gradient, const ext_op *op);
 
@@ -173,6 +189,12 @@ static inline ext_status op_check_usable(const ext_op *op) {
     return op->mistake ? ext_fail(EXT_RUNTIME_ERROR, "%s: %s", op->name, op->mistake) : EXT_OK;
   ext_fail(EXT_INVALID_ARGUMENT, "the op is NULL");
   return EXT_INVALID_ARGUMENT; /* spelt out for the static analyzer */
+}
+
+/* For an op that was found by the name in a saved file. */
+static inline ext_status op_check_unambiguous(const ext_op *op) {
+  const char *ambiguity = __atomic_load_n(&op->ambiguity, __ATOMIC_ACQUIRE);
+  return ambiguity ? ext_fail(EXT_RUNTIME_ERROR, "%s", ambiguity) : EXT_OK;
 }
 
 /* Names are too short for strcmp to be worth its call. */

@@ -8,8 +8,8 @@ struct call_result {
   ext_call *call;
   origin is;
   ext_tensor *tensor;
-  ext_tensor **slot;
-  ext_tensor *made; /* a new handle, if the caller gave none and no host allocates */
+  ext_tensor **slot; /* NULL if the caller does not get it */
+  ext_tensor *made;  /* a new handle, if the caller gave none and no host allocates */
   call_result *next;
 };
 
@@ -57,6 +57,10 @@ static ext_status adopt_given(call_result *r, ext_tensor *out) {
 
 static ext_status allocate(call_result *r) {
   ext_call *call = r->call;
+  if (!r->slot) {
+    void *scratch = ext_scratch(call, tensor_bytes(r->tensor));
+    return scratch ? tensor_point_at(r->tensor, scratch, NULL) : ext_last_status();
+  }
   if (call->host->allocate) {
     void *data = NULL;
     int output = (int)(r->is.param - call->op->params) - call->op->arg_count;
@@ -88,13 +92,28 @@ static ext_status lend(tensor_lender *lender) {
 }
 
 static ext_status leave_open(call_result *r) {
-  if (place_is_gpu(r->call->place) && gpu_is_capturing(place_stream(r->call->place))) {
+  if (gpu_is_capturing(r->call->place)) {
     return ext_fail(EXT_RUNTIME_ERROR,
                     "the size of %s depends on the data, so a CUDA graph can't capture it",
                     r->is.param->name);
   }
   r->lender.lend = lend;
   r->tensor->lender = &r->lender;
+  return EXT_OK;
+}
+
+static ext_status add_result(ext_call *call, origin is, const param_value *value,
+                             ext_tensor **slot) {
+  call_result *r = call_allocate(call, sizeof *r);
+  if (!r) return EXT_OUT_OF_MEMORY;
+  *r = (call_result){.call = call,
+                     .is = is,
+                     .tensor = (ext_tensor *)value->tensor,
+                     .slot = slot,
+                     .next = call->results};
+  call->results = r;
+  EXT_TRY(slot && *slot ? adopt_given(r, *slot) : is.param->is_open ? leave_open(r) : allocate(r));
+  call_note_tensor(call, is.param, r->tensor);
   return EXT_OK;
 }
 
@@ -111,36 +130,66 @@ ext_status call_find_memory(ext_call *call, origin is, param_value *value, ext_t
                             call_out_label(call, is).chars)
                  : EXT_OK;
   }
-  call_result *r = call_allocate(call, sizeof *r);
-  if (!r) return EXT_OUT_OF_MEMORY;
-  *r = (call_result){.call = call,
-                     .is = is,
-                     .tensor = (ext_tensor *)value->tensor,
-                     .slot = slot,
-                     .next = call->results};
-  call->results = r;
-  EXT_TRY(*slot ? adopt_given(r, *slot) : is.param->is_open ? leave_open(r) : allocate(r));
-  call_note_tensor(call, is.param, r->tensor);
+  return add_result(call, is, value, slot);
+}
+
+/* Asks the host for each output's slots, which stay NULL for a `saved` one that it leaves out. */
+static ext_status ask_for_slots(ext_call *call, ext_tensor **slots[MAX_PARAMS]) {
+  const ext_op *op = call->op;
+  for (int i = op->arg_count; i < op->param_count; i++) {
+    slots[i] = NULL;
+    if (op->params[i].saved && !call->host->takes_saved) continue;
+    slots[i] = call->host->slots(call->host, i - op->arg_count, call->arguments[i].count);
+    if (!slots[i]) return ext_last_status();
+  }
   return EXT_OK;
+}
+
+/* The gradients that the kernel must compute, wanted or not, as a wanted one is their copy. */
+static param_set sources_of_copies(const ext_call *call, ext_tensor **const slots[MAX_PARAMS]) {
+  param_set sources = 0;
+  for (param_set left = call->op->copies; left;) {
+    int i = param_set_take(&left);
+    if (slots[i] && *slots[i] != EXT_UNWANTED && call->arguments[i].single.tensor)
+      sources |= 1U << call->op->params[i].same_as;
+  }
+  return sources;
 }
 
 ext_status call_find_outputs(ext_call *call) {
   const ext_op *op = call->op;
+  ext_tensor **slots[MAX_PARAMS];
+  EXT_TRY(ask_for_slots(call, slots));
+  param_set sources = sources_of_copies(call, slots);
   bool may_overlap = op->mutates;
   for (int i = op->arg_count; i < op->param_count; i++) {
-    argument *a = &call->arguments[i];
-    ext_tensor **slots = call->host->slots(call->host, i - op->arg_count, a->count);
-    if (!slots) return ext_last_status();
-    for (int64_t k = 0; k < a->count; k++) {
-      may_overlap |= slots[k] && slots[k] != EXT_UNWANTED;
-      EXT_TRY(call_find_memory(call, (origin){&op->params[i], k}, &a->values[k], &slots[k]));
+    const param *p = &op->params[i];
+    for (int64_t k = 0; k < call->arguments[i].count; k++) {
+      param_value *value = &call->arguments[i].values[k];
+      ext_tensor *unwanted = EXT_UNWANTED, **slot = slots[i] ? &slots[i][k] : &unwanted;
+      bool kernel_needs_it = (p->saved && !p->optional) || (sources >> i & 1 && p->optional);
+      may_overlap |= *slot && *slot != EXT_UNWANTED;
+      EXT_TRY(*slot == EXT_UNWANTED && kernel_needs_it
+                  ? add_result(call, (origin){p, k}, value, NULL)
+                  : call_find_memory(call, (origin){p, k}, value, slot));
     }
   }
   if (op->reads_at_times) EXT_TRY(call_drop_unread(call));
   return may_overlap ? call_check_overlaps(call) : EXT_OK;
 }
 
+static ext_status fill_in_copies(const ext_call *call) {
+  for (param_set left = call->op->copies; left;) {
+    int i = param_set_take(&left), source = call->op->params[i].same_as;
+    ext_tensor *copy = (ext_tensor *)call->arguments[i].single.tensor;
+    if (copy && ext_tensor_copy_from(copy, call->arguments[source].single.tensor) != EXT_OK)
+      return error_prefix(call->op->params[i].name);
+  }
+  return EXT_OK;
+}
+
 ext_status call_finish_outputs(ext_call *call) {
+  EXT_TRY(fill_in_copies(call));
   for (call_result *r = call->results; r; r = r->next) {
     argument *a = &call->arguments[r->is.param - call->op->params];
     ext_tensor *written = (ext_tensor *)a->values[r->is.index].tensor;

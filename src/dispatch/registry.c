@@ -57,6 +57,12 @@ static const void *object_holding(const void *address) {
   return dladdr1(address, &info, &object, RTLD_DL_LINKMAP) ? object : NULL;
 }
 
+static bool has_library_in(const void *object) {
+  const ext_library *library = newest_library;
+  while (library && library->object != object) library = library->older;
+  return library != NULL;
+}
+
 static ext_library *add_library(const char *name, const void *object, bool may_replace) {
   ext_library *library = malloc(sizeof *library);
   if (!library) return NULL;
@@ -114,6 +120,8 @@ const ext_op *ext_op_register(int abi_version, const char *library, const char *
 
   const void *object = object_holding(library);
   size_t size = sizeof(ext_op) + declaration_names_size(&known);
+  /* This is the file's first constructor, so none of its code can be running elsewhere yet. */
+  if (registry_on_hold && !has_library_in(object)) detach_from_file(object);
   ext_op *op = calloc(1, size);
   if (!op) return lose_op(object, size);
   op->library = library;
@@ -131,6 +139,11 @@ const ext_op *ext_op_register(int abi_version, const char *library, const char *
   free(mistake);
   free(op);
   return lose_op(object, size);
+}
+
+void ext_op_lend_unwinder_(const ext_op *op, ext_status (*catcher)(ext_guarded_ *, void *),
+                           void (*thrower)(void)) {
+  if (op) ((ext_op *)op)->unwinder = (unwinder){catcher, thrower};
 }
 
 static bool is_named(const char *name, const char *wanted, size_t length) {

@@ -29,3 +29,6 @@ ext_status registry_promote(ext_library *library);
 
 /* Hides what a file registered while on hold, so that no op of a failed load can be found. */
 void registry_refuse(const void *object);
+
+/* detach.c: lets a library run on whatever happens to its file. No other thread may be in it. */
+void detach_from_file(const void *object);

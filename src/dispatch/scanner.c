@@ -42,14 +42,21 @@ bool scan_integer(scanner *s, int64_t *value) {
   return end != s->at && !errno && *end != '.' && !is_name_char(*end) && take_until(s, end);
 }
 
-bool scan_real(scanner *s, double *value) {
-  if (scan_at_end(s)) return false;
+double scan_leading_real(scanner *s) {
   /* The host's locale may spell the point as a comma. */
   locale_t plain = newlocale(LC_ALL_MASK, "C", NULL);
   char *end;
-  *value = strtod_l(s->at, &end, plain);
+  double value = strtod_l(s->at, &end, plain);
   freelocale(plain);
-  return end != s->at && !is_name_char(*end) && take_until(s, end);
+  take_until(s, end);
+  return value;
+}
+
+bool scan_real(scanner *s, double *value) {
+  if (scan_at_end(s)) return false;
+  scanner after = *s;
+  *value = scan_leading_real(&after);
+  return after.at != s->at && !is_name_char(*after.at) && take_until(s, after.at);
 }
 
 const char *scan_keep(scanner *s, const char *start) {

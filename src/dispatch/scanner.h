@@ -18,6 +18,9 @@ bool scan_real(scanner *s, double *value);
 const char *scan_name(scanner *s);
 const char *scan_quoted(scanner *s);
 
+/* Takes the number that is next, whatever follows it. */
+double scan_leading_real(scanner *s);
+
 /* A kept copy of the text from `start` up to here. */
 const char *scan_keep(scanner *s, const char *start);
 

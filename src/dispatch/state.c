@@ -36,9 +36,30 @@ __attribute__((constructor)) static void make_key(void) {
   pthread_key_create(&newest_state, end_thread);
 }
 
+typedef struct making {
+  ext_call *call;
+  void *(*make)(ext_call *);
+  void *value;
+} making;
+
+static ext_status run_make(void *given) {
+  making *m = given;
+  m->value = m->make(m->call);
+  return EXT_OK;
+}
+
+/* `make` may call cudaMalloc and the like, which a graph capture would else forbid. */
+static void *make_guarded(ext_call *call, void *(*make)(ext_call *)) {
+  making m = {call, make, NULL};
+  int mode = place_is_gpu(call->place) ? gpu_relax_capture() : 0;
+  guard_run(call->op->unwinder, run_make, &m);
+  if (place_is_gpu(call->place)) gpu_restore_capture(mode);
+  return m.value;
+}
+
 static void *make_state(ext_call *call, void *(*make)(ext_call *), void (*destroy)(void *)) {
   unsigned failures = error_count;
-  void *value = place_is_gpu(call->place) ? gpu_outside_capture(make, call) : make(call);
+  void *value = make_guarded(call, make);
   if (!value) {
     if (error_count == failures) ext_fail(EXT_RUNTIME_ERROR, "its state could not be made");
     return NULL;

@@ -30,7 +30,7 @@ static ext_status transfer(ext_tensor *to, const ext_tensor *from) {
   EXT_TRY(begin_use(to, from));
   ext_status status = gpu_copy(to->data, to->place, from->data, from->place, tensor_bytes(to));
   EXT_TRY(end_use(to, from, status));
-  return place_is_gpu(to->place) ? EXT_OK : gpu_raise_fault();
+  return place_is_gpu(to->place) ? EXT_OK : gpu_raise_fault(from->place);
 }
 
 static ext_tensor *contiguous_copy(const ext_tensor *tensor, ext_place place) {

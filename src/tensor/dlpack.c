@@ -34,6 +34,8 @@ ext_status tensor_from_dltensor(ext_tensor *tensor, const void *dltensor) {
   ext_place place = ext_cpu();
   ext_dtype dtype = EXT_NO_DTYPE;
   EXT_TRY(place_of(from->device, &place));
+  /* DLPack has managed memory name GPU 0, whichever it belongs to. */
+  if (from->device.device_type == kDLCUDAManaged) gpu_find_owner(from->data, &place.index);
   EXT_TRY(dtype_of(from->dtype, &dtype));
   if (tensor_init(tensor, place, dtype, from->ndim, from->shape) != EXT_OK) {
     return ext_fail(EXT_BAD_BUFFER, "%s", ext_last_error());
@@ -103,7 +105,7 @@ static void end_legacy(DLManagedTensor *managed) { end_export(managed->manager_c
 
 static exported *begin_export(const ext_tensor *tensor, DLTensor *described) {
   if (tensor_check_readable(tensor, "to_dlpack: the tensor") != EXT_OK || !tensor ||
-      storage_begin_use(tensor->storage) != EXT_OK)
+      storage_begin_export(tensor->storage) != EXT_OK)
     return NULL;
   exported *e = malloc(sizeof *e);
   if (!e) {
@@ -111,7 +113,7 @@ static exported *begin_export(const ext_tensor *tensor, DLTensor *described) {
     return NULL;
   }
   tensor_assign(&e->handle, tensor);
-  if (storage_retain(tensor->storage)) tensor->storage->exported = true;
+  storage_retain(tensor->storage);
   const dtype_traits *traits = &dtype_table[tensor->dtype];
   *described = (DLTensor){
       .data = tensor->size ? tensor->data : NULL,

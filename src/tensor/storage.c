@@ -5,32 +5,73 @@
 #include "base/cpu.h"
 #include "base/error.h"
 
-storage *storage_borrow(ext_place place, void (*deleter)(void *), void *owner) {
+static storage *new_storage(ext_place place, size_t bytes) {
+  if (place_is_gpu(place)) gpu_help_collect();
   storage *s = malloc(sizeof *s);
-  if (!s) {
-    error_no_memory(sizeof *s);
-    return NULL;
-  }
-  *s = (storage){.references = 1,
-                 .place = place,
-                 .stream = place_stream(place),
-                 .deleter = deleter,
-                 .owner = owner};
+  if (!s) return error_no_memory(sizeof *s), NULL;
+  *s = (storage){.references = 1, .place = place, .stream = place_stream(place), .bytes = bytes};
   return s;
 }
 
+/* Another thread may use or free it, and to that one cudaStreamPerThread is another stream. */
+static ext_status give_proxy_if_needed(storage *s) {
+  if (s->stream != PER_THREAD_STREAM || s->made_in) return EXT_OK;
+  void *proxy;
+  EXT_TRY(gpu_proxy_stream(s->place.index, &proxy));
+  EXT_TRY(gpu_order(s->place.index, proxy, s->stream));
+  s->stream = proxy;
+  s->has_proxy = true;
+  return EXT_OK;
+}
+
+static void release_from_graph(void *s) { storage_release(s); }
+
+/* A graph's kernels go on using the memory for as long as anyone may replay it. */
+static ext_status tie_to_graph(storage *s, uint64_t capture) {
+  if (!capture || s->tied_to == capture || !(s->owned || s->deleter)) return EXT_OK;
+  s->references++;
+  ext_status status =
+      gpu_tie_to_graph(s->place.index, place_stream(s->place), release_from_graph, s);
+  if (status != EXT_OK) {
+    s->references--;
+    return status;
+  }
+  s->tied_to = capture;
+  s->has_unknown_users = true;
+  return EXT_OK;
+}
+
+static uint64_t current_capture(const storage *s) {
+  return place_is_gpu(s->place) ? gpu_capture_of(s->place.index, place_stream(s->place)) : 0;
+}
+
+storage *storage_borrow(ext_place place, size_t bytes, void (*deleter)(void *), void *owner) {
+  storage *s = new_storage(place, bytes);
+  if (!s || give_proxy_if_needed(s) != EXT_OK) return free(s), NULL;
+  s->deleter = deleter;
+  s->owner = owner;
+  return s;
+}
+
+static ext_status settle_on_gpu(storage *s) {
+  uint64_t capture = current_capture(s);
+  bool has_pool = gpu_has_pool(s->place.index);
+  if (has_pool) s->made_in = capture;
+  EXT_TRY(give_proxy_if_needed(s));
+  if (has_pool) return EXT_OK;
+  s->has_unknown_users = true; /* so that it is freed only when idle, and by the collector */
+  return tie_to_graph(s, capture);
+}
+
 storage *storage_allocate(ext_place place, size_t bytes) {
-  storage *s = storage_borrow(place, NULL, NULL);
+  storage *s = new_storage(place, bytes);
   if (!s) return NULL;
   s->owned =
       place_is_gpu(place) ? gpu_allocate(place.index, s->stream, bytes) : cpu_allocate(bytes);
-  if (!s->owned) {
-    free(s);
-    return NULL;
-  }
-  s->owned_bytes = bytes;
-  s->made_in_capture = place_is_gpu(place) && gpu_is_capturing(s->stream);
-  return s;
+  if (!s->owned) return free(s), NULL;
+  if (!place_is_gpu(place) || settle_on_gpu(s) == EXT_OK) return s;
+  storage_release(s);
+  return NULL;
 }
 
 storage *storage_retain(storage *s) {
@@ -38,46 +79,52 @@ storage *storage_retain(storage *s) {
   return s;
 }
 
-static void destroy(storage *s) {
+static void destroy_idle(gpu_retiree *retiree) {
+  storage *s = (storage *)retiree;
   if (s->deleter) s->deleter(s->owner);
   if (s->owned && place_is_gpu(s->place)) {
-    gpu_free(s->place.index, s->stream, s->owned, s->owned_bytes);
+    gpu_free_idle(s->place.index, s->owned, s->bytes);
   } else {
     free(s->owned);
   }
   free(s);
 }
 
-static void destroy_retired(gpu_retiree *retiree) {
-  storage *s = (storage *)retiree;
-  s->stream = place_stream(s->place); /* all work on it is done, and its own stream may be gone */
-  destroy(s);
-}
-
-static bool may_be_in_use(const storage *s) {
-  if (!place_is_gpu(s->place)) return false;
-  if (!s->owned) return s->deleter != NULL;
-  /* A free is ordered on the stream. But a graph may free only what it allocated. */
-  return s->exported || (!s->made_in_capture && gpu_is_capturing(s->stream));
+/* A free is ordered on the storage's stream. But a graph may free only what it allocated. */
+static bool can_free_on_stream(const storage *s) {
+  if (!s->owned || s->has_unknown_users) return false;
+  if (s->made_in && s->made_in == gpu_capture_of(s->place.index, s->stream)) return true;
+  return !gpu_stream_is_capturing(s->place.index, s->stream);
 }
 
 void storage_release(storage *s) {
   if (!s || --s->references > 0) return;
-  if (!may_be_in_use(s)) {
-    destroy(s);
+  if (!place_is_gpu(s->place) || !(s->owned || s->deleter)) {
+    destroy_idle(&s->retiree);
+    return;
+  }
+  /* The thread may have launched kernels of its own on the stream that made the storage. */
+  if (s->has_proxy && !s->has_unknown_users &&
+      gpu_order(s->place.index, s->stream, PER_THREAD_STREAM) != EXT_OK)
+    s->has_unknown_users = true;
+  if (can_free_on_stream(s)) {
+    gpu_free(s->place.index, s->stream, s->owned, s->bytes);
+    free(s);
     return;
   }
   s->retiree = (gpu_retiree){.index = s->place.index,
+                             .bytes = s->bytes,
                              .stream = s->stream,
-                             .any_stream = s->exported,
-                             .finish = destroy_retired};
+                             .any_stream = s->has_unknown_users,
+                             .is_foreign = !s->owned,
+                             .finish = destroy_idle};
   gpu_retire(&s->retiree);
 }
 
 ext_status storage_freeze(storage *s) {
   if (place_is_gpu(s->place)) EXT_TRY(gpu_wait(s->place.index, s->stream));
   s->frozen = true;
-  s->exported = true; /* as with an export, we won't know its readers */
+  s->has_unknown_users = true;
   return EXT_OK;
 }
 
@@ -88,7 +135,20 @@ static ext_status order(const storage *s, bool beginning) {
                    beginning ? s->stream : current);
 }
 
-ext_status storage_begin_use(const storage *s) { return order(s, true); }
+ext_status storage_begin_use(storage *s) {
+  if (!s || !place_is_gpu(s->place)) return EXT_OK;
+  uint64_t capture = current_capture(s);
+  if (capture != s->made_in) EXT_TRY(tie_to_graph(s, capture));
+  return order(s, true);
+}
+
+ext_status storage_begin_export(storage *s) {
+  if (!s) return EXT_OK;
+  EXT_TRY(tie_to_graph(s, current_capture(s)));
+  EXT_TRY(order(s, true));
+  s->has_unknown_users = true;
+  return EXT_OK;
+}
 
 ext_status storage_end_use(const storage *s) {
   ext_status status = order(s, false);

@@ -99,7 +99,7 @@ ext_tensor *ext_tensor_new(ext_place place, ext_dtype dtype, int ndim, const int
 
 ext_tensor *tensor_adopt(ext_tensor *fields, void (*deleter)(void *), void *owner) {
   ext_tensor *tensor = fields ? tensor_new_handle(fields) : NULL;
-  if (tensor) tensor->storage = storage_borrow(tensor->place, deleter, owner);
+  if (tensor) tensor->storage = storage_borrow(tensor->place, tensor_bytes(tensor), deleter, owner);
   if (tensor && tensor->storage) return tensor;
   free(tensor);
   if (deleter) deleter(owner);

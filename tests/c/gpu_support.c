@@ -43,3 +43,7 @@ int64_t pool_attribute(const ext_tensor *tensor, enum cudaMemPoolAttr which) {
   EXPECT_CUDA(cudaMemPoolGetAttribute(pool, which, &bytes));
   return bytes;
 }
+
+void await_count(const volatile int *counter) {
+  for (int tries = 0; tries < 20000 && !*counter; tries++) usleep(1000);
+}

@@ -21,3 +21,6 @@ void delay(cudaStream_t stream);
 
 /* A count of bytes, of the pool that `tensor` came from. */
 int64_t pool_attribute(const ext_tensor *tensor, enum cudaMemPoolAttr which);
+
+/* Waits, with no call to the library, until another thread has counted a call. */
+void await_count(const volatile int *counter);

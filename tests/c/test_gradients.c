@@ -63,3 +63,44 @@ CPU_TEST(a_pool_needs_its_input_only_to_find_a_winner) {
   EXPECT_FAILURE(pool_gradient("max", &of_max) != EXT_OK, EXT_INVALID_ARGUMENT,
                  "sequence_pool_grad: x", "not allocated");
 }
+
+static ext_status number_the_outputs(ext_call *call) {
+  ext_tensor *kept = ext_output(call, "kept");
+  EXT_TRY(ext_tensor_fill(ext_output(call, "y"), 1));
+  return kept ? ext_tensor_fill(kept, 2) : EXT_OK;
+}
+
+EXT_OP(keeps) = {.outputs = "kept: saved int8[], y: int8[]", .cpu = number_the_outputs};
+EXT_OP(may_keep) = {.outputs = "y: int8[], kept: saved optional int8[]", .cpu = number_the_outputs};
+
+TEST_ON(ON_CPU, saved_outputs_come_last_and_may_be_left_out, 2) {
+  ext_tensor *y = NULL, *both[] = {NULL, NULL};
+  EXPECT_OK(ext_op_call(_i ? may_keep_op : keeps_op, 0, NULL, 1, &y));
+  EXPECT_OK(ext_op_call(_i ? may_keep_op : keeps_op, 0, NULL, 2, both));
+  EXPECT_VALUES(keep(y), 1);
+  EXPECT_VALUES(keep(both[0]), 1);
+  EXPECT_VALUES(keep(both[1]), 2);
+}
+
+static ext_status double_the_gradient(ext_call *call) {
+  const ext_tensor *given = ext_input(call, "y_grad");
+  return ext_elementwise_add_into(ext_output(call, "a_grad"), given, given, -1);
+}
+
+EXT_OP(joined_grad) = {
+    .inputs = "y_grad: float32[N]",
+    .outputs =
+        "a_grad: optional float32[N], b_grad: optional float32[N] = a_grad,"
+        "c_grad: optional float32[N] = y_grad",
+    .cpu = double_the_gradient,
+    .gpu = double_the_gradient,
+};
+
+TEST_EACH(a_gradient_that_equals_another_is_copied_even_if_that_one_is_unwanted, 2) {
+  ext_tensor *gradients[] = {_i ? EXT_UNWANTED : NULL, NULL, NULL};
+  EXPECT_OK(ext_op_call(joined_grad_op, ARGS(ext_arg_tensor("y_grad", VECTOR(EXT_FLOAT32, 1, 3))),
+                        3, gradients));
+  if (!_i) EXPECT_VALUES(keep(gradients[0]), 2, 6);
+  EXPECT_VALUES(keep(gradients[1]), 2, 6);
+  EXPECT_VALUES(keep(gradients[2]), 1, 3);
+}

@@ -123,6 +123,28 @@ GPU_TEST(what_is_released_during_a_capture_is_freed_after_it) {
   EXPECT_VALUES(x, 4, 8);
 }
 
+GPU_TEST(a_graph_keeps_the_memory_that_it_uses_for_as_long_as_it_lives) {
+  cudaStream_t stream = use_stream(new_stream());
+  static int deleted;
+  deleted = 0;
+  ext_tensor *theirs = VECTOR(EXT_FLOAT32, 1, 2), *out = VECTOR(EXT_FLOAT32, 0, 0);
+  ext_memory memory = {.data = ext_tensor_mutable_data(theirs, EXT_FLOAT32),
+                       .deleter = count_call,
+                       .owner = &deleted};
+  ext_tensor *imported = ext_tensor_wrap(here, EXT_FLOAT32, SHAPE(2), memory);
+  cudaGraph_t graph = NULL;
+  begin_capture(stream);
+  EXPECT_OK(ext_elementwise_add_into(out, imported, imported, -1));
+  EXPECT_CUDA(cudaStreamEndCapture(stream, &graph));
+  ext_tensor_release(imported);
+  EXPECT_OK(ext_synchronize());
+  ck_assert_int_eq(deleted, 0);
+
+  EXPECT_CUDA(cudaGraphDestroy(graph));
+  await_count(&deleted);
+  ck_assert_int_eq(deleted, 1);
+}
+
 GPU_TEST(a_graph_holds_a_bound_call_but_not_the_move_of_its_weights) {
   cudaStream_t stream = use_stream(new_stream());
   ext_tensor *weight = keep(ext_tensor_copy_to(VECTOR(EXT_FLOAT32, 2, 3), ext_cpu()));

@@ -114,6 +114,22 @@ GPU_TEST(the_pinned_memory_that_is_kept_is_bounded) {
   EXPECT_OK(ext_release_cached_memory());
 }
 
+GPU_TEST(a_loop_that_never_waits_locks_a_bounded_amount) {
+  void *addresses[200];
+  int distinct = 0;
+  EXPECT_OK(ext_release_cached_memory());
+  delay(new_stream());
+  for (int i = 0; i < COUNT(addresses); i++) {
+    ext_tensor *batch = ext_tensor_new_pinned(EXT_UINT8, SHAPE(16 * MB));
+    int seen = 0;
+    while (seen < distinct && addresses[seen] != data_of(batch)) seen++;
+    if (seen == distinct) addresses[distinct++] = data_of(batch);
+    ext_tensor_release(batch);
+  }
+  ck_assert_int_le(distinct, 32);
+  EXPECT_OK(ext_release_cached_memory());
+}
+
 /* The bytes that the pool behind `tensor` holds, once the GPU is idle. */
 static int64_t pool_bytes(ext_tensor *tensor) {
   EXPECT_OK(ext_synchronize());

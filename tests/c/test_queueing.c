@@ -46,7 +46,7 @@ GPU_TEST(ops_casts_and_releases_do_not_wait) {
   EXPECT_VALUES(out, -4, 2);
 }
 
-/* Round 0 learns that the work is done from ext_synchronize, and round 1 in a later allocation. */
+/* Round 0 learns that the work is done from ext_synchronize, and round 1 by itself. */
 TEST_ON(ON_GPU, the_deleter_of_an_import_runs_once_after_our_queued_work, 2) {
   cudaStream_t stream = use_stream(new_stream());
   static int deleted;
@@ -70,8 +70,7 @@ TEST_ON(ON_GPU, the_deleter_of_an_import_runs_once_after_our_queued_work, 2) {
   if (_i == 0) {
     EXPECT_OK(ext_synchronize());
   } else {
-    EXPECT_CUDA(cudaStreamSynchronize(stream));
-    filled(EXT_FLOAT32, SHAPE(2), 0);
+    await_count(&deleted);
   }
   ck_assert_int_eq(deleted, 1);
   EXPECT_VALUES(out, 2, 4);

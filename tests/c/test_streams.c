@@ -73,6 +73,36 @@ TEST_ON(ON_GPU, exported_storage_is_not_reused_while_a_foreign_stream_reads_it, 
   EXPECT_VALUES(seen, 3, 3);
 }
 
+/* On its own per-thread stream, a thread reads `x` into `sum`, frees it, and makes others. */
+typedef struct handover {
+  ext_tensor *x, *sum, *later[8];
+} handover;
+
+static void *take_over(void *given) {
+  handover *h = given;
+  if (ext_set_stream(here, cudaStreamPerThread) != EXT_OK) return NULL;
+  h->sum = ext_elementwise_add(h->x, h->x, -1);
+  ext_tensor_release(h->x);
+  for (int i = 0; i < COUNT(h->later); i++) h->later[i] = ext_elementwise_mul(h->sum, h->sum, -1);
+  return NULL;
+}
+
+TEST_ON(ON_GPU, the_per_thread_streams_of_two_threads_are_ordered, 2) {
+  handover h = {.x = ext_tensor_new(here, EXT_FLOAT32, SHAPE(2))};
+  new_stream(); /* whose end restores the default one */
+  use_stream(cudaStreamPerThread);
+  EXPECT_OK(ext_tensor_fill(h.x, 0));
+  delay(cudaStreamPerThread);
+  EXPECT_OK(ext_tensor_fill(h.x, 3));
+  ext_tensor *ours = keep(ext_elementwise_mul(h.x, h.x, -1));
+  pthread_t thread;
+  ck_assert_int_eq(pthread_create(&thread, NULL, take_over, &h), 0);
+  ck_assert_int_eq(pthread_join(thread, NULL), 0);
+  for (int i = 0; i < COUNT(h.later); i++) EXPECT_VALUES(keep(h.later[i]), 36, 36);
+  EXPECT_VALUES(keep(h.sum), 6, 6);
+  EXPECT_VALUES(ours, 9, 9);
+}
+
 static void free_pinned(void *memory) { EXPECT_CUDA(cudaFreeHost(memory)); }
 
 /* CUDA itself waits for pageable memory, so only pinned memory can show the fault. */

@@ -48,6 +48,8 @@ def describe_ops(declarations):
             params = re.split(r",\s*(?=\w+:)", op.fields[title]) if op.fields[title] else []
             for position, param in enumerate(params):
                 name, _, declared = param.partition(": ")
+                if kind == "output":  # that it equals another gradient changes no call
+                    declared = declared.partition(" = ")[0]
                 entries[f"{kind} {op.name}.{name}"] = f"#{position} {declared}"
         for name, dtypes in op.types.items():
             entries[f"dtypes {op.name}.{name}"] = " | ".join(dtypes)

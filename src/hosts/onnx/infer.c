@@ -64,7 +64,7 @@ static void join(const trial *t, const ext_tensor *tensor, onnx_layout *layout) 
 static void report(ext_inference *inference, int64_t count, const param_value *tensors) {
   trial *t = (trial *)inference;
   int output = t->reported++ - t->op->input_count;
-  if (output < 0 || count == 0 || !tensors[0].tensor) return;
+  if (output < 0 || output >= op_returned_count(t->op) || count == 0 || !tensors[0].tensor) return;
   struct onnx_entries *entries = &t->shapes->outputs[output];
   if (!entries->layouts) {
     entries->count = count;
@@ -124,14 +124,17 @@ onnx_verdict onnx_infer(const onnx_node *node, onnx_shapes *shapes) {
   onnx_arguments(node, inputs, args);
   bool in_doubt = widen_scalars(node, shapes);
 
-  trial t = {.inference = {{answer, name_of}, report}, .op = op, .shapes = shapes, .yes_to = NONE};
+  trial t = {.inference = {.algebra = {answer, name_of}, .report = report},
+             .op = op,
+             .shapes = shapes,
+             .yes_to = NONE};
   bool passed = run_trial(&t, node, tensors, args) == EXT_OK;
   int64_t questions = t.questions;
   while (++t.yes_to < questions) passed |= run_trial(&t, node, tensors, args) == EXT_OK;
   if (t.undecided || (!passed && (in_doubt || t.pinned))) return ONNX_UNDECIDED;
   if (!passed) return questions ? ONNX_UNLIKELY : ONNX_REFUSED;
 
-  for (int i = 0; i < op_output_count(op); i++) {
+  for (int i = 0; i < op_returned_count(op); i++) {
     for (int64_t k = 0; k < shapes->outputs[i].count; k++)
       forget(&op->params[op->arg_count + i], in_doubt, &shapes->outputs[i].layouts[k]);
   }

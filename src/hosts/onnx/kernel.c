@@ -10,6 +10,7 @@ typedef struct onnx_kernel {
 static ext_status read_kernel(const onnx_op *op, const OrtKernelInfo *info, onnx_kernel *kernel) {
   const OrtApi *api = op->api;
   size_t input_count;
+  EXT_TRY(op_check_unambiguous(op->op));
   ONNX_TRY(api, KernelInfo_GetInputCount(info, &input_count));
   ONNX_TRY(api, KernelInfo_GetOutputCount(info, &kernel->output_count));
   EXT_TRY(onnx_read_node((onnx_source){api, .info = info}, op->op, input_count, &kernel->node));
@@ -55,7 +56,7 @@ static ext_tensor **slots_of(ext_host *host, int output, int64_t count) {
   bool is_absent = p->gradient_of != NONE && node->args[p->gradient_of].count == 0;
   size_t first = run->first_of[output], end = first + (is_absent ? 0 : (size_t)count);
   size_t room = run->kernel->output_count;
-  if (output + 1 == op_output_count(node->op) ? end != room : end > room) {
+  if (output + 1 == op_returned_count(node->op) ? end != room : end > room) {
     return FAIL_NULL(EXT_INVALID_ARGUMENT,
                      "the node has %zu outputs, but the op gives %zu, up to and including %s", room,
                      end, p->name);

@@ -23,7 +23,7 @@ static const ext_op *op_of(const OrtCustomOp *callbacks) {
 static int least_outputs(const OrtCustomOp *callbacks) {
   const ext_op *op = op_of(callbacks);
   int64_t count = 0;
-  for (int i = op->arg_count; !op->mistake && i < op->param_count; i++) {
+  for (int i = op->arg_count; !op->mistake && i < op->param_count - op->saved_count; i++) {
     const param *p = &op->params[i];
     if (p->gradient_of != NONE) p = &op->params[p->gradient_of];
     if (p->kind == PARAM_OUTPUT || !p->optional) count += p->is_list ? p->min_length : 1;

@@ -79,7 +79,7 @@ static bool set_output(const onnx_op *op, OrtShapeInferContext *context, const o
 static void set_outputs(const onnx_op *op, OrtShapeInferContext *context,
                         const onnx_shapes *shapes) {
   size_t index = 0;
-  for (int i = 0; i < op_output_count(op->op); i++) {
+  for (int i = 0; i < op_returned_count(op->op); i++) {
     for (int64_t k = 0; k < shapes->outputs[i].count; k++)
       set_output(op, context, shapes, &shapes->outputs[i].layouts[k], index++);
   }
@@ -106,7 +106,8 @@ static void guess_outputs(const onnx_op *op, OrtShapeInferContext *context, cons
   const param *params = op->op->params;
   int64_t spare = node->input_count ? shapes->inputs[0].ndim - params[0].rule_count : 0;
   size_t index = 0;
-  for (const param *p = params + op->op->arg_count; p < params + op->op->param_count; p++) {
+  const param *end = params + op->op->param_count - op->op->saved_count;
+  for (const param *p = params + op->op->arg_count; p < end; p++) {
     onnx_layout guess = {.dtype = guess_dtype(node, shapes, p)};
     guess.ndim =
         (int)ext_min(p->rule_count + (p->variadic != NONE ? ext_max(spare, -1) : 0), EXT_MAX_NDIM);
@@ -167,7 +168,7 @@ static ext_status read_inputs(const onnx_node *node, const OrtKernelInfo *info,
 
 static ext_status check_outputs(const ext_op *op, const onnx_shapes *shapes, size_t room) {
   size_t count = 0;
-  for (int i = 0; i < op_output_count(op); i++) {
+  for (int i = 0; i < op_returned_count(op); i++) {
     const struct onnx_entries *entries = &shapes->outputs[i];
     count += (size_t)entries->count;
     if (entries->count)

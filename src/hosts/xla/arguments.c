@@ -71,6 +71,35 @@ ext_tensor **xla_read_output(ext_host *host, int output, int64_t count) {
   return letters.len == (size_t)count ? read_tensors(call, p, letters) : (refuse(p), NULL);
 }
 
+/* Kernels take numbers by value, so on a GPU this waits for the stream. */
+static ext_status fetch_numbers(xla_call *call, const param *p, XLA_FFI_ByteSpan letters,
+                                XLA_FFI_Array *numbers) {
+  const XLA_FFI_Args *operands = &call->frame->args;
+  int64_t *values = xla_memory(call, letters.len * sizeof *values);
+  if (!values) return EXT_OUT_OF_MEMORY;
+  for (size_t k = 0; k < letters.len; k++) {
+    if (call->operands_taken >= operands->size) return refuse(p);
+    const XLA_FFI_Buffer *buffer = operands->args[call->operands_taken++];
+    if (buffer->rank != 0 || ext_dtype_size(dtype_of(buffer->dtype)) != sizeof *values)
+      return refuse(p);
+    EXT_TRY(ext_host_fetch(&values[k], buffer->data, call->place, sizeof *values));
+  }
+  *numbers = (XLA_FFI_Array){
+      .dtype = letters.ptr[0] == XLA_FLOAT ? XLA_FFI_DataType_F64 : XLA_FFI_DataType_S64,
+      .size = letters.len,
+      .data = values};
+  return EXT_OK;
+}
+
+/* A param's numbers, from the program or from buffers. `numbers->data` is NULL if it has none. */
+static ext_status find_numbers(xla_call *call, const param *p, XLA_FFI_Array *numbers) {
+  const XLA_FFI_Array *fixed = find(call->frame, p->name, XLA_FFI_AttrType_ARRAY);
+  XLA_FFI_ByteSpan letters = xla_string(call->frame, p->name);
+  *numbers = fixed ? *fixed : (XLA_FFI_Array){0};
+  bool at_run_time = letters.len && (letters.ptr[0] == XLA_FLOAT || letters.ptr[0] == XLA_INT);
+  return at_run_time ? fetch_numbers(call, p, letters, numbers) : EXT_OK;
+}
+
 /* Here and below, every argument is read as a list, of one entry or none if it is not one. */
 static ext_status read_number(xla_call *call, const param *p, const XLA_FFI_Array *parts,
                               ext_arg *arg) {
@@ -92,20 +121,21 @@ static ext_status read_number(xla_call *call, const param *p, const XLA_FFI_Arra
 }
 
 static ext_status read_input(xla_call *call, const param *p, ext_arg *arg) {
-  const XLA_FFI_Array *number = find(call->frame, p->name, XLA_FFI_AttrType_ARRAY);
-  if (number) return read_number(call, p, number, arg);
+  XLA_FFI_Array number;
+  EXT_TRY(find_numbers(call, p, &number));
+  if (number.data) return read_number(call, p, &number, arg);
   XLA_FFI_ByteSpan letters = xla_string(call->frame, p->name);
   ext_tensor **tensors = read_tensors(call, p, letters);
   *arg = ext_arg_list(NULL, EXT_ARG_TENSOR, (int64_t)letters.len, (const void *)tensors);
   return tensors ? EXT_OK : ext_last_status();
 }
 
-static ext_status read_numbers(const xla_call *call, const param *p, ext_arg *arg) {
-  const XLA_FFI_Array *array = find(call->frame, p->name, XLA_FFI_AttrType_ARRAY);
+static ext_status read_numbers(xla_call *call, const param *p, ext_arg *arg) {
+  XLA_FFI_Array array;
+  EXT_TRY(find_numbers(call, p, &array));
   bool is_float = p->kind == PARAM_FLOAT;
-  if (array && dtype_of(array->dtype) != (is_float ? EXT_FLOAT64 : EXT_INT64)) return refuse(p);
-  *arg = ext_arg_list(NULL, param_arg_kind(p), array ? (int64_t)array->size : 0,
-                      array ? array->data : NULL);
+  if (array.data && dtype_of(array.dtype) != (is_float ? EXT_FLOAT64 : EXT_INT64)) return refuse(p);
+  *arg = ext_arg_list(NULL, param_arg_kind(p), (int64_t)array.size, array.data);
   return EXT_OK;
 }
 

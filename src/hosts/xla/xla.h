@@ -6,6 +6,8 @@
  *  - Strings, choices and dtypes are one string, in which a NUL ends each.
  *  - Tensors are a string with a letter for each. They take the buffers in order.
  *  - A plain number in a tensor's place is an int64, uint64 or float64, or a complex pair of those.
+ *  - A number whose value comes at run time, be it an attribute or in a tensor's place, is a string
+ *    with a letter for each entry, as for tensors. Each takes a buffer of 8 bytes.
  *
  * A `mut` input's buffer is a result too. Those results come last, and are not read here. */
 #pragma once
@@ -18,6 +20,8 @@ enum {
   XLA_BUFFER = 'b',
   XLA_SHAPE = 's',    /* an input that is not read: its buffer has a first dim of 0, then its own */
   XLA_UNWANTED = '-', /* an output, which has no buffer */
+  XLA_FLOAT = 'f',    /* a float64 at run time */
+  XLA_INT = 'i',      /* an int64 at run time */
 };
 
 typedef struct xla_block {

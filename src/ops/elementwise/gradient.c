@@ -39,14 +39,14 @@ static ext_status gradient_shape(ext_call *call) {
 #define FLOATS "T: float16 | bfloat16 | float32 | float64"
 #define FLOATS_AND_COMPLEX FLOATS " | complex64 | complex128"
 
-#define GRADIENT(name, fn, dtypes, operands, remark)                                            \
+#define GRADIENT(name, fn, dtypes, operands, gradients, remark)                                 \
   static ext_status name##_cpu(ext_call *call) { return EXT_ISA_PICK(gradient_cpu)(call, fn); } \
   static inline ext_status name##_gpu(ext_call *call) { return gradient_gpu(call, fn); }        \
   EXT_OP(name##_grad) = {                                                                       \
       .doc = "The gradients of " #name ", each summed to its input's shape." remark,            \
       .inputs = operands ", z_grad: strided T[*]",                                              \
       .attrs = "axis: int = -1",                                                                \
-      .outputs = "x_grad: optional T[*], y_grad: optional T[*]",                                \
+      .outputs = gradients,                                                                     \
       .types = dtypes,                                                                          \
       .cpu = name##_cpu,                                                                        \
       .gpu = EXT_GPU(name##_gpu),                                                               \
@@ -56,15 +56,18 @@ static ext_status gradient_shape(ext_call *call) {
 
 #define SHAPES "x: shape T[*], y: shape T[*]"
 #define VALUES "x: strided T[*], y: strided T[*]"
+#define COMPUTED "x_grad: optional T[*], y_grad: optional T[*]"
 #define ON_A_TIE " On a tie each side gets half."
 
-GRADIENT(elementwise_add, FN_ADD, FLOATS_AND_COMPLEX, SHAPES, "")
-GRADIENT(elementwise_sub, FN_SUB, FLOATS_AND_COMPLEX, SHAPES, "")
+GRADIENT(elementwise_add, FN_ADD, FLOATS_AND_COMPLEX, SHAPES,
+         "x_grad: optional T[*] = z_grad, y_grad: optional T[*] = z_grad", "")
+GRADIENT(elementwise_sub, FN_SUB, FLOATS_AND_COMPLEX, SHAPES,
+         "x_grad: optional T[*] = z_grad, y_grad: optional T[*]", "")
 GRADIENT(elementwise_mul, FN_MUL, FLOATS_AND_COMPLEX,
-         "x: strided T[*] read for y_grad, y: strided T[*] read for x_grad", "")
+         "x: strided T[*] read for y_grad, y: strided T[*] read for x_grad", COMPUTED, "")
 GRADIENT(elementwise_div, FN_DIV, FLOATS_AND_COMPLEX,
-         "x: strided T[*] read for y_grad, y: strided T[*]", "")
-GRADIENT(elementwise_min, FN_MIN, FLOATS, VALUES, ON_A_TIE)
-GRADIENT(elementwise_max, FN_MAX, FLOATS, VALUES, ON_A_TIE)
-GRADIENT(elementwise_pow, FN_POW, FLOATS, VALUES,
+         "x: strided T[*] read for y_grad, y: strided T[*]", COMPUTED, "")
+GRADIENT(elementwise_min, FN_MIN, FLOATS, VALUES, COMPUTED, ON_A_TIE)
+GRADIENT(elementwise_max, FN_MAX, FLOATS, VALUES, COMPUTED, ON_A_TIE)
+GRADIENT(elementwise_pow, FN_POW, FLOATS, VALUES, COMPUTED,
          " That of x is 0 where y is 0, and that of y where x is 0 and y is not negative.")

@@ -1,4 +1,5 @@
 #include <ext_tensor/isa.h>
+#include <ext_tensor/shape.h>
 #include <float.h>
 
 #include "../typed_call.h"
@@ -9,6 +10,7 @@ quantized_kernel EXT_ISA_VARIANTS(quantized_cpu);
 static ext_status check_scales_and_align(ext_call *call) {
   static const char *const names[] = {"x_scale", "y_scale", "out_scale"};
   for (int i = 0; i < 3; i++) {
+    if (!ext_attr_is_known(call, names[i])) continue;
     double scale = ext_attr_float(call, names[i]);
     if (!(scale >= FLT_MIN && scale <= FLT_MAX)) {
       return ext_fail(EXT_INVALID_ARGUMENT,

@@ -25,7 +25,7 @@ ext_status describe_bad_id(ext_fault fault) {
 static int rank_of_ids(const ext_tensor *ids) { return (int)ext_min(ext_tensor_ndim(ids), 2); }
 
 ext_status embedding_result_shape(ext_call *call, int *result_ndim, ext_extent result[3]) {
-  double eps = ext_attr_float(call, "eps");
+  double eps = ext_attr_is_known(call, "eps") ? ext_attr_float(call, "eps") : 0;
   if (!(eps >= 0) || isinf(eps))
     return ext_fail(EXT_INVALID_ARGUMENT, "eps is %g, but must be finite and not negative", eps);
 

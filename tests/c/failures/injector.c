@@ -3,6 +3,8 @@
 
 #include <errno.h>
 #include <stdatomic.h>
+#include <string.h>
+#include <sys/prctl.h>
 
 static atomic_bool is_armed;
 static fault_kind armed_kind;
@@ -23,11 +25,19 @@ const char *ext_injector_disarm(void) {
 }
 
 int ext_injector_current_gpu(void) { return current_gpu; }
+void ext_injector_select_gpu(int gpu) { current_gpu = gpu; }
 long ext_injector_held(void) { return held; }
 void note_held(long change) { held += change; }
 
+/* It runs at moments of its own, so its calls would make each count of steps a different one. */
+static bool is_collector(void) {
+  char name[16] = "";
+  prctl(PR_GET_NAME, name);
+  return strcmp(name, "ext_collector") == 0;
+}
+
 bool is_to_fail(bool is_cuda, const char *function) {
-  if (!is_armed || is_cuda != (armed_kind == ONE_CUDA_CALL)) return false;
+  if (!is_armed || is_cuda != (armed_kind == ONE_CUDA_CALL) || is_collector()) return false;
   long left = calls_left--;
   if (left == 0) failed_function = function;
   return left == 0 || (left < 0 && armed_kind == EVERY_LATER_ALLOCATION);

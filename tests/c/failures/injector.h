@@ -1,7 +1,8 @@
 /* Makes the library's own calls of the allocator and of CUDA fail, and counts what it holds.
  *
  * The failure tests link a copy of the library whose objects are the real ones, with those calls
- * sent through wrappers. That copy also shows one GPU as two. */
+ * sent through wrappers. That copy also shows one GPU as three, of which the last has no
+ * memory pools. */
 #pragma once
 
 #include <ext_tensor.h>
@@ -21,9 +22,15 @@ EXT_API const char *ext_injector_disarm(void);
 /* Blocks of CPU, pinned and GPU memory, and events. */
 EXT_API long ext_injector_held(void);
 
-/* This thread's current GPU, and how many kernels were launched while one was current. */
+/* This thread's current GPU, which may be -1 for none. */
 EXT_API int ext_injector_current_gpu(void);
+EXT_API void ext_injector_select_gpu(int gpu);
+
+/* How many kernels were launched while a GPU was current. */
 EXT_API long ext_injector_launches(int gpu);
+
+/* How many of this thread's calls would have made a context on GPU 0. */
+EXT_API long ext_injector_uses_of_first_gpu(void);
 
 /* ---- For the wrappers ---- */
 

@@ -1,5 +1,6 @@
 /* What only a GPU has: a second stream, a second GPU, pinned memory and staged copies. */
 #include <cuda_runtime_api.h>
+#include <dlpack/dlpack.h>
 
 #include "attempts.h"
 
@@ -56,6 +57,49 @@ TEST_ON(ON_GPU, a_call_runs_on_its_tensors_gpu_and_restores_the_current_one, OP_
   fail_each_step(call, &c);
   ck_assert_int_eq(ext_injector_launches(0), on_first);
   ck_assert_int_gt(ext_injector_launches(1), on_second);
+}
+
+static void select_first_gpu(void *unused) {
+  (void)unused;
+  ext_injector_select_gpu(0);
+}
+
+TEST_ON(ON_GPU, a_thread_that_uses_only_the_second_gpu_leaves_the_first_alone, BUILT_IN_OPS) {
+  use_second_gpu();
+  defer(select_first_gpu, NULL);
+  ext_injector_select_gpu(-1);
+  long before = ext_injector_uses_of_first_gpu();
+  op_case c = op_case_at(_i * OP_FORMS);
+  ext_tensor *results[MAX_CASE_OUTPUTS] = {NULL};
+  EXPECT_OK(run_case(&c, results));
+  keep(ext_tensor_copy_to(results[0], ext_cpu()));
+  for (int i = 0; i < MAX_CASE_OUTPUTS; i++) ext_tensor_release(results[i]);
+  ck_assert_int_eq(ext_injector_uses_of_first_gpu(), before);
+  ck_assert_int_eq(ext_injector_current_gpu(), -1);
+}
+
+TEST_ON(ON_GPU, a_gpu_without_memory_pools_works, 2) {
+  defer(return_to_first_gpu, NULL);
+  here = ext_gpu(2);
+  if (_i) use_another_stream();
+  ext_tensor *x = transposed(counting(EXT_INT32, SHAPE(2, 2)));
+  EXPECT_VALUES(keep(ext_elementwise_add(x, x, -1)), 0, 4, 2, 6);
+  fail_each_step(copy_to_here, x);
+}
+
+static void free_managed(void *data) { ck_assert(cudaFree(data) == cudaSuccess); }
+
+GPU_TEST(managed_memory_is_on_its_own_gpu_though_dlpack_says_0) {
+  void *data = NULL;
+  ck_assert(cudaMallocManaged(&data, sizeof(float), cudaMemAttachGlobal) == cudaSuccess);
+  DLManagedTensorVersioned managed = {
+      .version = {DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION},
+      .dl_tensor = {defer(free_managed, data), {kDLCUDAManaged, 0}, 0, {kDLFloat, 32, 1}},
+  };
+  ext_tensor *imported = ext_tensor_from_dlpack(&managed);
+  ck_assert(ext_place_equal(ext_tensor_place(imported), ext_gpu(1)));
+  ext_tensor_release(imported);
+  EXPECT_OK(ext_synchronize());
 }
 
 TEST_ON(ON_GPU, each_step_of_a_copy_between_gpus_may_fail, 2) {

@@ -1,0 +1,66 @@
+/* An ext_tensor.Tensor as a Python value: its truth, its copies and its pickles. */
+#include <ext_tensor/shape.h>
+
+#include "extension.h"
+
+static size_t bytes_of(const ext_tensor *tensor) {
+  return (size_t)tensor->size * ext_dtype_size(tensor->dtype);
+}
+
+int tensor_truth(PyObject *self) {
+  const ext_tensor *tensor = tensor_unwrap(self);
+  if (tensor->size != 1) {
+    PyErr_Format(PyExc_ValueError,
+                 "only a Tensor of one element is true or false, but this one has shape %s",
+                 ext_shape_text(tensor).chars);
+    return -1;
+  }
+  ext_tensor *here = tensor_copy_on_stream(tensor, ext_cpu());
+  ext_tensor *flag = here ? ext_tensor_cast(here, EXT_BOOL) : NULL;
+  int truth = flag ? *flag->data != 0 : (raise_last_error(), -1);
+  ext_tensor_release(flag);
+  ext_tensor_release(here);
+  return truth;
+}
+
+PyObject *tensor_duplicate(PyObject *self, PyObject *Py_UNUSED(memo)) {
+  const ext_tensor *tensor = tensor_unwrap(self);
+  return tensor_wrap(tensor_copy_on_stream(tensor, tensor->place));
+}
+
+/* Pickles hold this function's name and these arguments, so neither may change. */
+PyObject *tensor_reduce(PyObject *self, PyObject *Py_UNUSED(unused)) {
+  const ext_tensor *tensor = tensor_unwrap(self);
+  PyObject *module = PyImport_ImportModule("ext_tensor._core"), *result = NULL;
+  PyObject *restore = module ? PyObject_GetAttrString(module, "restore_tensor") : NULL;
+  ext_tensor *here = restore ? tensor_copy_on_stream(tensor, ext_cpu()) : NULL;
+  if (here) {
+    result = Py_BuildValue("O(y#sNN)", restore, here->data, (Py_ssize_t)bytes_of(here),
+                           ext_dtype_name(here->dtype), tuple_of_dims(here->ndim, here->shape),
+                           name_of_place(tensor->place));
+  }
+  if (!result) raise_last_error();
+  ext_tensor_release(here);
+  Py_XDECREF(restore);
+  Py_XDECREF(module);
+  return result;
+}
+
+PyObject *restore_tensor(PyObject *Py_UNUSED(module), PyObject *args) {
+  const char *bytes;
+  Py_ssize_t size;
+  ext_dtype dtype;
+  dim_list shape;
+  ext_place place;
+  if (!PyArg_ParseTuple(args, "y#O&O&O&", &bytes, &size, parse_dtype, &dtype, parse_dims, &shape,
+                        parse_place, &place))
+    return NULL;
+  ext_tensor saved;
+  if (ext_host_wrap(&saved, ext_cpu(), dtype, shape.ndim, shape.dims, NULL, (void *)bytes))
+    return raise_last_error();
+  if (bytes_of(&saved) != (size_t)size) {
+    return PyErr_Format(PyExc_ValueError, "a pickled Tensor of shape %s has %zd bytes, not %zu",
+                        ext_shape_text(&saved).chars, size, bytes_of(&saved));
+  }
+  return tensor_wrap(tensor_copy_on_stream(&saved, place));
+}
