@@ -11,7 +11,7 @@ from typing import Any
 
 from . import _core
 from ._declaration import Declaration
-from ._paths import get_library_dir
+from ._paths import absolute, get_library_dir
 
 Path = str | os.PathLike[str]
 
@@ -31,6 +31,8 @@ class Library(ModuleType):
         module_name = "ext_tensor.ops" if is_builtin else f"ext_tensor.ops.{name}"
         super().__init__(module_name, f"The ops of {path}.")
         self.name, self.path, self.__all__ = name, path, sorted(op["name"] for op in ops)
+        self._origin: Any = None  # see _origin.py, for this and the next
+        self._ambiguities: dict[str, str] = {}
         self._address = address  # of its ext_library
         self._digest = None if is_builtin else digest_of(path)
         self._in_torch: dict[str, Callable[..., Any]] = {}  # each op by way of PyTorch's dispatcher
@@ -52,7 +54,13 @@ class Library(ModuleType):
         return f"<ext_tensor.Library {self.name} from {self.path!r}: {', '.join(self.__all__)}>"
 
     def __reduce__(self) -> tuple[object, ...]:
-        return load, (self.path,)
+        from ._origin import restore
+
+        return (restore, (self.path, *self._origin)) if self._origin else (load, (self.path,))
+
+    def _kernel_of(self, op: str) -> Callable[..., Any]:
+        """The op for a host to call: it goes straight to C, and gives the `saved` outputs too."""
+        return _core.function_of(self._declarations[op].handle, __name__, "", None)
 
     def _dispatch(self, op: str, /, *args: Any, **kwargs: Any) -> Any:
         """Where an op sends a call that needs a gradient, or that PyTorch is tracing."""
@@ -88,18 +96,43 @@ builtins = _library_of(
 )
 
 
-def load(path: Path) -> Library:
-    """Loads a built op library. It replaces any earlier one of its name, whose ops keep working."""
-    path = os.path.abspath(os.fsdecode(path))
+def open_library(path: Path) -> Library:
+    path = absolute(path)
     if not os.path.exists(path):
         raise FileNotFoundError(errno.ENOENT, "there is no such library", path)
     library = _library_of(path, *_core.load_library(path))
     if library is not builtins:
         library.path = path  # the file may have moved since it was first loaded
-        sys.modules[library.__name__] = library
+    return library
+
+
+def _for_unpickling(library: Library) -> ModuleType:
+    """The module in which a pickle finds the library's ops by name."""
+    if not library._ambiguities:
+        return library
+
+    def find(name: str) -> Any:
+        if name in library._ambiguities:
+            raise RuntimeError(library._ambiguities[name])
+        return getattr(library, name)
+
+    module = ModuleType(library.__name__)
+    vars(module)["__getattr__"] = find
+    return module
+
+
+def announce(library: Library) -> Library:
+    """Gives a library its name among the modules, and in each host."""
+    if library is not builtins:
+        sys.modules[library.__name__] = _for_unpickling(library)
         for tell in on_load:
             tell(library)
     return library
+
+
+def load(path: Path) -> Library:
+    """Loads a built op library. It replaces any earlier one of its name, whose ops keep working."""
+    return announce(open_library(path))
 
 
 load.__module__ = "ext_tensor"  # which is what a pickled Library will name for ever

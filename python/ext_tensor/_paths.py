@@ -24,3 +24,12 @@ def get_cmake_dir() -> str:
 def cache_dir() -> Path:
     shared = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     return Path(os.environ.get("EXT_TENSOR_CACHE") or Path(shared, "ext_tensor")).absolute()
+
+
+def absolute(path: str | bytes | os.PathLike[str]) -> str:
+    """Not os.path.abspath, which is wrong about a ".." that follows a link."""
+    whole = Path(os.fsdecode(path)).absolute()
+    if ".." not in whole.parts:
+        return str(whole)
+    last = len(whole.parts) - whole.parts[::-1].index("..")
+    return str(Path(os.path.realpath(Path(*whole.parts[:last])), *whole.parts[last:]))

@@ -26,6 +26,10 @@ def write_answer(path, value, before=""):
     return write(path, f"{before}\n#define ANSWER ({value})\n{(OPS / 'answer.h').read_text()}")
 
 
+def write_pointwise(path, *lines):
+    return write(path, "\n".join(["#include <ext_tensor/pointwise.h>", *lines, ""]))
+
+
 def answer_of(library):
     return np.from_dlpack(library.answer()).item()
 
@@ -35,17 +39,25 @@ def built_answer(sources, **options):
 
 
 class Spy:
-    """Stands in for a compiler, and notes each run. `after` is shell code that follows a run."""
+    """Stands in for a compiler, and notes each compilation. The shell code `after` follows one."""
 
     def __init__(self, path, program, after=""):
         self.path, self.log = path, path.with_suffix(".log")
-        note = f'printf "%s\\n" "$*" >> {shlex.quote(str(self.log))}'
-        write(path, f'#!/bin/sh\n{note}\n{shlex.quote(program)} "$@" || exit\n{after}\n').chmod(
-            0o755
-        )
+        script = f"""#!/bin/sh
+case " $* " in
+  *" --dryrun "*) ;;
+  *" -c "*)
+    printf "%s\\n" "$*" >> {shlex.quote(str(self.log))}
+    {shlex.quote(program)} "$@" || exit
+    {after}
+    exit
+esac
+exec {shlex.quote(program)} "$@"
+"""
+        write(path, script).chmod(0o755)
 
     def take_runs(self):
-        """The arguments of each run since the last time."""
+        """The arguments of each compilation since the last time."""
         runs = self.log.read_text().splitlines() if self.log.exists() else []
         self.log.unlink(missing_ok=True)
         return runs

@@ -22,7 +22,7 @@ from builds import (
 )
 from support import refused, run_python
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error")]
 
 # A shell that met it would make the file `ran`.
 ODD = """a b 'c' "d" $(touch ran) `touch ran` $HOME #e, f:g; é字"""
@@ -290,7 +290,7 @@ def test_odd_paths_stay_text_and_still_hit_the_cache(suffix, tmp_path, monkeypat
     write(odd / "src/near.h", "#define NEAR 1")
     far = write(odd / "far/far.h", "#define FAR 10")
     shutil.copytree(Path(et.__file__).parent, odd / "site/ext_tensor")
-    cc = spy_on(monkeypatch, odd, "CC")
+    cc = spy_on(monkeypatch, odd, "CUDACXX" if suffix == ".cu" else "CC")
     monkeypatch.chdir(tmp_path)
     code = f"""
 import sys

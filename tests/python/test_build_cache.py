@@ -12,7 +12,6 @@ from pathlib import Path
 import ext_tensor as et
 import pytest
 from builds import answer_of, built_answer, needs_nvcc, spy_on, write, write_answer
-from ext_tensor._build import cache as cache_module
 from ext_tensor._build import gpus
 from support import run_python
 
@@ -57,13 +56,9 @@ def wait_for(path):
         time.sleep(0.01)
 
 
-def compilations(runs):
-    return sum(" -c " in run for run in runs)
-
-
-def test_a_hit_runs_no_compiler(source, cc):
+def test_a_hit_compiles_nothing(source, cc):
     first = et.build(source, cuda=False)
-    assert compilations(cc.take_runs()) == 1
+    assert len(cc.take_runs()) == 1
     assert et.build(source, cuda=False) is first
     assert printed_by(start_build(source)) == ["1", first.path]
     assert not cc.take_runs()
@@ -93,16 +88,79 @@ def test_an_edit_to_any_file_that_was_read_is_built(edited, tmp_path):
     assert built_answer(source, flags=flags) == 1400
 
 
-@pytest.mark.parametrize("is_settled", [False, True])
-def test_an_edit_that_keeps_the_size_and_the_time_is_built(is_settled, source, monkeypatch):
-    if is_settled:  # so that the cache trusts the file's times
-        monkeypatch.setattr(cache_module, "_SETTLED_NS", 0)
+def test_an_edit_that_keeps_the_size_and_the_time_is_built(source):
     before = source.stat()
     assert built_answer(source) == 1
     write_answer(source, 2)
     os.utime(source, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert (source.stat().st_size, source.stat().st_mtime) == (before.st_size, before.st_mtime)
     assert built_answer(source) == 2
+
+
+def test_a_new_header_that_hides_the_old_is_read(tmp_path):
+    source = write_answer(tmp_path / "op.c", "N", '#include "n.h"')
+    for header, n in ("far/n.h", 1), ("n.h", 2):
+        write(tmp_path / header, f"#define N {n}")
+        assert built_answer(source, flags=["-I", tmp_path / "far"]) == n
+
+
+def test_a_header_that_was_only_asked_about_is_missed_no_more(tmp_path):
+    source = write_answer(
+        tmp_path / "op.c", "N", '#if __has_include("n.h")\n#define N 2\n#else\n#define N 1\n#endif'
+    )
+    assert built_answer(source) == 1
+    write(tmp_path / "n.h", "")
+    assert built_answer(source) == 2
+
+
+def test_a_file_of_flags_is_read_anew(tmp_path):
+    source = write_answer(tmp_path / "op.c", "N")
+    for n in 1, 2:
+        assert built_answer(source, flags=[f"@{write(tmp_path / 'flags', f'-DN={n}')}"]) == n
+
+
+def test_a_link_to_system_headers_may_be_pointed_elsewhere(tmp_path):
+    source, link = write_answer(tmp_path / "op.c", "N", "#include <n.h>"), tmp_path / "current"
+    for n in 1, 2:
+        link.unlink(missing_ok=True)
+        link.symlink_to(write(tmp_path / str(n) / "n.h", f"#define N {n}").parent)
+        assert built_answer(source, flags=["-isystem", link]) == n
+
+
+def test_a_relative_cpath_follows_the_working_directory(tmp_path, monkeypatch):
+    source = write_answer(tmp_path / "op.c", "N", "#include <n.h>")
+    monkeypatch.setenv("CPATH", "include")
+    for n in 1, 2:
+        monkeypatch.chdir(write(tmp_path / str(n) / "include/n.h", f"#define N {n}").parents[1])
+        assert built_answer(source) == n
+
+
+def test_two_dots_after_a_link_mean_what_they_do_to_the_system(tmp_path):
+    write_answer(tmp_path / "op.c", 1)
+    write_answer(tmp_path / "far/op.c", 2)
+    (tmp_path / "far/inner").mkdir()
+    (tmp_path / "link").symlink_to(tmp_path / "far/inner")
+    assert built_answer(f"{tmp_path}/link/../op.c") == 2
+
+
+def test_a_file_that_the_assembler_reads_is_read_anew(tmp_path):
+    data = tmp_path / "data"
+    embed = f'__asm__(".section .rodata; data: .incbin \\"{data}\\"; .previous");'
+    hidden = 'extern const char data[] __attribute__((visibility("hidden")));'
+    source = write_answer(tmp_path / "op.c", "data[0] - '0'", embed + hidden)
+    for n in 1, 2:
+        write(data, str(n))
+        assert built_answer(source) == n
+
+
+def test_a_new_compiler_behind_an_old_wrapper_builds_anew(tmp_path, monkeypatch):
+    source = write_answer(tmp_path / "op.c", "VERSION")
+    wrapper = write(tmp_path / "wrapper", f'#!/bin/sh\nexec {tmp_path / "real"} "$@"')
+    wrapper.chmod(0o755)
+    monkeypatch.setenv("CC", str(wrapper))
+    for version in 9, 10:
+        write(tmp_path / "real", f'#!/bin/sh\nexec cc -DVERSION={version} "$@"').chmod(0o755)
+        assert built_answer(source) == version
 
 
 def test_a_deleted_header_is_missed(tmp_path):
@@ -128,7 +186,7 @@ def test_a_changed_archive_or_object_is_linked_anew(flags, tmp_path, monkeypatch
 def test_each_set_of_flags_has_its_own_entry(tmp_path, cc):
     source = write_answer(tmp_path / "op.c", "N")
     assert [built_answer(source, flags=[f"-DN={n}"]) for n in (1, 2, 1, 2)] == [1, 2, 1, 2]
-    assert compilations(cc.take_runs()) == 2
+    assert len(cc.take_runs()) == 2
 
 
 def test_a_relative_flag_follows_the_working_directory(tmp_path, monkeypatch):
@@ -198,14 +256,14 @@ def test_eight_processes_at_once_compile_once(source, tmp_path, monkeypatch):
     ]
     results = [printed_by(process) for process in processes]
     assert results == [["1", results[0][1]]] * 8
-    assert compilations(cc.take_runs()) == 1
+    assert len(cc.take_runs()) == 1
 
 
 def test_eight_threads_at_once_compile_once(source, cc):
     with ThreadPoolExecutor(8) as pool:
         libraries = list(pool.map(et.build, [source] * 8))
     assert [answer_of(library) for library in libraries] == [1] * 8
-    assert compilations(cc.take_runs()) == 1
+    assert len(cc.take_runs()) == 1
 
 
 def test_a_killed_builder_holds_up_nobody_though_its_compiler_lives(source, tmp_path, monkeypatch):
@@ -221,17 +279,28 @@ def test_a_killed_builder_holds_up_nobody_though_its_compiler_lives(source, tmp_
             os.killpg(builder.pid, signal.SIGKILL)
 
 
-@pytest.mark.parametrize(
-    "text", [b"", b'{"library": "lib', b"\xff\0", b"[]", b"{}", b'{"library": 1, "files": [2]}']
-)
-def test_a_damaged_manifest_is_replaced(text, source, cache, cc):
-    et.build(source)
-    (manifest,) = cache.glob("*/manifest.json")
-    manifest.write_bytes(text)
-    assert built_answer(source) == 1
-    cc.take_runs()
-    et.build(source)
-    assert not cc.take_runs()
+def test_a_child_forked_during_a_build_holds_up_nobody(source, tmp_path, monkeypatch):
+    held, free = tmp_path / "held", tmp_path / "free"
+    wait = f"touch '{held}'; while [ ! -e '{free}' ]; do sleep 0.02; done"
+    spy_on(monkeypatch, tmp_path, "CC", after=wait)
+    code = f"""
+import fcntl, os, pathlib, threading, time, ext_tensor as et
+builder = threading.Thread(target=et.build, args=[{str(source)!r}], kwargs={{"cuda": False}})
+builder.start()
+while not os.path.exists({str(held)!r}):
+    time.sleep(0.01)
+parent_lives, lifeline = os.pipe()
+if not os.fork():
+    os.close(lifeline)
+    os.read(parent_lives, 1)
+    os._exit(0)
+open({str(free)!r}, "w").close()
+builder.join()
+(lock,) = pathlib.Path(os.environ["EXT_TENSOR_CACHE"]).glob("*/lock")
+fcntl.flock(open(lock), fcntl.LOCK_EX | fcntl.LOCK_NB)
+print("free")
+"""
+    assert run_python(code) == "free"
 
 
 @pytest.mark.parametrize("damage", ["cut", "zeroed", "deleted"])
@@ -285,6 +354,19 @@ def test_the_cache_is_by_default_in_the_users_cache_folder(source, tmp_path):
     assert run_python(code, **unset, XDG_CACHE_HOME="").startswith(f"{tmp_path}/.cache/ext_tensor/")
     shared = tmp_path / "shared"
     assert run_python(code, **unset, XDG_CACHE_HOME=str(shared)).startswith(f"{shared}/ext_tensor/")
+
+
+@pytest.mark.gpu
+def test_a_child_forked_after_a_build_can_use_the_gpu(source):
+    code = f"""
+import os, ext_tensor as et
+et.build({str(source)!r})
+if not os.fork():
+    et.empty((1,), place="cuda")
+    os._exit(0)
+print(os.wait()[1])
+"""
+    assert run_python(code) == "0"
 
 
 def test_the_gpus_are_asked_for_again_only_when_they_may_have_changed(tmp_path, monkeypatch):

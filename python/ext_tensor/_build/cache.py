@@ -1,72 +1,90 @@
-"""Keeps built libraries. Each recipe has a folder, whose manifest lists what was read."""
+"""Keeps built libraries, each in a folder that is named after its fingerprint."""
 
 import fcntl
 import hashlib
-import json
 import os
-import shutil
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from .. import _core
 from .._paths import cache_dir
-from . import toolchain
+from .fingerprint import Fingerprint, fingerprint_of
 from .recipe import Recipe
 
-# File times are coarse, so a file that is this fresh could change again and keep its time.
-_SETTLED_NS = 2 * 10**9
-
-Stamp = list[int]
+_locks: set[int] = set()  # the descriptors of those that this process holds, or waits for
 
 
 def cached_library(recipe: Recipe, verbose: bool) -> Path:
-    folder = cache_dir() / f"{recipe.name[:64]}-{_key(recipe)}"
-    if library := _find(folder):
+    started = time.time_ns()
+    before = fingerprint_of(recipe)
+    folder = _folder(recipe, before.digest if before else "unkeyed")
+    if before and (library := _find(folder)):
         return library
-    folder.mkdir(parents=True, exist_ok=True)
-    with open(folder / "lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # which the kernel drops if we are killed
-        return _find(folder) or _build_into(folder, recipe, verbose)
+    with _locked(folder):
+        return (before and _find(folder)) or _build(recipe, before, started, verbose)
+
+
+def _folder(recipe: Recipe, key: str) -> Path:
+    return cache_dir() / f"{recipe.name[:64]}-{key}"
 
 
 def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:20]
 
 
-def _stamp(path: str | Path) -> Stamp:
-    status = os.stat(path)
-    return [status.st_ctime_ns, status.st_mtime_ns, status.st_size]
-
-
-def _key(recipe: Recipe) -> str:
-    words = [word for command in recipe.compilers.values() for word in command]  # "ccache gcc"
-    if "cuda" in recipe.compilers:
-        words.append(os.environ.get("NVCC_CCBIN") or "gcc")  # nvcc's host compiler
-    programs = filter(None, map(shutil.which, words))
-    own_flags = recipe.flags + recipe.cuda_flags
-    facts = [
-        recipe,
-        _core.__version__,
-        [_stamp(program)[1:] for program in programs],
-        [os.environ.get(name) for name in toolchain.ENVIRONMENT],
-        recipe.has_own_flags and os.getcwd(),  # a flag may name a relative path
-        any("native" in flag for flag in own_flags) and os.uname().nodename,
-    ]
-    return _digest(json.dumps(facts).encode())
-
-
-def _is_unchanged(path: str | Path, stamp: Stamp | None, digest: str) -> bool:
-    return _stamp(path) == stamp or _digest(Path(path).read_bytes()) == digest
-
-
 def _find(folder: Path) -> Path | None:
+    """A library's name ends in its digest, which a damaged one does not match."""
+    for library in sorted(folder.glob("lib*.so")):
+        with suppress(OSError):
+            if library.stem.endswith(_digest(library.read_bytes())):
+                return library
+    return None
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    folder.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(folder / "lock", os.O_WRONLY | os.O_CREAT, 0o666)
+    _locks.add(descriptor)
     try:
-        manifest = json.loads((folder / "manifest.json").read_bytes())
-        library: Path = folder / manifest["library"]
-        files = [(library, None, manifest["digest"]), *manifest["files"]]
-        return library if all(_is_unchanged(*file) for file in files) else None
-    except (OSError, ValueError, LookupError, TypeError):  # absent or damaged
-        return None
+        fcntl.flock(descriptor, fcntl.LOCK_EX)  # which the kernel drops if we are killed
+        yield
+    finally:
+        fcntl.flock(descriptor, fcntl.LOCK_UN)  # for any copy of the descriptor too
+        _locks.discard(descriptor)
+        os.close(descriptor)
+
+
+def _close_inherited_locks() -> None:
+    """A forked child would else hold them for as long as it lives, should its parent be killed."""
+    while _locks:
+        os.close(_locks.pop())
+
+
+os.register_at_fork(after_in_child=_close_inherited_locks)
+
+
+def _was_edited_since(started: int, recipe: Recipe, before: Fingerprint) -> bool:
+    after, now = fingerprint_of(recipe), time.time_ns()
+    if not after or after.digest != before.digest:
+        return True
+    # An edit may have been undone again.
+    files = filter(os.path.isfile, after.files_read())
+    return any(started < os.stat(path).st_ctime_ns <= now for path in files)
+
+
+def _build(recipe: Recipe, before: Fingerprint | None, started: int, verbose: bool) -> Path:
+    from .compile import compile_library  # which a hit does not need
+
+    binary = compile_library(recipe, verbose)
+    # If there is no telling what was built, it goes where no later build looks.
+    is_known = before and not _was_edited_since(started, recipe, before)
+    folder = _folder(recipe, before.digest if before and is_known else "unkeyed")
+    library = folder / f"lib{recipe.name[:64]}-{_digest(binary)}.so"
+    if not library.exists() or library.read_bytes() != binary:
+        _publish(library, binary)
+    return library
 
 
 def _publish(path: Path, data: bytes) -> None:
@@ -79,26 +97,3 @@ def _publish(path: Path, data: bytes) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-
-
-def _build_into(folder: Path, recipe: Recipe, verbose: bool) -> Path:
-    from .compile import compile_library  # a hit needs none of what that imports
-
-    started = time.time_ns()
-    binary, read = compile_library(recipe, verbose)
-    library = folder / f"lib{recipe.name[:64]}-{_digest(binary)}.so"
-    if not library.exists() or library.read_bytes() != binary:
-        _publish(library, binary)
-
-    files = []
-    for path in sorted(read):
-        try:
-            digest, stamp = _digest(Path(path).read_bytes()), _stamp(path)
-        except OSError:
-            return library
-        if started < stamp[0] <= time.time_ns():
-            return library  # edited meanwhile, so there is no telling which version was built
-        files.append((path, stamp if stamp[0] < started - _SETTLED_NS else None, digest))
-    manifest = {"library": library.name, "digest": _digest(binary), "files": files}
-    _publish(folder / "manifest.json", json.dumps(manifest).encode())
-    return library

@@ -29,6 +29,13 @@ def for_compiler(flags: list[str]) -> list[str]:
     ]
 
 
+def for_linker(flags: list[str]) -> list[str]:
+    """These would link in code that makes a whole program flush subnormals, or compute coarsely."""
+    changes_the_process = r"-f(fast-math|unsafe-math-optimizations)|-m(daz-ftz|pc\d+)"
+    kept = [flag for flag in flags if not re.fullmatch(changes_the_process, flag)]
+    return ["-O3" if flag == "-Ofast" else flag for flag in kept]
+
+
 def for_nvcc_host(flags: list[str]) -> tuple[list[str], list[str]]:
     """The flags, and apart from them the headers that -include names.
 

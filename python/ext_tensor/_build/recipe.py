@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .. import _library
-from .._paths import get_include, get_library_dir
+from .._paths import absolute, get_include, get_library_dir
 from . import gpus, options, toolchain
 
 LANGUAGES = {".c": "c", ".cc": "c++", ".cpp": "c++", ".cxx": "c++", ".cu": "cuda"}
@@ -24,7 +24,6 @@ class Recipe(NamedTuple):
     cuda_flags: list[str]
     link_flags: list[str]
     flags: list[str]  # the user's, which come last
-    has_own_flags: bool  # of either kind
 
     @classmethod
     def of(
@@ -35,7 +34,7 @@ class Recipe(NamedTuple):
         cuda_flags: Iterable[str],
         cuda: bool | None,
     ) -> "Recipe":
-        paths = list(dict.fromkeys(os.path.abspath(os.fsdecode(file)) for file in files))
+        paths = list(dict.fromkeys(absolute(file) for file in files))
         if not paths:
             raise ValueError("there is no source file to build")
         sources = [(path, _language_of(path)) for path in paths]
@@ -54,7 +53,6 @@ class Recipe(NamedTuple):
         if "c++" not in languages:
             languages.add("c")  # to link with
         host_flags = [*toolchain.HOST_FLAGS, f"-I{get_include()}", f'-DEXT_LIBRARY="{name}"']
-        has_own_flags = bool(flags or cuda_flags)
         if cuda:
             defaults = options.less_overridden(toolchain.CUDA_FLAGS, cuda_flags)
             cuda_flags = [*defaults, *toolchain.architecture_flags(), *cuda_flags]
@@ -66,7 +64,6 @@ class Recipe(NamedTuple):
             cuda_flags if cuda else [],
             [*toolchain.LINK_FLAGS, f"-L{get_library_dir()}"],
             flags,
-            has_own_flags,
         )
 
 

@@ -23,12 +23,6 @@ CXX_FLAGS = ["-std=gnu++17", "-Werror=return-type"]
 CUDA_FLAGS = ["-std=c++17", "--fmad=false", "--split-compile=0"]
 LINK_FLAGS = ["-shared", "-Wl,--no-undefined,--exclude-libs,ALL,--as-needed"]
 
-# Variables that change what a compiler does.
-ENVIRONMENT = [
-    *("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH"),
-    *("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN"),
-]
-
 MISSING = {
     "c": "no C compiler was found; install gcc (apt-get install gcc), or set CC",
     "c++": "no C++ compiler was found; install g++ (apt-get install g++), or set CXX",

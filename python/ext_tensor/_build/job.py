@@ -1,0 +1,99 @@
+"""The commands of one build. nvcc runs its steps through a shell, so it gets only paths of ours."""
+
+import os
+import platform
+import re
+import shlex
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from . import options, toolchain
+from .advice import with_advice
+from .recipe import Recipe, code_of
+
+# For a file that defines its kernels as EXT_ISA_NAME; see ext_tensor/isa.h.
+_X86_VARIANTS = [
+    ["-march=x86-64"],
+    ["-march=x86-64-v3"],
+    ["-march=x86-64-v4", "-mprefer-vector-width=512"],
+]
+
+
+@contextmanager
+def workspace(recipe: Recipe, verbose: bool = False) -> Iterator["Job"]:
+    root = os.path.realpath(tempfile.gettempdir())
+    root = root if re.fullmatch(r"[\w./+-]+", root, re.ASCII) else os.path.realpath("/tmp")
+    with tempfile.TemporaryDirectory(prefix="ext_tensor-", dir=root) as work:
+        yield Job(recipe, Path(work), verbose)
+
+
+class Job:
+    """A `stem` is a path in the work folder that one step has to itself, to name files by."""
+
+    def __init__(self, recipe: Recipe, work: Path, verbose: bool) -> None:
+        self.recipe, self.work, self.verbose = recipe, work, verbose
+        self.linker = recipe.compilers["c++" if "c++" in recipe.compilers else "c"]
+        self._aliases: dict[str, str] = {}  # the user's files, by the links that nvcc sees
+
+    def output_of(self, command: list[str]) -> tuple[bytes, bytes]:
+        """What the command printed as its result, and as remarks. If it fails, this raises."""
+        if self.verbose:
+            print(shlex.join(command), file=sys.stderr)
+        # Not pipes: a process that another thread forks meanwhile would keep those open.
+        with tempfile.TemporaryFile(dir=self.work) as out, tempfile.TemporaryFile(dir=self.work) as err:
+            environment = os.environ | {"TMPDIR": str(self.work)}
+            status = subprocess.call(
+                command, stdin=subprocess.DEVNULL, stdout=out, stderr=err, env=environment
+            )
+            result, remarks = (os.pread(f.fileno(), os.fstat(f.fileno()).st_size, 0) for f in (out, err))
+        for alias, path in list(self._aliases.items()):
+            remarks = remarks.replace(os.fsencode(alias), os.fsencode(path))
+        if status != 0:
+            failure = (remarks or result).decode(errors="replace").rstrip()
+            failure = failure or f"{command[0]} ended with status {status}"
+            raise RuntimeError(f"can't build {self.recipe.name}:\n{with_advice(failure)}")
+        return result, remarks
+
+    def host_units(self) -> Iterator[tuple[str, str, list[str]]]:
+        """Each compilation of a C or C++ file: its path, its language and its further flags."""
+        for path, language in self.recipe.sources:
+            if language != "cuda":
+                per_isa = platform.machine() == "x86_64" and b"EXT_ISA_NAME" in code_of(path)
+                yield from ((path, language, each) for each in (_X86_VARIANTS if per_isa else [[]]))
+
+    def host_command(self, path: str, language: str, extra: list[str]) -> list[str]:
+        own = toolchain.C_FLAGS if language == "c" else toolchain.CXX_FLAGS
+        flags = [*self.recipe.host_flags, *own, *options.for_compiler(self.recipe.flags), *extra]
+        return [*self.recipe.compilers[language], *flags, "-x", language, path]
+
+    def cuda_file_command(self, path: str, stem: Path) -> list[str]:
+        flags, headers = options.for_nvcc_host(self.recipe.flags)
+        text = ""
+        for number, file in enumerate([*headers, path]):
+            name = str(Path(file).absolute()) if os.path.isfile(file) else file
+            # Such a name is too much for #include or PTX.
+            if os.path.isabs(name) and re.search(r'[^ -~]|["\\]', name):
+                link = f"{stem}-{number}-alias"
+                os.symlink(name, link)
+                flags = ["-iquote", os.path.dirname(name), *flags]
+                self._aliases[link], name = name, link
+            text += f'#include "{name}"\n'
+        return self.cuda_command(text, flags, stem)
+
+    def cuda_command(self, text: str, flags: list[str], stem: Path) -> list[str]:
+        """Compiles the text into `<stem>.o`."""
+        stem.with_suffix(".cu").write_bytes(os.fsencode(text))
+        host = _in_response_file(stem, [*self.recipe.host_flags, *flags])
+        command = [*self.recipe.compilers["cuda"], *self.recipe.cuda_flags, "-Xcompiler", host]
+        return [*command, "-c", f"{stem}.cu", "-o", f"{stem}.o"]
+
+
+def _in_response_file(stem: Path, words: list[str]) -> str:
+    """One word that stands for all of them. The compiler reads the file itself, with no shell."""
+    escaped = [re.sub(r"""([\s'"\\])""", r"\\\1", word) for word in words]
+    stem.with_suffix(".flags").write_bytes(os.fsencode("\n".join(escaped)))
+    return f"@{stem.with_suffix('.flags')}"
