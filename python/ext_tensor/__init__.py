@@ -1,6 +1,6 @@
 """A small tensor runtime, and operators that take PyTorch, NumPy and CuPy tensors as they are."""
 
-from . import ops
+from . import _exit, ops
 from ._bound import Bound, bind
 from ._build import build
 from ._core import (
@@ -17,6 +17,7 @@ from ._core import (
 )
 from ._library import Library, load
 from ._paths import get_cmake_dir, get_include, get_library_dir
+from ._streams import stream
 
 __all__ = [
     "Bound",
@@ -37,5 +38,8 @@ __all__ = [
     "ops",
     "release_cached_memory",
     "set_num_threads",
+    "stream",
     "synchronize",
 ]
+
+_exit.watch()

@@ -10,6 +10,8 @@ _ADAPTERS = {
     ("torch", "Tensor"): "._torch",
     ("torch", "SymInt"): "._torch",  # like a subclass, these send a call to the dispatcher
     ("torch", "SymFloat"): "._torch",
+    ("torch", "SymBool"): "._torch",
+    ("torch", "Proxy"): "._torch",
     (__package__, "Unread"): "._torch",
     ("numpy", "ndarray"): "._numpy",
     ("cupy", "ndarray"): "._cupy",
@@ -17,6 +19,7 @@ _ADAPTERS = {
     ("jaxlib", "ArrayImpl"): ".jax._adapter",
     ("paddle", "Tensor"): "._paddle",
 }
+_DLPACK_GPUS = 2, 13  # CUDA and CUDA-managed memory
 
 
 def adapter_for(cls: type) -> ModuleType | None:
@@ -26,6 +29,14 @@ def adapter_for(cls: type) -> ModuleType | None:
             adapter.check_type(cls)
             return adapter
     return None
+
+
+def torch_adapter(_: None) -> ModuleType | None:
+    """For a PyTorch that is imported already. One that is too old has none."""
+    try:
+        return importlib.import_module("._torch", __package__)
+    except RuntimeError:
+        return None
 
 
 def dtype_name(dtype: object) -> str:
@@ -55,3 +66,21 @@ def to_numpy(call: tuple[Any, tuple[Any, ...], dict[str, Any] | None]) -> object
 def plain_number(value: Any) -> object:
     """The Python number in a NumPy scalar. Anything else is given back."""
     return value.item() if type(value).__module__ == "numpy" and hasattr(value, "item") else value
+
+
+def plain_float(value: Any) -> float:
+    """The value of a float attribute, which may be given as any framework's scalar."""
+    adapter = adapter_for(type(value))
+    if adapter and hasattr(adapter, "stays_in_graph") and adapter.stays_in_graph(value):
+        raise TypeError(
+            "it requires a gradient, which an attribute can't have; detach it, or declare it as an "
+            "input of the op"
+        )
+    if hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] in _DLPACK_GPUS:
+        raise TypeError(
+            "it is on a GPU, so reading it would wait for all queued work; pass a Python number, "
+            "such as its .item(), or declare it as an input of the op"
+        )
+    if not hasattr(value, "__float__") and not hasattr(value, "__index__"):
+        raise TypeError(f"expected a float, but got {type(value)}")
+    return float(value)

@@ -1,14 +1,17 @@
 """Bound ops. The runtime holds the weights; a call hands them to the op beside its inputs."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakValueDictionary
 
 from . import _core, _forms
 from ._adapters import adapter_for
 from ._library import Library, loaded
 
 Arguments = dict[str, Any]
-_DLPACK_GPUS = 2, 13  # CUDA and CUDA-managed memory
+_by_key: "WeakValueDictionary[str, Bound]" = WeakValueDictionary()
+_serials = itertools.count()
 
 
 class Bound:
@@ -28,7 +31,8 @@ class Bound:
         self._op, self._declaration = getattr(library, name), library._declarations[name]
         self._on_place = {self.place: _core.bound_arguments(handle, self.place)}
         self._in_torch: dict[Any, Arguments] = {}
-        self._share_with_torch = _torch_sharer(handle, self._in_torch)
+        self._key = str(next(_serials))  # an int might be traced as a symbol
+        _by_key[self._key] = self
         free = [p for p in self._declaration.inputs if p.name not in self._on_place[self.place]]
         self.inputs = tuple(param.name for param in free)
         self._leaders = tuple(param.name for param in free if not param.shape_only)
@@ -114,7 +118,7 @@ class Bound:
         if hasattr(leader, "__torch_function__"):
             follows = self._is_scalar(leader) and leader.is_cpu
             device = self.place if follows else leader.device
-            self._share_with_torch(device)
+            share_with_torch(self._key, device)
             return self._in_torch[device]
         place = self.place if leader is None else self._place_beside(leader)
         if place not in self._on_place:
@@ -128,10 +132,8 @@ class Bound:
                 return self.place
             if array.sharding.num_devices > 1:
                 return "cpu"
-        kind, index = array.__dlpack_device__()
-        if kind in _DLPACK_GPUS:
-            return f"cuda:{index}"
-        return self.place if self._is_scalar(array) else "cpu"
+        place = _core.place_of(array)
+        return self.place if place == "cpu" and self._is_scalar(array) else place
 
     def __copy__(self) -> "Bound":
         return Bound(self._handle, self._library)
@@ -148,19 +150,22 @@ class Bound:
         return f"<ext_tensor.Bound {self._library.name}.{call}>"
 
 
-def _torch_sharer(handle: object, shared: dict[Any, Arguments]) -> Callable[[Any], None]:
-    """A function that adds a device's weights to `shared`, as tensors that PyTorch can trace."""
+def share_with_torch(key: str, device: Any) -> None:
+    """Gives a bound op its weights on a device, as tensors that PyTorch can trace.
 
-    def share(device: Any) -> None:
-        if device not in shared:
-            from . import _torch
+    torch.compile runs this while tracing, and can pass it only constants: so, not the op itself.
+    """
+    from . import _torch
 
-            arguments = _core.bound_arguments(handle, device, _torch)
-            shared[device] = {name: _torch.constant(value) for name, value in arguments.items()}
-
-    # torch.compile then runs it while tracing. Its public marker would have us import PyTorch.
-    share._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return share
+    bound = _by_key[key]
+    if device not in bound._in_torch:
+        arguments = _core.bound_arguments(bound._handle, device, _torch)
+        bound._in_torch[device] = {name: _torch.constant(each) for name, each in arguments.items()}
+    if _torch.is_capturing(device):  # the graph may outlive the op
+        for value in _core.bound_arguments(bound._handle, device, _torch).values():
+            for weight in value if isinstance(value, list) else [value]:
+                if isinstance(weight, _core.Tensor):
+                    _core.keep_for_graph(weight, _torch)
 
 
 def bind(op: Callable[..., Any], /, **arguments: Any) -> Bound:

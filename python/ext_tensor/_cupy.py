@@ -1,12 +1,14 @@
 """CuPy."""
 
 import math
+import sys
 from functools import lru_cache
 from typing import Any
 
 import cupy
 import numpy as np
 
+from . import _core
 from ._numpy import Layout, byte_layout
 
 
@@ -30,7 +32,11 @@ def empty(like: Any, layout: Layout, dtype_name: str) -> tuple[object, int]:
     keywords = _keywords(layout, dtype_name)
     with like.device:
         memory = cupy.cuda.alloc(math.prod(layout[0]) * keywords["dtype"].itemsize)
-        return cupy.ndarray(memptr=memory, **keywords), memory.ptr
+        array = cupy.ndarray(memptr=memory, **keywords)
+        if cupy.cuda.get_current_stream().is_capturing():
+            # CuPy's pool knows nothing of graphs, and would hand out what each replay writes.
+            _core.keep_for_graph(array, sys.modules[__name__])
+        return array, memory.ptr
 
 
 def scratch(like: Any, size: int) -> tuple[object, int]:

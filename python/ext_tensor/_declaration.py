@@ -1,7 +1,7 @@
 """An op's declaration as the runtime parsed it, and the signature and text that follow from it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 # A mark ("_", "?", "*" or "..."), or a sum of terms, each a number and the names it multiplies.
@@ -18,6 +18,9 @@ class Param(NamedTuple):
     optional: bool
     mutated: bool
     shape_only: bool
+    nograd: bool
+    saved: bool
+    same_as: str | None  # the other gradient that an output equals
     symbol: str | None  # the dim that a list's length, or an int's value, gives
     min_length: int
     max_length: int
@@ -70,6 +73,7 @@ class Declaration(NamedTuple):
     fields: dict[str, str | None]  # the text of each, by its title
     has_cpu: bool
     has_gpu: bool
+    has_shape_rule: bool
     pointwise: bool
     deterministic: bool
     params: list[Param]
@@ -96,6 +100,11 @@ class Declaration(NamedTuple):
     def outputs(self) -> list[Param]:
         return [param for param in self.params if param.kind == "output"]
 
+    @property
+    def returned(self) -> list[Param]:
+        """The outputs that a user's call gives. The `saved` ones follow those."""
+        return [param for param in self.outputs if not param.saved]
+
     def signature(self, annotated: bool = False) -> str:
         """As Python source. From a required argument after a default on, they go by keyword."""
         parts: list[str] = []
@@ -114,9 +123,28 @@ class Declaration(NamedTuple):
         return f"{self.doc}\n\n{fields}".strip()
 
     def stub(self) -> str:
-        results = [output.annotation for output in self.outputs] or ["None"]
+        results = [output.annotation for output in self.returned] or ["None"]
         result = results[0] if len(results) == 1 else f"tuple[{', '.join(results)}]"
         return f"def {self.signature(annotated=True)} -> {result}: ..."
+
+
+def as_returned(results: Sequence[Any]) -> Any:
+    """What an op returns, from a value for each output."""
+    return results[0] if len(results) == 1 else tuple(results) if results else None
+
+
+def by_output(returned: Any, count: int) -> list[Any]:
+    """The opposite of `as_returned`."""
+    return [returned] if count == 1 else list(returned or ())
+
+
+def as_out(wanted: Sequence[Any]) -> Any:
+    """The `out=` that skips what is not wanted."""
+
+    def entry(want: Any) -> Any:
+        return (None if want else False) if isinstance(want, bool) else list(map(entry, want))
+
+    return as_returned(list(map(entry, wanted)))
 
 
 def _source(value: object, in_stub: bool) -> str:

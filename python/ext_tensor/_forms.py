@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from . import _core
 from ._adapters import gpu_index
-from ._declaration import Declaration, Param
+from ._declaration import Declaration, Param, as_returned
 
 
 def _either(sign: str, operation: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
@@ -82,7 +82,7 @@ def infer(op: Declaration, arguments: dict[str, Any], place: str) -> Any:
         values.append(param.map(partial(_layout, op, param, place), value) if is_input else value)
     results = []
     layouts = _core.infer(op.handle, tuple(values), _Sizes)[len(op.inputs) :]
-    for param, entries in zip(op.outputs, layouts, strict=True):
+    for param, entries in zip(op.returned, layouts, strict=False):
         forms = [_form(param, layout) for layout in entries]
         results.append(forms if param.is_list else forms[0])
-    return results[0] if len(results) == 1 else tuple(results) or None
+    return as_returned(results)

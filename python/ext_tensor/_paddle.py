@@ -25,13 +25,15 @@ def stays_in_graph(tensor: paddle.Tensor) -> bool:
     return not tensor.stop_gradient and paddle.is_grad_enabled()
 
 
-def exportable(tensor: paddle.Tensor, is_written: bool) -> paddle.Tensor:
+def exportable(tensor: paddle.Tensor) -> paddle.Tensor:
     """Paddle won't export a tensor that is marked for a gradient, even while gradients are off."""
     if not tensor.place.is_cpu_place():
         _refuse_other_places(tensor.place)
-    if is_written:
-        tensor._bump_inplace_version()
     return tensor.detach()
+
+
+def note_write(tensor: paddle.Tensor) -> None:
+    tensor._bump_inplace_version()
 
 
 def empty(like: object, layout: Layout, dtype_name: str) -> tuple[object, int]:

@@ -1,149 +1,154 @@
 """An op in Paddle's autograd graph, with the op `f_grad` as the backward of `f`."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import paddle
 
+from ._adapters import plain_float
+from ._backward import Planner, gathered, places_of, spread
 from ._core import from_dlpack
-from ._declaration import Declaration, Param
-from ._gradients import refusal_of_backward
-from ._library import Library, loaded
+from ._declaration import Declaration, Param, as_out, as_returned, by_output
+from ._library import loaded
 
-Values = dict[str, Any]  # by the name of a param
+
+class _Op(NamedTuple):
+    declaration: Declaration
+    kernel: Callable[..., Any]
+    gradient: Any
+    planner: Planner
+
+
+@cache
+def _op_of(handle: object) -> _Op:
+    ops = ((library, op) for library in loaded() for op in library._declarations.values())
+    library, op = next((library, op) for library, op in ops if op.handle is handle)
+    gradient = library._declarations.get(op.name + "_grad")
+    planner = Planner(op, gradient, "set stop_gradient on {}")
+    return _Op(
+        op, library._kernel_of(op.name), gradient and getattr(library, gradient.name), planner
+    )
+
+
+def _never_shared(*_: Any) -> bool:
+    """Paddle adds to a leaf's gradient in place, even if that tensor is another's gradient too."""
+    return False
+
+
+def _stand_in(tensor: Any) -> Any:
+    return tensor.new_empty([1]).as_strided(tensor.shape, [0] * tensor.ndim)
 
 
 class _Backward:
     """What the gradient takes from one call."""
 
-    def __init__(self, library: Library, op: Declaration, values: Values) -> None:
-        self.library, self.op = library, op
-        self.gradient = library._declarations.get(op.name + "_grad")
-        self.tracked = {
-            param.name: [_is_tracked(param, entry) for entry in param.entries(values[param.name])]
-            for param in self.op.inputs
-        }
-        self.slots = {param.name: param.map(id, values[param.name]) for param in self.op.outputs}
-        self.versions: list[tuple[str, Any, int]] = []
-        self.kept = {
-            param.name: param.map(partial(self._keep, param), values[param.name])
-            for param in (self.gradient.arguments if self.gradient else ())
-            if param.name in values
-        }
-
-    def _keep(self, param: Param, entry: Any) -> Any:
-        if not isinstance(entry, paddle.Tensor):
-            return entry
-        if param.shape_only:
-            return entry.new_empty([1]).as_strided(entry.shape, [0] * entry.ndim)
+    def __init__(self, op: _Op, entries: list[Any], lengths: tuple[int, ...], count: int) -> None:
+        """The last `count` entries are the results."""
+        self.op = op
+        is_tensor = tuple(isinstance(entry, paddle.Tensor) for entry in entries)
+        needs = tuple(not getattr(entry, "stop_gradient", True) for entry in entries)
+        self.plan = plan = op.planner.plan(entries, lengths, is_tensor, needs, _never_shared)
         # A PyLayer checks no version, and a result that is not detached would make a cycle.
-        kept = entry.detach()
-        self.versions.append((param.name, kept, kept.inplace_version))
-        return kept
+        self.read = [entries[at].detach() for at in plan.read]
+        self.versions = [tensor.inplace_version for tensor in self.read]
+        self.rest = [_stand_in(entries[at]) for at in plan.unread]
+        self.rest += [entries[at] for at in plan.plain]
+        self.results: list[Any] = [
+            y if y is None else _stand_in(y) for y in entries[len(entries) - count :]
+        ]
+        params = op.declaration.params
+        places = zip(params, places_of(params, lengths), strict=True)
+        names = {at: param.name for param, place in places for at in param.entries(place)}
+        self.names = [names[at] for at in plan.read]
 
-    def _refusal(self) -> str | None:
-        name = self.op.name
-        tracked = [each for each, marks in self.tracked.items() if any(marks)]
-        if refusal := refusal_of_backward(self.op, self.gradient, tracked, "set its stop_gradient"):
-            return refusal
-        for each, tensor, version in self.versions:
+    def __call__(self, of_tensors: Iterable[Any]) -> tuple[Any, ...]:
+        given = iter(of_tensors)
+        incoming = [y if y is None else next(given) for y in self.results]
+        for index, result in enumerate(self.results):
+            if index in self.plan.constant or not _is_inexact(result):
+                incoming[index] = None
+        return tuple(self.plan.gradients(self.read + self.rest, incoming, self._zeros, self._call))
+
+    def _zeros(self, index: int) -> Any:
+        return paddle.zeros(self.results[index].shape, self.results[index].dtype)
+
+    def _call(self, arguments: list[Any], wanted: Sequence[Any]) -> list[Any]:
+        name = self.op.declaration.name
+        for each, tensor, version in zip(self.names, self.read, self.versions, strict=True):
             if tensor.inplace_version != version:
-                return f"{name}: its gradient reads {each}, which has been modified in place"
+                raise RuntimeError(
+                    f"{name}: its gradient reads {each}, which has been modified in place"
+                )
         if paddle.is_grad_enabled():
-            return f"{name}: create_graph is set, but ops have no second derivative"
-        return None
+            raise RuntimeError(f"{name}: create_graph is set, but ops have no second derivative")
+        return by_output(self.op.gradient(*arguments, out=as_out(wanted)), len(wanted))
 
-    def _out_for(self, param: Param) -> Any:
-        """Skips the gradients that nobody wants."""
-        marks = self.tracked[param.name.removesuffix("_grad")]
-        if not param.optional or all(marks):
-            return None
-        return [None if mark else False for mark in marks] if param.is_list else False
 
-    def __call__(self, grads: Iterable[Any]) -> tuple[Any, ...]:
-        if refusal := self._refusal():
-            raise RuntimeError(refusal)
-        assert self.gradient
-        of_outputs = _refilled(self.op.outputs, self.slots, grads)
-        values = {name + "_grad": grad for name, grad in of_outputs.items()} | self.kept
-        result = getattr(self.library, self.gradient.name)(
-            *[values[param.name] for param in self.gradient.arguments],
-            out=_as_returned(map(self._out_for, self.gradient.outputs)),
-        )
-        results = _by_name(self.gradient.outputs, result)
-        return tuple(
-            param.entries(results[param.name + "_grad"])[k]
-            for param in self.op.inputs
-            for k, is_tracked in enumerate(self.tracked[param.name])
-            if is_tracked
-        )
+def _is_inexact(tensor: Any) -> bool:
+    return tensor is not None and (tensor.is_floating_point() or tensor.is_complex())
 
 
 class _Node(paddle.autograd.PyLayer):  # type: ignore[misc]
     """Ties results that are there already to the tracked inputs."""
 
     @staticmethod
-    def forward(ctx: Any, results: Iterable[Any], gradients: _Backward, *_: Any) -> Any:
-        outputs, ctx.gradients = tuple(results), gradients
-        exact = [y for y in outputs if not (y.is_floating_point() or y.is_complex())]
-        ctx.mark_non_differentiable(*exact)
-        return outputs
+    def forward(ctx: Any, results: Iterable[Any], backward: _Backward, *_: Any) -> Any:
+        outputs, ctx.gradients = list(results), backward
+        constant = backward.plan.constant
+        tensors = [(i, y) for i, y in enumerate(outputs) if y is not None]
+        ctx.mark_non_differentiable(*[y for i, y in tensors if i in constant or not _is_inexact(y)])
+        ctx.set_materialize_grads(False)
+        return tuple(y for _, y in tensors)
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
         return ctx.gradients(grads)
 
 
-def _is_tracked(param: Param, entry: Any) -> bool:
-    return isinstance(entry, paddle.Tensor) and not entry.stop_gradient and not param.shape_only
-
-
-def _by_name(outputs: list[Param], result: Any) -> Values:
-    results = [result] if len(outputs) == 1 else result or ()
-    return {param.name: value for param, value in zip(outputs, results, strict=True)}
-
-
-def _as_returned(values: Iterable[Any]) -> Any:
-    values = tuple(values)
-    return values[0] if len(values) == 1 else values or None
-
-
-def _refilled(params: list[Param], values: Values, entries: Iterable[Any]) -> Values:
-    """The same lists and single values, holding `entries`."""
-    source = iter(entries)
-    return {param.name: param.map(lambda _: next(source), values[param.name]) for param in params}
-
-
-def _as_paddle(value: Any) -> Any:
+def _as_kept(op: _Op, param: Param, value: Any) -> Any:
+    """As the backward must find it, whatever happens meanwhile to what the caller passed."""
+    if param.kind == "float":
+        try:
+            return plain_float(value)
+        except TypeError as error:
+            raise TypeError(f"{op.declaration.name}: {param.name}: {error}") from None
+    if param.kind in ("int", "bool"):
+        return value.item() if hasattr(value, "item") else value
     if isinstance(value, paddle.Tensor) or not hasattr(value, "__dlpack__"):
         return value
-    return paddle.from_dlpack(from_dlpack(value))  # type: ignore[arg-type]
+    array = from_dlpack(value)
+    return paddle.from_dlpack(array.copy_to(array.place))  # type: ignore[arg-type]
 
 
-@cache
-def _op_of(handle: object) -> tuple[Library, Declaration]:
-    ops = ((library, op) for library in loaded() for op in library._declarations.values())
-    return next((library, op) for library, op in ops if op.handle is handle)
-
-
-def call(handle: object, arguments: list[Any], out: Any) -> Any:
+def call(handle: object, given: list[Any], out: Any) -> Any:
     """Takes a call that needs a gradient. An argument that is left out is None."""
-    library, op = _op_of(handle)
-    if out is not None or any(param.mutated for param in op.inputs):
+    op = _op_of(handle)
+    declaration, params = op.declaration, op.declaration.params
+    if out is not None or any(param.mutated for param in declaration.inputs):
         raise RuntimeError(
-            f"{op.name}: a tensor has stop_gradient=False, but a call that writes in place has no "
-            "gradient; detach it, or call under paddle.no_grad()"
+            f"{declaration.name}: a tensor has stop_gradient=False, but a call that writes in "
+            "place has no gradient; detach it, or call under paddle.no_grad()"
         )
-    given = {p.name: x for p, x in zip(op.arguments, arguments, strict=True) if x is not None}
+    values = [p.default if x is None else x for p, x in zip(params, given, strict=False)]
     with paddle.no_grad():
-        given |= _by_name(op.outputs, getattr(library, op.name)(**given))
-    values = {p.name: p.map(_as_paddle, given.get(p.name, p.default)) for p in op.params}
+        named = {p.name: x for p, x in zip(params, values, strict=False) if x is not None}
+        results = by_output(op.kernel(**named), len(declaration.outputs))
+    values = [
+        param.map(partial(_as_kept, op, param), value)
+        for param, value in zip(params, values + results, strict=True)
+    ]
 
-    tracked = [x for p in op.inputs for x in p.entries(values[p.name]) if _is_tracked(p, x)]
-    results = [y for p in op.outputs for y in p.entries(values[p.name]) if y is not None]
-    if tracked and results:
+    entries, lengths = spread(values, [i for i, param in enumerate(params) if param.is_list])
+    places = places_of(params, lengths)[len(given) :]
+    count = sum(
+        len(param.entries(at)) for param, at in zip(declaration.outputs, places, strict=True)
+    )
+    first = len(entries) - count
+    backward = _Backward(op, entries, lengths, count)
+    if backward.plan.tracked and any(y is not None for y in entries[first:]):
+        tracked = [entries[at] for at in backward.plan.tracked]
         # Paddle would take a list of tensors for more inputs.
-        backward = _Backward(library, op, values)
-        results = _Node.apply(iter(results), backward, *tracked)  # type: ignore[no-untyped-call]
-    return _as_returned(_refilled(op.outputs, values, results).values())
+        tied = iter(_Node.apply(iter(entries[first:]), backward, *tracked))  # type: ignore[no-untyped-call]
+        entries[first:] = [y if y is None else next(tied) for y in entries[first:]]
+    return as_returned(gathered(entries, places)[: len(declaration.returned)])

@@ -1,6 +1,5 @@
 """PyTorch. The extension reads tensors and streams from its table, and asks here for the rest."""
 
-import ctypes
 from functools import cache
 from typing import Any, NoReturn
 
@@ -9,33 +8,34 @@ from torch import Tensor, is_grad_enabled
 from torch.autograd import forward_ad
 from torch.nn import Parameter
 
-from ._adapters import gpu_index
+from ._torch_private import (
+    current_gpu,
+    dual_level,
+    empty_on_cpu,
+    empty_on_current_gpu,
+    forward_ad_state,
+    increment_versions,
+    is_autocasting,
+    native_layout,
+)
 
-__all__ = ["Parameter", "Tensor", "is_grad_enabled"]
-
-if torch.__version__ < "2.10":
-    raise RuntimeError(f"ext_tensor needs PyTorch 2.10 or later, but this is {torch.__version__}")
+__all__ = [  # which the extension looks up
+    "Parameter",
+    "Tensor",
+    "current_gpu",
+    "dual_level",
+    "empty_on_cpu",
+    "empty_on_current_gpu",
+    "forward_ad_state",
+    "increment_versions",
+    "is_autocasting",
+    "is_grad_enabled",
+    "native_layout",
+]
 
 exchange_table = Tensor.__dlpack_c_exchange_api__
 is_neg, is_conj = Tensor.is_neg, Tensor.is_conj
-forward_ad_state, dual_level = vars(forward_ad), "_current_level"
-# The public forms of these each cost as much as a whole small op. Code that torch.compile
-# generates allocates in the same way.
-empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
-empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
-current_gpu = getattr(torch._C, "_cuda_getDevice", None)  # which a build without CUDA lacks
-gpu_of = cache(gpu_index)
-increment_versions = torch._C._increment_version
-# Each is true while something must see every op on this thread.
-interceptors = (
-    torch._C._len_torch_dispatch_stack,
-    torch._C._is_torch_function_mode_enabled,
-    torch._C._are_functorch_transforms_active,
-    getattr(torch._C, "_is_tracing", bool),  # torch.jit.trace, which is on its way out
-)
-is_autocasting = torch._C._is_any_autocast_enabled
-
-_IMPL_BYTES = 208  # c10 asserts that a TensorImpl is no larger
+has_started_cuda = torch.cuda.is_initialized
 
 
 class Unread(tuple[torch.Size, torch.dtype, torch.device]):
@@ -49,38 +49,27 @@ class Unread(tuple[torch.Size, torch.dtype, torch.device]):
         return torch.empty_strided(shape, (0,) * len(shape), dtype=dtype, device=device)
 
 
-def _key(name: str) -> Any:
-    return torch._C._dispatch_key_parse(name)  # type: ignore[arg-type]
+@cache
+def gpu_of(device: torch.device) -> int:
+    """-1 is the CPU, and -2 a device that is neither that nor CUDA."""
+    return device.index if device.type == "cuda" else -1 if device.type == "cpu" else -2
 
 
-def _key_set(*names: str) -> int:
-    return sum(torch._C.DispatchKeySet(_key(name)).raw_repr() for name in names)
-
-
-def _word_at(address: int) -> int:
-    return ctypes.c_uint64.from_address(address).value
-
-
-def native_layout(example: Tensor) -> tuple[Any, ...] | None:
-    """What torch_native.c needs to know of this PyTorch, or None if that is not as expected."""
+def lacks_plain_memory(tensor: Tensor) -> bool:
+    """Lazily conjugated and negated tensors do have it: see `resolve`."""
+    is_dense = tensor.layout == torch.strided and not tensor.is_nested
+    if not is_dense or gpu_of(tensor.device) < -1:
+        return True
     try:
-        with torch._C.DisableTorchFunction():
-            impl, own_keys = example._cdata, torch._C._dispatch_keys(example).raw_repr()
-        intercepting = "Tracer", "FuncTorchDynamicLayerFrontMode", "FuncTorchDynamicLayerBackMode"
-        keys = [int(_key(name)) for name in intercepting]
-        harmless = _key_set(
-            "AutogradFunctionality", "ADInplaceOrView", "AutocastCPU", "AutocastCUDA"
-        )
-        key_sets = _key_set("CPU"), _key_set("CUDA"), harmless
-        library = ctypes.CDLL(torch._C.__file__)._handle
-    except (AttributeError, OSError, RuntimeError, TypeError):
-        return None
-    tensor_offset = object.__basicsize__
-    if torch.version.hip or _word_at(id(example) + tensor_offset) != impl:
-        return None
-    offsets = (at for at in range(0, _IMPL_BYTES, 8) if _word_at(impl + at) == own_keys)
-    keys_offset = next(offsets, None)
-    return None if keys_offset is None else (library, tensor_offset, keys_offset, key_sets, keys)
+        return not (tensor.is_conj() or tensor.is_neg()) and tensor.data_ptr() == 0 < tensor.numel()
+    except RuntimeError:  # a wrapper, which has no storage
+        return True
+
+
+def stays_in_graph(tensor: Tensor) -> bool:
+    return isinstance(tensor, Tensor) and (
+        (tensor.requires_grad and is_grad_enabled()) or has_tangent(tensor)
+    )
 
 
 def check_type(cls: type) -> None:
@@ -103,6 +92,10 @@ def constant(value: Any) -> Any:
         return [constant(entry) for entry in value]
     with torch.inference_mode(False):  # or autograd could not save them in a later call
         return torch.from_dlpack(value) if hasattr(value, "__dlpack__") else value  # type: ignore[attr-defined]
+
+
+def is_capturing(device: Any) -> bool:
+    return getattr(device, "type", "") == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def has_tangent(tensor: Tensor) -> bool:

@@ -32,6 +32,11 @@ def trainable(build):
     return build("trainable.c")
 
 
+@pytest.fixture(scope="session")
+def declared(build):
+    return build("declared.cpp")
+
+
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)

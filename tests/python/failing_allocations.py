@@ -84,7 +84,9 @@ def other_calls(path):
         "from_dlpack of a Tensor": lambda: et.from_dlpack(et.from_dlpack(x)),
         "a legacy export": lambda: et.from_dlpack(et.from_dlpack(x).__dlpack__()),
         "an export": lambda: et.from_dlpack(et.from_dlpack(x).__dlpack__(max_version=(1, 0))),
-        "an exported copy": lambda: et.from_dlpack(et.from_dlpack(backwards).__dlpack__()),
+        "an exported copy": lambda: et.from_dlpack(
+            et.from_dlpack(backwards).__dlpack__(max_version=(1, 0))
+        ),
         "an export's device": lambda: et.from_dlpack(t.__dlpack__(dl_device=t.__dlpack_device__())),
         "properties": lambda: (t.shape, t.strides, t.size, t.dtype, t.place, repr(t)),
         "reshape": lambda: et.from_dlpack(x).reshape([2, 600]),

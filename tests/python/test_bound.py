@@ -319,3 +319,8 @@ def test_a_rule_that_reads_a_number_refuses_a_name(trainable):
     assert et.bind(trainable.squared, how="named").infer(("float64", ("n",)))[1] == ("n * n",)
     with refused(ValueError, "needs a number for the dim n"):
         et.bind(trainable.squared, how="dim").infer(("float64", ("n",)))
+
+
+def test_an_export_of_the_weights_is_read_only():
+    weights = et.bind(ops.prelu, alpha=np.ones(1)).arguments["alpha"]
+    assert not np.from_dlpack(weights).flags.writeable

@@ -321,6 +321,15 @@ def test_a_replay_does_not_write_its_scratch_over_a_later_array(shipped, zeros, 
     assert_equal(later, zeros)
 
 
+def test_a_replay_does_not_write_a_dropped_result_over_a_later_array(zeros, side, pool):
+    with captured(side) as graphs:
+        got = ops.elementwise_add(ops.elementwise_add(zeros, 1), 1)
+    later = cupy.zeros_like(zeros)
+    graphs[0].launch()
+    assert_equal(got, np.full(SIZE, 2, np.float32))
+    assert_equal(later, zeros)
+
+
 def test_a_capture_refuses_a_size_from_the_data_and_goes_on(shipped, zeros, side):
     with captured(side) as graphs:
         with pytest.raises(RuntimeError, match=r"positives: the size of kept .* can't capture it"):

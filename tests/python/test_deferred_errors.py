@@ -4,10 +4,11 @@ from concurrent.futures import ThreadPoolExecutor
 from math import nan
 
 import ext_tensor as et
+import numpy as np
 import pytest
 import torch
 from ext_tensor import ops
-from support import assert_same, randn, refused, run_python, to
+from support import assert_same, randn, refused, run_interpreter, run_python, to
 
 pytestmark = pytest.mark.gpu
 
@@ -63,6 +64,53 @@ def test_the_next_op_or_copy_to_the_cpu_raises_it_once(next_call):
     with pytest.raises(ValueError, match=r"elementwise_div.*earlier call"):
         next_call(t)
     assert_same(next_call(t), [0, 0])
+
+
+def test_only_its_own_stream_hears_of_it():
+    ones = torch.ones(1, device="cuda")
+    divide_by_zero()
+    torch.cuda.synchronize()
+    assert ops.elementwise_add(np.ones(1), 1).tolist() == [2]
+    with torch.cuda.stream(torch.cuda.Stream()):
+        assert ops.elementwise_add(ones, 1).tolist() == [2]
+    with pytest.raises(ValueError, match="elementwise_div"):
+        ops.elementwise_add(ones, 1)
+
+
+def test_each_stream_keeps_its_own_error():
+    for _ in range(2):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            divide_by_zero()
+    for _ in range(2):
+        with pytest.raises(ValueError, match="elementwise_div"):
+            et.synchronize()
+
+
+ENDINGS = {
+    "a result is read": "divide().cpu()",
+    "nothing waits": "torch.cuda._sleep(10**9); divide()",
+    "sys.exit": "divide(); raise SystemExit",
+    "a graph is replayed": """
+graph = torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph):
+    divide()
+graph.replay()
+""",
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_one_that_is_never_raised_fails_the_process(ending):
+    code = """
+import torch, ext_tensor as et
+zeros = torch.zeros(1, dtype=torch.int32, device="cuda")
+divide = lambda: et.ops.elementwise_div(zeros, zeros)
+print("kept", end="")
+"""
+    done = run_interpreter(["-c", code + ENDINGS[ending]])
+    assert (done.returncode, done.stdout) == (1, "kept")
+    assert done.stderr.count("never raised: elementwise_div") == 1
 
 
 def test_another_thread_may_be_the_one_to_raise_it():

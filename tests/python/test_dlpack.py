@@ -285,6 +285,14 @@ def test_negative_strides_are_exported_as_a_copy_unless_that_is_forbidden():
     assert copy.tolist() == view.tolist() == torch.from_dlpack(t).tolist() == DATA[::-1].tolist()
 
 
+def test_no_write_to_that_copy_can_be_lost():
+    t = et.from_dlpack(DATA.copy()[::-1])
+    assert not np.from_dlpack(t).flags.writeable
+    assert np.from_dlpack(t, copy=True).flags.writeable
+    with refused(BufferError, "negative strides"):  # the older capsule can't say read-only
+        t.__dlpack__()
+
+
 def test_an_export_to_an_unknown_device_is_refused():
     with refused(BufferError):
         et.empty((2,)).__dlpack__(dl_device=(4, 0), **VERSIONED)

@@ -325,7 +325,7 @@ def test_what_jax_can_not_do_is_refused_by_name(shipped):
     x = jnp.ones(3)
     with pytest.raises(RuntimeError, match="positives: the size of kept depends on the data"):
         shipped.positives(x)
-    with pytest.raises(TypeError, match="chunk: count: an attribute can't be traced"):
+    with pytest.raises(TypeError, match="chunk: count: shapes may depend on it"):
         jax.jit(shipped.chunk)(x, 3)
     with pytest.raises(TypeError, match=r"cast: x: .*int4"):
         ops.cast(x.astype(jnp.int4), "int8")

@@ -1,11 +1,13 @@
 import re
+import time
 from pathlib import Path
 
 import ext_tensor as et
 import numpy as np
 import pytest
 import torch
-from support import PLACES, assert_same, randn, refused
+from ext_tensor import ops
+from support import PLACES, assert_same, randn, refused, stall
 
 HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage")
 
@@ -67,3 +69,41 @@ def test_with_no_gpu_nothing_can_be_pinned_and_nothing_is_cached():
     with refused(RuntimeError, "pinned", "no GPU"):
         et.empty(3, pinned=True)
     assert et.release_cached_memory() is None
+
+
+def free_bytes_reach(wanted):
+    """With no call to us meanwhile."""
+    deadline = time.monotonic() + 20
+    while torch.cuda.mem_get_info()[0] < wanted and time.monotonic() < deadline:
+        torch.cuda.empty_cache()
+        time.sleep(0.02)
+    return torch.cuda.mem_get_info()[0] >= wanted
+
+
+def large(size):
+    return torch.empty(size // 4, device="cuda")
+
+
+def mixed_call(size):
+    with torch.cuda.stream(torch.cuda.Stream()):
+        stall()
+        ops.elementwise_add(et.empty((1,), place="cuda"), large(size)[:1])
+
+
+HOLDERS = {
+    "export": lambda size: torch.from_dlpack(et.empty((size,), "uint8", "cuda")),
+    "import": lambda size: (stall(), et.from_dlpack(large(size))),
+    "bound op": lambda size: et.bind(ops.elementwise_add, y=large(size)),
+    "operand of a mixed call": mixed_call,
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.alone
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_dropped_memory_goes_back_by_itself(holder):
+    torch.cuda.empty_cache()
+    et.release_cached_memory()
+    free, total = torch.cuda.mem_get_info()
+    HOLDERS[holder](free // 3)
+    assert free_bytes_reach(free - total // 8)  # the pool keeps a sixteenth

@@ -3,6 +3,7 @@
 import ext_tensor as et
 import pytest
 import torch
+from builds import OPS
 from ext_tensor import ops
 from ext_tensor.torch import EmbLayerNorm, PReLU, SequencePool
 from onnx_models import EXAMPLES, assert_equal, run, session_of
@@ -10,7 +11,7 @@ from support import offsets_of, refused
 from torch.utils._pytree import tree_leaves
 
 pytest.importorskip("onnxscript")
-pytestmark = pytest.mark.filterwarnings("ignore:.*The axis name")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*The axis name")]
 
 
 class Model(torch.nn.Module):
@@ -193,6 +194,23 @@ def test_what_onnx_can_not_do_is_refused_by_name(shipped, function, message):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_saved_output_is_left_out_and_a_nograd_one_is_kept():
+    declared = et.build(OPS / "declared.cpp", name="declared_for_onnx")
+    model = Model(lambda x: [declared.saves_square(x), declared.freezes_square(x)])
+    proto = export(model, [torch.randn(3)])
+    assert sorted(len(node.output) for node in proto.graph.node if node.domain) == [1, 2]
+    assert_runs_alike(proto, model, [torch.randn(3)])
+
+
+def test_the_program_that_was_exported_refuses_to_run_our_nodes():
+    inputs = [torch.ones(2)]
+    program = torch.onnx.export(
+        Model(lambda x: ops.elementwise_add(x, x)), (inputs,), verbose=False
+    )
+    with refused(RuntimeError, "elementwise_add", "ONNX Runtime"):
+        program.exported_program.module()(inputs)
+
+
 def test_the_older_exporter_refuses_an_op_by_name(tmp_path):
     model = Model(lambda x: ops.elementwise_add(x, x))
     with refused(RuntimeError, "ext_tensor::elementwise_add"):

@@ -249,3 +249,15 @@ def test_the_cpu_and_the_gpu_sum_to_the_same_bits(lines, dtype):
     on_cpu, on_gpu = (lines.multiply_add_grad(*to(each, *inputs)) for each in ("cpu", "cuda"))
     for got, want in zip(on_gpu, on_cpu, strict=True):
         assert_same(got, want)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_a_zero_derivative_gives_zero_under_any_gradient(dtype, lines, device):
+    x = torch.tensor([-1, -1, -1, 1, 1] * 9, dtype=getattr(torch, dtype), device=device)
+    result_grad = x.new_tensor([np.inf, -np.inf, np.nan, np.inf, np.nan] * 9)
+    assert_same(lines.relu_grad(x, result_grad), [0, 0, 0, np.inf, np.nan] * 9, signed_zeros=False)
+
+
+def test_constants_are_worked_out_in_float64(lines, device):
+    got = lines.remainder_of_decay(torch.ones(40, device=device))
+    assert_same(got, np.full(40, np.float32(1 - 0.99999), np.float64), "float32")

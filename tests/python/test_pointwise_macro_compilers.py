@@ -8,12 +8,12 @@ from pathlib import Path
 import ext_tensor as et
 import pytest
 import torch
-from builds import OPS, needs_clang, needs_nvcc, write
+from builds import OPS, needs_clang, needs_nvcc, write, write_pointwise
 from expressions import check_forms, check_menu
 from ext_tensor._build import toolchain
 from support import LAYOUTS, LaidOut, assert_same, assert_within, randn, refused, run_python
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error")]
 
 WIDE = ["float32", "float64"]
 STRICT = ["-Wextra", "-Wshadow"]  # on top of et.build's -Wall
@@ -199,3 +199,25 @@ def test_a_name_that_an_input_cannot_have_is_refused_by_name(name, tmp_path):
     text = f"#include <ext_tensor/pointwise.h>\nEXT_POINTWISE(f, (x, {name}), x)"
     with refused(RuntimeError, f"'{name}'"):
         et.build(write(tmp_path / "op.c", text), cuda=False)
+
+
+@pytest.mark.parametrize("suffix", [".c", ".cpp"])
+@pytest.mark.parametrize(
+    ("expression", "division"),
+    [
+        ("1/2 * x * x", "1/2"),
+        ("pow(x, 1 / 3)", "1 / 3"),
+        ("x * (THIRDS)", "2 / 3"),
+        ("(x > 0) / 2", "(x > 0) / 2"),
+    ],
+)
+def test_a_division_of_integers_is_refused(expression, division, suffix, tmp_path):
+    lines = "#define THIRDS 2 / 3", f"EXT_POINTWISE(f, (x), {expression})"
+    with refused(RuntimeError, f"'{division}' divides integers", "1.0 / 2"):
+        et.build(write_pointwise(tmp_path / f"divides{suffix}", *lines), cuda=False)
+
+
+def test_a_division_that_drops_nothing_is_taken(tmp_path):
+    expression = "x * 1/2 + 4/2 + 1./4 + 1/4e0 + (double)1/2 + (int)x / 2"
+    source = write_pointwise(tmp_path / "quotients.c", f"EXT_POINTWISE(f, (x), {expression})")
+    assert et.build(source, cuda=False).f(torch.tensor(3.0)).item() == 1.5 + 2 + 0.5 + 0.5 + 1

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 from ext_tensor import ops
-from support import assert_same, refused, run_python, to
+from support import assert_same, refused, run_interpreter, run_python, to
 from workloads import WORKLOADS
 
 
@@ -129,6 +129,51 @@ if child == 0:
 print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
 """
     assert run_python(code) == "0"
+
+
+def test_the_first_import_may_be_in_a_child_whose_parent_used_openmp():
+    code = """
+import os, signal, torch
+torch.set_num_threads(2)
+x = torch.ones(1 << 22)
+x + x
+if not os.fork():
+    signal.alarm(60)
+    import ext_tensor as et
+    os._exit(0 if (et.ops.elementwise_add(x.numpy(), x.numpy()) == 2).all() else 1)
+print(os.wait()[1])
+"""
+    assert run_python(code) == "0"
+
+
+def test_a_worker_of_a_fork_server_keeps_its_threads(tmp_path):
+    (tmp_path / "main.py").write_text("""
+import multiprocessing, os, numpy as np, ext_tensor as et
+
+def threads_started():
+    x, before = np.ones(1 << 22), len(os.listdir("/proc/self/task"))
+    assert (et.ops.elementwise_add(x, x) == 2).all()
+    return et.get_num_threads(), len(os.listdir("/proc/self/task")) - before >= 2
+
+if __name__ == "__main__":
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["ext_tensor"])
+    with context.Pool(1) as pool:
+        print(pool.apply(threads_started))
+""")
+    assert run_interpreter([tmp_path / "main.py"], OMP_NUM_THREADS="3").stdout == "(3, True)\n"
+
+
+def test_a_call_makes_do_with_the_threads_that_it_can_get():
+    code = """
+import resource, numpy as np, ext_tensor as et
+x, y = np.ones(1 << 24, np.float32), np.ones(1 << 24, np.float32)
+used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (used + (48 << 20),) * 2)  # room for a few stacks
+et.set_num_threads(200)
+print(et.ops.elementwise_add(x, x, out=y).min())
+"""
+    assert run_python(code) == "2.0"
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ def results_of(case, device, into_out):
 
     out = case.out(lambda o: blank(o.shape, o.dtype, o.layout, device) if into_out else None)
     results = flat(getattr(ops, case.op)(**case.arguments(place), out=out))
-    results = [r and on_host(r if into_out else r.copy_to("cpu")) for r in results]
+    results = [r if r is None else on_host(r if into_out else r.copy_to("cpu")) for r in results]
     assert all(torch.equal(*pair) for pair in placed), f"an input was written in {case}"
     return results
 

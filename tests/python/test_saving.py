@@ -7,6 +7,7 @@ import zlib
 from pathlib import Path
 
 import ext_tensor as et
+import ext_tensor.torch
 import numpy as np
 import pytest
 import torch
@@ -65,6 +66,19 @@ def test_version_1_of_an_embedding(device):
 def test_version_1_of_a_number_in_a_pickle():
     layer = pickle.loads((SAVED / "1-number.pickle").read_bytes())
     assert_same(layer(np.int8([1, 2])), np.int8([9, 8]))
+
+
+def test_version_1_of_an_exported_program():
+    program = torch.export.load(SAVED / "1-program.pt2").module()
+    pooled, summed = program(torch.tensor([[0.5, -1], [2, 3]]), torch.tensor([0, 2, 2]))
+    assert (pooled.tolist(), summed.tolist()) == ([[5, 5], [7.5, 7.5]], [5, 5])
+
+
+def test_version_1_of_pickled_layers():
+    embed, activate, pool = pickle.loads((SAVED / "1-layers.pickle").read_bytes())
+    rows = activate(embed(torch.tensor([[1, 2]])))[0]
+    assert rows.tolist() == [[-0.25, 0.5], [0.5, -0.25]]
+    assert pool(rows, torch.tensor([0, 2, 2])).tolist() == [[0.5, 0.5], [1, 1]]
 
 
 def test_version_1_of_each_kind_of_attribute(probes):

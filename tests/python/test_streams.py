@@ -1,5 +1,8 @@
 """Work on side streams and in graphs. A slow producer makes a missing wait read stale values."""
 
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import ext_tensor as et
 import numpy as np
 import pytest
@@ -82,6 +85,61 @@ def test_an_exported_tensor_may_be_dropped_during_a_capture(zeros):
         got = ops.elementwise_add(zeros, 1)
     graph.replay()
     assert_same(got, np.ones(SIZE))
+
+
+def test_tensors_of_ours_may_be_made_and_exchanged_during_a_capture(zeros):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        doubled = ops.elementwise_mul(et.from_dlpack(zeros + 1), 2).cast("float64")
+        got = torch.from_dlpack(doubled) + 1
+        del doubled
+    for value in 3, 4:
+        zeros.fill_(value)
+        graph.replay()
+        assert_same(got, np.full(SIZE, 2 * value + 3))
+
+
+@pytest.mark.parametrize("mode", ["global", "thread_local"])
+def test_another_thread_may_use_us_during_a_capture(mode, zeros):
+    def work():
+        exported = torch.from_dlpack(et.empty((1 << 27,), "uint8", "cuda"))
+        del exported
+        time.sleep(0.3)  # in which that memory is taken back
+        return np.from_dlpack(et.from_dlpack(np.ones(2)).copy_to("cuda").copy_to("cpu")).tolist()
+
+    graph = torch.cuda.CUDAGraph()
+    with ThreadPoolExecutor(1) as pool, torch.cuda.graph(graph, capture_error_mode=mode):
+        got = zeros + 1
+        assert pool.submit(work).result() == [1, 1]
+    graph.replay()
+    assert_same(got, np.ones(SIZE))
+
+
+def test_a_graph_keeps_the_tensors_of_ours_that_it_reads(zeros):
+    threes, graph = ops.elementwise_add(et.from_dlpack(zeros), 3), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        got = ops.elementwise_add(zeros, threes)
+    del threes
+    et.synchronize()
+    sevens = [ops.elementwise_add(et.from_dlpack(zeros), 7) for _ in range(4)]
+    graph.replay()
+    assert_same(got, np.full(SIZE, 3))
+    assert_same(sevens[0], np.full(SIZE, 7))
+
+
+def test_python_sets_the_stream_of_our_tensors(zeros):
+    side = torch.cuda.Stream()
+    with torch.cuda.stream(side), et.stream(side):
+        t = et.from_dlpack(zeros)
+        stall()
+        zeros.fill_(3)
+        got = ops.elementwise_add(t, 1)
+    assert_same(got.copy_to("cpu"), np.full(SIZE, 4))
+
+
+def test_a_stream_is_one_of_a_framework_or_an_address():
+    with refused(TypeError, "CUDA stream", "str"), et.stream("side"):
+        pass
 
 
 def test_an_import_waits_for_the_stream_of_its_producer(zeros):

@@ -1,3 +1,6 @@
+import copy
+import pickle
+
 import ext_tensor as et
 import numpy as np
 import pytest
@@ -93,8 +96,8 @@ def test_cast_and_copy_to_chain(device):
 
 def test_a_copy_of_a_read_only_tensor_may_be_written():
     frozen = et.from_dlpack(np.broadcast_to(np.ones(3), (2, 3)))
-    for copy in (frozen.copy_to("cpu"), frozen.cast("float64"), frozen.contiguous()):
-        assert_same(et.ops.elementwise_add(copy, 1, out=copy), np.full((2, 3), 2))
+    for twin in (frozen.copy_to("cpu"), frozen.cast("float64"), frozen.contiguous()):
+        assert_same(et.ops.elementwise_add(twin, 1, out=twin), np.full((2, 3), 2))
 
 
 def test_numpy_reads_a_cpu_tensor_as_its_values_and_names_any_other_place(device):
@@ -106,3 +109,27 @@ def test_numpy_reads_a_cpu_tensor_as_its_values_and_names_any_other_place(device
     if device == "cuda":
         with refused(TypeError, "cuda:0", "copy_to"):
             np.asarray(t.copy_to(device))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_tensor_of_one_element_is_true_unless_that_is_zero(dtype, device):
+    values = torch.tensor([0, 1], device=device).to(getattr(torch, dtype))
+    assert [bool(et.from_dlpack(each)) for each in values] == [False, True]
+
+
+@pytest.mark.parametrize("size", [0, 2])
+def test_any_other_tensor_has_no_truth(size):
+    with refused(ValueError, "one element", f"[{size}]"):
+        bool(et.empty((size,)))
+
+
+@pytest.mark.parametrize(
+    "duplicate", [copy.copy, copy.deepcopy, lambda t: pickle.loads(pickle.dumps(t))]
+)
+@pytest.mark.parametrize("shape", [(3, 2), (0, 2)])
+def test_a_copy_has_the_values_and_memory_of_its_own(duplicate, shape, device):
+    x = randn(shape, "bfloat16").to(device).T
+    want, twin = x.clone(), duplicate(et.from_dlpack(x))
+    x.zero_()
+    assert twin.place == PLACES[device]
+    assert_same(twin, want, "bfloat16")

@@ -6,10 +6,14 @@ import sys
 from datetime import timedelta
 from pathlib import Path
 
+import pytest
 import torch
 from ext_tensor import ops
 from ext_tensor.torch import EmbLayerNorm, PReLU, SequencePool
+from support import run_python
 from torch import distributed, nn
+
+pytestmark = pytest.mark.slow
 
 RANKS = 2
 STEPS = 3  # the buckets are rebuilt after the first
@@ -74,6 +78,27 @@ def test_each_rank_gets_the_gradients_of_one_process_on_the_whole_batch(device, 
     wanted = train(model_on(device, seed=0), device, slice(None))
     for rank in range(RANKS):
         torch.testing.assert_close(torch.load(tmp_path / f"{rank}.pt"), wanted)
+
+
+def test_each_table_may_be_sharded_by_itself(device):
+    code = f"""
+import copy, torch
+from ext_tensor.torch import EmbLayerNorm
+from torch.distributed.fsdp import fully_shard
+store = torch.distributed.HashStore()
+torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+mesh = torch.distributed.init_device_mesh("{device}", (1,))
+whole, ids = EmbLayerNorm([5, 3], 4, device="{device}"), torch.tensor([1, 2], device="{device}")
+sharded = copy.deepcopy(whole)
+for layer in *sharded.tables, sharded:
+    fully_shard(layer, mesh=mesh)
+for layer in whole, sharded:
+    layer(ids, ids)[0, 0].backward()
+torch.testing.assert_close(sharded.tables[0].weight.grad.to_local(), whole.tables[0].weight.grad)
+torch.distributed.destroy_process_group()
+print("alike")
+"""
+    assert run_python(code, GLOO_SOCKET_IFNAME="lo").endswith("alike")
 
 
 if __name__ == "__main__":

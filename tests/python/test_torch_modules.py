@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from ext_tensor.torch import EmbLayerNorm, PReLU, SequencePool
 from support import offsets_of, refused
 from torch import nn
+from torch.nn.utils import prune
 from torch.testing import assert_close
 from torch_cases import Inputs, leaves_of
 
@@ -39,7 +40,7 @@ def assert_alike(ours, theirs, *arguments, **keywords):
     )
 
 
-def tiny(family="Bert", device=None):
+def tiny(family="Bert", device=None, **settings):
     transformers = pytest.importorskip("transformers")
     config = getattr(transformers, f"{family}Config")(
         vocab_size=11,
@@ -49,12 +50,19 @@ def tiny(family="Bert", device=None):
         intermediate_size=8,
         max_position_embeddings=9,
         pad_token_id=PAD,
+        **settings,
     )
     return randomized(getattr(transformers, f"{family}Model")(config), device)
 
 
 def tokens(device):
     return torch.tensor([[3, 7, 3, 10, 1], [5, 3, PAD, PAD, PAD]], device=device)
+
+
+def is_fused(module, *arguments):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        module(*arguments)
+    return "aten::embedding" not in [event.name for event in profile.events()]
 
 
 # ---- PReLU ----
@@ -203,14 +211,93 @@ def test_from_bert_asks_for_ids_or_embeddings():
         EmbLayerNorm.from_bert(tiny().embeddings)()
 
 
-def test_from_bert_refuses_roberta_whose_positions_skip_padding():
-    with refused(TypeError, "RobertaEmbeddings", "positions"):
-        EmbLayerNorm.from_bert(tiny("Roberta").embeddings)
+@pytest.mark.parametrize("family", ["DistilBert", "Roberta", "XLMRoberta", "MPNet", "Electra"])
+def test_from_bert_stands_in_for_berts_relatives(family, device):
+    stock = tiny(family, device).eval()
+    ours, ids = copy.deepcopy(stock), tokens(device)
+    ours.embeddings = EmbLayerNorm.from_bert(ours.embeddings)
+    assert_close(*(outcome(lambda m=m: m(ids).last_hidden_state, m) for m in (ours, stock)))
+    assert is_fused(ours.embeddings, ids)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [("Nystromformer", {}), ("Yoso", {}), ("BigBird", {"rescale_embeddings": True})],
+)
+def test_from_bert_refuses_a_layer_that_computes_something_else(family, settings):
+    with refused(TypeError, f"{family}Embeddings", "another result"):
+        EmbLayerNorm.from_bert(tiny(family, **settings).embeddings)
 
 
 def test_from_bert_refuses_a_module_with_other_layers():
     with refused(TypeError, "word_embeddings", "BertModel"):
         EmbLayerNorm.from_bert(tiny())
+
+
+class Scaled(nn.Embedding):
+    def forward(self, ids):
+        return 3 * super().forward(ids)
+
+
+class LowRank(nn.Module):
+    """Like the wrappers of LoRA, it shows the weight of the layer that it wraps."""
+
+    def __init__(self, base):
+        super().__init__()
+        self.base, self.extra = base, nn.Parameter(torch.ones_like(base.weight[:, :1]))
+
+    weight = property(lambda self: self.base.weight)
+
+    def forward(self, ids):
+        return self.base(ids) + self.extra[ids] * torch.arange(8, device=ids.device)
+
+
+def set_own_forward(table):
+    table.forward = lambda ids: 2 * F.embedding(ids, table.weight)  # as offloading does
+
+
+# Each changes what the children of an embedding layer do.
+CHANGES = {
+    "hook": lambda e: e.word_embeddings.register_forward_hook(lambda _, __, y: y.square()),
+    "pre-hook": lambda e: e.word_embeddings.register_forward_pre_hook(lambda _, ids: ids[0] // 2),
+    "hook on the norm": lambda e: e.LayerNorm.register_forward_hook(lambda _, __, y: -y),
+    "backward hook": lambda e: e.LayerNorm.register_full_backward_hook(lambda _, g, __: (-g[0],)),
+    "pruning": lambda e: prune.l1_unstructured(e.word_embeddings, "weight", 0.5),
+    "weight norm": lambda e: nn.utils.parametrizations.weight_norm(e.position_embeddings),
+    "max_norm": lambda e: setattr(e.word_embeddings, "max_norm", 0.5),
+    "scale_grad_by_freq": lambda e: setattr(e.word_embeddings, "scale_grad_by_freq", True),
+    "sparse": lambda e: setattr(e.word_embeddings, "sparse", True),
+    "subclass": lambda e: setattr(e.word_embeddings, "__class__", Scaled),
+    "wrapper": lambda e: setattr(e, "word_embeddings", LowRank(e.word_embeddings)),
+    "own forward": lambda e: set_own_forward(e.word_embeddings),
+    "another norm": lambda e: setattr(e, "LayerNorm", nn.Tanh()),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_to_a_child_takes_effect_at_the_next_call(change, device):
+    stock, ids = tiny(device=device).embeddings.eval(), tokens(device)
+    ours = EmbLayerNorm.from_bert(copy.deepcopy(stock))
+    assert is_fused(ours, ids)
+    for layer in ours, stock:
+        CHANGES[change](layer)
+    assert_alike(ours, stock, ids)
+
+
+def test_the_layer_is_fused_again_once_a_hook_is_removed():
+    layer, ids = EmbLayerNorm([11], 8), tokens("cpu")
+    with nn.modules.module.register_module_forward_hook(lambda *_: None):
+        assert not is_fused(layer, ids)
+    assert is_fused(layer, ids)
+
+
+def test_a_model_with_frozen_embeddings_trains_under_reentrant_checkpointing():
+    bert = tiny().train()
+    bert.embeddings = EmbLayerNorm.from_bert(bert.embeddings).requires_grad_(False)
+    bert.gradient_checkpointing_enable({"use_reentrant": True})
+    bert.enable_input_require_grads()
+    bert(tokens("cpu")).last_hidden_state.square().sum().backward()
+    assert all(each.grad is not None for each in bert.encoder.parameters())
 
 
 # ---- Every layer ----
@@ -227,6 +314,11 @@ LAYERS = {
     "EmbLayerNorm": lambda m: (EmbLayerNorm([7, 4], 6, 0.1), m.ids(7, 2, 3), m.ids(4, 2, 3)),
     "from_bert": lambda m: (EmbLayerNorm.from_bert(tiny().embeddings.eval()), tokens(m.device)),
 }
+
+
+class Pair(nn.Sequential):
+    def forward(self, first, second):
+        return self[0](first, second)
 
 
 @pytest.mark.parametrize("name", LAYERS)
@@ -259,6 +351,13 @@ def test_a_layer_made_on_the_meta_device_gives_shapes_and_then_takes_weights(nam
     assert (y.device.type, y.shape, y.dtype) == ("meta", wanted.shape, wanted.dtype)
     hollow.to_empty(device="cpu").load_state_dict(layer.state_dict())
     assert_alike(hollow, layer, *arguments)
+
+
+@pytest.mark.parametrize("name", ["PReLU", "SequencePool", "EmbLayerNorm", "from_bert"])
+def test_fx_traces_a_layer(name):
+    layer, *arguments = LAYERS[name](Inputs("cpu"))
+    traced = torch.fx.symbolic_trace(nn.Sequential(layer) if len(arguments) == 1 else Pair(layer))
+    assert_close(randomized(traced)(*arguments), layer(*arguments))
 
 
 def test_the_layers_make_their_weights_on_the_device_and_in_the_dtype_given():

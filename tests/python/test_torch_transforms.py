@@ -7,6 +7,7 @@ from ext_tensor import ops
 from support import refused
 from torch.func import grad, vmap
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch_cases import CASES, Inputs, leaves_of, model, value_and_gradients, with_leaves
 
 
@@ -214,3 +215,22 @@ def test_attributes_and_their_defaults_reach_the_kernel_through_the_dispatcher(p
     for keywords in {}, given:
         got = torch.ops.probes.echo(**keywords)
         assert torch.equal(got, torch.from_dlpack(probes.echo(**keywords)))
+
+
+def test_the_backward_through_vmap_does_work_in_proportion_to_the_batch():
+    class Counting(TorchDispatchMode):
+        elements = 0
+
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **kwargs or {})
+            self.elements += result.numel() if isinstance(result, torch.Tensor) else 0
+            return result
+
+    def elements_made(samples):
+        x, offsets = torch.ones(samples, 3, 2, requires_grad=True), torch.tensor([0, 3])
+        y = torch.vmap(lambda rows: ops.sequence_pool(rows, offsets, "sum"))(x)
+        with Counting() as counting:
+            y.sum().backward()
+        return counting.elements
+
+    assert elements_made(40) <= 4 * elements_made(10)

@@ -4,12 +4,14 @@ import operator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
-from .._adapters import dtype_name, plain_number
-from .._declaration import Declaration, Param
+from .._adapters import dtype_name, plain_float, plain_number
+from .._declaration import Declaration, Param, as_returned
+from ._numbers import bits_of
 from ._op import by_handle
 from ._operands import blaming, operand, settle_scalars
-from ._plan import allowed_dtypes, widening
+from ._plan import allowed_dtypes, is_array, widening
 from ._primitive import apply
 
 TAKES_EVERY_CALL = True
@@ -42,14 +44,15 @@ def call(handle: object, given: list[Any], out: Any) -> Any:
         raise ValueError(f"{op.name}: one reference is given twice to be written")
 
     wanted = [[e is not False for e in o] if isinstance(o, list) else o is not False for o in outs]
+    wanted += [not param.optional for param in op.outputs if param.saved]
     plan, results = apply(by_handle[handle], arguments, wanted)
     outputs = [
         _delivered(op, *each)
-        for each in zip(op.outputs, plan.with_results(results), outs, strict=True)
+        for each in zip(op.returned, plan.with_results(results), outs, strict=False)
     ]
     for ref, result in zip(mutated, results[len(results) - len(mutated) :], strict=True):
         ref[...] = result
-    return tuple(outputs) if len(outputs) > 1 else outputs[0] if outputs else None
+    return as_returned(outputs)
 
 
 def _entries(op: Declaration, param: Param, value: Any) -> list[Any]:
@@ -68,16 +71,30 @@ def _converted(op: Declaration, param: Param, entries: list[Any]) -> list[Any]:
         with blaming(op, f"{param.name}[{k}]" if param.is_list else param.name):
             convert = operand if param.kind == "input" else _attribute
             converted.append(convert(op, param, entry))
+    if param.kind != "input" and any(map(is_array, converted)):  # a list comes all in one way
+        dtype = "float64" if param.kind == "float" else "int64"
+        return [each if is_array(each) else bits_of(each, dtype) for each in converted]
     return converted
 
 
 def _attribute(op: Declaration, param: Param, value: Any) -> Any:
     if isinstance(value, jax.core.Tracer):
-        raise TypeError("an attribute can't be traced; make it a static argument of jit")
+        kinds = {"int": jnp.integer, "float": jnp.number}
+        if param.kind not in kinds:
+            raise TypeError("only a number can be traced; make it a static argument of jit")
+        if (
+            value.shape
+            or jnp.iscomplexobj(value)
+            or not jnp.issubdtype(value.dtype, kinds[param.kind])
+        ):
+            raise TypeError(f"expected one {param.kind}, but got {jax.typeof(value).str_short()}")
+        return value
+    if param.kind == "float":
+        return float(value) if isinstance(value, jax.Array) else plain_float(value)
     if param.kind == "int":
         return operator.index(value)
     if param.kind != "dtype":
-        return plain_number(value)
+        return value.item() if isinstance(value, jax.Array) else plain_number(value)
     name = value if isinstance(value, str) else dtype_name(value)
     narrow = {wide: narrow for narrow, wide in widening().items()}.get(name.lower(), name)
     return narrow if narrow in allowed_dtypes(op, param) else name
@@ -85,13 +102,13 @@ def _attribute(op: Declaration, param: Param, value: Any) -> Any:
 
 def _outs(op: Declaration, out: Any) -> list[Any]:
     """By output: None, False or a reference, or for a list output a list of those."""
-    count = len(op.outputs)
+    count = len(op.returned)
     if out is None:
         return [None] * count
     if count != 1 and not (isinstance(out, tuple) and len(out) == count):
         raise TypeError(f"{op.name}: out must be a tuple of {count} tensors")
     outs = []
-    for param, given in zip(op.outputs, [out] if count == 1 else out, strict=True):
+    for param, given in zip(op.returned, [out] if count == 1 else out, strict=True):
         by_entry = param.is_list and given is not None and given is not False
         if by_entry and not isinstance(given, (list, tuple)):
             raise TypeError(f"{op.name}: out: {param.name} is a list")

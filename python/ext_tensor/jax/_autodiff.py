@@ -5,7 +5,7 @@ Unlike with jax.custom_vjp, vmap batches an op before it is differentiated, so t
 shared weight is summed in the kernel.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import chain, compress
 from typing import Any, NamedTuple, NoReturn
 
@@ -14,13 +14,10 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from .. import _backward
 from .._declaration import Param
-from .._gradients import refusal_of_backward
-from ._op import Op
-from ._plan import Buffer, Plan, Values, is_array, is_operand, plan_for
+from ._plan import Buffer, Number, Plan, Values, is_operand
 from ._primitive import apply
-
-Entry = tuple[str, int]  # a param's name, and a place in its list
 
 derivative_p = Primitive("ext_tensor_derivative")
 derivative_p.multiple_results = True
@@ -28,87 +25,92 @@ derivative_p.multiple_results = True
 
 class Derivative(NamedTuple):
     """It takes the arrays that are kept, and then a tangent for each tracked entry. It gives one
-    for each of the forward's inexact results."""
+    for each result that `moves`."""
 
     forward: Plan
-    tracked: tuple[Entry, ...]
+    backward: _backward.Plan
+    moves: tuple[bool, ...]  # by entry of the outputs
     avals: tuple[Any, ...]
-    backward: Plan | None  # None if there is a refusal
 
     def __repr__(self) -> str:
         return repr(self.forward)
 
 
 def _is_inexact(array: Any) -> bool:
-    return jnp.issubdtype(array.dtype, jnp.inexact)
+    return array is not None and jnp.issubdtype(array.dtype, jnp.inexact)
 
 
-def _by_name(params: Sequence[Param], values: Values) -> dict[str, Sequence[Any]]:
-    return {param.name: value for param, value in zip(params, values, strict=True)}
+def _as_in_python(params: Sequence[Param], values: Values) -> list[Any]:
+    pairs = zip(params, values, strict=True)
+    return [list(value) if param.is_list else value[0] if value else None for param, value in pairs]
 
 
-def _refusal(op: Op, tracked: Sequence[Entry]) -> str | None:
-    gradient = op.gradient.declaration if op.gradient else None
-    remedy = "pass it through jax.lax.stop_gradient"
-    return refusal_of_backward(op.declaration, gradient, [name for name, _ in tracked], remedy)
+def _entries(plan: Plan, values: Values) -> tuple[list[Any], tuple[int, ...]]:
+    """Values for the arguments and the outputs, as the planner counts them."""
+    params = plan.op.declaration.params
+    lists = [i for i, param in enumerate(params) if param.is_list]
+    return _backward.spread(_as_in_python(params, values), lists)
+
+
+def _are_alike(a: Buffer, b: Buffer) -> bool:
+    return a[:2] == b[:2]
 
 
 def jvp(primals: Sequence[Any], tangents: Sequence[Any], *, plan: Plan) -> tuple[Any, Any]:
-    tracked = {
-        (param.name, k): tangent
-        for (param, k, buffer), tangent in zip(plan.operands, tangents, strict=True)
-        if not isinstance(tangent, ad.Zero) and _is_inexact(buffer) and not param.shape_only
-    }
+    op = plan.op.declaration
+    tangents = [
+        _tangent_of(plan, *operand, tangent)
+        for operand, tangent in zip(plan.operands, tangents, strict=True)
+    ]
     arguments = plan.with_operands(map(jnp.asarray, primals))
-    gradient = plan.op.gradient if tracked and not _refusal(plan.op, list(tracked)) else None
+    if all(tangent is None for tangent in tangents):
+        results = apply(plan.op, arguments, plan.wanted)[1]
+        return results, [ad.Zero(jax.typeof(each).to_tangent_aval()) for each in results]
     # The gradient may read an output that the caller skips.
+    has_gradient = plan.op.planner.gradient is not None
     forward, results = apply(
-        plan.op, arguments, [True] * len(plan.outputs) if gradient else plan.wanted
+        plan.op, arguments, [True] * len(op.outputs) if has_gradient else plan.wanted
     )
 
+    described, lengths = _entries(plan, [*forward.arguments, *forward.outputs])
+    arrays, _ = _entries(plan, arguments + forward.with_results(results))
+    moved_by, _ = _entries(plan, [*plan.with_operands(tangents), *forward.outputs])
+    needs = tuple(is_operand(x) and t is not None for x, t in zip(described, moved_by, strict=True))
+    is_tensor = tuple(isinstance(each, Buffer) for each in described)
+    backward = plan.op.planner.plan(described, lengths, is_tensor, needs, _are_alike)
+
+    outputs = list(chain.from_iterable(forward.outputs))
+    moves = [_is_inexact(y) and i not in backward.constant for i, y in enumerate(outputs)]
+    written = forward.results[len(list(filter(None, outputs))) :]  # the `mut` inputs' new values
+    moving = [*compress(moves, outputs), *map(_is_inexact, written)]
     moved = [ad.Zero(jax.typeof(each).to_tangent_aval()) for each in results]
-    inexact = [i for i, each in enumerate(results) if _is_inexact(each)]
-    if tracked and inexact:
-        values = _by_name(plan.op.declaration.params, arguments + forward.with_results(results))
-        backward, kept = _plan_backward(gradient, values, list(tracked)) if gradient else (None, [])
-        of = Derivative(forward, tuple(tracked), tuple(moved[i].aval for i in inexact), backward)
-        for i, each in zip(
-            inexact, derivative_p.bind(*kept, *tracked.values(), of=of), strict=True
-        ):
-            moved[i] = each
-    if not gradient:
+    if any(moving):
+        kept = [arrays[at] for at in _kept_arrays(backward, described)]
+        of = Derivative(
+            forward, backward, tuple(moves), tuple(z.aval for z in compress(moved, moving))
+        )
+        found = iter(derivative_p.bind(*kept, *[moved_by[at] for at in backward.tracked], of=of))
+        moved = [next(found) if flag else zero for flag, zero in zip(moving, moved, strict=True)]
+    if not has_gradient:
         return results, moved
     wanted = list(chain.from_iterable(plan.wanted))
     return list(compress(results, wanted)), list(compress(moved, wanted))
 
 
-def _plan_backward(
-    gradient: Op, values: dict[str, Sequence[Any]], tracked: list[Entry]
-) -> tuple[Plan, list[Any]]:
-    """Takes the forward's values, and also gives the arrays among them that must be kept."""
-    wanted: dict[str, bool | list[bool]] = {}
-    for param in gradient.declaration.outputs:
-        name = param.name.removesuffix("_grad")
-        entries = [(name, k) in tracked for k in range(len(values[name]))]
-        wanted[param.name] = not param.optional or (any(entries) and entries)
+def _tangent_of(plan: Plan, param: Param, operand: Buffer | Number, tangent: Any) -> Any:
+    """None if no gradient is to flow into the operand."""
+    if isinstance(tangent, ad.Zero) or param.shape_only or not _is_inexact(tangent):
+        return None
+    if isinstance(operand, Number):
+        raise TypeError(
+            f"{plan.op.declaration.name}: {param.name} is an attribute, which can't have a "
+            "gradient; pass it through jax.lax.stop_gradient, or declare it as an input of the op"
+        )
+    return tangent
 
-    def is_read(param: Param, entry: int) -> bool:
-        if param.read_if:
-            choices = values[param.read_if]
-            choice = choices[entry if len(choices) > 1 else 0]
-            return choice.lower() in map(str.lower, param.readers)
-        return any(map(wanted.get, param.readers)) if param.readers else not param.shape_only
 
-    def entries_of(param: Param) -> Iterator[Any]:
-        is_cotangent = param.name not in values
-        for k, each in enumerate(values[param.name.removesuffix("_grad" * is_cotangent)]):
-            if is_array(each) and (is_cotangent or not is_read(param, k)):
-                each = Buffer(each.shape, str(each.dtype), is_read(param, k))
-            yield each
-
-    arguments = [list(entries_of(param)) for param in gradient.declaration.arguments]
-    kept = list(filter(is_array, chain.from_iterable(arguments)))
-    return plan_for(gradient, arguments, list(wanted.values())), kept
+def _kept_arrays(backward: _backward.Plan, described: list[Any]) -> list[int]:
+    return backward.read + [at for at in backward.plain if is_operand(described[at])]
 
 
 def _conjugate(array: Any) -> Any:
@@ -117,35 +119,42 @@ def _conjugate(array: Any) -> Any:
 
 
 def _transpose(cotangents: Sequence[Any], *operands: Any, of: Derivative) -> list[Any]:
-    if all(isinstance(each, ad.Zero) for each in cotangents):
-        return [None] * len(operands)
-    if of.backward is None:
-        _refuse(of=of)
-    op, gradient = of.forward.op.declaration, of.backward.op.declaration
-    given = (_conjugate(ad.instantiate_zeros(each)) for each in cotangents)
-    of_results = of.forward.with_results(
-        next(given) if _is_inexact(each) else jnp.zeros(each.shape, each.dtype_in_jax)
-        for each in of.forward.results
-    )
-    sources = {
-        f"{name}_grad": iter(each) for name, each in _by_name(op.outputs, of_results).items()
-    }
-    kept = map(jnp.asarray, operands)
-    arguments = [
-        [next(sources.get(param.name, kept)) if is_operand(each) else each for each in value]
-        for param, value in zip(gradient.arguments, of.backward.arguments, strict=True)
-    ]
-    plan, results = apply(of.backward.op, arguments, of.backward.wanted)
-    gradients = _by_name(gradient.outputs, plan.with_results(results))
-    tracked = [_conjugate(gradients[f"{name}_grad"][k]) for name, k in of.tracked]
+    forward, backward = of.forward, of.backward
+    given = [None if isinstance(each, ad.Zero) else _conjugate(each) for each in cotangents]
+    if any(each is not None for each in given[sum(of.moves) :]):
+        _refuse(of=of)  # it is that of a `mut` input
+    rest = iter(given)
+    incoming = [next(rest) if moves else None for moves in of.moves]
+
+    entries, _ = _entries(forward, [*forward.arguments, *forward.outputs])
+    for at, array in zip(_kept_arrays(backward, entries), operands, strict=False):
+        entries[at] = jnp.asarray(array)
+    for at in backward.unread:
+        entries[at] = entries[at]._replace(is_read=False)
+    kept = [entries[at] for at in backward.read + backward.unread + backward.plain]
+
+    def zeros(index: int) -> Any:
+        output = list(chain.from_iterable(forward.outputs))[index]
+        return jnp.zeros(output.shape, output.dtype_in_jax)
+
+    def call(arguments: list[Any], wanted: _backward.Wanted) -> list[Any]:
+        assert forward.op.gradient
+        op = forward.op.gradient.declaration
+        values = [param.entries(x) for param, x in zip(op.arguments, arguments, strict=True)]
+        plan, results = apply(forward.op.gradient, values, wanted)
+        return _as_in_python(op.outputs, plan.with_results(results))
+
+    found = backward.gradients(kept, incoming, zeros, call)
+    tracked = [each if each is None else _conjugate(each) for each in found]
     return [None] * (len(operands) - len(tracked)) + tracked
 
 
 def _refuse(*_: Any, of: Derivative) -> NoReturn:
-    name = of.forward.op.declaration.name
+    planner = of.forward.op.planner
     raise RuntimeError(
-        _refusal(of.forward.op, of.tracked)
-        or f"{name} has no forward-mode or second derivative; use jax.grad, jax.vjp or jax.jacrev"
+        planner.refusal([])
+        or f"{planner.op.name} has no forward-mode or second derivative; use jax.grad, jax.vjp or "
+        "jax.jacrev"
     )
 
 

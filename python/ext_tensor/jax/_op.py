@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import jax
 
+from .._backward import Planner
 from .._declaration import Declaration
 from .._library import Library
 from .._paths import get_library_dir
@@ -30,6 +31,7 @@ jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(_handlers.ext_xla_gpu), pl
 class Op:
     library: str  # its name and digest, which keep compiled programs apart, on disk too
     declaration: Declaration = field(repr=False)
+    planner: Planner = field(repr=False)
     gradient: "Op | None" = None
 
 
@@ -52,7 +54,11 @@ def register(library: Library) -> None:
     key = f"{library.name}@{library._digest[:16]}" if library._digest else library.name
     if _handlers.ext_xla_add_library(key.encode(), ctypes.c_void_p(library._address)):
         raise MemoryError(f"there is no memory to give JAX the library {library.name}")
-    ops = {name: Op(key, declaration) for name, declaration in declarations.items()}
+    untrack = "pass {} through jax.lax.stop_gradient"
+    ops = {
+        name: Op(key, each, Planner(each, declarations.get(f"{name}_grad"), untrack))
+        for name, each in declarations.items()
+    }
     for name, op in ops.items():
         op.gradient = ops.get(f"{name}_grad")
     by_handle.update({op.declaration.handle: op for op in ops.values()})

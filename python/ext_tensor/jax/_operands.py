@@ -30,6 +30,8 @@ def blaming(op: Declaration, label: str) -> Iterator[None]:
 
 
 def operand(op: Declaration, param: Param, value: Any) -> Any:
+    """Another kind of array is copied. JAX may read it long after the call: its work is queued, and
+    it keeps arrays for a backward, and as the constants of a jitted function."""
     if isinstance(value, jax.Ref):
         return value[...]
     if param.mutated:
@@ -44,8 +46,9 @@ def operand(op: Declaration, param: Param, value: Any) -> Any:
             return number
     if isinstance(value, np.ndarray):
         _numpy.check_type(type(value))
-        return _narrowed(np.asarray(value))
-    return _constant(value if isinstance(value, _core.Tensor) else _core.from_dlpack(value))
+        return _narrowed(np.array(value))
+    tensor = value if isinstance(value, _core.Tensor) else _core.from_dlpack(value)
+    return _constant(tensor if tensor._is_frozen else tensor.copy_to(tensor.place))
 
 
 def _constant(tensor: _core.Tensor) -> Any:

@@ -21,6 +21,7 @@ Wanted = Sequence[bool | Sequence[bool]]  # by output, for all its entries or fo
 
 _WIDER = {"int32": "int64", "uint32": "uint64", "float32": "float64", "complex64": "complex128"}
 _PLAIN = {"bool": bool, "float": float}
+_MUST_BE_STATIC = "shapes may depend on it, so it can't be traced; make it a static argument of jit"
 
 
 class Buffer(NamedTuple):
@@ -35,10 +36,17 @@ class Buffer(NamedTuple):
         return jax.dtypes.canonicalize_dtype(self.dtype)
 
 
+class Number(NamedTuple):
+    """An attribute, or a number as an operand, whose value comes at run time as an array: a scalar,
+    or the two uint32 that hold its 64 bits."""
+
+    dtype: str  # float64 or int64
+
+
 @dataclass(frozen=True)
 class Plan:
     op: Op
-    arguments: Values = field(compare=False)  # with a Buffer for each tensor
+    arguments: Values = field(compare=False)  # with a Buffer for each tensor, and any Numbers
     outputs: Values  # a Buffer, or None for one that is absent or unwanted
     text: str  # compared in the arguments' place, as 0.0 == -0.0 and nan != nan
 
@@ -46,18 +54,16 @@ class Plan:
         return f"{self.op.library}.{self.op.declaration.name}"
 
     @property
-    def operands(self) -> list[tuple[Param, int, Buffer]]:
-        """Each with its input, and its place in that."""
-        inputs = zip(self.op.declaration.inputs, self.arguments, strict=False)
-        return [
-            (p, k, each) for p, value in inputs for k, each in enumerate(value) if is_operand(each)
-        ]
+    def operands(self) -> list[tuple[Param, Any]]:
+        """Each Buffer or Number that takes an array, with its param."""
+        arguments = zip(self.op.declaration.arguments, self.arguments, strict=True)
+        return [(param, each) for param, value in arguments for each in value if is_operand(each)]
 
     @property
     def results(self) -> list[Buffer]:
         """The outputs, and then the new values of the `mut` inputs."""
         outputs = [each for value in self.outputs for each in value if each]
-        return outputs + [each for param, _, each in self.operands if param.mutated]
+        return outputs + [each for param, each in self.operands if param.mutated]
 
     @property
     def wanted(self) -> list[list[bool]]:
@@ -76,7 +82,7 @@ _name_of = cache(str)  # of a dtype, which NumPy takes as long to word as JAX do
 
 
 def is_operand(entry: object) -> bool:
-    return isinstance(entry, Buffer) and entry.is_read
+    return isinstance(entry, Number) or (isinstance(entry, Buffer) and entry.is_read)
 
 
 def is_array(entry: object) -> bool:
@@ -93,18 +99,20 @@ def allowed_dtypes(op: Declaration, param: Param) -> list[str]:
 
 
 def _described(op: Declaration, arguments: Values) -> Values:
-    """The arguments, with a Buffer for each array."""
+    """The arguments, with a Buffer for each array, or a Number if that is an attribute."""
 
     def buffer(param: Param, entry: Any) -> Any:
         if not (is_array(entry) or isinstance(entry, Buffer)):
             return entry
+        if param.kind != "input":
+            return Number("float64" if param.kind == "float" else "int64")
         dtype, allowed = _name_of(entry.dtype), allowed_dtypes(op, param)
         if dtype not in allowed and widening().get(dtype) in allowed:
             dtype = widening()[dtype]
         return Buffer(entry.shape, dtype, getattr(entry, "is_read", True))
 
     return tuple(
-        tuple(buffer(param, each) for each in value) if param.kind == "input" else tuple(value)
+        tuple(buffer(param, each) for each in value)
         for param, value in zip(op.arguments, arguments, strict=True)
     )
 
@@ -116,17 +124,41 @@ class _Sizes:
     same = match = operator.eq
     larger, pin, name = jax.core.max_dim, int, str
 
+    @staticmethod
+    def pin_float(number: Any) -> float:
+        if isinstance(number, Number):
+            raise TypeError(_MUST_BE_STATIC)
+        return float(number)
+
+
+def may_come_at_run_time(op: Declaration, param: Param) -> bool:
+    """For a float, only running the shape rule can tell whether that reads it."""
+    if param.kind != "int":
+        return param.kind == "float" or (param.kind == "input" and op.pointwise)
+    terms = [term for p in op.params for dim in p.dims if not isinstance(dim, str) for term in dim]
+    names = {name for _, factors in terms for name in factors}
+    names |= {p.symbol for p in op.params if p.is_list and p.symbol}
+    return not op.has_shape_rule and param.name not in names
+
 
 def infer(op: Declaration, arguments: Values) -> list[list[Any]]:
     """Buffers for each input, as the shape rule left it, and then for each output."""
 
-    def layout(entry: Any) -> Any:
+    def layout(param: Param, entry: Any) -> Any:
+        if isinstance(entry, Number) and not may_come_at_run_time(op, param):
+            raise TypeError(f"{op.name}: {param.name}: {_MUST_BE_STATIC}")
+        if isinstance(entry, Number) and param.kind != "float":
+            return 1
         # A trace may run on any device, so it is held to a GPU's rules, which are the stricter.
         is_tensor = isinstance(entry, Buffer)
         return (entry.dtype, 0, entry.shape, (0,) * len(entry.shape)) if is_tensor else entry
 
     given = tuple(
-        list(map(layout, value)) if param.is_list else layout(value[0]) if value else None
+        [layout(param, each) for each in value]
+        if param.is_list
+        else layout(param, value[0])
+        if value
+        else None
         for param, value in zip(op.arguments, arguments, strict=True)
     )
     return [
@@ -144,7 +176,9 @@ def plan_for(op: Op, arguments: Values, wanted: Wanted) -> Plan:
         for each in zip(declaration.outputs, inferred, wanted, strict=True)
     )
     arguments = tuple(
-        tuple(map(_PLAIN[param.kind], value)) if param.kind in _PLAIN else value
+        tuple(each if is_operand(each) else _PLAIN[param.kind](each) for each in value)
+        if param.kind in _PLAIN
+        else value
         for param, value in zip(declaration.arguments, arguments, strict=True)
     )
     return Plan(op, arguments, outputs, repr(arguments))

@@ -9,6 +9,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir, xla
 from jax.sharding import PartitionSpec
 
+from ._numbers import opened
 from ._op import TARGET, Op
 from ._plan import Plan, Values, Wanted, is_array, plan_for
 from ._xla import custom_call
@@ -47,6 +48,11 @@ def _varying_alike(arrays: Sequence[Any]) -> list[Any]:
     ]
 
 
+def _run_eagerly(*operands: Any, plan: Plan) -> Any:
+    plan, arrays = opened(plan, operands)
+    return xla.apply_primitive(call_p, *arrays, plan=plan)
+
+
 @cache
 def _side_effect() -> Any:
     """What JAX marks a foreign call with, so that it is kept though nothing uses it."""
@@ -67,7 +73,7 @@ def _abstract_eval(*operands: Any, plan: Plan) -> tuple[list[Any], Any]:
     return results, frozenset() if results else _side_effect()
 
 
-call_p.def_impl(partial(xla.apply_primitive, call_p))
+call_p.def_impl(_run_eagerly)
 call_p.def_effectful_abstract_eval(_abstract_eval)
 for _platform in "cpu", "cuda":
     _lowering = mlir.lower_fun(partial(custom_call, platform=_platform))

@@ -31,7 +31,7 @@ def batch(
 
 def _broadcast(plan: Plan, operands: Sequence[Any], stacks: dict[int, Any]) -> list[Any] | None:
     op, size = plan.op.declaration, next(iter(stacks.values())).shape[0]
-    positions = [i for i, value in enumerate(plan.arguments) if value and is_operand(value[0])]
+    positions = [i for i, value in enumerate(plan.arguments) for each in value if is_operand(each)]
     # An input is repeated if its gradient is wanted, which would else be summed over the batch.
     summed = [param.name for param, (each,) in zip(op.outputs, plan.outputs, strict=True) if each]
     varying = {positions[i] for i in stacks}
@@ -40,12 +40,14 @@ def _broadcast(plan: Plan, operands: Sequence[Any], stacks: dict[int, Any]) -> l
     if shapes is None:
         return None
 
-    arguments = _reshaped(plan, shapes)
+    arguments = plan.with_operands(operands)
     for i, (at, operand) in enumerate(zip(positions, operands, strict=True)):
         if at in shapes:
             stack = stacks[i] if i in stacks else jnp.broadcast_to(operand, (size, *operand.shape))
-            operand = stack.reshape(shapes[at])
-        arguments[at] = [operand]
+            arguments[at] = [stack.reshape(shapes[at])]
+    for at, shape in shapes.items():
+        if at not in positions:  # an input that is not read
+            arguments[at] = [plan.arguments[at][0]._replace(shape=shape)]
     results = zip(apply(plan.op, arguments, plan.wanted)[1], plan.results, strict=True)
     return [result.reshape(size, *sample.shape) for result, sample in results]
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from .._declaration import Param
 from ._op import TARGET
-from ._plan import Buffer, Plan, is_operand
+from ._plan import Buffer, Number, Plan
 
 
 def _number(value: complex) -> Any:
@@ -21,6 +21,8 @@ def _number(value: complex) -> Any:
 
 
 def _attribute(param: Param, value: Sequence[Any]) -> object:
+    if isinstance(value[0], Number):
+        return value[0].dtype[0] * len(value)
     if param.kind in ("bool", "int", "float"):
         return np.array(value, np.float64 if param.kind == "float" else np.int64)
     if param.kind not in ("input", "output"):
@@ -28,6 +30,12 @@ def _attribute(param: Param, value: Sequence[Any]) -> object:
     if isinstance(value[0], (int, float, complex)):
         return _number(value[0])
     return "".join("-" if each is None else "b" if each.is_read else "s" for each in value)
+
+
+def _as_kernel_takes(array: jax.Array, described: Buffer | Number) -> jax.Array:
+    if isinstance(described, Number) and array.ndim == 1:
+        return jax.lax.bitcast_convert_type(array, described.dtype)
+    return array.astype(described.dtype)
 
 
 def custom_call(*operands: jax.Array, plan: Plan, platform: str) -> list[jax.Array]:
@@ -40,16 +48,16 @@ def custom_call(*operands: jax.Array, plan: Plan, platform: str) -> list[jax.Arr
 
     inputs = [
         (param, each)
-        for param, value in zip(op.inputs, plan.arguments, strict=False)
+        for param, value in zip(op.arguments, plan.arguments, strict=True)
         for each in value
-        if isinstance(each, Buffer)
+        if isinstance(each, (Buffer, Number))
     ]
     written = [i for i, (param, _) in enumerate(inputs) if param.mutated]
     results, rest = plan.results, iter(operands)
     with jax.enable_x64(True):
         buffers = [
-            next(rest).astype(each.dtype)
-            if is_operand(each)
+            _as_kernel_takes(next(rest), each)
+            if isinstance(each, Number) or each.is_read
             else jnp.zeros((0, *each.shape), each.dtype)
             for _, each in inputs
         ]

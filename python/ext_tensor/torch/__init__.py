@@ -4,12 +4,15 @@ That holds for libraries loaded before it and after. An eager call that needs a 
 on its own. torch.compile and torch.export.load can't, so import it yourself for those.
 """
 
-from .. import _library
+import torch
+
+from .. import _bound, _library
 from . import _registry, _workers
 from ._modules import EmbLayerNorm, PReLU, SequencePool
 
 __all__ = ["EmbLayerNorm", "PReLU", "SequencePool"]
 
+torch.compiler.assume_constant_result(_bound.share_with_torch)  # type: ignore[no-untyped-call]
 _workers.send_ops_with_their_libraries()
 _library.on_load.append(_registry.register)
 for _each in _library.loaded():

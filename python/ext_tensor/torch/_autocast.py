@@ -5,20 +5,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey, DispatchKeySet
 
 from .._adapters import dtype_name
 from .._declaration import Declaration, Param
+from .._torch_private import without_autocast
 from ._op import Op
 from ._schema import Wanted, invoke
 
-_KEYS = DispatchKeySet(DispatchKey.AutocastCPU).add(DispatchKey.AutocastCUDA)
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 def run(op: Op, arguments: list[Any], wanted: Wanted) -> list[Any]:
-    with torch._C._ExcludeDispatchKeyGuard(_KEYS):
-        return invoke(op.operator, _widened(op.declaration, arguments), wanted)
+    with without_autocast():
+        return invoke(op.operator, widened(op.declaration, arguments), wanted)
 
 
 def _may_change(op: Declaration, param: Param, value: Any) -> bool:
@@ -36,7 +35,7 @@ def _holding(dtypes: list[torch.dtype], allowed: list[str]) -> torch.dtype:
     return next((each for each in holders if dtype_name(each) in allowed), widest)
 
 
-def _widened(op: Declaration, arguments: list[Any]) -> list[Any]:
+def widened(op: Declaration, arguments: list[Any]) -> list[Any]:
     met: dict[str, list[torch.dtype]] = {}  # by type variable, or else by input
     for param, value in zip(op.inputs, arguments, strict=False):
         dtypes = [each.dtype for each in param.entries(value) if _may_change(op, param, each)]

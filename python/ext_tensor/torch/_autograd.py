@@ -1,152 +1,203 @@
-"""Puts an op into the autograd graph: from the dispatcher, or straight from an eager call.
+"""Puts an op into the autograd graph, with the op `f_grad` as the backward of `f`.
 
 PyTorch's own `register_autograd` would not do: it fails under torch.func, and drops tangents.
 """
 
-from collections.abc import Callable
-from functools import cache, partial
+from collections.abc import Callable, Sequence
+from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey, DispatchKeySet
-from torch._functorch.utils import enable_single_level_autograd_function
-from torch.autograd import forward_ad
-from torch.autograd.function import _SingleLevelFunction
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from . import _backward
+from .. import _torch_private
+from .._backward import gathered, places_of, spread
+from .._declaration import as_out, by_output
+from .._torch import Unread, has_tangent
+from .._torch_private import below_autograd, node_kind, untraced
+from . import _autocast, _rewrite
 from ._op import Op
-from ._schema import as_list, as_returned, is_wanted, received
-from ._untraced import untraced
+from ._schema import Wanted, as_list, invoke, only_wanted, received, returned
 
-_AUTOGRAD = DispatchKey.AutogradFunctionality
+Compute = Callable[[list[Any]], list[Any]]  # from a call's arguments to all its results
 
-
-def _node_for(op: Op) -> Any:
-    """A class for each op, so that a grad_fn has the op's name."""
-    methods = {"forward": staticmethod(_forward), "backward": staticmethod(_run_backward)}
-    return type(op.declaration.name, (_SingleLevelFunction,), methods)
+_layout_of = attrgetter("shape", "dtype", "device")
 
 
-def recorder_for(op: Op) -> Callable[[list[Any]], Any]:
-    """Takes a call that needs a gradient and nothing else of the dispatcher, which is slow."""
-    node = _node_for(op)
-    optionals = [(i, p.default) for i, p in enumerate(op.operator.params) if not p.is_required]
+class _Call:
+    """What a node needs to know besides the entries of the arguments, which are its inputs."""
 
-    @untraced
-    def record(arguments: list[Any]) -> Any:
-        if torch._C._dispatch_tls_is_dispatch_key_excluded(_AUTOGRAD):  # as in a kernel
-            return op.direct(*arguments)
-        for i, default in optionals:
-            if arguments[i] is None:
-                arguments[i] = default
-        return _apply(node, partial(op.direct, *arguments), *_backward.plan_for(op, arguments))
+    __slots__ = "compute", "lengths", "op", "output_lengths"
 
-    return record
+    def __init__(self, op: Op, compute: Compute, lengths: tuple[int, ...]) -> None:
+        self.op, self.compute, self.lengths = op, compute, lengths
+        self.output_lengths: tuple[int, ...] = ()
 
 
-def kernel_for(op: Op) -> Callable[..., Any]:
-    node = _node_for(op)
-
-    @untraced
-    def kernel(keyset: DispatchKeySet, /, *args: Any, **keywords: Any) -> Any:
-        if forward_ad._current_level >= 0:
-            _refuse_tangents(op, args)
-        if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
-            return _record(op, node, keyset, args, keywords)
-        return _below_autograd(op, keyset, args, keywords)
-
-    return kernel
-
-
-def _record(
-    op: Op, node: Any, keyset: DispatchKeySet, args: tuple[Any, ...], keywords: dict[str, Any]
-) -> Any:
-    arguments, wanted = received(op.operator, args, keywords)
-    plan, entries = _backward.plan_for(op, arguments)
-    if not plan.tracked:
-        return _below_autograd(op, keyset, args, keywords)
-    if op.mutates:
-        i, k = plan.labels[0]
-        label = op.inputs[i].name + f"[{k}]" * (i in op.lists)
-        raise RuntimeError(
-            f"{op.declaration.name}: {label} requires grad, but an op that writes in place has no "
-            "gradient; detach it, or call under torch.no_grad()"
-        )
-    if wanted and op.gradient:  # which may read any output
-        keywords = {name: each for name, each in keywords.items() if not name.endswith("__wanted")}
-
-    compute = partial(_below_autograd, op, keyset, args, keywords)
-    if torch._C._are_functorch_transforms_active():
-        with enable_single_level_autograd_function():
-            result = _apply(node, partial(_within_transform, compute), plan, entries)
-    else:
-        result = _apply(node, compute, plan, entries)
-    if not (wanted and op.gradient):
-        return result
-
-    results = as_list(op.operator, result)
-    for i, param in enumerate(op.operator.outputs):
-        kept = [x for k, x in enumerate(param.entries(results[i])) if is_wanted(wanted, i, k)]
-        results[i] = kept if param.is_list else kept[0] if kept else None
-    return as_returned(results)
-
-
-def _within_transform(compute: Callable[[], Any]) -> Any:
-    # An outer transform needs these on, or it would take the results for constants.
-    with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
-        return compute()
-
-
-def _apply(node: Any, compute: Callable[[], Any], plan: _backward.Plan, entries: list[Any]) -> Any:
-    call: list[Any] = [plan, compute, entries]  # the forward may put a fuller plan in
-    outputs = node.apply(call, *[entries[i] for i in plan.tracked])
-    if not plan.kind.op.output_lists:
-        return outputs
-    return as_returned(_backward.gathered(outputs, call[0].outputs))
-
-
-def _refuse_tangents(op: Op, args: tuple[Any, ...]) -> None:
-    for param, value in zip(op.inputs, args, strict=False):
-        for tensor in () if param.shape_only else param.entries(value):
-            if forward_ad.unpack_dual(tensor).tangent is not None:  # type: ignore[no-untyped-call]
-                raise RuntimeError(
-                    f"{op.declaration.name}: {param.name} has a tangent, but ops have no "
-                    "forward-mode gradient"
-                )
-
-
-@cache
-def _next_keys(raw_keyset: int) -> DispatchKeySet | None:
-    """What follows autograd, or None if that is only our own kernel."""
-    below: DispatchKeySet = (
-        DispatchKeySet.from_raw_repr(raw_keyset) & torch._C._after_autograd_keyset
-    )
-    return None if below.highestPriorityTypeId() in (DispatchKey.CPU, DispatchKey.CUDA) else below
-
-
-def _below_autograd(
-    op: Op, keyset: DispatchKeySet, args: tuple[Any, ...], keywords: dict[str, Any]
-) -> Any:
-    below = _next_keys(keyset.raw_repr())
-    if below is None:  # saves a second trip through the dispatcher
-        return op.run(*args, **keywords)
-    with torch._C._AutoDispatchBelowAutograd():
-        return op.operator.overload.redispatch(below, *args, **keywords)
-
-
-def _forward(ctx: Any, call: list[Any], *_: Tensor) -> Any:
-    plan, compute, entries = call
-    op, outputs = plan.kind.op, compute()
-    results = as_list(op.operator, outputs)
+def _run(call: _Call, *entries: Any) -> tuple[Any, ...]:
+    op = call.op
+    places = places_of(op.operator.params, call.lengths) if op.lists else None
+    results = call.compute(gathered(entries, places) if places else list(entries))
     if op.output_lists:
-        results, lengths = _backward.spread(results, op.output_lists)
-        call[0] = plan = _backward.with_output_lengths(plan, lengths)
-        outputs = tuple(results)
-    _backward.keep(ctx, plan, entries + results)
-    return outputs
+        results, call.output_lengths = spread(results, op.output_lists)
+    return tuple(results)
+
+
+def _forward(run: Callable[..., Any], *inputs: Any) -> Any:
+    return run(*inputs)
+
+
+def _are_alike(a: Tensor, b: Tensor) -> bool:
+    if a.dtype != b.dtype or a.device != b.device or a.ndim != b.ndim:
+        return False
+    if type(a) is Tensor and type(b) is Tensor:
+        return a.shape == b.shape
+    return all(statically_known_true(m == n) for m, n in zip(a.shape, b.shape, strict=True))
+
+
+def _keep(ctx: Any, inputs: tuple[Any, ...], results: tuple[Any, ...]) -> None:
+    call, entries = inputs[1], inputs[2:] + results
+    plan = call.op.planner.plan(
+        entries,
+        call.lengths + call.output_lengths,
+        tuple([isinstance(entry, Tensor) for entry in entries]),
+        ctx.needs_input_grad[2:],
+        _are_alike,
+    )
+    ctx.set_materialize_grads(False)
+    if plan.constant:
+        ctx.mark_non_differentiable(*[results[i] for i in plan.constant if results[i] is not None])
+    ctx.save_for_backward(*[entries[at] for at in plan.read])
+    kept = [Unread(_layout_of(entries[at])) for at in plan.unread]
+    # Only one of several results can lack its gradient, and need zeros in its place.
+    layouts = [y is not None and _layout_of(y) for y in results] if len(results) > 1 else ()
+    ctx.kept = call.op, plan, kept + [entries[at] for at in plan.plain], layouts
 
 
 @untraced
-def _run_backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-    return None, *_backward.gradients(ctx, grads)
+def _backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
+    op, plan, kept, layouts = ctx.kept
+
+    def zeros(index: int) -> Tensor:
+        shape, dtype, device = layouts[index]
+        return torch.zeros(shape, dtype=dtype, device=device)
+
+    def call(arguments: list[Any], wanted: Sequence[Any]) -> list[Any]:
+        return by_output(op.gradient(*arguments, out=as_out(wanted)), len(wanted))
+
+    # A sparse one comes from nn.Embedding(sparse=True), for example.
+    dense = [g if g is None or g.layout is torch.strided else g.to_dense() for g in incoming]
+    gradients: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
+    found = plan.gradients([*ctx.saved_tensors, *kept], dense, zeros, call)
+    for at, gradient in zip(plan.tracked, found, strict=True):
+        gradients[2 + at] = gradient
+    return tuple(gradients)
+
+
+def _forward_and_keep(ctx: Any, run: Callable[..., Any], *inputs: Any) -> Any:
+    results = run(*inputs)
+    _keep(ctx, (run, *inputs), results)
+    return results
+
+
+class Recorder:
+    """The ways into the graph for one op."""
+
+    def __init__(self, op: Op) -> None:
+        self.op = op
+        self._defaults = [
+            (i, p.default) for i, p in enumerate(op.declaration.arguments) if p.default is not None
+        ]
+        self._shape_inputs = [i for i, param in enumerate(op.inputs) if param.shape_only]
+        methods: dict[str, Any] = {"forward": _forward_and_keep, "backward": _backward}
+        if not node_kind.suits_transforms:  # torch.func needs a plain Function in this form
+            methods |= {"forward": _forward, "setup_context": _keep}
+        members: dict[str, Any] = {name: staticmethod(each) for name, each in methods.items()}
+        members["generate_vmap_rule"] = True
+        # A class for each op, so that a grad_fn has the op's name.
+        self._node = type(op.declaration.name, (node_kind.base,), members)
+
+    def _record(self, compute: Compute, arguments: list[Any]) -> list[Any]:
+        op = self.op
+        for i in self._shape_inputs:  # which get no gradient, so the graph needs no edge to them
+            arguments[i] = op.inputs[i].map(_detached, arguments[i])
+        entries, lengths = spread(arguments, op.lists) if op.lists else (arguments, ())
+        call = _Call(op, compute, lengths)
+        results = node_kind.apply(self._node, _run, call, *entries)
+        if not op.output_lists:
+            return list(results)
+        return gathered(results, places_of(op.outputs, call.output_lengths))
+
+    @untraced
+    def plainly(self, arguments: list[Any]) -> Any:
+        """Takes a call that needs a gradient and nothing else of the dispatcher, which is slow."""
+        op = self.op
+        for i, default in self._defaults:
+            if arguments[i] is None:
+                arguments[i] = default
+        assert _torch_private.is_below_autograd
+        if _torch_private.is_below_autograd():
+            return op.for_caller(op.compute(arguments, None))
+        return op.for_caller(self._record(self._compute_plainly, arguments))
+
+    def _compute_plainly(self, arguments: list[Any]) -> list[Any]:
+        return by_output(self.op.direct(*arguments), len(self.op.outputs))
+
+    def before_dispatcher(self, arguments: list[Any], wanted: Wanted) -> list[Any]:
+        """As `invoke`, for a PyTorch whose torch.func can't take a node that is applied later."""
+        op = self.op
+        if _torch_private.is_autocasting():
+            arguments = _autocast.widened(op.declaration, arguments)
+        results = self._record(partial(invoke, op.operator), list(arguments))
+        return only_wanted(op.operator, results, wanted)
+
+    @untraced
+    def kernel(self, keys: Any, /, *args: Any, **keywords: Any) -> Any:
+        """The op's kernel for the Autograd key."""
+        op = self.op
+        may_have_tangents = _torch_private.forward_ad_state.get(_torch_private.dual_level, 0) >= 0
+        if may_have_tangents and (label := _first_input(op, args, has_tangent)):
+            raise RuntimeError(
+                f"{op.declaration.name}: {label} has a tangent, but ops have no forward-mode "
+                "gradient"
+            )
+        tracked = torch.is_grad_enabled() and _first_input(op, args, attrgetter("requires_grad"))
+        if not tracked:
+            return self._go_on(keys, args, keywords)
+        if op.mutates:
+            raise RuntimeError(
+                f"{op.declaration.name}: {tracked} requires grad, but an op that writes in place "
+                "has no gradient; detach it, or call under torch.no_grad()"
+            )
+        if not op.outputs:
+            return self._go_on(keys, args, keywords)
+        arguments, wanted = received(op.operator, args, keywords)
+        # The gradient may read any output.
+        for_all = {name: each for name, each in keywords.items() if not name.endswith("__wanted")}
+        results = self._record(
+            lambda _: as_list(op.operator, self._go_on(keys, args, for_all)), arguments
+        )
+        return returned(op.operator, only_wanted(op.operator, results, wanted))
+
+    def _go_on(self, keys: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        op = self.op
+        if not _torch_private.functionalization:
+            results = _rewrite.rewritten(op, *received(op.operator, args, keywords))
+            if results is not None:
+                return returned(op.operator, results)
+        return below_autograd(op.operator.overload, op.run, keys, args, keywords)
+
+
+def _detached(entry: Any) -> Any:
+    return entry.detach() if isinstance(entry, Tensor) and entry.requires_grad else entry
+
+
+def _first_input(op: Op, args: Sequence[Any], test: Callable[[Tensor], Any]) -> str | None:
+    """The label of the first tensor whose values are read, and that passes the test."""
+    for param, value in zip(op.inputs, args, strict=False):
+        for k, tensor in enumerate(() if param.shape_only else param.entries(value)):
+            if test(tensor):
+                return f"{param.name}[{k}]" if param.is_list else param.name
+    return None

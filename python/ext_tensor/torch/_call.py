@@ -1,30 +1,47 @@
 """What `lib.op(...)` does by way of the dispatcher. torch.compile traces this in its place."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx import Proxy
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from .._adapters import dtype_name, plain_number
+from .._adapters import dtype_name, plain_float, plain_number
 from .._core import from_dlpack
-from .._declaration import Param
+from .._declaration import Param, as_returned
 from .._torch import Unread
-from ._schema import Operator, as_returned, invoke, is_number
+from ._schema import Operator, Wanted, invoke, is_number
 
 
-def call(op: Operator, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    keywords = dict(keywords)
-    out = keywords.pop("out", None) if op.outputs else None
-    arguments = _bind(op, args, keywords)
+class Target(NamedTuple):
+    """All that a call needs of an op, in a form that torch.compile can read."""
+
+    operator: Operator
+    kept_inputs: tuple[str, ...]  # those whose values a gradient may read
+    # These two are the ways round PyTorch's private names, for where it lacks them.
+    copies_written: bool
+    record: Callable[[list[Any], Wanted], list[Any]] | None
+
+
+def call(target: Target, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    op, keywords = target.operator, dict(keywords)
+    outputs = [param for param in op.outputs if not param.saved]
+    out = keywords.pop("out", None) if outputs else None
+    arguments = _bind(target, args, keywords)
+    # Autograd asks for an optional `saved` output again, if it needs it.
+    unseen = [not param.optional for param in op.outputs if param.saved]
     if out is None:
-        return as_returned(invoke(op, arguments))
+        wanted = None if all(unseen) else [True] * len(outputs) + unseen
+        return as_returned(_invoke(target, arguments, wanted)[: len(outputs)])
 
-    outs = [out] if len(op.outputs) == 1 else out
-    if len(op.outputs) > 1 and not (isinstance(out, tuple) and len(out) == len(op.outputs)):
-        raise TypeError(f"{op.name}: out must be a tuple of {len(op.outputs)} tensors")
-    wanted = [_wanted(op, param, each) for param, each in zip(op.outputs, outs, strict=True)]
-    results = invoke(op, arguments, wanted)
-    for i, param in enumerate(op.outputs):
+    outs = [out] if len(outputs) == 1 else out
+    if len(outputs) > 1 and not (isinstance(out, tuple) and len(out) == len(outputs)):
+        raise TypeError(f"{op.name}: out must be a tuple of {len(outputs)} tensors")
+    asked = [_wanted(op, param, each) for param, each in zip(outputs, outs, strict=True)]
+    results = _invoke(target, arguments, [*asked, *unseen])[: len(outputs)]
+    for i, param in enumerate(outputs):
         if not param.is_list:
             results[i] = _write(op, param, results[i], outs[i])
         elif isinstance(outs[i], (list, tuple)):
@@ -33,20 +50,55 @@ def call(op: Operator, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     return as_returned(results)
 
 
-def _bind(op: Operator, args: tuple[Any, ...], keywords: dict[str, Any]) -> list[Any]:
+def _invoke(target: Target, arguments: list[Any], wanted: Wanted) -> list[Any]:
+    op = target.operator
+    if target.copies_written and torch.compiler.is_compiling():
+        return _invoke_on_copies(op, arguments, wanted)
+    if target.record and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        entries = [
+            x for p, value in zip(op.params, arguments, strict=True) for x in p.entries(value)
+        ]
+        if not any(isinstance(entry, Proxy) for entry in entries):
+            return target.record(arguments, wanted)
+    return invoke(op, arguments, wanted)
+
+
+def _invoke_on_copies(op: Operator, arguments: list[Any], wanted: Wanted) -> list[Any]:
+    """A compiler can't misplace a write to a tensor that is no view."""
+    copies = [
+        param.map(lambda each: each.clone(memory_format=torch.contiguous_format), value)
+        if param.mutated
+        else value
+        for param, value in zip(op.params, arguments, strict=True)
+    ]
+    results = invoke(op, copies, wanted)
+    for param, value, copy in zip(op.params, arguments, copies, strict=True):
+        if param.mutated:
+            for original, written in zip(param.entries(value), param.entries(copy), strict=True):
+                original.copy_(written)
+    return results
+
+
+def _bind(target: Target, args: tuple[Any, ...], keywords: dict[str, Any]) -> list[Any]:
+    op = target.operator
     if len(args) > len(op.params):
         raise TypeError(
             f"{op.name}: {len(args)} arguments were given, but it takes {len(op.params)}"
         )
     arguments = []
     for i, param in enumerate(op.params):
-        value = args[i] if i < len(args) else keywords.pop(param.name, param.default)
+        if i < len(args) or param.name in keywords:
+            value = args[i] if i < len(args) else keywords.pop(param.name)
+        else:  # with dynamic=True, the compiler would take even a default for a float that changes
+            value = (
+                param.map(guard_scalar, param.default) if param.kind == "float" else param.default
+            )
         if value is None and not param.optional:
             raise TypeError(f"{op.name}: the argument {param.name} is missing")
         if not param.is_list:
-            arguments.append(_convert(op, param, value))
+            arguments.append(_convert(target, param, value))
         elif value is None or isinstance(value, (list, tuple)):
-            arguments.append([_convert(op, param, entry) for entry in value or ()])
+            arguments.append([_convert(target, param, entry) for entry in value or ()])
         else:
             raise TypeError(f"{op.name}: {param.name} must be a list or a tuple")
     for name in keywords:
@@ -54,20 +106,43 @@ def _bind(op: Operator, args: tuple[Any, ...], keywords: dict[str, Any]) -> list
     return arguments
 
 
-def _convert(op: Operator, param: Param, value: Any) -> Any:
-    if value is None or isinstance(value, (Tensor, torch.dtype)):
+def _convert(target: Target, param: Param, value: Any) -> Any:
+    op = target.operator
+    if value is None or isinstance(value, (torch.dtype, Proxy)):
+        return value
+    if param.kind != "input":
+        return _attribute(op, param, value)
+    if isinstance(value, Tensor) or is_number(value):
         return value
     if isinstance(value, Unread):
         return value.stand_in()
+    if not hasattr(value, "__dlpack__") and is_number(number := plain_number(value)):
+        return number
+    tensor = _as_tensor(op, param.name, value, param.mutated)
+    # No version tells autograd of a write to another framework's array, so it gets a copy to keep.
+    is_kept = param.name in target.kept_inputs and torch.is_grad_enabled()
+    return tensor.clone() if is_kept and not getattr(value, "_is_frozen", False) else tensor
+
+
+def _attribute(op: Operator, param: Param, value: Any) -> Any:
+    """A plain value, which can't change before the backward as a tensor or an array could."""
     if param.kind == "dtype":
         dtype = getattr(torch, dtype_name(value).lower(), None)
         if not isinstance(dtype, torch.dtype):
             raise TypeError(f"{op.name}: {param.name} is {value!r}, which is not a dtype")
         return dtype
-    if not (is_number(value) or isinstance(value, str) or hasattr(value, "__dlpack__")):
-        value = plain_number(value)
-    is_array = param.kind == "input" and not is_number(value)
-    return _as_tensor(op, param.name, value, param.mutated) if is_array else value
+    if is_number(value) or isinstance(value, (str, torch.SymBool)):
+        return value
+    if isinstance(value, Tensor) and value.is_cpu and not value.requires_grad:
+        return value.item()  # which torch.compile can trace
+    try:
+        return plain_float(value) if param.kind == "float" else _item(value)
+    except TypeError as error:
+        raise TypeError(f"{op.name}: {param.name}: {error}") from None
+
+
+def _item(value: Any) -> Any:
+    return value.item() if hasattr(value, "item") else value
 
 
 def _as_tensor(op: Operator, name: str, value: Any, is_written: bool) -> Tensor:
@@ -80,6 +155,7 @@ def _as_tensor(op: Operator, name: str, value: Any, is_written: bool) -> Tensor:
             raise BufferError("PyTorch can't write an array with negative strides")
         if is_written:
             array.__dlpack__()  # this legacy form refuses read-only memory
+            array._note_write()
     except (BufferError, TypeError) as error:
         raise type(error)(f"{op.name}: {name}: {error}") from None
     return torch.from_dlpack(array)  # type: ignore[attr-defined]

@@ -5,8 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Proxy
 
 from .. import ops
+from . import _bert
+from ._embedding import constant, embed
 
 
 class PReLU(nn.PReLU):
@@ -52,9 +55,9 @@ class SequencePool(nn.Module):
         types: Any = self.pool_type
         if isinstance(x, (list, tuple)):
             types = [types] * len(x) if isinstance(types, str) else types
-            y: Tensor = ops.sequence_pool_concat(x, offsets, types, self.pad_value)
+            y: Tensor = ops.sequence_pool_concat(x, offsets, types, constant(self.pad_value))
         else:
-            y = ops.sequence_pool(x, offsets, types, self.pad_value)
+            y = ops.sequence_pool(x, offsets, types, constant(self.pad_value))
         return y
 
     def extra_repr(self) -> str:
@@ -62,7 +65,10 @@ class SequencePool(nn.Module):
 
 
 class EmbLayerNorm(nn.Module):
-    """Adds a row from each of several tables, and normalises the sum. Call it with ids for each."""
+    """Adds a row from each of several tables, and normalises the sum. Call it with ids for each.
+
+    It is one op, unless a hook, an option or a wrapper has changed what a table or the norm does.
+    """
 
     def __init__(
         self,
@@ -81,43 +87,50 @@ class EmbLayerNorm(nn.Module):
         self.norm = nn.LayerNorm(embedding_dim, eps, device=device, dtype=dtype)
 
     def forward(self, *ids: Any) -> Tensor:
-        listed = ids[0] if len(ids) == 1 and isinstance(ids[0], (list, tuple)) else ids
-        return _embed(listed, [_table_of(layer) for layer in self.tables], self.norm)
+        count = len(self.tables)
+        listed = _one_for_each(ids, count)
+        return embed(list(self.tables), [listed[k] for k in range(count)], self.norm)
 
     @staticmethod
     def from_bert(embeddings: nn.Module) -> "EmbLayerNorm":
-        """Stands in for a Hugging Face BERT's `embeddings`, with its weights and their names."""
-        return BertEmbLayerNorm(embeddings)
+        """Stands in for the `embeddings` of a Hugging Face BERT, DistilBERT, RoBERTa, MPNet or the
+        like, with its weights and their names. One that computes something else is refused."""
+        _bert.check_parts(embeddings)
+        names = list(map(_bert.current_name, _bert.arguments_of(embeddings)))
+        is_in_order = names == list(_bert.ARGUMENTS[: len(names)])
+        layer = (BertEmbLayerNorm if is_in_order else ReorderedEmbLayerNorm)(embeddings)
+        differences = []
+        for pad in None, getattr(embeddings, "padding_idx", None):
+            for ids_come_first in False, True:
+                layer.skipped_id, layer.ids_come_first = pad, ids_come_first
+                differences.append(_bert.first_difference(layer, embeddings))
+                if differences[-1] is None:
+                    return layer
+        raise TypeError(
+            f"{type(embeddings).__name__} does not add and normalise its rows as BERT's or "
+            f"RoBERTa's embeddings do: given {differences[0]}, it gives another result"
+        )
+
+
+def _one_for_each(ids: Any, count: int) -> Any:
+    listed = ids[0] if len(ids) == 1 and isinstance(ids[0], (list, tuple)) else ids
+    if len(listed) != count:
+        raise ValueError(f"there are {count} tables, but ids has {len(listed)} entries")
+    return listed
 
 
 class BertEmbLayerNorm(EmbLayerNorm):
-    _LAYERS = (
-        "word_embeddings",
-        "position_embeddings",
-        "token_type_embeddings",
-        "LayerNorm",
-        "dropout",
-    )
     word_embeddings: nn.Embedding
     position_embeddings: nn.Embedding
-    token_type_embeddings: nn.Embedding
+    token_type_embeddings: nn.Embedding  # which some lack
     LayerNorm: nn.LayerNorm
     dropout: nn.Dropout
 
+    skipped_id: int | None = None  # RoBERTa's padding, which has that position and is not counted
+    ids_come_first = False  # DistilBERT ignores inputs_embeds beside input_ids
+
     def __init__(self, stock: nn.Module) -> None:
-        nn.Module.__init__(self)
-        layers = dict(stock.named_children())
-        if set(layers) != set(self._LAYERS):
-            raise TypeError(
-                f"BERT's embeddings have the layers {', '.join(self._LAYERS)}, but "
-                f"{type(stock).__name__} has {', '.join(layers) or 'none'}"
-            )
-        absolute = getattr(stock, "position_embedding_type", "absolute") == "absolute"
-        if not absolute or layers["position_embeddings"].padding_idx is not None:
-            raise TypeError(f"{type(stock).__name__} does not count positions from 0, as BERT does")
-        for name, layer in layers.items():
-            self.add_module(name, layer)
-        self.training = stock.training
+        _bert.adopt(self, stock)
 
     def forward(  # type: ignore[override]
         self,
@@ -128,52 +141,56 @@ class BertEmbLayerNorm(EmbLayerNorm):
         cache_length: int = 0,
         past_key_values_length: int = 0,  # its name in earlier releases of transformers
     ) -> Tensor:
-        if inputs_embeds is not None:  # a table with a row for each token
-            words = inputs_embeds.flatten(0, 1)
-            input_ids = torch.arange(words.shape[0], device=words.device).view(
-                inputs_embeds.shape[:2]
-            )
-        elif input_ids is None:
+        if input_ids is None and inputs_embeds is None:
             raise TypeError("pass input_ids or inputs_embeds")
-        else:
-            words = _table_of(self.word_embeddings)
-        if position_ids is None:  # one row, which broadcasts over the batch
-            first = cache_length or past_key_values_length
-            position_ids = torch.arange(first, first + input_ids.shape[1], device=input_ids.device)
-        if token_type_ids is None:
-            token_type_ids = input_ids.new_zeros(1)
-        tables = [words, _table_of(self.token_type_embeddings), _table_of(self.position_embeddings)]
-        y: Tensor = self.dropout(
-            _embed([input_ids, token_type_ids, position_ids], tables, self.LayerNorm)
-        )
+        # torch.fx makes a proxy even of an argument that will be left out.
+        if input_ids is not None and (self.ids_come_first or isinstance(inputs_embeds, Proxy)):
+            inputs_embeds = None
+        lookups = [(self.word_embeddings, input_ids)] if inputs_embeds is None else []
+        if hasattr(self, "token_type_embeddings"):
+            types = _token_types(token_type_ids, input_ids, inputs_embeds)
+            lookups.append((self.token_type_embeddings, types))
+        start = cache_length + past_key_values_length
+        positions = _positions(position_ids, input_ids, inputs_embeds, start, self.skipped_id)
+        lookups.append((self.position_embeddings, positions))
+        layers, ids = [layer for layer, _ in lookups], [each for _, each in lookups]
+        y: Tensor = self.dropout(embed(layers, ids, self.LayerNorm, inputs_embeds))  # type: ignore[arg-type]
         return y
 
 
-def _embed(ids: Sequence[Tensor], tables: Sequence[Tensor], norm: nn.LayerNorm) -> Tensor:
-    y: Tensor = ops.emb_layernorm(ids, tables, norm.weight, norm.bias, norm.eps)
-    return y
+class ReorderedEmbLayerNorm(BertEmbLayerNorm):
+    """For a model that passes its arguments in another order than BERT's."""
+
+    def __init__(self, stock: nn.Module) -> None:
+        super().__init__(stock)
+        self.argument_names = _bert.arguments_of(stock)
+
+    def forward(self, *args: Any, **keywords: Any) -> Tensor:  # type: ignore[override]
+        given = dict(zip(self.argument_names[: len(args)], args, strict=True)) | keywords
+        return super().forward(**{_bert.current_name(name): each for name, each in given.items()})
 
 
-def _table_of(layer: Any) -> Tensor:
-    table: Tensor = layer.weight
-    if layer.padding_idx is not None and table.requires_grad and torch.is_grad_enabled():
-        table = _FrozenRow.apply(table, layer.padding_idx)  # type: ignore[no-untyped-call]
-    return table
+def _token_types(given: Tensor | None, ids: Any, rows: Any) -> Tensor:
+    if given is not None:
+        return given
+    tokens = ids if ids is not None else rows
+    return torch.zeros((), dtype=torch.int64, device=tokens.device).expand(tokens.shape[:2])
 
 
-class _FrozenRow(torch.autograd.Function):
-    """A table as it is, but its padding row gets no gradient, as in torch.nn.Embedding."""
+def _positions(
+    given: Tensor | None, ids: Any, rows: Any, start: int, skipped: int | None
+) -> Tensor:
+    if given is not None:
+        return given
+    if skipped is not None and ids is not None:
+        counts = ids != skipped
+        positions: Tensor = (counts.cumsum(1) + start) * counts + skipped
+        return positions
+    tokens, first = ids if ids is not None else rows, start if skipped is None else skipped + 1
+    return torch.arange(first, first + tokens.shape[1], device=tokens.device)[None]
 
-    generate_vmap_rule = True
 
-    @staticmethod
-    def forward(table: Tensor, row: int) -> Tensor:
-        return table.view_as(table)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.row = inputs[1]
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
-        return grads[0].select_scatter(grads[0].new_zeros(grads[0].shape[1]), 0, ctx.row), None
+# These branch on their arguments, which torch.fx can't trace.
+torch.fx.wrap("_one_for_each")
+torch.fx.wrap("_token_types")
+torch.fx.wrap("_positions")

@@ -1,38 +1,61 @@
 """Under torch.onnx.export, turns a call into the node that docs/onnx.md describes."""
 
 import struct
+from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.functional_tensor import FunctionalTensorMode
+from torch.overrides import TorchFunctionMode
 
 from .._adapters import dtype_name
 from .._declaration import Declaration, Param
-from ._schema import Operator, is_wanted, received, returned
+from ._op import Op
+from ._schema import Wanted, only_wanted
 from ._shapes import infer
 
 VERSION = 1  # of every library's domain
 
 
-def add_rule(op: Declaration, operator: Operator, domain: str, library: Any) -> None:
+def as_node(op: Op, arguments: list[Any], wanted: Wanted) -> list[Any]:
     """The exporter has no public registry of translations. But it traces a program once more, to
-    make it functional, and there an op may give way to `torch.onnx.ops.symbolic`."""
+    make it functional, and there an op may give way to `torch.onnx.ops.symbolic_multi_out`."""
+    _domains.add(op.library_name)
+    with nullcontext() if _guards else _GuardPlaceholders():
+        entries = _node(op.declaration, op.library_name, arguments)
+    results = [each if p.is_list else each[0] for p, each in zip(op.outputs, entries, strict=True)]
+    return only_wanted(op.operator, results, wanted)
 
-    def rule(mode: Any, overload: Any, types: Any, args: Any, keywords: Any) -> Any:
-        if not torch.onnx.is_in_onnx_export():
-            return mode.__torch_dispatch__(overload, types, args, keywords)
-        arguments, wanted = received(operator, args, keywords)
-        with mode:
-            results = _node(op, domain, arguments)
-        for i, param in enumerate(op.outputs):
-            kept = [x if is_wanted(wanted, i, k) else None for k, x in enumerate(results[i])]
-            results[i] = kept if param.is_list else kept[0]
-        return returned(operator, results)
 
-    torch.library.register_torch_dispatch(
-        operator.overload, FunctionalTensorMode, rule, lib=library
-    )
+_domains: set[str] = set()
+_guards: list[Any] = []
+
+
+class _GuardPlaceholders(TorchFunctionMode):
+    """In an ONNXProgram's `exported_program` a node is a placeholder op, which gives zeros. This
+    learns which op that is by watching it be called, and makes it raise for our nodes instead."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not _guards and (kwargs or {}).get("domain") in _domains:
+            namespace, _, name = func.name().partition("::")
+            _guards.append(torch.library.Library(namespace, "IMPL"))  # type: ignore[no-untyped-call]
+            for key in "CPU", "CUDA":
+                kernel = _refusing_ours(torch.library.get_kernel(func, key))
+                _guards[0].impl(name, kernel, key, with_keyset=True)
+        return func(*args, **kwargs or {})
+
+
+def _refusing_ours(stock: Any) -> Callable[..., Any]:
+    def kernel(keys: Any, inputs: Any, op_type: str, *args: Any, **keywords: Any) -> Any:
+        if keywords.get("domain") in _domains:
+            raise RuntimeError(
+                f"{op_type}: this program holds the op only as an ONNX node, which PyTorch can't "
+                "run; use ONNX Runtime, or the program that torch.export.export gives"
+            )
+        return stock.call_boxed(keys, inputs, op_type, *args, **keywords)
+
+    return kernel
 
 
 def _node(op: Declaration, domain: str, arguments: list[Any]) -> list[Any]:
@@ -41,7 +64,7 @@ def _node(op: Declaration, domain: str, arguments: list[Any]) -> list[Any]:
     for param, entries in zip(op.inputs + op.outputs, layouts, strict=True):
         _check_tensors(op, param, entries)
     outputs = list(zip(op.outputs, layouts[len(op.inputs) :], strict=True))
-    there = [(param, layout) for param, entries in outputs for layout in entries if layout]
+    there = [(p, layout) for p, entries in outputs for layout in entries if layout and not p.saved]
     tensors = torch.onnx.ops.symbolic_multi_out(
         f"{domain}::{op.name}",
         *_spelt(op, arguments, layouts),
@@ -53,7 +76,22 @@ def _node(op: Declaration, domain: str, arguments: list[Any]) -> list[Any]:
         _measured(param, tensor) if param.is_open else _laid_out(tensor, layout[3])
         for (param, layout), tensor in zip(there, tensors, strict=True)
     )
-    return [[layout and next(results) for layout in entries] for _, entries in outputs]
+    return [
+        [
+            layout and (_left_out(op, domain, p, layout) if p.saved else next(results))
+            for layout in entries
+        ]
+        for p, entries in outputs
+    ]
+
+
+def _left_out(op: Declaration, domain: str, saved: Param, layout: Any) -> Tensor:
+    """A node has no `saved` outputs. This one is dropped with them, or else no session takes it."""
+    name = f"{domain}::{op.name}_does_not_return_{saved.name}"
+    dtypes, shapes = [getattr(torch, layout[0])], [layout[2]]
+    return torch.onnx.ops.symbolic_multi_out(
+        name, [], dtypes=dtypes, shapes=shapes, version=VERSION
+    )[0]
 
 
 def _spelt(

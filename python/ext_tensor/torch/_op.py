@@ -1,57 +1,61 @@
 """An op as PyTorch's kernels need it, and the kernel that runs it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from .. import _core
-from .._declaration import Declaration
-from ._schema import Operator, as_list, as_returned, received, returned
-from ._untraced import untraced
+from .._backward import Planner
+from .._declaration import Declaration, as_out, as_returned
+from .._library import Library
+from .._torch_private import untraced
+from ._schema import Operator, Wanted, as_list, received, returned
 
 
 class Op:
     """An op of one version of a library. Its `operator` changes if another replaces that."""
 
     operator: Operator
-    gradient: "Op | None" = None
+    variants: dict[str, Any]  # their overloads, by suffix; see _rewrite.py
     was_traced = False
 
-    def __init__(
-        self, library_name: str, declaration: Declaration, function: Callable[..., Any]
-    ) -> None:
-        self.library_name, self.declaration, self.function = library_name, declaration, function
-        self.params, self.inputs = declaration.params, declaration.inputs
+    def __init__(self, library: Library, declaration: Declaration) -> None:
+        self.library_name, self.declaration = library.name, declaration
+        self.function: Callable[..., Any] = getattr(library, declaration.name)
+        self.direct = library._kernel_of(declaration.name)
+        gradient = library._declarations.get(declaration.name + "_grad")
+        self.planner = Planner(declaration, gradient, "detach {}")
+        self.gradient = (
+            getattr(library, gradient.name) if self.planner.gradient and gradient else None
+        )
+        self.inputs, self.outputs = declaration.inputs, declaration.outputs
         self.lists = [i for i, param in enumerate(declaration.arguments) if param.is_list]
-        self.output_lists = [i for i, param in enumerate(declaration.outputs) if param.is_list]
-        self.choices = [i for i, param in enumerate(self.params) if param.kind == "choice"]
+        self.output_lists = [i for i, param in enumerate(self.outputs) if param.is_list]
+        self.returned_count = len(declaration.returned)
         self.mutates = any(param.mutated for param in self.inputs)
-        self.traced: list[Operator] = []  # `operator` again, in a form that torch.compile can read
         self._has_tensor = any(param.is_required for param in self.inputs)
-        self.direct = _core.function_of(declaration.handle, __name__, "", None)
 
     @untraced
     def run(self, /, *args: Any, **keywords: Any) -> Any:
         """The kernel for real tensors."""
-        result = self._run_with(args, keywords) if keywords else self.direct(*args)
+        if keywords or not self._has_tensor:
+            return returned(self.operator, self.compute(*received(self.operator, args, keywords)))
+        return self.direct(*args)
+
+    def compute(self, arguments: list[Any], wanted: Wanted) -> list[Any]:
+        """As `invoke`, but straight to the kernel."""
+        result = self.direct(*arguments, out=as_out(wanted)) if wanted else self.direct(*arguments)
+        results = as_list(self.operator, result)
         if self._has_tensor:
-            return result
+            return results
         # With no tensor to take after, results are of our own type.
-        return torch.utils._pytree.tree_map_only(_core.Tensor, torch.from_dlpack, result)  # type: ignore[attr-defined]
+        return [p.map(_as_tensor, each) for p, each in zip(self.outputs, results, strict=True)]
 
-    def _run_with(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        arguments, wanted = received(self.operator, args, keywords)
-        if wanted is None:
-            return self.direct(*arguments)
-        result = self.direct(*arguments, out=as_out(wanted))
-        return returned(self.operator, as_list(self.operator, result))
+    def for_caller(self, results: list[Any]) -> Any:
+        """What a user's call returns, which leaves out the `saved` outputs."""
+        return as_returned(results[: self.returned_count])
 
 
-def as_out(wanted: Sequence[Any]) -> Any:
-    """The `out=` that skips what is not wanted."""
-
-    def entry(want: Any) -> Any:
-        return (None if want else False) if isinstance(want, bool) else list(map(entry, want))
-
-    return as_returned(list(map(entry, wanted)))
+def _as_tensor(result: Any) -> Any:
+    return torch.from_dlpack(result) if isinstance(result, _core.Tensor) else result  # type: ignore[attr-defined]

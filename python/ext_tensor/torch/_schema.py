@@ -7,6 +7,10 @@ A schema has the declared arguments, and then keywords for what those can't say:
     y__wanted: bool       False skips the optional output y, which is then None
     ys__wanted: bool[]?   the same for each entry of a list, which then holds only the wanted ones.
                           An empty one skips them all
+    eps__number: Scalar?  a symbol for the float attribute eps, which is then ignored. PyTorch would
+                          compile anew for each value of a `float`. For a list it is `Scalar[]?`
+
+Its results are all the outputs, `saved` ones too.
 
 Exported programs hold these names. torch.compile traces `invoke`, so it is plain Python.
 """
@@ -16,9 +20,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.fx.experimental.symbolic_shapes import has_static_value
 
-from .._declaration import Declaration, Param
-from ._untraced import untraced
+from .._declaration import Declaration, Param, as_returned
+from .._torch_private import untraced
 
 # By output: whether it is wanted, or that for each entry. None wants them all.
 Wanted = Sequence[bool | Sequence[bool]] | None
@@ -70,27 +75,39 @@ def _argument(op: Declaration, index: int) -> str:
     return f"{kind} {param.name}={literal}" if literal else f"{kind}? {param.name}=None"
 
 
-def schema_of(op: Declaration) -> str:
-    arguments = [_argument(op, index) for index in range(len(op.arguments))]
+def schema_of(op: Declaration, suffix: str = "", first: Sequence[str] = ()) -> str:
+    """A variant of the op has a suffix to its name, and arguments that come `first`."""
+    arguments = [*first, *(_argument(op, index) for index in range(len(op.arguments)))]
     keywords = [f"Scalar? {param.name}__number=None" for param in op.inputs if op.pointwise]
     keywords += [
         f"bool[]? {param.name}__wanted=None" if param.is_list else f"bool {param.name}__wanted=True"
         for param in op.outputs
         if param.optional
     ]
+    keywords += [
+        f"Scalar{'[]' * param.is_list}? {param.name}__number=None"
+        for param in op.arguments
+        if param.kind == "float"
+    ]
     results = ", ".join("Tensor[]" if param.is_list else "Tensor" for param in op.outputs)
     if len(op.outputs) != 1:
         results = f"({results})"
-    return f"{op.name}({', '.join(arguments + ['*'] * bool(keywords) + keywords)}) -> {results}"
+    params = ", ".join(arguments + ["*"] * bool(keywords) + keywords)
+    return f"{op.name}{suffix}({params}) -> {results}"
 
 
 def as_list(op: Operator, returned: Any) -> list[Any]:
-    """What an op returns, by output."""
-    return [returned] if len(op.outputs) == 1 else list(returned or ())
+    """What an op returns, by output. An fx proxy can be indexed, but not unpacked."""
+    count = len(op.outputs)
+    return [returned] if count == 1 else [returned[i] for i in range(count)]
 
 
-def as_returned(results: Sequence[Any]) -> Any:
-    return results[0] if len(results) == 1 else tuple(results) if results else None
+def is_number(value: object) -> bool:
+    return isinstance(value, (int, float, complex, torch.SymInt, torch.SymFloat))
+
+
+def _is_symbol(value: Any) -> bool:
+    return is_number(value) and not has_static_value(value)
 
 
 def invoke(op: Operator, arguments: Sequence[Any], wanted: Wanted = None) -> list[Any]:
@@ -100,6 +117,9 @@ def invoke(op: Operator, arguments: Sequence[Any], wanted: Wanted = None) -> lis
         if param.kind == "input" and not isinstance(args[i], torch.Tensor) and is_number(args[i]):
             keywords[param.name + "__number"] = args[i]
             args[i] = None
+        elif param.kind == "float" and any([_is_symbol(each) for each in param.entries(args[i])]):
+            keywords[param.name + "__number"] = args[i]
+            args[i] = [] if param.is_list else 0.0
     if wanted is None:
         return as_list(op, op.overload(*args, **keywords))
 
@@ -114,18 +134,17 @@ def invoke(op: Operator, arguments: Sequence[Any], wanted: Wanted = None) -> lis
     return results
 
 
-def is_number(value: object) -> bool:
-    return isinstance(value, (int, float, complex, torch.SymInt, torch.SymFloat))
-
-
 def received(
     op: Operator, args: Sequence[Any], keywords: dict[str, Any]
 ) -> tuple[list[Any], Wanted]:
     """The arguments of `invoke`, from those that the dispatcher gives a kernel."""
     arguments = [*args, *[None] * (len(op.params) - len(args))]
     for i, param in enumerate(op.params):
-        if arguments[i] is None:
-            arguments[i] = keywords.get(param.name + "__number", param.default)
+        number = keywords.get(param.name + "__number") if keywords else None
+        if number is not None and (arguments[i] is None or param.kind == "float"):
+            arguments[i] = number
+        elif arguments[i] is None:
+            arguments[i] = param.default
     if not keywords:
         return arguments, None
     wanted = [keywords.get(param.name + "__wanted") for param in op.outputs]
@@ -159,3 +178,13 @@ def returned(op: Operator, results: Sequence[Any]) -> Any:
 def is_wanted(wanted: Wanted, output: int, entry: int) -> bool:
     want = True if wanted is None else wanted[output]
     return want if isinstance(want, bool) else want[entry]
+
+
+def only_wanted(op: Operator, results: Sequence[Any], wanted: Wanted) -> list[Any]:
+    """The results of `invoke`, from those of a call that computed every output."""
+    return [
+        [each if is_wanted(wanted, i, k) else None for k, each in enumerate(result)]
+        if param.is_list
+        else (result if is_wanted(wanted, i, 0) else None)
+        for i, (param, result) in enumerate(zip(op.outputs, results, strict=True))
+    ]

@@ -13,6 +13,7 @@ from torch.fx.experimental.symbolic_shapes import (
 
 from .. import _core
 from .._declaration import Declaration, Param
+from .._torch_private import hint_of
 from ._schema import Wanted, is_wanted
 
 
@@ -20,7 +21,7 @@ class _Sizes:
     """The runtime's questions about SymInts. One that depends on data has no value to guard on."""
 
     add, sub, mul, floordiv = operator.add, operator.sub, operator.mul, operator.floordiv
-    pin = int
+    pin, pin_float = int, float
 
     @staticmethod
     def larger(a: Any, b: Any) -> Any:
@@ -39,7 +40,11 @@ class _Sizes:
 
     @staticmethod
     def name(symbol: Any) -> str:
-        return str(symbol if symbol.node.hint is None else symbol.node.hint)
+        return str(hint_of(symbol))
+
+
+class AnyFloat:
+    """Stands for a float that comes at run time, and that the shape rule is known not to read."""
 
 
 def _layout(value: Any) -> Any:
@@ -49,11 +54,14 @@ def _layout(value: Any) -> Any:
     # Only a kernel needs the value of a symbol that is an operand.
     if isinstance(value, torch.SymInt):
         return 1
-    return 1.0 if isinstance(value, torch.SymFloat) else value
+    return 1.0 if isinstance(value, (torch.SymFloat, AnyFloat)) else value
 
 
 def infer(op: Declaration, arguments: list[Any]) -> list[list[Any]]:
-    """The layouts of each input, as the shape rule left it, and then of each output."""
+    """The layouts of each input, as the shape rule left it, and then of each output.
+
+    A symbol whose value the rule reads is a constant from then on.
+    """
     layouts = [
         param.map(_layout, value) if param.kind == "input" else value
         for param, value in zip(op.arguments, arguments, strict=True)

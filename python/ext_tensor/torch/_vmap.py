@@ -1,12 +1,13 @@
 """torch.vmap: one call where broadcasting can carry the batch, and else a call for each sample."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._declaration import Declaration
-from ._schema import Operator, Wanted, invoke, received, returned
+from .._declaration import Declaration, as_returned
+from ._schema import Operator, Wanted, as_list, invoke, received, returned
 from ._shapes import empty_results, infer
 
 
@@ -26,7 +27,8 @@ def batch(
     if results is None:
         results = _loop(op, operator, arguments, dims, wanted, info.batch_size)
     result = returned(operator, results)
-    return result, torch.utils._pytree.tree_map(lambda each: None if each is None else 0, result)
+    by_output = zip(op.outputs, as_list(operator, result), strict=True)
+    return result, as_returned([param.map(lambda _: 0, each) for param, each in by_output])
 
 
 def _refuse_what_differs(op: Declaration, arguments: list[Any], dims: list[Any]) -> None:
@@ -42,24 +44,40 @@ def _refuse_what_differs(op: Declaration, arguments: list[Any], dims: list[Any])
             )
 
 
-def _sample(op: Declaration, arguments: list[Any], dims: list[Any], index: int | None) -> list[Any]:
-    """The arguments of one sample. With no index, they only have a sample's shapes."""
+def _with_inputs(
+    op: Declaration, arguments: list[Any], dims: list[Any], change: Callable[[Any, int], Any]
+) -> list[Any]:
+    """Applies a function to each tensor that has a batch dim, and that dim."""
 
-    def pick(value: Any, dim: int | None) -> Any:
-        if dim is None:
-            return value
-        if index is None:
-            shape = value.shape[:dim] + value.shape[dim + 1 :]
-            return value.new_empty(()).expand(shape)
-        return value.select(dim, index)
+    def changed(value: Any, dim: int | None) -> Any:
+        return value if dim is None else change(value, dim)
 
     inputs = [
-        list(map(pick, value, dim))
+        list(map(changed, value, dim))
         if param.is_list and value
-        else pick(value, None if param.is_list else dim)
+        else changed(value, None if param.is_list else dim)
         for param, value, dim in zip(op.inputs, arguments, dims, strict=False)
     ]
     return inputs + arguments[len(inputs) :]
+
+
+def _shaped_as_sample(op: Declaration, arguments: list[Any], dims: list[Any]) -> list[Any]:
+    def without_dim(x: Tensor, dim: int) -> Tensor:
+        return x.new_empty(()).expand(x.shape[:dim] + x.shape[dim + 1 :])
+
+    return _with_inputs(op, arguments, dims, without_dim)
+
+
+def _samples(op: Declaration, arguments: list[Any], dims: list[Any], size: int) -> list[list[Any]]:
+    """The arguments of each sample. The backward of `unbind` is one stack, where that of each
+    `select` would fill a whole batch with zeros. But PyTorch lets nothing write to its views."""
+
+    def split(x: Tensor, dim: int) -> Sequence[Tensor]:
+        return [x.select(dim, i) for i in range(size)] if is_written else x.unbind(dim)
+
+    is_written = any(param.mutated for param in op.inputs)
+    splits = _with_inputs(op, arguments, dims, split)
+    return [_with_inputs(op, splits, dims, lambda parts, _, i=i: parts[i]) for i in range(size)]  # type: ignore[misc]
 
 
 def _aligned_shapes(op: Declaration, arguments: list[Any], rank: int) -> list[tuple[Any, ...]]:
@@ -83,7 +101,7 @@ def _broadcast(
 
 def _lined_up(op: Declaration, arguments: list[Any], dims: list[Any]) -> list[Any] | None:
     """Arguments with the batch as their first dim, if the op would line them up as a sample's."""
-    sample = _sample(op, arguments, dims, None)
+    sample = _shaped_as_sample(op, arguments, dims)
     rank = len(infer(op, sample)[-1][0][2])
     shapes = _aligned_shapes(op, sample, rank)
     batched = list(arguments)
@@ -103,7 +121,7 @@ def _loop(
     size: int,
 ) -> list[Any]:
     if size == 0:
-        shaped = empty_results(op, _sample(op, arguments, dims, None), wanted)
+        shaped = empty_results(op, _shaped_as_sample(op, arguments, dims), wanted)
         return [
             param.map(lambda each: each.new_empty((0, *each.shape)), result)
             for param, result in zip(op.outputs, shaped, strict=True)
@@ -112,7 +130,7 @@ def _loop(
     def stack(*samples: Tensor) -> Tensor | None:
         return None if samples[0] is None else torch.stack(samples)
 
-    calls = [invoke(operator, _sample(op, arguments, dims, index), wanted) for index in range(size)]
+    calls = [invoke(operator, sample, wanted) for sample in _samples(op, arguments, dims, size)]
     return [
         list(map(stack, *samples)) if param.is_list else stack(*samples)
         for param, samples in zip(op.outputs, zip(*calls, strict=True), strict=True)

@@ -17,3 +17,9 @@ EXT_POINTWISE(eight, (x, y, call, f, T, which, name, target),
 EXT_POINTWISE_GRAD(eight, (x, y, call, f, T, which, name, target), 1 + target, 2, 3, 4, 5, 6, 7, x)
 
 EXT_POINTWISE(shadowing, (exp, abs, gamma, y1), fabs(exp) * log(abs) + gamma - y1)
+
+EXT_POINTWISE(relu, (x), x > 0 ? x : 0)
+EXT_POINTWISE_GRAD(relu, (x), x > 0 ? 1 : 0)
+
+/* In float32, the constant would keep only two digits. */
+EXT_POINTWISE(remainder_of_decay, (x), (1 - 0.99999) * x)

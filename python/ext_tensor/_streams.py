@@ -1,0 +1,37 @@
+"""The stream on which work on our own tensors is queued."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from . import _core
+
+
+def _address_of(stream: Any) -> int:
+    if stream is None or isinstance(stream, int):
+        return stream or 0
+    if hasattr(stream, "__cuda_stream__"):
+        return int(stream.__cuda_stream__()[1])
+    raise TypeError(
+        f"expected a CUDA stream, such as PyTorch's or CuPy's, or its address; got {type(stream)}"
+    )
+
+
+def _place_of(stream: Any) -> str:
+    index = getattr(stream, "device_index", getattr(stream, "device_id", 0))  # PyTorch's, CuPy's
+    return f"cuda:{max(index, 0)}"
+
+
+@contextmanager
+def stream(stream: Any, place: object = None) -> Iterator[None]:
+    """Within it, this thread queues its work on Tensors of a GPU on that stream.
+
+    `stream` is PyTorch's, CuPy's or any other with `__cuda_stream__`; or a cudaStream_t as an int;
+    or None for the legacy default stream. `place` is by default the stream's GPU, or else cuda:0.
+    """
+    place = _place_of(stream) if place is None else place
+    previous = _core.swap_stream(place, _address_of(stream), stream)
+    try:
+        yield
+    finally:
+        _core.swap_stream(place, *previous)

@@ -1,0 +1,288 @@
+"""Every private name of PyTorch's that we use, each with a public way round it.
+
+The private ways are quicker, or reach further. They are taken only on the releases that we have
+tested, and only where the name is still there. No other file may use one.
+"""
+
+import ctypes
+import re
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, suppress
+from functools import cache, partial
+from typing import Any, NamedTuple, NoReturn, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+T = TypeVar("T")
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+OLDEST, NEWEST_TESTED = (2, 10), (2, 16)
+RELEASE = tuple(map(int, re.findall(r"\d+", str(torch.__version__))[:2]))  # of 2.10.0a0+nv25.12 too
+if RELEASE < OLDEST:
+    raise RuntimeError(f"ext_tensor needs PyTorch 2.10 or later, but this is {torch.__version__}")
+
+_MISSING = AttributeError, ImportError, OSError, RuntimeError, TypeError
+_C: Any = torch._C
+
+
+def _either(find_private: Callable[[], T], public: T) -> T:
+    """`find_private` must look up every name that its result will need."""
+    if RELEASE <= NEWEST_TESTED:
+        with suppress(*_MISSING):
+            return find_private()
+    return public
+
+
+# ---- What a plain call needs. The public forms each cost as much as a whole small op. ----
+
+
+def _empty(device: str, shape: Any, strides: Any, dtype: torch.dtype) -> Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
+empty_on_cpu = _either(lambda: _C._dynamo.guards._empty_strided_cpu, partial(_empty, "cpu"))
+empty_on_current_gpu = _either(
+    lambda: _C._dynamo.guards._empty_strided_cuda, partial(_empty, "cuda")
+)
+current_gpu = _either(lambda: _C._cuda_getDevice, torch.cuda.current_device)
+increment_versions = _either(lambda: _C._increment_version, torch.autograd.graph.increment_version)
+is_autocasting: Callable[[], bool] = _either(
+    lambda: _C._is_any_autocast_enabled,
+    lambda: torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"),
+)
+
+# A tensor can have a tangent only while this entry is not negative. With no entry, each is asked.
+dual_level = "_current_level"
+forward_ad_state: dict[str, Any] = _either(lambda: vars(forward_ad), {})
+
+_IMPL_BYTES = 208  # c10 asserts that a TensorImpl is no larger
+_CPP_FUNCTIONS = (  # in the order of torch_native.c. None of them throws.
+    "_ZN3c104impl28tls_is_dispatch_key_includedENS_11DispatchKeyE",
+    "_ZN3c104impl20TorchDispatchModeTLS9stack_lenEv",
+    "_ZN2at4impl27torch_function_mode_enabledEv",
+    "_ZN3c108GradMode10is_enabledEv",
+    "_ZNK3c1010TensorImpl13requires_gradEv",
+)
+
+
+def _key_set(*names: str) -> int:
+    return sum(_C.DispatchKeySet(_C._dispatch_key_parse(name)).raw_repr() for name in names)
+
+
+def _word_at(address: int) -> int:
+    return ctypes.c_uint64.from_address(address).value
+
+
+def _probe_layout(example: Tensor) -> tuple[Any, ...] | None:
+    with _C.DisableTorchFunction():
+        impl, own_keys = example._cdata, _C._dispatch_keys(example).raw_repr()
+    intercepting = "Tracer", "FuncTorchDynamicLayerFrontMode", "FuncTorchDynamicLayerBackMode"
+    keys = [int(_C._dispatch_key_parse(name)) for name in intercepting]
+    harmless = _key_set("AutogradFunctionality", "ADInplaceOrView", "AutocastCPU", "AutocastCUDA")
+    key_sets = _key_set("CPU"), _key_set("CUDA"), harmless
+    library = ctypes.CDLL(_C.__file__)
+    functions = [ctypes.cast(library[name], ctypes.c_void_p).value for name in _CPP_FUNCTIONS]
+
+    tensor_offset = object.__basicsize__
+    if torch.version.hip or _word_at(id(example) + tensor_offset) != impl:
+        return None
+    offsets = [at for at in range(0, _IMPL_BYTES, 8) if _word_at(impl + at) == own_keys]
+    if len(offsets) != 1:
+        return None
+    return library._handle, tensor_offset, offsets[0], key_sets, keys, functions
+
+
+def native_layout(example: Tensor) -> tuple[Any, ...] | None:
+    """What torch_native.c needs to know. With None, every call goes through the dispatcher."""
+    return _either(partial(_probe_layout, example), None)
+
+
+# ---- Kernels in the dispatcher ----
+
+
+def _find_untraced() -> Callable[[Any], Any]:
+    frames = _C._dynamo.eval_frame
+    skip_all = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    set_strategy = frames.set_code_exec_strategy
+
+    def mark(function: Any) -> Any:
+        set_strategy(function.__code__, skip_all)
+        return function
+
+    return mark
+
+
+_disable: Callable[[Any], Any] = torch.compiler.disable
+_mark_untraced = _either(_find_untraced, _disable)
+
+
+def untraced(function: _Function) -> _Function:
+    """Hides a kernel from torch.compile, which would take it for user code after a graph break."""
+    hidden: _Function = _mark_untraced(function)
+    return hidden
+
+
+def _find_without_autocast() -> Callable[[], AbstractContextManager[Any]]:
+    keys = _C.DispatchKeySet(_C.DispatchKey.AutocastCPU).add(_C.DispatchKey.AutocastCUDA)
+    return partial(_C._ExcludeDispatchKeyGuard, keys)
+
+
+def _autocast_off() -> AbstractContextManager[Any]:
+    stack = ExitStack()
+    for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+        stack.enter_context(torch.autocast(device, enabled=False))
+    return stack
+
+
+without_autocast = _either(_find_without_autocast, _autocast_off)
+
+
+def _find_below_autograd() -> Callable[..., Any]:
+    key_set_of, after, guard = (
+        _C.DispatchKeySet.from_raw_repr,
+        _C._after_autograd_keyset,
+        _C._AutoDispatchBelowAutograd,
+    )
+    devices = _C.DispatchKey.CPU, _C.DispatchKey.CUDA
+
+    @cache
+    def next_keys(raw: int) -> Any:
+        below = key_set_of(raw) & after
+        return None if below.highestPriorityTypeId() in devices else below
+
+    def run(overload: Any, kernel: Any, keys: Any, args: Any, keywords: Any) -> Any:
+        below = next_keys(keys.raw_repr())
+        if below is None:  # saves a second trip through the dispatcher
+            return kernel(*args, **keywords)
+        with guard():
+            return overload.redispatch(below, *args, **keywords)
+
+    return run
+
+
+def _redispatch(overload: Any, _: Any, keys: Any, args: Any, keywords: Any) -> Any:
+    return overload.redispatch(keys.remove(keys.highestPriorityTypeId()), *args, **keywords)
+
+
+# Goes on from an op's autograd kernel. It is given the overload, and its kernel for real tensors.
+below_autograd = _either(_find_below_autograd, _redispatch)
+
+# Whether this thread is in a kernel, where calls are not recorded. The dispatcher knows by itself.
+is_below_autograd: Callable[[], bool] | None = _either(
+    lambda: partial(
+        _C._dispatch_tls_is_dispatch_key_excluded, _C.DispatchKey.AutogradFunctionality
+    ),
+    None,
+)
+
+
+class NodeKind(NamedTuple):
+    """How to put a node into the autograd graph from within the dispatcher."""
+
+    base: type
+    apply: Callable[..., Any]  # takes the node's class, a function for the results, and its inputs
+    suits_transforms: bool  # torch.func's; if not, the node must be applied before the dispatcher
+
+
+def _find_node_kind() -> NodeKind:
+    from torch._functorch.utils import enable_single_level_autograd_function
+    from torch.autograd.function import _SingleLevelFunction
+
+    in_transform, set_forward_mode = (
+        _C._are_functorch_transforms_active,
+        forward_ad._set_fwd_grad_enabled,
+    )
+
+    def for_outer_transforms(compute: Callable[..., Any], *inputs: Any) -> Any:
+        with torch.enable_grad(), set_forward_mode(True):  # or they would see constants
+            return compute(*inputs)
+
+    def apply(node: Any, compute: Callable[..., Any], *inputs: Any) -> Any:
+        if not in_transform():
+            return node.apply(compute, *inputs)
+        with enable_single_level_autograd_function():
+            return node.apply(partial(for_outer_transforms, compute), *inputs)
+
+    return NodeKind(_SingleLevelFunction, apply, True)
+
+
+node_kind = _either(
+    _find_node_kind,
+    NodeKind(torch.autograd.Function, lambda node, *inputs: node.apply(*inputs), False),
+)
+
+# Takes a torch.library.Library's registrations back. They also go with its last reference.
+withdraw: Callable[[Any], None] = _either(lambda: torch.library.Library._destroy, lambda _: None)
+
+
+def _find_disarm() -> Callable[[Any, Callable[..., NoReturn]], None]:
+    example = torch.ops.aten.add.Tensor
+    example._op, example.overloadpacket._op, torch.library.Library._destroy  # noqa: B018
+
+    def disarm(overload: Any, refuse: Callable[..., NoReturn]) -> None:
+        overload._op = overload.overloadpacket._op = refuse
+
+    return disarm
+
+
+# PyTorch lets whoever holds a removed op call into freed memory, so that must be stopped first.
+# With None, no op can be removed.
+disarm = _either(_find_disarm, None)
+
+
+# ---- Tracing ----
+
+
+class Functionalization(NamedTuple):
+    """The step of each trace in which PyTorch rewrites an op that writes in place."""
+
+    mode: type
+    base_of: Callable[[Tensor], Tensor | None]  # the whole tensor that a view is of
+
+
+def _find_functionalization() -> Functionalization:
+    from torch._higher_order_ops.auto_functionalize import get_base
+    from torch._subclasses.functional_tensor import FunctionalTensorMode
+
+    return Functionalization(FunctionalTensorMode, get_base)
+
+
+# With None, calls are rewritten in their autograd kernel, and written tensors are copied.
+functionalization = _either(_find_functionalization, None)
+
+
+def _find_hint() -> Callable[[Any], Any]:
+    from torch.fx.experimental.sym_node import SymNode
+
+    SymNode.hint  # noqa: B018
+    return lambda symbol: symbol if symbol.node.hint is None else symbol.node.hint
+
+
+# For a message: the size that a symbol has in this trace, or else the symbol.
+hint_of: Callable[[Any], Any] = _either(_find_hint, lambda symbol: symbol)
+
+
+# ---- Modules ----
+
+
+def _find_hook_check() -> Callable[[nn.Module], bool]:
+    def has_hooks(layer: nn.Module) -> bool:
+        every = nn.modules.module
+        return bool(
+            layer._forward_hooks
+            or layer._forward_pre_hooks
+            or layer._backward_hooks
+            or layer._backward_pre_hooks
+            or every._global_forward_hooks
+            or every._global_forward_pre_hooks
+            or every._global_backward_hooks
+            or every._global_backward_pre_hooks
+        )
+
+    has_hooks(nn.Identity())
+    return has_hooks
+
+
+may_have_hooks: Callable[[nn.Module], bool] = _either(_find_hook_check, lambda _: True)
