@@ -5,6 +5,7 @@ import pytest
 from command_line import ext_tensor
 
 OPS = Path(__file__).with_name("ops")
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -40,6 +41,7 @@ BUGS = [
     ("expects_its_optional_output", "crashes", "with y unwanted", "x=float32[1] "),
     ("two_percent_off_grad", "wrong gradient", "y_grad is", "x=float32[] "),
     ("wrong_below_zero_grad", "wrong gradient", "is 0, but finite differences", "x=float32["),
+    ("claims_identity_grad", "is not as declared", "but result_grad has", "x=float"),
     ("refuses_everything", "no call was taken", "is not right", "refuses_everything_inputs"),
 ]
 BUGS_ON_GPU = [
@@ -48,6 +50,7 @@ BUGS_ON_GPU = [
     ("launches_one_block", "leaves an output unwritten", "y[64] on cuda:0", "x=float32[65],"),
     ("assumes_alignment", "fails", "misaligned address", "offset by one element"),
     ("launches_no_blocks", "fails", "CUDA failed in its kernel", "x=float32[0],"),
+    ("ignores_the_stream", "uses the wrong stream", "ext::stream_of", "x=float32[1] "),
 ]
 
 

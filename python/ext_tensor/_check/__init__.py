@@ -11,13 +11,16 @@ from pathlib import Path
 from .. import _core
 from .._declaration import Declaration
 from .._library import Library
+from .cases import Turn
+from .floats import ORDINARY
 from .probes import places_of
 from .values import EPSILONS
 from .worker import Outcome, Trial, Worker
 
 # Elements in one input. They grow from call to call, so a small failure is met first.
 FIRST_BUDGET, LAST_BUDGET = 2**6, 2**17
-GROWING_SHARE = 0.8  # of the calls; the rest have the last budget
+GROWING_SHARE = 0.7  # of the calls; the rest are long, and have the last budget
+TRIES_PER_TURN = 8  # after which the op evidently does not take that kind of call
 # After a trial this slow they stop growing, as the op may be quadratic. A small one is slow only
 # because the process or CUDA is starting.
 SLOW_SECONDS, SLOW_SIZE = 2.0, 1000
@@ -56,12 +59,17 @@ def check_library(
 
 def _check_op(worker: Worker, op: Declaration, calls: int, seed: int) -> bool:
     taken, refusals, ceiling = 0, Counter[str](), LAST_BUDGET
+    turn, tries = Turn(0, is_long=False), 0
     for attempt in range(TRIES_PER_CALL * calls):
         if taken == calls:
             break
         progress = min(max(taken, attempt / TRIES_PER_CALL) / (GROWING_SHARE * calls), 1)
         budget = min(ceiling, int(FIRST_BUDGET * (LAST_BUDGET / FIRST_BUDGET) ** progress))
-        trial, started = Trial(op.name, seed << 32 | attempt, budget), time.monotonic()
+        if taken >= GROWING_SHARE * calls and not turn.is_long and tries == 0:
+            turn = Turn(0, is_long=True)
+        # Where long calls are never taken, the later tries are left to chance.
+        planned = turn._replace(is_long=turn.is_long and tries < TRIES_PER_TURN // 2)
+        trial, started = Trial(op.name, seed << 32 | attempt, budget, planned), time.monotonic()
         outcome = worker.run(trial)
         if outcome.finding:
             _report(op, _shrink(worker, trial, outcome), has_hints=worker.job[1] is not None)
@@ -70,7 +78,10 @@ def _check_op(worker: Worker, op: Declaration, calls: int, seed: int) -> bool:
             ceiling = min(ceiling, outcome.size // 2)
         if outcome.refusal:
             refusals[outcome.refusal] += 1
-        taken += not (outcome.unfit or outcome.refusal)
+        was_taken = not (outcome.unfit or outcome.refusal)
+        taken, tries = taken + was_taken, tries + 1
+        if was_taken or tries == TRIES_PER_TURN:
+            turn, tries = turn._replace(number=turn.number + 1), 0
 
     if taken == 0:
         example = f"\n    It said: {refusals.most_common(1)[0][0]}" if refusals else ""
@@ -108,6 +119,11 @@ def _report(op: Declaration, failure: Outcome, has_hints: bool) -> None:
         "The smallest failing call:",
         textwrap.indent(failure.call, "    "),
     ]
+    if failure.values and failure.values not in ORDINARY:
+        lines.append(
+            f"It takes values {failure.values} to show this. If the op is not meant for those, "
+            f"give others from {op.name}_inputs; see --hints."
+        )
     takes_integers = any(dtype not in EPSILONS for param in op.inputs for dtype in param.dtypes)
     if takes_integers and not has_hints:
         lines.append(

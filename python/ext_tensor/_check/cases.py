@@ -4,12 +4,14 @@ import math
 import random
 import zlib
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from .._declaration import Declaration, Param
+from . import floats
 from .memory import EXPANDED, LAYOUTS, MISALIGNED, OFFSET, PLAIN, SLICED, TRANSPOSED
 from .values import EPSILONS, Array, Value
 
@@ -32,13 +34,40 @@ class Unfit(Exception):
     """The choices don't make a call, or make too large a one."""
 
 
+class Turn(NamedTuple):
+    """What is not left to chance, so that every seed covers it. Calls take each kind of values in
+    turn. The last calls are long: they give each dim in turn a large size, in each dtype."""
+
+    number: int
+    is_long: bool
+
+
 class Draws:
     """Makes choices at random, or repeats the given ones."""
 
     def __init__(self, seed: int, budget: int, given: Choices | None) -> None:
         self.seed, self.budget, self.given = seed, budget, given
         self.made: Choices = {}
+        self.planned: Choices = {}  # taken in place of a random choice
         self.random = random.Random(seed)
+
+    def follow(self, turn: Turn, op: Declaration) -> None:
+        if not turn.is_long:
+            self.planned["values"] = turn.number % len(floats.KINDS)
+            return
+        rehearsal = _Rehearsal(self.seed, self.budget, None)
+        rehearsal.planned = {"rank of ...": 1, "rank of *": 2}
+        with suppress(Unfit):
+            make_case(op, rehearsal)
+        names = list(rehearsal.sizes) or [""]
+        dtypes = max(map(len, op.types.values()), default=1)
+        lap, step = divmod(turn.number, dtypes * len(names))
+        within = sum(size <= self.budget for size in SIZES)
+        # The first lap has the largest size, and the later ones leave room for a few rows.
+        self.planned = rehearsal.made | {name: 1 + min(lap, 2) for name in names}
+        self.planned[names[step // dtypes]] = within - 1 - min(lap, 2)
+        self.planned |= {f"type {name}": step % len(each) for name, each in op.types.items()}
+        self.planned["values"] = 0 if lap == 0 else self.random.randrange(len(floats.KINDS))
 
     def pick(self, name: str, options: Sequence[T], simplest: float = 0.0) -> T:
         """The first option has an extra chance of `simplest`."""
@@ -54,11 +83,25 @@ class Draws:
         )
 
     def _choose(self, name: str, options: Sequence[T], at_random: int) -> T:
-        position = at_random if self.given is None else self.given.get(name, 0)
+        position = (
+            self.planned.get(name, at_random) if self.given is None else self.given.get(name, 0)
+        )
         return options[min(self.made.setdefault(name, position), len(options) - 1)]
 
     def generator(self, name: str) -> np.random.Generator:
         return np.random.default_rng([self.seed, zlib.crc32(name.encode())])
+
+
+class _Rehearsal(Draws):
+    """Finds which sizes a call has."""
+
+    def __init__(self, seed: int, budget: int, given: Choices | None) -> None:
+        super().__init__(seed, budget, given)
+        self.sizes: dict[str, None] = {}
+
+    def size(self, name: str) -> int:
+        self.sizes[name] = None
+        return 1
 
 
 def entries(param: Param, argument: Any) -> Iterator[tuple[str, Any]]:
@@ -89,6 +132,13 @@ class Case:
     def size(self) -> int:
         """Of the largest input."""
         return max((value.size for value in self.tensors().values()), default=0)
+
+    def with_floats(self, change: Callable[[Value], Value]) -> "Case":
+        def entry(_: str, value: Value) -> Value:
+            return change(value) if value.dtype in EPSILONS else value
+
+        inputs = {p.name: map_entries(p, self.arguments[p.name], entry) for p in self.op.inputs}
+        return Case(self.op, self.arguments | inputs)
 
     def as_numpy(self) -> dict[str, Any]:
         plain = {
@@ -134,10 +184,15 @@ def _layouts_of(param: Param) -> list[str]:
     return [each for each in LAYOUTS if not (param.mutated and each in (EXPANDED, MISALIGNED))]
 
 
+def kind_of_values(draws: Draws) -> str:
+    return draws.pick("values", floats.KINDS)
+
+
 class _Maker:
     def __init__(self, op: Declaration, draws: Draws) -> None:
         self.op, self.draws = op, draws
         self.symbols: dict[str, int] = {}
+        self.values, self.has_floats = kind_of_values(draws), False
 
     def labels(self, param: Param) -> list[str]:
         if not param.is_list:
@@ -204,10 +259,14 @@ class _Maker:
         """Integers are often ids or offsets, into the `rows` rows of another input."""
         rng = self.draws.generator(label)
         if dtype in EPSILONS:
-            parts = rng.standard_normal((2, *shape))
-            if self.draws.pick("signs", ["any", "positive"], simplest=0.5) == "positive":
-                parts = np.abs(parts) + 0.25
-            return np.asarray(parts[0] + 1j * parts[1] if "complex" in dtype else parts[0])
+            # The first input has the call's kind of values, and the others may.
+            follows = not self.has_floats or self.draws.pick(f"extreme {label}", [False, True])
+            kind = self.values if follows or self.values in floats.ORDINARY else floats.NORMAL
+            self.has_floats = True
+            real = floats.draw(kind, rng, shape)
+            if "complex" not in dtype:
+                return real
+            return np.stack([real, floats.draw(kind, rng, shape)], -1).view(complex).reshape(shape)
         style = self.draws.pick("integers", ["zeros", "ids", "offsets", "any"])
         if dtype == "bool" or style != "offsets" or len(shape) != 1:
             low, high = {"zeros": (0, 1), "any": (-9, 100)}.get(style, (0, max(rows, 1)))

@@ -1,20 +1,25 @@
 """Holds the op `f_grad` to finite differences of `f`."""
 
 import math
-from functools import partial
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._backward import Planner
 from .._declaration import Declaration, Param
-from .cases import Case, Draws, entries, label_of, map_entries
+from . import floats
+from .cases import Case, Draws, entries, kind_of_values, label_of, map_entries
+from .differences import Bracket, refuting_slope
 from .probes import places_of
-from .runner import Finding, Refused, Results, Runner, Setup
-from .values import EPSILONS, Array, Value
+from .runner import Finding, Runner, Setup
+from .tolerance import Tolerance, median_size
+from .values import EPSILONS, RANGES, Array, Results, Value
 
 SAMPLES = 4  # elements of each input: the first, the last, and others at random
-_FLOAT32 = EPSILONS["float32"]
-_FLOAT16_MAX = 65504
+# On other values the steps would not suit, so only gradients that are not finite are looked into.
+_SUITS_STEPS = *floats.ORDINARY, floats.ZEROS, floats.WIDE
 
 
 def _reals(value: Value) -> Array:
@@ -53,6 +58,7 @@ class _Element(NamedTuple):
     param: Param
     label: str
     position: int
+    output_sizes: Callable[[], dict[str, float]]  # what is typical of each result
 
 
 class Gradient:
@@ -65,11 +71,15 @@ class Gradient:
         self.counts = {
             name: len(each) for name, each in runner.returned.items() if isinstance(each, list)
         }
-        self.weights = {}
+        constant = [param.name for param in forward.op.outputs if param.nograd or param.saved]
+        self.weights: Results = {}
+        self.differentiable: list[str] = []
         for label, value in self.results.items():
             real, imaginary = draws.generator(f"{label} weights").standard_normal((2, *value.shape))
             numbers = real + 1j * imaginary if "complex" in value.dtype else real
-            self.weights[label] = Value.of(value.dtype, numbers * (value.dtype in EPSILONS))
+            counts = value.dtype in EPSILONS and label.partition("[")[0] not in constant
+            self.weights[label] = Value.of(value.dtype, numbers * counts)
+            self.differentiable += [label] * counts
 
     def case_of(self, op: Declaration) -> Case:
         known = dict(self.forward.arguments)
@@ -84,91 +94,110 @@ class Gradient:
                 )
         return Case(op, {param.name: known[param.name] for param in op.arguments})
 
-    def check(self, gradients: Results) -> None:
+    def check_that_none_is_dropped(self, gradient: Declaration) -> None:
+        planner = Planner(self.forward.op, gradient, "")
+        names = {label.partition("[")[0] for label in self.differentiable}
+        for output in self.forward.op.outputs:
+            if output.name in names and planner.refusal_of_output(output):
+                raise Finding(
+                    "drops a gradient",
+                    f"It takes no {output.name}_grad, so a loss that uses {output.name} has no "
+                    f"gradient. Give it that input, or declare {output.name} nograd or saved.",
+                )
+
+    def check(self, gradients: Results, redraw: Callable[[int], Case | None]) -> None:
+        values = kind_of_values(self.draws)
+        is_finite = all(np.isfinite(each.numbers()).all() for each in self.results.values())
+        if values in (floats.INFINITE, floats.NAN) or not (is_finite or values in floats.ORDINARY):
+            return
         wide = _widened(self.forward)
         centre = self.runner.run(wide, self.setup, f"in {wide.op.name}")
+        evaluate = partial(self.runner.results_or_none, place=self.setup.place)
+        sizes = Tolerance(wide, redraw, evaluate, is_exact=False, is_ordinary=True)
         for param in wide.op.inputs:
             for label, value in entries(param, wide.arguments[param.name]):
                 name = label.replace(param.name, f"{param.name}_grad", 1)
                 if name not in gradients or value.dtype not in EPSILONS or value.size == 0:
                     continue
-                count = _reals(value).size
-                others = self.draws.generator(name).integers(count, size=SAMPLES - 2)
-                for position in sorted({0, count - 1, *others.tolist()}):
-                    element = _Element(wide, centre, param, label, position)
+                for position in self.positions(
+                    name, value, gradients[name], values in _SUITS_STEPS
+                ):
+                    element = _Element(
+                        wide, centre, param, label, position, lambda: sizes.typical_sizes
+                    )
                     self.check_element(element, name, gradients[name])
 
+    def positions(self, name: str, value: Value, gradient: Value, at_random: bool) -> list[int]:
+        suspects = np.flatnonzero(~np.isfinite(_reals(gradient)))[:2].tolist()
+        if not at_random:
+            return list(suspects)
+        reals = _reals(value)
+        others = self.draws.generator(name).integers(reals.size, size=SAMPLES - 2).tolist()
+        zeros = np.flatnonzero(reals == 0)[:1].tolist()
+        return sorted({0, reals.size - 1, *others, *zeros, *suspects})
+
     def check_element(self, element: _Element, name: str, gradient: Value) -> None:
-        """A step may cross a kink or a pole, so it is enough that one size of step agrees."""
-        case, centre, _, label, position = element
-        dtypes = [value.dtype for value in (case.tensors()[label], *centre.values())]
-        epsilon = max(EPSILONS.get(dtype, 0) for dtype in dtypes)
-        steps = (
-            [(2**-3, epsilon)] if epsilon > _FLOAT32 else [(2**-8, _FLOAT32), (2**-11, _FLOAT32)]
+        dtypes = [element.case.tensors()[element.label].dtype]
+        dtypes += [element.centre[label].dtype for label in self.differentiable]
+        epsilon = max(EPSILONS[dtype] for dtype in dtypes)
+        got = _reals(gradient)[element.position]
+        measure = cache(partial(self.bracket, element, max(4 * EPSILONS[gradient.dtype], 1e-3)))
+        slope = refuting_slope(got, epsilon, measure)
+        if slope is None or (not np.isfinite(got) and abs(slope) > RANGES[gradient.dtype][1] / 4):
+            return
+        index = np.unravel_index(
+            element.position // (1 + ("complex" in gradient.dtype)), gradient.shape
         )
-        steps += [(2**-22, epsilon)] * (epsilon < _FLOAT32)
-        got, estimates = _reals(gradient)[position], []
-        for step, noise in steps:
-            bounds = self.bounds(element, step, noise)
-            if bounds is None:
-                return
-            low, high, slopes, error = bounds
-            error += max(4 * EPSILONS[gradient.dtype], 1e-3) * (slopes + 1)
-            overflows = np.isinf(got) and gradient.dtype == "float16" and slopes > _FLOAT16_MAX
-            if low - error <= got <= high + error or overflows:
-                return
-            estimates.append((low + high) / 2)
-        index = np.unravel_index(position // (1 + ("complex" in gradient.dtype)), gradient.shape)
         where = name + (str([int(i) for i in index]) if index else "")
         raise Finding(
-            "wrong gradient",
-            f"{where} is {got:.4g}, but finite differences give {estimates[0]:.4g}.",
+            "wrong gradient", f"{where} is {got + 0:.4g}, but finite differences give {slope:.4g}."
         )
 
-    def bounds(
-        self, element: _Element, step: float, noise: float
-    ) -> tuple[float, float, float, float] | None:
-        """Each output's slope lies between its slopes to the left and the right, at a kink too.
-
-        Gives the least and greatest derivative, the size of its terms, and its rounding error.
-        None means that there is no derivative to be had here.
-        """
-        case, centre, param, label, position = element
+    def slopes(self, element: _Element, middle: Array, step: float) -> Array | None:
+        """Of each output, when the element moves by that much."""
+        case, centre, param, label, position, _ = element
         value = case.tensors()[label]
-        labels = [each for each in centre if centre[each].dtype in EPSILONS]
+        reals = _reals(value)
+        reals[position] += step
+        moved = Value.of(value.dtype, reals.view(value.numbers().dtype).reshape(value.shape))
+        results = self.runner.results_or_none(
+            _with_tensor(case, param, label, moved), self.setup.place
+        )
+        if not results or any(results[k].shape != centre[k].shape for k in self.differentiable):
+            return None
+        outputs = np.concatenate([_reals(results[each]) for each in self.differentiable])
+        return np.asarray((outputs - middle) / (_reals(moved)[position] - _reals(value)[position]))
+
+    def bracket(
+        self, element: _Element, precision: float, step: float, noise: float
+    ) -> Bracket | None:
+        """`precision` is the relative error that the gradient's own rounding may have."""
+        case, centre, labels = element.case, element.centre, self.differentiable
         if not labels or any(centre[each].shape != self.weights[each].shape for each in labels):
             return None
+        value = case.tensors()[element.label]
+        size = max(1, abs(_reals(value)[element.position]))
         middle = np.concatenate([_reals(centre[each]) for each in labels])
         weights = np.concatenate([_reals(self.weights[each]) for each in labels])
-        sides = []
-        for sign in (-1, 1):
-            reals = _reals(value)
-            reals[position] += sign * step * max(1, abs(reals[position]))
-            moved = Value.of(value.dtype, reals.view(value.numbers().dtype).reshape(value.shape))
-            try:
-                changed_case = _with_tensor(case, param, label, moved)
-                results = self.runner.run(changed_case, self.setup, f"in {case.op.name}")
-            except Refused:
-                return None
-            if any(results[each].shape != centre[each].shape for each in labels):
-                return None
-            outputs = np.concatenate([_reals(results[each]) for each in labels])
-            changed = (outputs != middle) & ~(np.isnan(outputs) & np.isnan(middle))
-            distance = _reals(moved)[position] - _reals(value)[position]
-            sides.append(np.where(changed, weights * (outputs - middle) / distance, 0))
-        left, right = sides
-        touched = (left != 0) | (right != 0)
-        if not np.isfinite([left, right]).all() or not np.isfinite(middle).all():
+        sides = [self.slopes(element, middle, sign * step * size) for sign in (-1, 1)]
+        if sides[0] is None or sides[1] is None or not np.isfinite(np.array(sides)).all():
             return None
-        terms = case.size * (not case.op.pointwise)
-        sizes = np.abs(weights) * (np.abs(middle) + 1)
-        size = sizes[touched].sum() + sizes.max(initial=0)  # a large output may swallow the step
-        rounding = (
-            4 * noise * size + terms * min(noise, _FLOAT32) * math.sqrt(touched.sum())
-        ) / step
-        return (
-            np.minimum(left, right).sum(),
-            np.maximum(left, right).sum(),
-            np.abs(left).sum(),
-            rounding,
+        left, right = weights * sides[0], weights * sides[1]
+
+        typical = [max(median_size(centre[k]), element.output_sizes().get(k, 0)) for k in labels]
+        typical_outputs = np.repeat(typical, [_reals(centre[each]).size for each in labels])
+        # The outputs' rounding errors add up as a random walk. A large one may swallow the step.
+        terms = np.abs(weights) * (np.abs(middle) + typical_outputs)
+        of_outputs = np.linalg.norm(terms[(left != 0) | (right != 0)]) + terms.max(initial=0)
+        longest_sum = 0 if case.op.pointwise else case.size
+        steepness = np.maximum(np.abs(left), np.abs(right)).sum()
+        rounding = noise * ((8 + math.sqrt(longest_sum)) * of_outputs / size + 4 * steepness) / step
+
+        # The gradient may be a difference of terms, each a typical output over a typical input.
+        of_terms = np.abs(weights * typical_outputs).max(initial=0) / min(
+            1, median_size(value) or 1
+        )
+        slack = precision * (np.abs(left).sum() + of_terms)
+        return Bracket(
+            np.minimum(left, right).sum(), np.maximum(left, right).sum(), rounding, slack
         )

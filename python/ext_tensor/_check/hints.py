@@ -12,6 +12,10 @@ from .cases import Case, Draws, Unfit, entries
 from .values import Value
 
 
+def _saved_in(case: Case) -> list[str]:
+    return [param.name for param in case.op.outputs if param.saved]
+
+
 class Hints:
     def __init__(self, path: Path | None, ops: Collection[str]) -> None:
         self.members: dict[str, Any] = {}
@@ -63,6 +67,9 @@ class Hints:
             return None
         arguments = case.as_numpy()
         returned = self._call(name, arguments)
+        if not (isinstance(returned, tuple) and len(returned) == len(outputs)):
+            outputs = case.op.returned  # it may leave out the `saved` ones
+            got = {k: v for k, v in got.items() if k.partition("[")[0] not in _saved_in(case)}
         results = [returned][: len(outputs)] if len(outputs) < 2 else list(returned)
         if len(results) != len(outputs):
             raise ValueError(f"{name} gave {len(results)} results, but there are {len(outputs)}")

@@ -3,17 +3,20 @@
 import math
 import re
 from collections.abc import Callable, Collection, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 from .. import _core
 from .._library import Library
+from .._streams import stream
 from .cases import Case, entries, label_of, map_entries
+from .late import arriving_late
 from .memory import PLAIN, Guarded, strides_of
-from .values import Value, element
+from .values import Results, Value, element
 
 MAX_OUTPUT_SIZE = 2**21
-Results = dict[str, Value]  # by label: the outputs, and the inputs that are `mut`
 
 # The bytes that memory starts with, by what it is. They all differ, so that a stray copy from one
 # margin to another shows, and as floats they are NaN, tiny and huge.
@@ -38,6 +41,7 @@ class Setup:
     like: Results | None = None  # if given, the case's layouts are used, for these outputs too
     unwanted: Collection[str] = ()
     at_edge: bool = False
+    is_late: bool = False  # see late.py
 
 
 class Runner:
@@ -46,7 +50,8 @@ class Runner:
     def __init__(
         self, library: Library, crash_report: int, announce: Callable[[str], None]
     ) -> None:
-        self.library, self.announce = library, announce
+        self.announce = announce
+        self._kernel_of = cache(library._kernel_of)
         self.setup = Setup("cpu")
         self.buffers: list[tuple[str, str, Guarded]] = []  # each role, label and tensor
         self.returned: dict[str, Any] = {}  # the last call's outputs, by name
@@ -64,11 +69,11 @@ class Runner:
     def _allocate(
         self, name: str | None, entry: int, dtype: str, shape: Sequence[int], strides: Sequence[int]
     ) -> _core.Tensor:
-        if name is None:
-            return self._guard("scratch", "its scratch memory", dtype, shape, strides)
-        if math.prod(shape) > MAX_OUTPUT_SIZE and name not in self.open_outputs:
+        if name and math.prod(shape) > MAX_OUTPUT_SIZE and name not in self.open_outputs:
             raise MemoryError("the result is too large to check")
-        return self._guard("outputs", label_of(name, entry), dtype, shape, strides)
+        role = ("outputs", label_of(name, entry)) if name else ("scratch", "its scratch memory")
+        with stream(None) if self.setup.is_late else nullcontext():  # so as not to wait
+            return self._guard(*role, dtype, shape, strides)
 
     def _arguments(self, case: Case) -> dict[str, Any]:
         def place_input(label: str, value: Value) -> _core.Tensor:
@@ -84,7 +89,10 @@ class Runner:
         return case.arguments | tensors
 
     def _out(self, case: Case) -> Any:
-        like, layout = self.setup.like or {}, case.layouts.get("out")
+        like, layout = (
+            self.setup.like or {},
+            case.layouts.get("out", PLAIN if self.setup.is_late else None),
+        )
 
         def place_output(label: str, is_open: bool) -> Any:
             if label in self.setup.unwanted:
@@ -112,8 +120,10 @@ class Runner:
         where = f"on {setup.place}{', ' * bool(doing)}{doing}"
         self.announce(where)
         _core.take_error()
+        tensors = [guarded for _, _, guarded in self.buffers]
         try:
-            returned = getattr(self.library, case.op.name)(**arguments)
+            with arriving_late(tensors) if setup.is_late else nullcontext():
+                returned = self._kernel_of(case.op.name)(**arguments)
             _core.synchronize()
         except (ValueError, TypeError, IndexError, MemoryError, RuntimeError) as error:
             # A kernel that passes on a failure of ext_tensor_data has asked for the wrong thing.
@@ -126,6 +136,16 @@ class Runner:
         listed = [returned] if len(case.op.outputs) == 1 else returned or []
         self.returned = {p.name: each for p, each in zip(case.op.outputs, listed, strict=True)}
         return self._inspect(case, where)
+
+    def results_or_none(self, case: Case, place: str) -> Results | None:
+        """For a call on the side, which the next `run` does not follow."""
+        returned = self.returned
+        try:
+            return self.run(case, Setup(place), f"in {case.op.name}, on other values")
+        except Refused:
+            return None
+        finally:
+            self.returned = returned
 
     def _inspect(self, case: Case, where: str) -> Results:
         mutated = {

@@ -1,5 +1,6 @@
-"""Tensors of any dtype as NumPy arrays, and when two of them agree."""
+"""Tensors of any dtype as NumPy arrays."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,14 @@ EPSILONS = {
     "complex64": 2.0**-23,
     "float64": 2.0**-52,
     "complex128": 2.0**-52,
+}
+# About the least and the greatest size that a result can be trusted to keep.
+RANGES = {
+    "float8_e5m2": (2.0**-16, 57344.0),
+    "float8_e4m3fn": (2.0**-9, 448.0),
+    "float16": (2.0**-24, 65504.0),
+    **dict.fromkeys(["bfloat16", "float32", "complex64"], (2.0**-126, 2.0**127)),
+    **dict.fromkeys(["float64", "complex128"], (2.0**-1022, 2.0**1023)),
 }
 _NOT_IN_NUMPY = {"float8_e5m2": 1, "float8_e4m3fn": 1, "bfloat16": 2}
 
@@ -81,49 +90,27 @@ def element(label: str, where: Array) -> tuple[str, tuple[int, ...]]:
     return f"{label}{list(index)}" if index else label, index
 
 
-@dataclass(frozen=True)
-class Tolerance:
-    """How far two right results may be apart, given that inputs are about 1 in size."""
-
-    terms: int = 0  # the longest sum that there may be, whose order is free
-    extra: float = 0.0  # the author's
-    from_floats: bool = False  # integer results may have been rounded
-    exact: bool = False
-
-    def _integer_misses(self, a: Array, b: Array) -> Array:
-        distance = np.abs(a.astype(float) - b)  # which may round to 0 above 2^53
-        misses = (a != b) & (distance > self.extra if self.extra else True)
-        # A float that is all but halfway between two integers may round to either.
-        rare = np.count_nonzero(misses) <= misses.size // 1000
-        return np.asarray(misses & (distance > 1) if self.from_floats and rare else misses)
-
-    def misses(self, got: Value, want: Value) -> Array:
-        if self.exact:
-            return np.asarray((got.bits != want.bits).any(axis=-1))
-        a, b = got.numbers(), want.numbers()
-        if got.dtype not in EPSILONS:
-            return self._integer_misses(a, b)
-        finite = np.abs(b[np.isfinite(b)])
-        size = np.abs(b) + max(1.0, float(np.median(finite)) if finite.size else 0.0)
-        stored, computed = EPSILONS[got.dtype], min(EPSILONS[got.dtype], EPSILONS["float32"])
-        allowed = (2 * stored + 256 * computed) * size + self.terms * computed + self.extra
-        close = np.isfinite(b) & (np.abs(a - b) <= allowed)
-        return np.asarray(~(close | (a == b) | (np.isnan(a) & np.isnan(b))))
-
-    def difference(
-        self, got: dict[str, Value], want: dict[str, Value]
-    ) -> tuple[str, str, str] | None:
-        """What first differs between two sets of results, and its value in each."""
-        for label, value in got.items():
-            other = want.get(label, value)
-            if value.shape != other.shape:
-                return f"the shape of {label}", str(list(value.shape)), str(list(other.shape))
-            if value is not other and (misses := self.misses(value, other)).any():
-                name, index = element(label, misses)
-                digits = 17 if self.exact else 6
-                first, second = (f"{each.numbers()[index]:.{digits}g}" for each in (value, other))
-                return name, first, second
-        return None
+Results = dict[str, Value]  # by label: the outputs, and the inputs that are `mut`
+Difference = tuple[str, str, str]  # what differs, and its two values
 
 
-EXACTLY = Tolerance(exact=True)
+def first_difference(
+    got: Results, want: Results, misses: Callable[[str], Array], digits: int
+) -> Difference | None:
+    """`misses` marks the elements of a result that differ, given its label."""
+    for label, value in got.items():
+        other = want.get(label, value)
+        if value.shape != other.shape:
+            return f"the shape of {label}", str(list(value.shape)), str(list(other.shape))
+        if value is not other and (wrong := misses(label)).any():
+            name, index = element(label, wrong)
+            first, second = (f"{each.numbers()[index]:.{digits}g}" for each in (value, other))
+            return name, first, second
+    return None
+
+
+def exact_difference(got: Results, want: Results) -> Difference | None:
+    def misses(label: str) -> Array:
+        return np.asarray((got[label].bits != want[label].bits).any(axis=-1))
+
+    return first_difference(got, want, misses, digits=17)

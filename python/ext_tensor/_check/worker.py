@@ -10,14 +10,16 @@ import tempfile
 import traceback
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 
 import numpy as np
 
 from .. import _core
+from .._declaration import Declaration
 from .._library import Library
-from .cases import Choices, Draws, Unfit, make_case
+from .cases import Case, Choices, Draws, Turn, Unfit, kind_of_values, make_case
 from .gradients import Gradient
 from .hints import Hints
 from .probes import Probe
@@ -32,6 +34,7 @@ class Trial:
     op: str
     seed: int
     budget: int  # elements in one input
+    turn: Turn
     choices: Choices | None = None  # drawn at random if None
 
 
@@ -42,6 +45,7 @@ class Outcome:
     choices: Choices = field(default_factory=dict)
     call: str = ""
     size: int = 0  # of the largest input
+    values: str = ""  # their kind
     where: str = ""
     final: bool = False
     unfit: bool = False
@@ -117,25 +121,41 @@ class _Server:
     def announce(self, where: str) -> None:
         self.connection.send(replace(self.outcome, where=where))
 
-    def probe(self, name: str, draws: Draws) -> None:
-        op = self.ops[name]
-        forward = self.ops.get(name.removesuffix("_grad"), op)
+    def redrawn(self, op: Declaration, like: Draws, number: int) -> Case | None:
+        """A call with the same choices, on other values of the ordinary kind."""
+        draws = Draws(like.seed + (number + 1 << 16), like.budget, like.made | {"values": 0})
+        forward = self.ops[op.name.removesuffix("_grad")] if op.is_gradient else op
+        returned = self.runner.returned
+        try:
+            case = self.hints.make_valid(make_case(forward, draws), draws)
+            return Gradient(self.runner, case, draws).case_of(op) if op.is_gradient else case
+        except (Unfit, Refused):
+            return None
+        finally:
+            self.runner.returned = returned
+
+    def probe(self, trial: Trial, draws: Draws) -> None:
+        op = self.ops[trial.op]
+        forward = self.ops.get(trial.op.removesuffix("_grad"), op)
+        draws.follow(trial.turn, forward)
         case = self.hints.make_valid(make_case(forward, draws), draws)
         self.outcome.call = str(case)
         gradient = None if forward is op else Gradient(self.runner, case, draws)
         case = (gradient.case_of(op) if gradient else case).lay_out(draws)
         self.outcome.call = str(case)
-        self.outcome.size = case.size
-        probe = Probe(self.runner, self.hints, case, draws)
+        self.outcome.size, self.outcome.values = case.size, kind_of_values(draws)
+        if gradient:
+            gradient.check_that_none_is_dropped(op)
+        probe = Probe(self.runner, self.hints, case, draws, partial(self.redrawn, op, draws))
         results = probe.everywhere()
         if gradient and not probe.is_random:
-            gradient.check(results)
+            gradient.check(results, partial(self.redrawn, forward, draws))
 
     def run(self, trial: Trial) -> Outcome:
         draws = Draws(trial.seed, trial.budget, trial.choices)
         self.outcome = Outcome(draws.made)
         try:
-            self.probe(trial.op, draws)
+            self.probe(trial, draws)
         except Unfit:
             self.outcome.unfit = True
         except Refused as refusal:

@@ -1,4 +1,5 @@
 /* Ops with one bug each for `ext-tensor check` to find, and odd ones that it must let be. */
+#include <ext_tensor/ops.h>
 #include <ext_tensor/pointwise.h>
 #include <stdlib.h>
 
@@ -225,3 +226,16 @@ EXT_OP(fine_with_lists_grad) = {
     .inputs = "xs: list(K) float32[N], bias: optional shape float32[], ys_grad: list(K) float32[N]",
     .outputs = "xs_grad: list(K) optional float32[N], bias_grad: optional float32[]",
     .cpu = lists_grad_cpu};
+
+/* Its kernel is right, but autograd would trust the declaration, and hand on result_grad. */
+static ext_status claims_identity_grad_cpu(ext_call *call) {
+  const ext_tensor *given = ext_input(call, "result_grad");
+  return ext_elementwise_add_into(ext_output(call, "x_grad"), given, given, -1);
+}
+
+EXT_POINTWISE(claims_identity, (x), 2 * x)
+EXT_OP(claims_identity_grad) = {.inputs = "x: shape T[*], result_grad: strided T[*]",
+                                .outputs = "x_grad: T[*] = result_grad",
+                                .types = "T: float16 | bfloat16 | float32 | float64",
+                                .cpu = claims_identity_grad_cpu,
+                                .flags = EXT_OP_POINTWISE};

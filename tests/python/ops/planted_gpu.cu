@@ -10,7 +10,7 @@ ext_status double_cpu(ext_call *call) {
   return EXT_OK;
 }
 
-enum bug { NONE, NO_GUARD, WRONG_FACTOR, ONE_BLOCK, ASSUMES_ALIGNMENT, EMPTY_LAUNCH };
+enum bug { NONE, NO_GUARD, WRONG_FACTOR, ONE_BLOCK, ASSUMES_ALIGNMENT, EMPTY_LAUNCH, NO_STREAM };
 
 __global__ void double_values(bug b, const float *x, float *y, int64_t n) {
   int64_t i = blockIdx.x * blockDim.x + threadIdx.x;
@@ -28,7 +28,8 @@ ext_status double_gpu(ext_call *call) {
   const ext_tensor *x = ext_input(call, "x");
   int64_t n = ext_dim(call, "N");
   if (n == 0 && B != EMPTY_LAUNCH) return EXT_OK;
-  double_values<<<B == ONE_BLOCK ? 1 : ext_ceil_div(n, 64), 64, 0, ext::stream_of(x)>>>(
+  double_values<<<B == ONE_BLOCK ? 1 : ext_ceil_div(n, 64), 64, 0,
+                  B == NO_STREAM ? nullptr : ext::stream_of(x)>>>(
       B, ext::data<float>(x), ext::mutable_data<float>(ext_output(call, "y")), n);
   return EXT_OK;
 }
@@ -47,3 +48,4 @@ PLANT(has_a_wrong_factor, WRONG_FACTOR);
 PLANT(launches_one_block, ONE_BLOCK);
 PLANT(assumes_alignment, ASSUMES_ALIGNMENT);
 PLANT(launches_no_blocks, EMPTY_LAUNCH);
+PLANT(ignores_the_stream, NO_STREAM);
