@@ -8,11 +8,11 @@ so it is done once for each kind of call.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import count, islice
 from typing import Any, NamedTuple
 
-from ._declaration import Declaration, Param
+from ._declaration import Declaration, Param, as_out
 
 Place = int | list[int]  # the position of a param's entry, or those of a list's
 Wanted = list[bool | list[bool]]  # by output: whether it is wanted, or that for each entry
@@ -62,23 +62,30 @@ class Plan:
     # By tracked entry: an output of the gradient and its entry, or None and an incoming gradient.
     picks: list[tuple[int | None, int | None]] = field(default_factory=list)
 
+    @cached_property
+    def out(self) -> Any:
+        """`wanted`, as the `out=` of a call."""
+        return as_out(self.wanted)
+
     def gradients(
         self,
         kept: list[Any],
         incoming: Sequence[Any],
         zeros: Callable[[int], Any],
-        call: Callable[[list[Any], Wanted], Sequence[Any]],
+        call: Callable[[list[Any]], Sequence[Any]],
     ) -> list[Any]:
         """One for each tracked entry. None, there and in `incoming`, is a gradient of zero.
 
         `kept` holds the read, unread and plain entries, in that order. `zeros` makes an incoming
         gradient, and `call` runs the op `f_grad` and gives a value for each of its outputs.
         """
-        for index, refusal in self.refusals.items():
-            if incoming[index] is not None:
-                raise RuntimeError(refusal)
-        missing = [index for index, each in enumerate(incoming) if each is None]
-        if len(missing) == len(incoming):
+        missing = 0
+        for index, each in enumerate(incoming):
+            if each is None:
+                missing += 1
+            elif index in self.refusals:
+                raise RuntimeError(self.refusals[index])
+        if missing == len(incoming):
             return [None] * len(self.tracked)
         results: Any = None
         if self.arguments is not None:
@@ -86,12 +93,12 @@ class Plan:
             arguments = gathered([*kept, *given], self.arguments)
             if missing:  # a list that is absent has only None in it
                 arguments = [None if _is_all_none(each) else each for each in arguments]
-            results = call(arguments, self.wanted)
-        sources = [incoming if output is None else results[output] for output, _ in self.picks]
-        return [
-            source if entry is None else source[entry]
-            for source, (_, entry) in zip(sources, self.picks, strict=True)
-        ]
+            results = call(arguments)
+        found = []
+        for output, entry in self.picks:
+            source = incoming if output is None else results[output]
+            found.append(source if entry is None else source[entry])
+        return found
 
     def _filled(self, incoming: Sequence[Any], zeros: Callable[[int], Any]) -> list[Any]:
         filled = list(incoming)
@@ -135,13 +142,10 @@ class Planner:
         """`lengths` has those of the lists, and the two after it go by entry. `are_alike` tells
         whether two tensors can share a gradient, by their shape, dtype and device."""
         layout = self._layout(lengths)
-        choices = tuple([entries[at] for at in layout.choices])
-        alike = tuple(
-            [
-                is_tensor[a] and is_tensor[b] and are_alike(entries[a], entries[b])
-                for a, b in layout.twins.values()
-            ]
-        )
+        choices = tuple(map(entries.__getitem__, layout.choices))
+        alike: tuple[bool, ...] = ()
+        for a, b in layout.twins.values():
+            alike += (is_tensor[a] and is_tensor[b] and are_alike(entries[a], entries[b]),)
         return self._plan(lengths, is_tensor, needs_gradient, choices, alike)
 
     def may_keep(self, input_name: str) -> bool:

@@ -1,6 +1,6 @@
 """An op in Paddle's autograd graph, with the op `f_grad` as the backward of `f`."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ import paddle
 from ._adapters import plain_float
 from ._backward import Planner, gathered, places_of, spread
 from ._core import from_dlpack
-from ._declaration import Declaration, Param, as_out, as_returned, by_output
+from ._declaration import Declaration, Param, as_returned, by_output
 from ._library import loaded
 
 
@@ -73,7 +73,7 @@ class _Backward:
     def _zeros(self, index: int) -> Any:
         return paddle.zeros(self.results[index].shape, self.results[index].dtype)
 
-    def _call(self, arguments: list[Any], wanted: Sequence[Any]) -> list[Any]:
+    def _call(self, arguments: list[Any]) -> list[Any]:
         name = self.op.declaration.name
         for each, tensor, version in zip(self.names, self.read, self.versions, strict=True):
             if tensor.inplace_version != version:
@@ -82,7 +82,7 @@ class _Backward:
                 )
         if paddle.is_grad_enabled():
             raise RuntimeError(f"{name}: create_graph is set, but ops have no second derivative")
-        return by_output(self.op.gradient(*arguments, out=as_out(wanted)), len(wanted))
+        return by_output(self.op.gradient(*arguments, out=self.plan.out), len(self.plan.wanted))
 
 
 def _is_inexact(tensor: Any) -> bool:

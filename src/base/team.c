@@ -70,8 +70,8 @@ static int size_within_limits(int wanted) {
 }
 
 static void run_here(job j) {
-  int size = size_within_limits(j.size);
-#pragma omp parallel num_threads(size)
+  j.size = size_within_limits(j.size);
+#pragma omp parallel num_threads(j.size)
   j.work(j.context);
 }
 

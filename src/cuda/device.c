@@ -92,8 +92,8 @@ ext_status gpu_enter(int index, int *previous) {
 void gpu_leave(int index, int previous) {
   if (previous == NO_GPU) {
     set_context(NULL);
-  } else if (previous != index) {
-    cudaSetDevice(previous);
+  } else if (previous != index && cudaSetDevice(previous) != cudaSuccess) {
+    cudaGetLastError();
   }
 }
 

@@ -22,6 +22,7 @@ static void replace_pages(char *start, size_t bytes, int protection) {
   if (own == MAP_FAILED) return;
   copy_pages((uint64_t *)own, (const uint64_t *)start, bytes);
   __builtin___clear_cache(own, own + bytes);
+  /* NOLINTNEXTLINE(clang-analyzer-security.MmapWriteExec): only if the file asks for both */
   if (mprotect(own, bytes, protection) != 0 ||
       mremap(own, bytes, bytes, MREMAP_MAYMOVE | MREMAP_FIXED, start) == MAP_FAILED)
     munmap(own, bytes);

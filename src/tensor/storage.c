@@ -71,7 +71,7 @@ storage *storage_allocate(ext_place place, size_t bytes) {
   if (!s->owned) return free(s), NULL;
   if (!place_is_gpu(place) || settle_on_gpu(s) == EXT_OK) return s;
   storage_release(s);
-  return NULL;
+  return NULL; /* NOLINT(clang-analyzer-unix.Malloc): that was its only reference */
 }
 
 storage *storage_retain(storage *s) {

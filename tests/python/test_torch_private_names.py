@@ -24,7 +24,7 @@ patch.delattr(torch._C._dynamo.guards, "_empty_strided_cpu")
     "a vendor's": "patch.setattr(torch, '__version__', Version('2.10.0a0+nv25.12'))",
 }
 # Tests of a short cut, or of the words of a refusal, which are then PyTorch's.
-PRIVATE_ONLY = "skips_the_dispatcher or read_only_when or tangent_is_refused or functionalize_sees"
+PRIVATE_ONLY = "skips_the_dispatcher or tangent_is_refused or functionalize_sees"
 RUN_TESTS = """
 import sys, pytest, torch, torch._dynamo
 Version = type(torch.__version__)

@@ -108,6 +108,8 @@ class Tolerance:
             if (misses & ~(distance <= allowed)).any():
                 typical = max(median_size(want), self.typical_sizes.get(label, 0))
                 allowed = self._rounding(got, want, typical)
+                if typical == 0:  # its terms always cancel, so there is no telling their size
+                    allowed = allowed + self._epsilons(got)[1] ** 0.5 * self.largest_input
         else:
             misses &= not self.has_nan  # whose place in an order, or as an integer, is a convention
             allowed = self._integer_allowance(misses)

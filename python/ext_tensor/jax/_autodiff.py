@@ -137,11 +137,11 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, of: Derivative) -> lis
         output = list(chain.from_iterable(forward.outputs))[index]
         return jnp.zeros(output.shape, output.dtype_in_jax)
 
-    def call(arguments: list[Any], wanted: _backward.Wanted) -> list[Any]:
+    def call(arguments: list[Any]) -> list[Any]:
         assert forward.op.gradient
         op = forward.op.gradient.declaration
         values = [param.entries(x) for param, x in zip(op.arguments, arguments, strict=True)]
-        plan, results = apply(forward.op.gradient, values, wanted)
+        plan, results = apply(forward.op.gradient, values, backward.wanted)
         return _as_in_python(op.outputs, plan.with_results(results))
 
     found = backward.gradients(kept, incoming, zeros, call)

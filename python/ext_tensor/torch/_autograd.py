@@ -5,6 +5,7 @@ PyTorch's own `register_autograd` would not do: it fails under torch.func, and d
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import repeat
 from operator import attrgetter
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from .. import _torch_private
 from .._backward import gathered, places_of, spread
-from .._declaration import as_out, by_output
+from .._declaration import by_output
 from .._torch import Unread, has_tangent
 from .._torch_private import below_autograd, node_kind, untraced
 from . import _autocast, _rewrite
@@ -62,34 +63,35 @@ def _keep(ctx: Any, inputs: tuple[Any, ...], results: tuple[Any, ...]) -> None:
     plan = call.op.planner.plan(
         entries,
         call.lengths + call.output_lengths,
-        tuple([isinstance(entry, Tensor) for entry in entries]),
+        tuple(map(isinstance, entries, repeat(Tensor))),
         ctx.needs_input_grad[2:],
         _are_alike,
     )
     ctx.set_materialize_grads(False)
     if plan.constant:
         ctx.mark_non_differentiable(*[results[i] for i in plan.constant if results[i] is not None])
-    ctx.save_for_backward(*[entries[at] for at in plan.read])
-    kept = [Unread(_layout_of(entries[at])) for at in plan.unread]
+    entry_at = entries.__getitem__
+    ctx.save_for_backward(*map(entry_at, plan.read))
+    kept = [*map(Unread, map(_layout_of, map(entry_at, plan.unread))), *map(entry_at, plan.plain)]
     # Only one of several results can lack its gradient, and need zeros in its place.
     layouts = [y is not None and _layout_of(y) for y in results] if len(results) > 1 else ()
-    ctx.kept = call.op, plan, kept + [entries[at] for at in plan.plain], layouts
+    ctx.kept = call.op, plan, kept, layouts, len(inputs)
 
 
 @untraced
 def _backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
-    op, plan, kept, layouts = ctx.kept
+    op, plan, kept, layouts, count = ctx.kept
 
     def zeros(index: int) -> Tensor:
         shape, dtype, device = layouts[index]
         return torch.zeros(shape, dtype=dtype, device=device)
 
-    def call(arguments: list[Any], wanted: Sequence[Any]) -> list[Any]:
-        return by_output(op.gradient(*arguments, out=as_out(wanted)), len(wanted))
+    def call(arguments: list[Any]) -> list[Any]:
+        return by_output(op.gradient(*arguments, out=plan.out), len(plan.wanted))
 
     # A sparse one comes from nn.Embedding(sparse=True), for example.
     dense = [g if g is None or g.layout is torch.strided else g.to_dense() for g in incoming]
-    gradients: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
+    gradients: list[Tensor | None] = [None] * count
     found = plan.gradients([*ctx.saved_tensors, *kept], dense, zeros, call)
     for at, gradient in zip(plan.tracked, found, strict=True):
         gradients[2 + at] = gradient

@@ -9,6 +9,7 @@ from torch.fx import Proxy
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from .._adapters import dtype_name, plain_float, plain_number
+from .._backward import spread
 from .._core import from_dlpack
 from .._declaration import Param, as_returned
 from .._torch import Unread
@@ -55,12 +56,18 @@ def _invoke(target: Target, arguments: list[Any], wanted: Wanted) -> list[Any]:
     if target.copies_written and torch.compiler.is_compiling():
         return _invoke_on_copies(op, arguments, wanted)
     if target.record and torch.is_grad_enabled() and not torch.compiler.is_compiling():
-        entries = [
-            x for p, value in zip(op.params, arguments, strict=True) for x in p.entries(value)
-        ]
-        if not any(isinstance(entry, Proxy) for entry in entries):
+        entries, _ = spread(arguments, [i for i, param in enumerate(op.params) if param.is_list])
+        is_traced = any(isinstance(entry, Proxy) for entry in entries)
+        if not is_traced and any(map(_may_need_gradient, entries)):
             return target.record(arguments, wanted)
     return invoke(op, arguments, wanted)
+
+
+def _may_need_gradient(entry: Any) -> bool:
+    """A wrapper of torch.func's does not show whether the tensor within it does."""
+    if not isinstance(entry, Tensor):
+        return False
+    return entry.requires_grad or torch.func.debug_unwrap(entry, recurse=False) is not entry
 
 
 def _invoke_on_copies(op: Operator, arguments: list[Any], wanted: Wanted) -> list[Any]:

@@ -93,7 +93,7 @@ def _is_changing(entry: object) -> bool:
 
 def _reads_cpu_scalar(op: Op, entries: list[Any]) -> bool:
     devices = {each.device.type for each in entries if isinstance(each, Tensor)}
-    return op.declaration.pointwise and devices >= {"cpu", "cuda"} and torch.compiler.is_compiling()
+    return op.declaration.pointwise and devices >= {"cpu", "cuda"}
 
 
 def _reading_of(tensor: Tensor) -> tuple[torch.dtype, bool, bool]:

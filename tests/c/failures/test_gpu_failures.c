@@ -94,7 +94,9 @@ GPU_TEST(managed_memory_is_on_its_own_gpu_though_dlpack_says_0) {
   ck_assert(cudaMallocManaged(&data, sizeof(float), cudaMemAttachGlobal) == cudaSuccess);
   DLManagedTensorVersioned managed = {
       .version = {DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION},
-      .dl_tensor = {defer(free_managed, data), {kDLCUDAManaged, 0}, 0, {kDLFloat, 32, 1}},
+      .dl_tensor = {.data = defer(free_managed, data),
+                    .device = {kDLCUDAManaged, 0},
+                    .dtype = {kDLFloat, 32, 1}},
   };
   ext_tensor *imported = ext_tensor_from_dlpack(&managed);
   ck_assert(ext_place_equal(ext_tensor_place(imported), ext_gpu(1)));
