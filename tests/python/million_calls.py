@@ -1,23 +1,23 @@
 """Makes a million calls on the device that it is given, and prints how memory grew."""
 
+import ctypes
 import gc
 import json
 import math
 import mmap
 import sys
 from contextlib import suppress
-from itertools import pairwise
 from pathlib import Path
 
 import ext_tensor as et
 import torch
 from ext_tensor import ops
 
-CALLS, SPELLS = 1_000_000, 7
+CALLS = 1_000_000
 
 
 def mixed_calls(device):
-    rows = 4 if device == "cpu" else 1024  # a GPU's pool grows only in large steps
+    rows = 4
     x, alpha = torch.ones(rows, 8, device=device), torch.ones(8, device=device)
     t, weight, out = et.from_dlpack(x), et.from_dlpack(alpha), torch.empty_like(x)
     offsets = et.from_dlpack(torch.tensor([0, 1, rows], device=device))
@@ -65,12 +65,23 @@ def mixed_calls(device):
     return quick * 4 + slow
 
 
+def bytes_in_use_on_gpu():
+    """By this process alone, as other tests share the GPU."""
+    pool_of_pointer, used_bytes = 17, 7  # attributes, as cuda.h numbers them
+    driver, ours = ctypes.CDLL("libcuda.so.1"), torch.from_dlpack(et.empty(1, place="cuda"))
+    address, pool, used = ctypes.c_uint64(ours.data_ptr()), ctypes.c_void_p(), ctypes.c_uint64()
+    assert driver.cuPointerGetAttribute(ctypes.byref(pool), pool_of_pointer, address) == 0
+    assert driver.cuMemPoolGetAttribute(pool, used_bytes, ctypes.byref(used)) == 0
+    assert used.value > 0
+    return used.value + torch.cuda.memory_allocated()
+
+
 def memory_in_use(device):
     gc.collect()
     et.release_cached_memory()
     pages = int(Path("/proc/self/statm").read_text().split()[1])
     use = {"resident": pages * mmap.PAGESIZE, "python": sys.getallocatedblocks()}
-    return use | ({} if device == "cpu" else {"gpu": -torch.cuda.mem_get_info()[0]})
+    return use | ({} if device == "cpu" else {"gpu": bytes_in_use_on_gpu()})
 
 
 def repeat(calls, rounds):
@@ -82,13 +93,9 @@ def repeat(calls, rounds):
 if __name__ == "__main__":
     device = sys.argv[1]
     calls = mixed_calls(device)
-    rounds = math.ceil(CALLS / SPELLS / len(calls))
-    repeat(calls, rounds // 3)  # which fills the caches
-    uses = [memory_in_use(device)]
-    for _ in range(SPELLS):
-        repeat(calls, rounds)
-        uses.append(memory_in_use(device))
-    growth = {key: uses[-1][key] - uses[0][key] for key in uses[0]}
-    if "gpu" in growth:  # CUDA counts other processes' memory too; a leak shows in every spell
-        growth["gpu"] = SPELLS * sorted(b["gpu"] - a["gpu"] for a, b in pairwise(uses))[1]
-    print(json.dumps({"rounds": SPELLS * rounds} | growth))
+    rounds = math.ceil(CALLS / len(calls))
+    repeat(calls, rounds // 4)  # which fills the caches
+    before = memory_in_use(device)
+    repeat(calls, rounds)
+    growth = {key: used - before[key] for key, used in memory_in_use(device).items()}
+    print(json.dumps({"rounds": rounds} | growth))

@@ -66,9 +66,6 @@ def test_eight_threads_on_eight_streams_give_the_serial_results(device):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.alone])]
-)
 def test_memory_stays_flat_over_a_million_calls(device):
     done = run_script("million_calls.py", device)
     assert done.returncode == 0, done.stderr
@@ -76,4 +73,4 @@ def test_memory_stays_flat_over_a_million_calls(device):
     # Each bound is half of the least that one leak in every round would take.
     assert growth["resident"] < 16 * growth["rounds"]
     assert growth["python"] < growth["rounds"] / 2
-    assert growth.get("gpu", 0) < 2**14 * growth["rounds"]
+    assert growth.get("gpu", 0) < growth["rounds"] / 2

@@ -108,7 +108,7 @@ class Tolerance:
             if (misses & ~(distance <= allowed)).any():
                 typical = max(median_size(want), self.typical_sizes.get(label, 0))
                 allowed = self._rounding(got, want, typical)
-                if typical == 0:  # its terms always cancel, so there is no telling their size
+                if self.typical_sizes.get(label) == 0:  # so its terms cancel, and have any size
                     allowed = allowed + self._epsilons(got)[1] ** 0.5 * self.largest_input
         else:
             misses &= not self.has_nan  # whose place in an order, or as an integer, is a convention
