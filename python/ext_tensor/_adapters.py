@@ -19,7 +19,6 @@ _ADAPTERS = {
     ("jaxlib", "ArrayImpl"): ".jax._adapter",
     ("paddle", "Tensor"): "._paddle",
 }
-_DLPACK_GPUS = 2, 13  # CUDA and CUDA-managed memory
 
 
 def adapter_for(cls: type) -> ModuleType | None:
@@ -76,7 +75,9 @@ def plain_float(value: Any) -> float:
             "it requires a gradient, which an attribute can't have; detach it, or declare it as an "
             "input of the op"
         )
-    if hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] in _DLPACK_GPUS:
+    # torch.compile may trace this function, and fails on what __dlpack_device__ gives.
+    where = str(getattr(value, "place", None) or getattr(value, "device", "")).lower()
+    if "cuda" in where or "gpu" in where:
         raise TypeError(
             "it is on a GPU, so reading it would wait for all queued work; pass a Python number, "
             "such as its .item(), or declare it as an input of the op"

@@ -1,6 +1,7 @@
 """What a trace must be rewritten for: floats that change, and writes to views."""
 
 import ext_tensor.torch  # noqa: F401
+import numpy as np
 import pytest
 import torch
 from ext_tensor import ops
@@ -48,6 +49,16 @@ def test_a_changing_float_keeps_all_its_digits(compiled, device):
     x = torch.ones(1, dtype=torch.float64, device=device)
     scale = compiled(lambda by: ops.elementwise_mul(x, by))
     assert over_a_schedule(lambda by: scale(by / 3).item()) == [by / 3 for by in SCHEDULE]
+
+
+@pytest.mark.parametrize("make", [np.float32, np.float64, torch.tensor])
+@pytest.mark.parametrize("fullgraph", [True, False])
+def test_a_schedule_may_give_its_floats_as_scalars_of_numpy_or_pytorch(make, fullgraph, declared):
+    def scale(by):
+        return ops.elementwise_mul(declared.times(torch.ones(1), by), by)
+
+    step = torch.compile(scale, fullgraph=fullgraph, backend="aot_eager")
+    assert over_a_schedule(lambda by: step(make(by)).item()) == [by**2 for by in SCHEDULE]
 
 
 def test_a_shape_rule_still_checks_a_changing_float(declared, compiled):
@@ -98,6 +109,24 @@ def test_a_write_lands_where_it_does_eagerly(view, dynamic, declared, compiled, 
         return function(outer(cache)), cache
 
     assert_close(outcome(compiled(write, dynamic=dynamic)), outcome(write))
+
+
+@pytest.mark.parametrize("view", VIEWS)
+def test_a_write_lands_there_in_a_decomposed_program_too(view, declared):
+    outer, inner = VIEWS[view]
+
+    class Write(torch.nn.Module):
+        def forward(self, c):
+            declared.step(inner(c), torch.ones_like(inner(c)), 1.0)
+            return c * 2
+
+    def outcome(module):
+        cache = torch.arange(72.0).view(3, 4, 6)
+        return module(outer(cache)), cache
+
+    program = torch.export.export(Write(), (outer(torch.zeros(3, 4, 6)),)).run_decompositions()
+    assert "__viewing" not in program.graph_module.code
+    assert_close(outcome(program.module()), outcome(Write()))
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

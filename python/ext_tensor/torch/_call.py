@@ -13,6 +13,7 @@ from .._backward import spread
 from .._core import from_dlpack
 from .._declaration import Param, as_returned
 from .._torch import Unread
+from ._rewrite import invoke_on_copies
 from ._schema import Operator, Wanted, invoke, is_number
 
 
@@ -54,7 +55,7 @@ def call(target: Target, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any
 def _invoke(target: Target, arguments: list[Any], wanted: Wanted) -> list[Any]:
     op = target.operator
     if target.copies_written and torch.compiler.is_compiling():
-        return _invoke_on_copies(op, arguments, wanted)
+        return invoke_on_copies(op, arguments, wanted)
     if target.record and torch.is_grad_enabled() and not torch.compiler.is_compiling():
         entries, _ = spread(arguments, [i for i, param in enumerate(op.params) if param.is_list])
         is_traced = any(isinstance(entry, Proxy) for entry in entries)
@@ -68,22 +69,6 @@ def _may_need_gradient(entry: Any) -> bool:
     if not isinstance(entry, Tensor):
         return False
     return entry.requires_grad or torch.func.debug_unwrap(entry, recurse=False) is not entry
-
-
-def _invoke_on_copies(op: Operator, arguments: list[Any], wanted: Wanted) -> list[Any]:
-    """A compiler can't misplace a write to a tensor that is no view."""
-    copies = [
-        param.map(lambda each: each.clone(memory_format=torch.contiguous_format), value)
-        if param.mutated
-        else value
-        for param, value in zip(op.params, arguments, strict=True)
-    ]
-    results = invoke(op, copies, wanted)
-    for param, value, copy in zip(op.params, arguments, copies, strict=True):
-        if param.mutated:
-            for original, written in zip(param.entries(value), param.entries(copy), strict=True):
-                original.copy_(written)
-    return results
 
 
 def _bind(target: Target, args: tuple[Any, ...], keywords: dict[str, Any]) -> list[Any]:
@@ -117,6 +102,8 @@ def _convert(target: Target, param: Param, value: Any) -> Any:
     op = target.operator
     if value is None or isinstance(value, (torch.dtype, Proxy)):
         return value
+    if param.kind in ("input", "float") and _is_traced_numpy_scalar(value):
+        value = torch.as_tensor(value).item()
     if param.kind != "input":
         return _attribute(op, param, value)
     if isinstance(value, Tensor) or is_number(value):
@@ -129,6 +116,12 @@ def _convert(target: Target, param: Param, value: Any) -> Any:
     # No version tells autograd of a write to another framework's array, so it gets a copy to keep.
     is_kept = param.name in target.kept_inputs and torch.is_grad_enabled()
     return tensor.clone() if is_kept and not getattr(value, "_is_frozen", False) else tensor
+
+
+def _is_traced_numpy_scalar(value: Any) -> bool:
+    """torch.compile shows one as an array with no dims, whose value it reads at run time."""
+    is_traced = torch.compiler.is_dynamo_compiling()
+    return is_traced and type(value).__module__ == "numpy" and value.ndim == 0
 
 
 def _attribute(op: Operator, param: Param, value: Any) -> Any:
