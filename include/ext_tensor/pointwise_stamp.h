@@ -60,7 +60,7 @@
 #define EXT_RETURN_GRAD(T, i, n, expression)                                    \
   if (n == 1 || ext_which == i) {                                               \
     const T ext_slope = (T)(expression), ext_term = (T)result_grad * ext_slope; \
-    return (ext_slope == 0) & (ext_term != ext_term) ? 0 : ext_term;            \
+    return ((ext_slope == 0) & (ext_term != ext_term)) ? 0 : ext_term;          \
   }
 
 /* clang-format off */
