@@ -70,7 +70,10 @@ def _questions(job: Job) -> Iterator[Callable[[], bytes]]:
 
 def _without_temporaries(job: Job, text: bytes) -> bytes:
     """Those in the work folder, and nvcc's, which it also names without their folder."""
-    return re.sub(rb"(%b|tmpxft_)[\w./-]*" % re.escape(os.fsencode(job.work)), b"", text)
+    # A pattern for each: one that starts with fixed text goes through CUDA's headers far faster.
+    for start in os.fsencode(job.work), b"tmpxft_":
+        text = re.sub(re.escape(start) + rb"[\w./-]*", b"", text)
+    return text
 
 
 def _printed(job: Job, command: list[str], clean: bool = True) -> bytes:
