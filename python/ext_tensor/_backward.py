@@ -9,12 +9,11 @@ so it is done once for each kind of call.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from itertools import count, islice
 from typing import Any, NamedTuple
 
 from ._declaration import Declaration, Param, as_out
 
-Place = int | list[int]  # the position of a param's entry, or those of a list's
+Place = int | slice  # where a param's entry is, or a list's entries are
 Wanted = list[bool | list[bool]]  # by output: whether it is wanted, or that for each entry
 
 
@@ -27,23 +26,35 @@ def spread(values: Sequence[Any], lists: Sequence[int]) -> tuple[list[Any], tupl
 
 
 def places_of(params: Sequence[Param], lengths: Sequence[int]) -> list[Place]:
-    numbers, rest = count(), iter(lengths)
-    return [list(islice(numbers, next(rest))) if p.is_list else next(numbers) for p in params]
+    places: list[Place] = []
+    start, rest = 0, iter(lengths)
+    for param in params:
+        stop = start + (next(rest) if param.is_list else 1)
+        places.append(slice(start, stop) if param.is_list else start)
+        start = stop
+    return places
 
 
-def gathered(entries: Sequence[Any], places: Sequence[Place]) -> list[Any]:
+def gathered(entries: list[Any], places: Sequence[Place]) -> list[Any]:
     """The opposite of `spread`."""
-    return [entries[at] if isinstance(at, int) else [entries[i] for i in at] for at in places]
+    return [entries[at] for at in places]
 
 
-def _positions(place: Place) -> list[int]:
-    return [place] if isinstance(place, int) else place
+def positions(place: Place) -> range:
+    return range(place, place + 1) if isinstance(place, int) else range(place.start, place.stop)
+
+
+def takes_gradient_of(gradient: Declaration | None, output: Param) -> bool:
+    """If `f_grad` does not, that output's share of the gradient would be dropped."""
+    inputs = gradient.inputs if gradient else ()
+    return any(param.name == output.name + "_grad" and not param.shape_only for param in inputs)
 
 
 @dataclass(eq=False)
 class Plan:
     """An *incoming* gradient is that of a result. Those are counted among the results alone."""
 
+    first_result: int  # which is also how many entries the arguments have
     tracked: list[int]  # the inputs that get a gradient
     constant: list[int]  # the results that have none: they are `nograd` or `saved`
     refusals: dict[int, str] = field(default_factory=dict)  # by incoming gradient that it can't use
@@ -55,30 +66,32 @@ class Plan:
     # The incoming gradients that the op takes: for each of its params, those of the entries, and
     # whether it may be absent.
     taken: list[tuple[list[int], bool]] = field(default_factory=list)
-    # Among the three kinds of kept entries, and then the incoming gradients. None if all that is
-    # tracked gets an incoming gradient as it is, so that there is nothing to call.
+    # Its arguments, among the entries and then the incoming gradients. None if all that is tracked
+    # gets an incoming gradient as it is, so that there is nothing to call.
     arguments: list[Place] | None = None
     wanted: Wanted = field(default_factory=list)
-    # By tracked entry: an output of the gradient and its entry, or None and an incoming gradient.
-    picks: list[tuple[int | None, int | None]] = field(default_factory=list)
+    # Each tracked entry, the output of `f_grad` that is its gradient, and the position in that if
+    # it is a list. An output of None stands for the list of the incoming gradients.
+    picks: list[tuple[int, int | None, int | None]] = field(default_factory=list)
 
     @cached_property
     def out(self) -> Any:
         """`wanted`, as the `out=` of a call."""
-        return as_out(self.wanted)
+        return None if all(each is True for each in self.wanted) else as_out(self.wanted)
 
     def gradients(
         self,
-        kept: list[Any],
+        entries: list[Any],
         incoming: Sequence[Any],
         zeros: Callable[[int], Any],
         call: Callable[[list[Any]], Sequence[Any]],
     ) -> list[Any]:
-        """One for each tracked entry. None, there and in `incoming`, is a gradient of zero.
+        """One for each entry of the arguments. None, there and in `incoming`, stands for zero.
 
-        `kept` holds the read, unread and plain entries, in that order. `zeros` makes an incoming
+        Of `entries`, only the read, unread and plain ones are used. `zeros` makes an incoming
         gradient, and `call` runs the op `f_grad` and gives a value for each of its outputs.
         """
+        found: list[Any] = [None] * self.first_result
         missing = 0
         for index, each in enumerate(incoming):
             if each is None:
@@ -86,18 +99,17 @@ class Plan:
             elif index in self.refusals:
                 raise RuntimeError(self.refusals[index])
         if missing == len(incoming):
-            return [None] * len(self.tracked)
+            return found
         results: Any = None
         if self.arguments is not None:
             given = self._filled(incoming, zeros) if missing else incoming
-            arguments = gathered([*kept, *given], self.arguments)
+            arguments = gathered([*entries, *given], self.arguments)
             if missing:  # a list that is absent has only None in it
                 arguments = [None if _is_all_none(each) else each for each in arguments]
             results = call(arguments)
-        found = []
-        for output, entry in self.picks:
+        for at, output, position in self.picks:
             source = incoming if output is None else results[output]
-            found.append(source if entry is None else source[entry])
+            found[at] = source if position is None else source[position]
         return found
 
     def _filled(self, incoming: Sequence[Any], zeros: Callable[[int], Any]) -> list[Any]:
@@ -124,29 +136,34 @@ class _Layout(NamedTuple):
 
 
 class Planner:
-    """`untrack` is how a framework's user asks for no gradient, as in "detach {}"."""
+    """`tensor_type` is a framework's, and `are_alike` tells whether two of its tensors can share a
+    gradient, by their shape, dtype and device. `untrack` is how its user asks for no gradient, as
+    in "detach {}"."""
 
-    def __init__(self, op: Declaration, gradient: Declaration | None, untrack: str) -> None:
-        self.op, self.gradient, self._untrack = op, None if op.is_gradient else gradient, untrack
+    def __init__(
+        self,
+        op: Declaration,
+        gradient: Declaration | None,
+        tensor_type: type,
+        are_alike: Callable[[Any, Any], bool],
+        untrack: str,
+    ) -> None:
+        self.op, self.gradient = op, None if op.is_gradient else gradient
+        self._tensor_type, self._are_alike, self._untrack = tensor_type, are_alike, untrack
         self._layout = lru_cache(maxsize=256)(self._make_layout)
         self._plan = lru_cache(maxsize=1024)(self._make_plan)
 
     def plan(
-        self,
-        entries: Sequence[Any],
-        lengths: tuple[int, ...],
-        is_tensor: tuple[bool, ...],
-        needs_gradient: tuple[bool, ...],
-        are_alike: Callable[[Any, Any], bool],
+        self, entries: Sequence[Any], lengths: tuple[int, ...], needs_gradient: tuple[bool, ...]
     ) -> Plan:
-        """`lengths` has those of the lists, and the two after it go by entry. `are_alike` tells
-        whether two tensors can share a gradient, by their shape, dtype and device."""
+        """`lengths` has those of the lists, and `needs_gradient` goes by entry."""
         layout = self._layout(lengths)
-        choices = tuple(map(entries.__getitem__, layout.choices))
+        choices = tuple(map(entries.__getitem__, layout.choices)) if layout.choices else ()
         alike: tuple[bool, ...] = ()
-        for a, b in layout.twins.values():
-            alike += (is_tensor[a] and is_tensor[b] and are_alike(entries[a], entries[b]),)
-        return self._plan(lengths, is_tensor, needs_gradient, choices, alike)
+        for at, other in layout.twins.values():
+            a, b, tensor = entries[at], entries[other], self._tensor_type
+            alike += (isinstance(a, tensor) and isinstance(b, tensor) and self._are_alike(a, b),)
+        return self._plan(lengths, tuple(map(type, entries)), needs_gradient, choices, alike)
 
     def may_keep(self, input_name: str) -> bool:
         """Whether any call's gradient reads the values of an input."""
@@ -157,16 +174,16 @@ class Planner:
         op = self.op
         places = dict(zip([p.name for p in op.params], places_of(op.params, lengths), strict=True))
 
-        def positions(params: list[Param]) -> list[int]:
-            return [at for param in params for at in _positions(places[param.name])]
+        def entries_of(params: list[Param]) -> list[int]:
+            return [at for param in params for at in positions(places[param.name])]
 
         def entry_of(gradient_name: str) -> int:
-            return _positions(places[gradient_name.removesuffix("_grad")])[0]
+            return positions(places[gradient_name.removesuffix("_grad")])[0]
 
         return _Layout(
             places,
-            len(positions(op.arguments)),
-            positions([param for param in op.params if param.kind == "choice"]),
+            len(entries_of(op.arguments)),
+            entries_of([param for param in op.params if param.kind == "choice"]),
             {
                 param.name: (entry_of(param.name), entry_of(param.same_as))
                 for param in (self.gradient.outputs if self.gradient else ())
@@ -177,7 +194,7 @@ class Planner:
     def _make_plan(
         self,
         lengths: tuple[int, ...],
-        is_tensor: tuple[bool, ...],
+        types: tuple[type, ...],
         needs_gradient: tuple[bool, ...],
         choices: tuple[str, ...],
         alike: tuple[bool, ...],
@@ -186,23 +203,22 @@ class Planner:
         tracked = [
             (param, entry, at)
             for param in self.op.inputs
-            for entry, at in enumerate(_positions(layout.places[param.name]))
+            for entry, at in enumerate(positions(layout.places[param.name]))
             if needs_gradient[at] and not param.shape_only
         ]
-        plan = Plan([at for _, _, at in tracked], [])
+        plan = Plan(layout.first_result, [at for _, _, at in tracked], [])
         refusal = self.refusal([param.name for param, _, _ in tracked])
         for output in self.op.outputs:
-            indices = [at - layout.first_result for at in _positions(layout.places[output.name])]
+            indices = [at - layout.first_result for at in positions(layout.places[output.name])]
             if output.nograd or output.saved:
                 plan.constant += indices
-            elif why := refusal or self.refusal_of_output(output):
-                plan.refusals |= dict.fromkeys(indices, why)
+            elif refusal or not takes_gradient_of(self.gradient, output):
+                plan.refusals |= dict.fromkeys(indices, refusal or self._refusal_of_output(output))
         if not refusal:
             handed_on = {name for name, same in zip(layout.twins, alike, strict=True) if same}
             if self._plan_results(plan, layout, tracked, handed_on):
-                self._plan_call(
-                    plan, layout, is_tensor, dict(zip(layout.choices, choices, strict=True))
-                )
+                choice_at = dict(zip(layout.choices, choices, strict=True))
+                self._plan_call(plan, layout, types, choice_at)
         return plan
 
     def refusal(self, tracked: list[str]) -> str | None:
@@ -221,16 +237,11 @@ class Planner:
                 )
         return None
 
-    def refusal_of_output(self, output: Param) -> str | None:
-        """Why an output's gradient would be dropped, if it would."""
-        assert self.gradient
-        name, wanted = output.name, output.name + "_grad"
-        if any(param.name == wanted and not param.shape_only for param in self.gradient.inputs):
-            return None
+    def _refusal_of_output(self, output: Param) -> str:
+        op, name = self.op.name, output.name
         return (
-            f"{self.op.name} has no gradient through its output {name}, as {self.gradient.name} "
-            f"takes no {wanted}; give it that input, declare {name} nograd or saved, or "
-            f"{self._untrack.format(name)}"
+            f"{op} has no gradient through its output {name}, as {op}_grad takes no {name}_grad; "
+            f"give it that input, declare {name} nograd or saved, or {self._untrack.format(name)}"
         )
 
     def _plan_results(
@@ -244,21 +255,22 @@ class Planner:
         assert self.gradient
         outputs = self.gradient.outputs
         names = [param.name for param in outputs]
-        for param, entry, _ in tracked:
+        for param, entry, at in tracked:
             source = outputs[names.index(param.name + "_grad")]
             name = source.same_as if source.name in handed_on else source.name
             if name in names:
-                plan.picks.append((names.index(name), entry if param.is_list else None))
+                plan.picks.append((at, names.index(name), entry if param.is_list else None))
             else:
-                plan.picks.append((None, layout.twins[source.name][1] - layout.first_result))
+                plan.picks.append((at, None, layout.twins[source.name][1] - layout.first_result))
+        used = {(output, position) for _, output, position in plan.picks}
         for i, output in enumerate(outputs):
-            entries = _positions(layout.places[output.name.removesuffix("_grad")])
-            marks = [(i, k if output.is_list else None) in plan.picks for k in range(len(entries))]
+            entries = positions(layout.places[output.name.removesuffix("_grad")])
+            marks = [(i, k if output.is_list else None) in used for k in range(len(entries))]
             plan.wanted.append(not output.optional or (any(marks) and (all(marks) or marks)))
-        return any(output is not None for output, _ in plan.picks)
+        return any(output is not None for output, _ in used)
 
     def _plan_call(
-        self, plan: Plan, layout: _Layout, is_tensor: tuple[bool, ...], choice_at: dict[int, str]
+        self, plan: Plan, layout: _Layout, types: tuple[type, ...], choice_at: dict[int, str]
     ) -> None:
         assert self.gradient
         params, places = self.gradient.arguments, layout.places
@@ -269,26 +281,23 @@ class Planner:
 
         def is_read(param: Param, entry: int) -> bool:
             if param.read_if:
-                chosen = [choice_at[at] for at in _positions(places[param.read_if])]
+                chosen = [choice_at[at] for at in positions(places[param.read_if])]
                 choice = chosen[entry if len(chosen) > 1 else 0]
                 return choice.lower() in map(str.lower, param.readers)
             return any(map(wanted.get, param.readers)) if param.readers else not param.shape_only
 
-        for param in params:
-            for entry, at in enumerate(_positions(places.get(param.name, []))):
-                if param.kind != "input" or not is_tensor[at]:
-                    plan.plain.append(at)
-                else:
-                    (plan.read if is_read(param, entry) else plan.unread).append(at)
-        kept = {at: i for i, at in enumerate(plan.read + plan.unread + plan.plain)}
-
         plan.arguments = []
         for param in params:
             if param.name in places:
-                found = [kept[at] for at in _positions(places[param.name])]
+                plan.arguments.append(places[param.name])
+                for entry, at in enumerate(positions(places[param.name])):
+                    if param.kind != "input" or not issubclass(types[at], self._tensor_type):
+                        plan.plain.append(at)
+                    else:
+                        (plan.read if is_read(param, entry) else plan.unread).append(at)
             else:
-                of_output = _positions(places[param.name.removesuffix("_grad")])
-                indices = [at - layout.first_result for at in of_output]
-                plan.taken.append((indices, param.optional))
-                found = [len(kept) + index for index in indices]
-            plan.arguments.append(found if param.is_list else found[0])
+                of_output = positions(places[param.name.removesuffix("_grad")])
+                plan.taken.append(([at - plan.first_result for at in of_output], param.optional))
+                start = len(types) + of_output.start - plan.first_result
+                stop = start + len(of_output)
+                plan.arguments.append(slice(start, stop) if param.is_list else start)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import paddle
 
 from ._adapters import plain_float
-from ._backward import Planner, gathered, places_of, spread
+from ._backward import Planner, gathered, places_of, positions, spread
 from ._core import from_dlpack
 from ._declaration import Declaration, Param, as_returned, by_output
 from ._library import loaded
@@ -25,7 +25,7 @@ def _op_of(handle: object) -> _Op:
     ops = ((library, op) for library in loaded() for op in library._declarations.values())
     library, op = next((library, op) for library, op in ops if op.handle is handle)
     gradient = library._declarations.get(op.name + "_grad")
-    planner = Planner(op, gradient, "set stop_gradient on {}")
+    planner = Planner(op, gradient, paddle.Tensor, _never_shared, "set stop_gradient on {}")
     return _Op(
         op, library._kernel_of(op.name), gradient and getattr(library, gradient.name), planner
     )
@@ -46,20 +46,21 @@ class _Backward:
     def __init__(self, op: _Op, entries: list[Any], lengths: tuple[int, ...], count: int) -> None:
         """The last `count` entries are the results."""
         self.op = op
-        is_tensor = tuple(isinstance(entry, paddle.Tensor) for entry in entries)
         needs = tuple(not getattr(entry, "stop_gradient", True) for entry in entries)
-        self.plan = plan = op.planner.plan(entries, lengths, is_tensor, needs, _never_shared)
+        self.plan = plan = op.planner.plan(entries, lengths, needs)
         # A PyLayer checks no version, and a result that is not detached would make a cycle.
-        self.read = [entries[at].detach() for at in plan.read]
+        kept = {at: entries[at].detach() for at in plan.read}
+        self.read = list(kept.values())
         self.versions = [tensor.inplace_version for tensor in self.read]
-        self.rest = [_stand_in(entries[at]) for at in plan.unread]
-        self.rest += [entries[at] for at in plan.plain]
+        kept |= {at: _stand_in(entries[at]) for at in plan.unread}
+        kept |= {at: entries[at] for at in plan.plain}
+        self.entries = [kept.get(at) for at in range(len(entries))]
         self.results: list[Any] = [
             y if y is None else _stand_in(y) for y in entries[len(entries) - count :]
         ]
         params = op.declaration.params
         places = zip(params, places_of(params, lengths), strict=True)
-        names = {at: param.name for param, place in places for at in param.entries(place)}
+        names = {at: param.name for param, place in places for at in positions(place)}
         self.names = [names[at] for at in plan.read]
 
     def __call__(self, of_tensors: Iterable[Any]) -> tuple[Any, ...]:
@@ -68,7 +69,8 @@ class _Backward:
         for index, result in enumerate(self.results):
             if index in self.plan.constant or not _is_inexact(result):
                 incoming[index] = None
-        return tuple(self.plan.gradients(self.read + self.rest, incoming, self._zeros, self._call))
+        found = self.plan.gradients(self.entries, incoming, self._zeros, self._call)
+        return tuple(found[at] for at in self.plan.tracked)
 
     def _zeros(self, index: int) -> Any:
         return paddle.zeros(self.results[index].shape, self.results[index].dtype)
@@ -141,9 +143,7 @@ def call(handle: object, given: list[Any], out: Any) -> Any:
 
     entries, lengths = spread(values, [i for i, param in enumerate(params) if param.is_list])
     places = places_of(params, lengths)[len(given) :]
-    count = sum(
-        len(param.entries(at)) for param, at in zip(declaration.outputs, places, strict=True)
-    )
+    count = sum(len(positions(place)) for place in places)
     first = len(entries) - count
     backward = _Backward(op, entries, lengths, count)
     if backward.plan.tracked and any(y is not None for y in entries[first:]):

@@ -182,7 +182,8 @@ class NodeKind(NamedTuple):
     """How to put a node into the autograd graph from within the dispatcher."""
 
     base: type
-    apply: Callable[..., Any]  # takes the node's class, a function for the results, and its inputs
+    # Calls `record(compute, arguments)`, which applies a node whose forward calls `compute`.
+    in_kernel: Callable[..., Any]
     suits_transforms: bool  # torch.func's; if not, the node must be applied before the dispatcher
 
 
@@ -195,22 +196,21 @@ def _find_node_kind() -> NodeKind:
         forward_ad._set_fwd_grad_enabled,
     )
 
-    def for_outer_transforms(compute: Callable[..., Any], *inputs: Any) -> Any:
+    def for_outer_transforms(compute: Callable[[Any], Any], arguments: Any) -> Any:
         with torch.enable_grad(), set_forward_mode(True):  # or they would see constants
-            return compute(*inputs)
+            return compute(arguments)
 
-    def apply(node: Any, compute: Callable[..., Any], *inputs: Any) -> Any:
+    def in_kernel(record: Callable[..., Any], compute: Callable[[Any], Any], arguments: Any) -> Any:
         if not in_transform():
-            return node.apply(compute, *inputs)
+            return record(compute, arguments)
         with enable_single_level_autograd_function():
-            return node.apply(partial(for_outer_transforms, compute), *inputs)
+            return record(partial(for_outer_transforms, compute), arguments)
 
-    return NodeKind(_SingleLevelFunction, apply, True)
+    return NodeKind(_SingleLevelFunction, in_kernel, True)
 
 
 node_kind = _either(
-    _find_node_kind,
-    NodeKind(torch.autograd.Function, lambda node, *inputs: node.apply(*inputs), False),
+    _find_node_kind, NodeKind(torch.autograd.Function, lambda record, *rest: record(*rest), False)
 )
 
 # Takes a torch.library.Library's registrations back. They also go with its last reference.

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._backward import Planner
+from .._backward import takes_gradient_of
 from .._declaration import Declaration, Param
 from . import floats
 from .cases import Case, Draws, entries, kind_of_values, label_of, map_entries
@@ -95,10 +95,9 @@ class Gradient:
         return Case(op, {param.name: known[param.name] for param in op.arguments})
 
     def check_that_none_is_dropped(self, gradient: Declaration) -> None:
-        planner = Planner(self.forward.op, gradient, "")
         names = {label.partition("[")[0] for label in self.differentiable}
         for output in self.forward.op.outputs:
-            if output.name in names and planner.refusal_of_output(output):
+            if output.name in names and not takes_gradient_of(gradient, output):
                 raise Finding(
                     "drops a gradient",
                     f"It takes no {output.name}_grad, so a loss that uses {output.name} has no "

@@ -16,7 +16,8 @@ from jax.interpreters import ad, batching, mlir
 
 from .. import _backward
 from .._declaration import Param
-from ._plan import Buffer, Number, Plan, Values, is_operand
+from ._buffer import Buffer
+from ._plan import Number, Plan, Values, is_operand
 from ._primitive import apply
 
 derivative_p = Primitive("ext_tensor_derivative")
@@ -52,10 +53,6 @@ def _entries(plan: Plan, values: Values) -> tuple[list[Any], tuple[int, ...]]:
     return _backward.spread(_as_in_python(params, values), lists)
 
 
-def _are_alike(a: Buffer, b: Buffer) -> bool:
-    return a[:2] == b[:2]
-
-
 def jvp(primals: Sequence[Any], tangents: Sequence[Any], *, plan: Plan) -> tuple[Any, Any]:
     op = plan.op.declaration
     tangents = [
@@ -76,8 +73,7 @@ def jvp(primals: Sequence[Any], tangents: Sequence[Any], *, plan: Plan) -> tuple
     arrays, _ = _entries(plan, arguments + forward.with_results(results))
     moved_by, _ = _entries(plan, [*plan.with_operands(tangents), *forward.outputs])
     needs = tuple(is_operand(x) and t is not None for x, t in zip(described, moved_by, strict=True))
-    is_tensor = tuple(isinstance(each, Buffer) for each in described)
-    backward = plan.op.planner.plan(described, lengths, is_tensor, needs, _are_alike)
+    backward = plan.op.planner.plan(described, lengths, needs)
 
     outputs = list(chain.from_iterable(forward.outputs))
     moves = [_is_inexact(y) and i not in backward.constant for i, y in enumerate(outputs)]
@@ -131,7 +127,6 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, of: Derivative) -> lis
         entries[at] = jnp.asarray(array)
     for at in backward.unread:
         entries[at] = entries[at]._replace(is_read=False)
-    kept = [entries[at] for at in backward.read + backward.unread + backward.plain]
 
     def zeros(index: int) -> Any:
         output = list(chain.from_iterable(forward.outputs))[index]
@@ -144,8 +139,8 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, of: Derivative) -> lis
         plan, results = apply(forward.op.gradient, values, backward.wanted)
         return _as_in_python(op.outputs, plan.with_results(results))
 
-    found = backward.gradients(kept, incoming, zeros, call)
-    tracked = [each if each is None else _conjugate(each) for each in found]
+    found = backward.gradients(entries, incoming, zeros, call)
+    tracked = [None if found[at] is None else _conjugate(found[at]) for at in backward.tracked]
     return [None] * (len(operands) - len(tracked)) + tracked
 
 

@@ -10,6 +10,7 @@ from .._backward import Planner
 from .._declaration import Declaration
 from .._library import Library
 from .._paths import get_library_dir
+from ._buffer import Buffer
 
 if jax.__version_info__ < (0, 8, 2):
     raise RuntimeError(f"ext_tensor needs JAX 0.8.2 or later, but this is {jax.__version__}")
@@ -39,6 +40,10 @@ by_handle: dict[object, Op] = {}
 _latest: dict[str, Library] = {}
 
 
+def _planner(op: Declaration, gradient: Declaration | None) -> Planner:
+    return Planner(op, gradient, Buffer, Buffer.is_like, "pass {} through jax.lax.stop_gradient")
+
+
 def replace(library: Library) -> None:
     """If it takes another's place, jitted functions are traced anew, and so find its ops."""
     if _latest.get(library.name, library) is not library:
@@ -54,9 +59,8 @@ def register(library: Library) -> None:
     key = f"{library.name}@{library._digest[:16]}" if library._digest else library.name
     if _handlers.ext_xla_add_library(key.encode(), ctypes.c_void_p(library._address)):
         raise MemoryError(f"there is no memory to give JAX the library {library.name}")
-    untrack = "pass {} through jax.lax.stop_gradient"
     ops = {
-        name: Op(key, each, Planner(each, declarations.get(f"{name}_grad"), untrack))
+        name: Op(key, each, _planner(each, declarations.get(f"{name}_grad")))
         for name, each in declarations.items()
     }
     for name, op in ops.items():

@@ -14,6 +14,7 @@ import numpy as np
 
 from .. import _core
 from .._declaration import Declaration, Param
+from ._buffer import Buffer
 from ._op import Op
 
 Values = Sequence[Sequence[Any]]  # by param
@@ -22,18 +23,6 @@ Wanted = Sequence[bool | Sequence[bool]]  # by output, for all its entries or fo
 _WIDER = {"int32": "int64", "uint32": "uint64", "float32": "float64", "complex64": "complex128"}
 _PLAIN = {"bool": bool, "float": float}
 _MUST_BE_STATIC = "shapes may depend on it, so it can't be traced; make it a static argument of jit"
-
-
-class Buffer(NamedTuple):
-    """A tensor as the kernel has it. Without x64, JAX may have it in a narrower dtype."""
-
-    shape: tuple[Any, ...]
-    dtype: str
-    is_read: bool = True  # if not, it is no operand
-
-    @property
-    def dtype_in_jax(self) -> Any:
-        return jax.dtypes.canonicalize_dtype(self.dtype)
 
 
 class Number(NamedTuple):

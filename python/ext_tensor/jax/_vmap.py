@@ -6,7 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ._plan import Buffer, Plan, Values, infer, is_operand
+from ._buffer import Buffer
+from ._plan import Plan, Values, infer, is_operand
 from ._primitive import apply, gathered
 
 Shape = tuple[Any, ...]

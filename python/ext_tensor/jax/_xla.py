@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._declaration import Param
+from ._buffer import Buffer
 from ._op import TARGET
-from ._plan import Buffer, Number, Plan
+from ._plan import Number, Plan
 
 
 def _number(value: complex) -> Any:

@@ -5,13 +5,11 @@ PyTorch's own `register_autograd` would not do: it fails under torch.func, and d
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import repeat
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from .. import _torch_private
 from .._backward import gathered, places_of, spread
@@ -28,59 +26,62 @@ _layout_of = attrgetter("shape", "dtype", "device")
 
 
 class _Call:
-    """What a node needs to know besides the entries of the arguments, which are its inputs."""
+    """What a node is given besides the entries of the arguments, which are its inputs."""
 
-    __slots__ = "compute", "lengths", "op", "output_lengths"
+    __slots__ = "arguments", "compute", "lengths", "op"
 
-    def __init__(self, op: Op, compute: Compute, lengths: tuple[int, ...]) -> None:
-        self.op, self.compute, self.lengths = op, compute, lengths
-        self.output_lengths: tuple[int, ...] = ()
+    def __init__(self, op: Op, compute: Compute, arguments: list[Any]) -> None:
+        self.op, self.compute, self.arguments = op, compute, arguments
+        self.lengths: tuple[int, ...] = ()  # of the lists: the arguments, and later the results too
 
 
-def _run(call: _Call, *entries: Any) -> tuple[Any, ...]:
-    op = call.op
-    places = places_of(op.operator.params, call.lengths) if op.lists else None
-    results = call.compute(gathered(entries, places) if places else list(entries))
-    if op.output_lists:
-        results, call.output_lengths = spread(results, op.output_lists)
+def _forward(ctx: Any, call: _Call, *entries: Any) -> tuple[Any, ...]:
+    results = call.compute(call.arguments)
+    if call.op.output_lists:
+        results = _spread_results(call, results)
+    _keep(ctx, call, entries, results)
     return tuple(results)
 
 
-def _forward(run: Callable[..., Any], *inputs: Any) -> Any:
-    return run(*inputs)
+def _forward_alone(call: _Call, *entries: Any) -> tuple[Any, ...]:
+    """The first half of `_forward`. Its entries are not the call's: torch.func unwraps them."""
+    places = places_of(call.op.operator.params, call.lengths)
+    return tuple(_spread_results(call, call.compute(gathered(list(entries), places))))
 
 
-def _are_alike(a: Tensor, b: Tensor) -> bool:
-    if a.dtype != b.dtype or a.device != b.device or a.ndim != b.ndim:
-        return False
-    if type(a) is Tensor and type(b) is Tensor:
-        return a.shape == b.shape
-    return all(statically_known_true(m == n) for m, n in zip(a.shape, b.shape, strict=True))
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], results: tuple[Any, ...]) -> None:
+    _keep(ctx, inputs[0], inputs[1:], results)
 
 
-def _keep(ctx: Any, inputs: tuple[Any, ...], results: tuple[Any, ...]) -> None:
-    call, entries = inputs[1], inputs[2:] + results
-    plan = call.op.planner.plan(
-        entries,
-        call.lengths + call.output_lengths,
-        tuple(map(isinstance, entries, repeat(Tensor))),
-        ctx.needs_input_grad[2:],
-        _are_alike,
-    )
+def _spread_results(call: _Call, results: list[Any]) -> list[Any]:
+    entries, lengths = spread(results, call.op.output_lists)
+    call.lengths = call.lengths[: len(call.op.lists)] + lengths
+    return entries
+
+
+def _keep(ctx: Any, call: _Call, inputs: Sequence[Any], results: Sequence[Any]) -> None:
+    entries = [*inputs, *results]
+    plan = call.op.planner.plan(entries, call.lengths, ctx.needs_input_grad[1:])
     ctx.set_materialize_grads(False)
     if plan.constant:
         ctx.mark_non_differentiable(*[results[i] for i in plan.constant if results[i] is not None])
-    entry_at = entries.__getitem__
-    ctx.save_for_backward(*map(entry_at, plan.read))
-    kept = [*map(Unread, map(_layout_of, map(entry_at, plan.unread))), *map(entry_at, plan.plain)]
+    ctx.save_for_backward(*map(entries.__getitem__, plan.read))
+    kept: list[Any] = [None] * len(entries)
+    for at in plan.plain:
+        kept[at] = entries[at]
+    for at in plan.unread:
+        kept[at] = Unread(_layout_of(entries[at]))
     # Only one of several results can lack its gradient, and need zeros in its place.
     layouts = [y is not None and _layout_of(y) for y in results] if len(results) > 1 else ()
-    ctx.kept = call.op, plan, kept, layouts, len(inputs)
+    ctx.kept = call.op, plan, kept, layouts
 
 
 @untraced
 def _backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
-    op, plan, kept, layouts, count = ctx.kept
+    op, plan, kept, layouts = ctx.kept
+    entries = kept.copy()  # the node must hold the saved tensors only by way of autograd
+    for at, tensor in zip(plan.read, ctx.saved_tensors):  # noqa: B905
+        entries[at] = tensor
 
     def zeros(index: int) -> Tensor:
         shape, dtype, device = layouts[index]
@@ -91,17 +92,7 @@ def _backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
 
     # A sparse one comes from nn.Embedding(sparse=True), for example.
     dense = [g if g is None or g.layout is torch.strided else g.to_dense() for g in incoming]
-    gradients: list[Tensor | None] = [None] * count
-    found = plan.gradients([*ctx.saved_tensors, *kept], dense, zeros, call)
-    for at, gradient in zip(plan.tracked, found, strict=True):
-        gradients[2 + at] = gradient
-    return tuple(gradients)
-
-
-def _forward_and_keep(ctx: Any, run: Callable[..., Any], *inputs: Any) -> Any:
-    results = run(*inputs)
-    _keep(ctx, (run, *inputs), results)
-    return results
+    return None, *plan.gradients(entries, dense, zeros, call)
 
 
 class Recorder:
@@ -113,24 +104,25 @@ class Recorder:
             (i, p.default) for i, p in enumerate(op.declaration.arguments) if p.default is not None
         ]
         self._shape_inputs = [i for i, param in enumerate(op.inputs) if param.shape_only]
-        methods: dict[str, Any] = {"forward": _forward_and_keep, "backward": _backward}
+        methods: dict[str, Any] = {"forward": _forward, "backward": _backward}
         if not node_kind.suits_transforms:  # torch.func needs a plain Function in this form
-            methods |= {"forward": _forward, "setup_context": _keep}
+            methods |= {"forward": _forward_alone, "setup_context": _setup_context}
         members: dict[str, Any] = {name: staticmethod(each) for name, each in methods.items()}
         members["generate_vmap_rule"] = True
         # A class for each op, so that a grad_fn has the op's name.
-        self._node = type(op.declaration.name, (node_kind.base,), members)
+        self._node: Any = type(op.declaration.name, (node_kind.base,), members)
 
     def _record(self, compute: Compute, arguments: list[Any]) -> list[Any]:
         op = self.op
         for i in self._shape_inputs:  # which get no gradient, so the graph needs no edge to them
             arguments[i] = op.inputs[i].map(_detached, arguments[i])
-        entries, lengths = spread(arguments, op.lists) if op.lists else (arguments, ())
-        call = _Call(op, compute, lengths)
-        results = node_kind.apply(self._node, _run, call, *entries)
+        call, entries = _Call(op, compute, arguments), arguments
+        if op.lists:
+            entries, call.lengths = spread(arguments, op.lists)
+        results = list(self._node.apply(call, *entries))
         if not op.output_lists:
-            return list(results)
-        return gathered(results, places_of(op.outputs, call.output_lengths))
+            return results
+        return gathered(results, places_of(op.outputs, call.lengths[len(op.lists) :]))
 
     @untraced
     def plainly(self, arguments: list[Any]) -> Any:
@@ -178,9 +170,11 @@ class Recorder:
         arguments, wanted = received(op.operator, args, keywords)
         # The gradient may read any output.
         for_all = {name: each for name, each in keywords.items() if not name.endswith("__wanted")}
-        results = self._record(
-            lambda _: as_list(op.operator, self._go_on(keys, args, for_all)), arguments
-        )
+
+        def compute(_: list[Any]) -> list[Any]:
+            return as_list(op.operator, self._go_on(keys, args, for_all))
+
+        results = node_kind.in_kernel(self._record, compute, arguments)
         return returned(op.operator, only_wanted(op.operator, results, wanted))
 
     def _go_on(self, keys: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from .. import _core
 from .._backward import Planner
@@ -25,7 +27,7 @@ class Op:
         self.function: Callable[..., Any] = getattr(library, declaration.name)
         self.direct = library._kernel_of(declaration.name)
         gradient = library._declarations.get(declaration.name + "_grad")
-        self.planner = Planner(declaration, gradient, "detach {}")
+        self.planner = Planner(declaration, gradient, Tensor, _are_alike, "detach {}")
         self.gradient = (
             getattr(library, gradient.name) if self.planner.gradient and gradient else None
         )
@@ -55,6 +57,14 @@ class Op:
     def for_caller(self, results: list[Any]) -> Any:
         """What a user's call returns, which leaves out the `saved` outputs."""
         return as_returned(results[: self.returned_count])
+
+
+def _are_alike(a: Tensor, b: Tensor) -> bool:
+    if a.dtype != b.dtype or a.device != b.device or a.ndim != b.ndim:
+        return False
+    if type(a) is Tensor and type(b) is Tensor:
+        return a.shape == b.shape
+    return all(statically_known_true(m == n) for m, n in zip(a.shape, b.shape, strict=True))
 
 
 def _as_tensor(result: Any) -> Any:
