@@ -92,6 +92,7 @@ static inline double ext_fmin_double_(double a, double b) { return EXT_FMIN_(a, 
 
 #else
 
+#include <limits>
 #include <type_traits>
 
 #ifdef __CUDACC__
@@ -171,6 +172,10 @@ struct real {
 };
 
 }  // namespace ext
+
+// Without this, a template that asks for the largest value of an input's type would get 0.
+template <class T>
+struct std::numeric_limits<ext::real<T>> : std::numeric_limits<T> {};
 // clang-format on
 
 #endif

@@ -1,6 +1,7 @@
-/* Reads the expressions of an EXT_POINTWISE for the two places where C is not mathematics.
+/* Reads the expressions of an EXT_POINTWISE for the places where C is not mathematics.
  *
- *  - C divides integers as integers, so `1/2 * x` is 0. That is refused.
+ *  - C divides integers as integers, so `1/2 * x` is 0. An int has 32 bits, so `1 << 31` is
+ *    negative. And `0 < x < 1` compares 1 with the truth of `0 < x`. Those are refused.
  *  - In a C file each literal is narrowed to float, which keeps `0.5 * x` out of double. But then
  *    `1 - 0.99999` loses digits that C++, and so the GPU, keeps. Such an op is computed in float64.
  *
@@ -9,6 +10,7 @@
 #include <ctype.h>
 #include <ext_tensor/pointwise_loop.h>
 #include <float.h>
+#include <limits.h>
 #include <math.h>
 #include <string.h>
 
@@ -26,13 +28,26 @@ typedef struct value {
   bool varies; /* as a comparison of inputs does. It is then taken to be 1 */
   double wide; /* as C++ works it out */
   float narrow;
+  bool is_int; /* a constant of C's type int, and not of a wider one */
 } value;
 
-static const value other = {OTHER, true, 1, 1};
+static const value other = {.kind = OTHER, .varies = true, .wide = 1, .narrow = 1};
+static const value truth = {.kind = INTEGER, .varies = true, .wide = 1, .narrow = 1};
+
+/* A part of the text that does not mean what it seems to. */
+typedef struct mistake {
+  const char *start, *end;
+  const char *why; /* NULL if there is none */
+} mistake;
 
 typedef struct reader {
   scanner scan;
-  const char *division, *division_end; /* the first that drops a remainder, or NULL */
+  mistake first;
+  /* An int that wraps may be brought back into range, as in `(1 << 31) - 1`. So this is taken back
+   * when none is left out of range. */
+  mistake overflow;
+  int wrapped_count;
+  bool may_have_template; /* whose < and > look like comparisons */
   bool loses_digits, has_double_cast, has_inexact_literal;
 } reader;
 
@@ -40,6 +55,24 @@ static const char name_chars[] = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRST
 
 static value read_conditional(reader *r);
 static value read_unary(reader *r);
+
+static void note_mistake(const reader *r, mistake *kept, const char *start, const char *why) {
+  if (!kept->why) *kept = (mistake){start, r->scan.at, why};
+}
+
+static bool wraps(value v) { return v.is_int && (v.wide < INT_MIN || v.wide > INT_MAX); }
+
+/* For a sum, a product or a negation, which is right again if it is back in range. */
+static void count_wrapped(reader *r, const char *start, value result, int wrapped_operands) {
+  if (!result.is_int) return;
+  r->wrapped_count += wraps(result) - wrapped_operands;
+  if (r->wrapped_count == 0) r->overflow.why = NULL;
+  if (wraps(result)) {
+    note_mistake(r, &r->overflow, start,
+                 "is too large for an int, so C would wrap it; write it with a decimal point, or "
+                 "as in 1LL << 31");
+  }
+}
 
 /* Up to the closing bracket: a list of arguments, or the statements of a `({ ... })`. */
 static value read_group(reader *r) {
@@ -55,10 +88,12 @@ static value read_group(reader *r) {
 
 static value read_number(reader *r) {
   const char *start = r->scan.at;
-  value number = {INTEGER, false, scan_leading_real(&r->scan), 0};
+  value number = {.kind = INTEGER, .wide = scan_leading_real(&r->scan)};
   bool is_hex = tolower(start[1]) == 'x';
   if (start + strcspn(start, is_hex ? ".pP" : ".eE") < r->scan.at) number.kind = LITERAL;
   if (tolower(*r->scan.at) == 'f') number.wide = (float)number.wide;
+  bool has_suffix = isalpha((unsigned char)*r->scan.at);
+  number.is_int = number.kind == INTEGER && !has_suffix && number.wide <= INT_MAX;
   while (isalnum((unsigned char)*r->scan.at)) r->scan.at++;
   number.narrow = (float)number.wide;
   r->has_inexact_literal |= number.narrow != number.wide;
@@ -102,6 +137,7 @@ static value read_operand(reader *r) {
     return read_number(r);
   if (scan_mark(&r->scan, "(")) return skip_cast(r) ? (read_unary(r), other) : read_group(r);
   skip_name(&r->scan);
+  r->may_have_template |= *r->scan.at == '<' && strchr(r->scan.at, '>');
   while (scan_mark(&r->scan, "(") || scan_mark(&r->scan, "[") || scan_mark(&r->scan, "{"))
     read_group(r);
   return other;
@@ -109,10 +145,14 @@ static value read_operand(reader *r) {
 
 static value read_unary(reader *r) {
   if (scan_mark(&r->scan, "+")) return read_unary(r);
-  if (scan_mark(&r->scan, "!")) return read_unary(r), (value){INTEGER, true, 1, 1};
+  if (scan_mark(&r->scan, "!")) return read_unary(r), truth;
   if (!scan_mark(&r->scan, "-")) return read_operand(r);
-  value negated = read_unary(r);
-  return (value){negated.kind, negated.varies, -negated.wide, -negated.narrow};
+  const char *start = r->scan.taken;
+  value operand = read_unary(r), negated = operand;
+  negated.wide = -operand.wide;
+  negated.narrow = -operand.narrow;
+  count_wrapped(r, start, negated, wraps(operand));
+  return negated;
 }
 
 static double apply(char sign, double a, double b) {
@@ -123,7 +163,8 @@ static value arithmetic(reader *r, const char *start, char sign, value a, value 
   enum { HARMLESS_ULPS = 4 };
   if (a.kind == OTHER || b.kind == OTHER) return other;
   value result = {a.kind > b.kind ? a.kind : b.kind, a.varies || b.varies,
-                  apply(sign, a.wide, b.wide), (float)apply(sign, a.narrow, b.narrow)};
+                  apply(sign, a.wide, b.wide), (float)apply(sign, a.narrow, b.narrow),
+                  a.is_int && b.is_int};
   if (result.kind == LITERAL) {
     float right = (float)result.wide;
     r->loses_digits |=
@@ -131,9 +172,12 @@ static value arithmetic(reader *r, const char *start, char sign, value a, value 
         !(fabsf(result.narrow - right) <= HARMLESS_ULPS * FLT_EPSILON * fabsf(right));
     return result;
   }
-  if (sign == '/' && !r->division && (result.varies || result.wide != trunc(result.wide))) {
-    r->division = start;
-    r->division_end = r->scan.at;
+  if (sign != '/') {
+    count_wrapped(r, start, result, wraps(a) + wraps(b));
+  } else if (result.varies || result.wide != trunc(result.wide)) {
+    note_mistake(r, &r->first, start,
+                 "divides integers, so C would drop the remainder; give one side a decimal point, "
+                 "as in 1.0 / 2");
   }
   result.narrow = (float)result.wide; /* both languages keep integers exact */
   return result;
@@ -160,17 +204,22 @@ static value read_binary(reader *r, int least_level) {
   scan_at_end(&r->scan);
   const char *start = r->scan.at;
   value left = read_unary(r);
+  int comparisons = 0;
   for (const struct binary *b; (b = take_binary(r, least_level));) {
     value right = read_binary(r, b->level + 1);
+    if (b->level == 7 && ++comparisons > 1 && !r->may_have_template) {
+      note_mistake(r, &r->first, start,
+                   "would compare with the truth of its first comparison; join the two with &&");
+    }
     if (strchr("+-*/", *b->mark)) {
       left = arithmetic(r, start, *b->mark, left, right);
     } else if (strcmp(b->mark, "<<") == 0 && !left.varies && !right.varies) {
-      left = arithmetic(r, start, '*', left, (value){INTEGER, false, exp2(right.wide), 1});
+      value power = {.kind = INTEGER, .wide = exp2(right.wide), .is_int = left.is_int};
+      r->wrapped_count += wraps(power); /* which the product takes off again */
+      left = arithmetic(r, start, '*', left, power);
     } else {
       bool is_truth = b->level <= 2 || b->level == 6 || b->level == 7;
-      left = is_truth || (left.kind == INTEGER && right.kind == INTEGER)
-                 ? (value){INTEGER, true, 1, 1}
-                 : other;
+      left = is_truth || (left.kind == INTEGER && right.kind == INTEGER) ? truth : other;
     }
   }
   return left;
@@ -183,6 +232,7 @@ static value read_conditional(reader *r) {
   value otherwise = scan_mark(&r->scan, ":") ? read_conditional(r) : other;
   value result = taken.kind >= otherwise.kind ? taken : otherwise;
   result.varies = true;
+  result.is_int = false;
   return result;
 }
 
@@ -190,13 +240,11 @@ ext_status expressions_check(ext_op *op) {
   reader r = {.scan = {.text = op->def.expressions_, .at = op->def.expressions_}};
   read_conditional(&r);
   op->needs_float64 = r.loses_digits || (r.has_double_cast && r.has_inexact_literal);
-  if (!r.division) return EXT_OK;
-  int length = (int)(r.division_end - r.division);
-  while (r.division[length - 1] == ' ') length--;
-  return ext_fail(EXT_RUNTIME_ERROR,
-                  "'%.*s' divides integers, so C would drop the remainder; give one side a "
-                  "decimal point, as in 1.0 / 2",
-                  length, r.division);
+  mistake found = r.first.why ? r.first : r.overflow;
+  if (!found.why) return EXT_OK;
+  int length = (int)(found.end - found.start);
+  while (found.start[length - 1] == ' ') length--;
+  return ext_fail(EXT_RUNTIME_ERROR, "'%.*s' %s", length, found.start, found.why);
 }
 
 bool ext_needs_float64_(const ext_call *call) { return call && call->op->needs_float64; }

@@ -178,7 +178,7 @@ ext_status declaration_parse(ext_op *op);
 
 dtype_set op_alike_dtypes(const ext_op *op);
 
-/* Refuses an EXT_POINTWISE that divides integers, and sets `needs_float64`. */
+/* Refuses an EXT_POINTWISE that C would misread, as it does 1/2, and sets `needs_float64`. */
 ext_status expressions_check(ext_op *op);
 
 /* Fails unless `gradient` takes only what `op` can give it, and gives gradients of its inputs. */

@@ -221,3 +221,37 @@ def test_a_division_that_drops_nothing_is_taken(tmp_path):
     expression = "x * 1/2 + 4/2 + 1./4 + 1/4e0 + (double)1/2 + (int)x / 2"
     source = write_pointwise(tmp_path / "quotients.c", f"EXT_POINTWISE(f, (x), {expression})")
     assert et.build(source, cuda=False).f(torch.tensor(3.0)).item() == 1.5 + 2 + 0.5 + 0.5 + 1
+
+
+@pytest.mark.parametrize(
+    ("expression", "words"),
+    [
+        ("x / (1 << 31)", "'1 << 31' is too large for an int"),
+        ("x * (100000 * 100000 + 1)", "'100000 * 100000' is too large for an int"),
+        ("x * ((1 << 31) / 2)", "'1 << 31' is too large for an int"),
+        ("x * ((1 << 31) - 1LL)", "'1 << 31' is too large for an int"),
+        ("x * ((1 << 31) - 1) - (1 << 32)", "'1 << 32' is too large for an int"),
+        ("0 < x < 1 ? x : 0", "'0 < x < 1' would compare"),
+        ("6>=x>0", "'6>=x>0' would compare"),
+    ],
+)
+def test_what_c_would_misread_is_refused(expression, words, tmp_path):
+    source = write_pointwise(tmp_path / "misread.c", f"EXT_POINTWISE(f, (x), {expression})")
+    with refused(RuntimeError, words):
+        et.build(source, cuda=False, flags=["-w"])  # the compiler warns of some of these
+
+
+def test_large_integers_and_comparisons_that_c_reads_rightly_are_taken(tmp_path):
+    terms = {
+        "x * (1LL << 31)": 2**31,
+        "x * (1u << 31)": 2**31,
+        "x * ((1 << 31) - 1)": 2**31 - 1,
+        "x * 100000 * 100000": 10**10,
+        "x * (3000000000 * 2)": 6 * 10**9,
+        "(0 < x && x < 2)": 1,
+        "(x < 2 == x > 0)": 1,
+        "(x < std::numeric_limits<decltype(x)>::max())": 1,
+    }
+    lines = "#include <limits>", f"EXT_POINTWISE(f, (x), {' + '.join(terms)})"
+    f = et.build(write_pointwise(tmp_path / "read.cpp", *lines), cuda=False, flags=["-w"]).f
+    assert f(torch.ones(1, dtype=torch.float64)).item() == sum(terms.values())
