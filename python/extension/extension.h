@@ -63,6 +63,8 @@ ext_tensor *tensor_copy_on_stream(const ext_tensor *tensor, ext_place place);
 /* ---- value.c ---- */
 
 int tensor_truth(PyObject *self);
+PyObject *tensor_compare(PyObject *self, PyObject *other, int comparison);
+Py_hash_t tensor_hash(PyObject *self);
 PyObject *tensor_duplicate(PyObject *self, PyObject *memo);
 PyObject *tensor_reduce(PyObject *self, PyObject *unused);
 PyObject *restore_tensor(PyObject *module, PyObject *args);

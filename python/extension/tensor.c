@@ -276,6 +276,8 @@ int tensor_type_add(PyObject *module) {
       {Py_tp_dealloc, dealloc},
       {Py_tp_repr, repr},
       {Py_nb_bool, tensor_truth},
+      {Py_tp_richcompare, tensor_compare},
+      {Py_tp_hash, tensor_hash},
       {Py_tp_getset, properties},
       {Py_tp_methods, methods},
       {0},

@@ -1,4 +1,4 @@
-/* An ext_tensor.Tensor as a Python value: its truth, its copies and its pickles. */
+/* An ext_tensor.Tensor as a Python value: its truth, its equality, its copies and its pickles. */
 #include <ext_tensor/shape.h>
 
 #include "extension.h"
@@ -22,6 +22,16 @@ int tensor_truth(PyObject *self) {
   ext_tensor_release(here);
   return truth;
 }
+
+/* Python's default would compare identities, and so call `t == 0` false whatever t holds. */
+PyObject *tensor_compare(PyObject *self, PyObject *other, int Py_UNUSED(comparison)) {
+  if (self == other || !(is_number(other) || tensor_unwrap(other))) Py_RETURN_NOTIMPLEMENTED;
+  return PyErr_Format(PyExc_TypeError,
+                      "an ext_tensor.Tensor can't be compared; compare numpy.from_dlpack(t) or "
+                      "torch.from_dlpack(t), or use `is`");
+}
+
+Py_hash_t tensor_hash(PyObject *self) { return (Py_hash_t)((uintptr_t)self / sizeof(PyObject)); }
 
 PyObject *tensor_duplicate(PyObject *self, PyObject *Py_UNUSED(memo)) {
   const ext_tensor *tensor = tensor_unwrap(self);

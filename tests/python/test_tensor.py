@@ -1,4 +1,5 @@
 import copy
+import operator
 import pickle
 
 import ext_tensor as et
@@ -121,6 +122,21 @@ def test_a_tensor_of_one_element_is_true_unless_that_is_zero(dtype, device):
 def test_any_other_tensor_has_no_truth(size):
     with refused(ValueError, "one element", f"[{size}]"):
         bool(et.empty((size,)))
+
+
+@pytest.mark.parametrize("compare", [operator.eq, operator.ne, operator.lt])
+def test_a_comparison_is_refused_and_not_answered_by_identity(compare):
+    t = et.from_dlpack(torch.zeros(1))
+    for pair in (t, 0), (0.0, t), (t, copy.copy(t)):
+        with refused(TypeError, "can't be compared", "from_dlpack"):
+            compare(*pair)
+
+
+def test_a_tensor_is_a_key_by_its_identity():
+    tensors = [et.empty((1,)) for _ in range(100)]
+    numbers = {tensor: i for i, tensor in enumerate(tensors)}
+    assert [numbers[tensor] for tensor in tensors] == list(range(100))
+    assert tensors[0] not in (None, "text")
 
 
 @pytest.mark.parametrize(
