@@ -206,7 +206,11 @@ def _find_node_kind() -> NodeKind:
         with enable_single_level_autograd_function():
             return record(partial(for_outer_transforms, compute), arguments)
 
-    return NodeKind(_SingleLevelFunction, in_kernel, True)
+    class Node(_SingleLevelFunction):
+        # Compiled autograd asks each node for this, which only the public Function has.
+        _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
+
+    return NodeKind(Node, in_kernel, True)
 
 
 node_kind = _either(

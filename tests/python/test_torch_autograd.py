@@ -145,6 +145,18 @@ def test_checkpointing_gives_the_same_gradients(reentrant, device):
     assert_close([each.grad for each in leaves_of(arguments)], list(want), rtol=0, atol=0)
 
 
+@pytest.mark.slow
+def test_compiled_autograd_follows_each_call_of_one_shape(device):
+    offsets = torch.tensor([0, 3], device=device)
+    for pool_type, power in ("sum", 2), ("max", 2), ("mean", 3), ("sum", 4):
+        x = torch.arange(1.0, 4.0, device=device)[:, None].requires_grad_()
+        loss = ops.sequence_pool(ops.elementwise_pow(x, power), offsets, pool_type).sum()
+        (want,) = torch.autograd.grad(loss, x, retain_graph=True)
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
+            loss.backward()
+        assert_close(x.grad, want, rtol=0, atol=0)
+
+
 def test_other_kinds_of_array_may_go_with_a_tensor_that_requires_grad():
     x = leaf(4, 2)
     weights = torch.arange(2.0).double().numpy()[::-1]
