@@ -31,7 +31,8 @@ class Library(ModuleType):
         module_name = "ext_tensor.ops" if is_builtin else f"ext_tensor.ops.{name}"
         super().__init__(module_name, f"The ops of {path}.")
         self.name, self.path, self.__all__ = name, path, sorted(op["name"] for op in ops)
-        self._origin: Any = None  # see _origin.py, for this and the next
+        self._origin: Any = None  # see _origin.py, for this and the next two
+        self._source_digests: list[str] = []
         self._ambiguities: dict[str, str] = {}
         self._address = address  # of its ext_library
         self._digest = None if is_builtin else digest_of(path)

@@ -2,10 +2,11 @@
 
 import errno
 import os
+import re
 from typing import Any, NamedTuple
 
 from . import _core
-from ._library import Library, Path, announce, loaded, open_library
+from ._library import Library, Path, announce, digest_of, loaded, open_library
 
 
 class Origin(NamedTuple):
@@ -20,22 +21,43 @@ def _latest(name: str) -> Library | None:
 
 
 def _is_another_project(ours: Origin, theirs: Origin) -> bool:
+    """Files may be added to a project, dropped or renamed. Two projects may share some."""
     a, b = (list(map(os.path.realpath, each.sources)) for each in (ours, theirs))
-    return a[0] not in b and b[0] not in a
+    if a[0] not in b and b[0] not in a:
+        return True
+    return bool(set(a) - set(b)) and any(map(os.path.exists, set(b) - set(a)))
+
+
+def _flags_that_matter(origin: Origin) -> list[str]:
+    """Those that optimise, warn or help a debugger leave an op's meaning alone."""
+    flags = origin.options["flags"] + origin.options["cuda_flags"]
+    return [flag for flag in flags if not re.fullmatch(r"-([OgGm]|W(?!.,)|lineinfo).*", flag)]
+
+
+def _rivalry(ours: Library, theirs: Library) -> str | None:
+    """What tells two built libraries of one name apart, unless ours is an edit of theirs."""
+    a, b = ours._origin, theirs._origin
+    if _is_another_project(a, b):
+        return f"that of {b.sources} or that of {a.sources}"
+    flags, other_flags = _flags_that_matter(a), _flags_that_matter(b)
+    if ours._source_digests == theirs._source_digests and flags != other_flags:
+        return f"that built with the flags {other_flags} or with {flags}"
+    return None
 
 
 def _note_namesakes(library: Library, origin: Origin) -> None:
     """What is saved names its op by library and op. That is right for an edited file, whose new
-    code should run. But if two folders each have an `ops.c` with the op, it is ambiguous."""
+    code should run. But it is ambiguous if two folders each have an `ops.c` with the op, or if one
+    file is built with `-DN=1` and with `-DN=2`."""
     library._origin, library._ambiguities = origin, {}
+    library._source_digests = [digest_of(path) for path in origin.sources if os.path.isfile(path)]
     for other in loaded() if origin.options["name"] is None else ():
-        is_rival = other.name == library.name and other._digest != library._digest
-        if is_rival and other._origin and _is_another_project(origin, other._origin):
+        is_namesake = other.name == library.name and other._digest != library._digest
+        if is_namesake and other._origin and (either := _rivalry(library, other)):
             for op in set(library.__all__) & set(other.__all__):
                 library._ambiguities[op] = (
-                    f"{library.name}.{op} may be the op of {other._origin.sources[0]!r} or that of "
-                    f"{origin.sources[0]!r}, whose libraries have one name. Give each its own, "
-                    "with name= in ext_tensor.build"
+                    f"two libraries have one name, so the op {library.name}.{op} may be {either}. "
+                    "Give each its own, with name= in ext_tensor.build"
                 )
     for op, declaration in library._declarations.items():
         _core.set_ambiguity(declaration.handle, library._ambiguities.get(op))

@@ -77,6 +77,39 @@ def test_an_edited_file_replaces_its_earlier_build(form, build):
     assert restore(saved)(ONE).item() == 3
 
 
+@pytest.mark.parametrize("form", FORMS)
+def test_one_file_with_other_macros_is_a_namesake(form, build):
+    save, restore = FORMS[form]
+    saved = save(build("a", "x + N", flags=["-DN=1"]))
+    build("a", "x + N", flags=["-DN=2"])
+    with refused(Exception, "-DN=1", "-DN=2", "name="):
+        restore(saved)(ONE)
+
+
+def test_flags_that_come_with_an_edit_or_only_optimise_replace_a_build(build):
+    saved = et.bind(build("a", "x + 1").act).to_bytes()
+    for flags in ["-DN=2"], ["-DN=2", "-O1", "-g", "-Wextra"]:
+        build("a", "x + N", flags=flags)
+        assert et.Bound.from_bytes(saved)(ONE).item() == 3
+
+
+@pytest.mark.parametrize("is_renamed", [False, True])
+def test_projects_that_share_their_first_file_are_namesakes(is_renamed, tmp_path):
+    shared = tmp_path / f"{tmp_path.name}.c"
+    shared.write_text("int helper;\n")
+    first = write_pointwise(tmp_path / "first.c", "EXT_POINTWISE(act, (x), x + 1)")
+    saved = et.bind(et.build([shared, first], cuda=False).act).to_bytes()
+    second = write_pointwise(tmp_path / "second.c", "EXT_POINTWISE(act, (x), x + 2)")
+    if is_renamed:
+        first.unlink()
+    et.build([shared, second], cuda=False)
+    if is_renamed:
+        assert et.Bound.from_bytes(saved)(ONE).item() == 3
+    else:
+        with refused(RuntimeError, "first.c", "second.c", "name="):
+            et.Bound.from_bytes(saved)
+
+
 @pytest.fixture
 def purged(build, tmp_path, monkeypatch):
     """Code that unpickles a library, whose cache is gone."""
