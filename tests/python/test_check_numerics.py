@@ -20,9 +20,9 @@ WRONG = [
     "relu6_with_no_top",
     "max_that_drops_nan",
 ]
-WRONG_GRADIENTS = ["size_grad", "relu6_grad", "sigmoid_grad", "softmax_grad"]
+WRONG_GRADIENTS = ["size_grad", "relu6_grad", "clamp_grad", "sigmoid_grad", "softmax_grad"]
 RIGHT = ["mean", "norm", "variance"]
-RIGHT_WITH_GRADIENTS = ["gelu", "relu6", "size", "softmax", "softplus", "steps", "wave"]
+RIGHT_WITH_GRADIENTS = ["clamp", "gelu", "relu6", "size", "softmax", "softplus", "steps", "wave"]
 
 
 def check(seed, *ops, status):

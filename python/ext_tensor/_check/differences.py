@@ -73,3 +73,20 @@ def refuting_slope(
         if not pair.holds(derivative) and not any(map(pair.misses, brackets[i + 2 :])):
             return brackets[i + 1].middle
     return None
+
+
+def refuting_line(
+    derivative: float, epsilon: float, measure: Callable[[float, float], Bracket | None]
+) -> float | None:
+    """As `refuting_slope`, for an input far from zero. Steps grow with the input, so there they may
+    span whole waves, and are trusted only if all find one straight line, as past a clamp's end."""
+    powers = [-4, -7] + [-12, -16] * (epsilon <= _FLOAT32) + [-22] * (epsilon < _FLOAT32)
+    slopes: list[float] = []
+    for power in powers:
+        bracket = measure(2.0**power, max(epsilon, _FLOAT32))
+        if bracket is None or (not slopes and bracket.holds(derivative)):
+            return None
+        slopes += [bracket.low, bracket.high]
+    return (
+        slopes[0] if all(math.isclose(each, slopes[0], rel_tol=1e-3) for each in slopes) else None
+    )

@@ -11,15 +11,17 @@ from .._backward import takes_gradient_of
 from .._declaration import Declaration, Param
 from . import floats
 from .cases import Case, Draws, entries, kind_of_values, label_of, map_entries
-from .differences import Bracket, refuting_slope
+from .differences import Bracket, refuting_line, refuting_slope
 from .probes import places_of
 from .runner import Finding, Runner, Setup
 from .tolerance import Tolerance, median_size
 from .values import EPSILONS, RANGES, Array, Results, Value
 
 SAMPLES = 4  # elements of each input: the first, the last, and others at random
-# On other values the steps would not suit, so only gradients that are not finite are looked into.
+# Where the steps suit, any slope is looked into. Far from zero, only a pointwise op's straight
+# lines are. Gradients that are not finite are looked into on any values.
 _SUITS_STEPS = *floats.ORDINARY, floats.ZEROS, floats.WIDE
+_FAR_FROM_ZERO = floats.LARGE, floats.HIGH, floats.LOW
 
 
 def _reals(value: Value) -> Array:
@@ -110,6 +112,7 @@ class Gradient:
         if values in (floats.INFINITE, floats.NAN) or not (is_finite or values in floats.ORDINARY):
             return
         wide = _widened(self.forward)
+        at_random = values in _SUITS_STEPS or (values in _FAR_FROM_ZERO and wide.op.pointwise)
         centre = self.runner.run(wide, self.setup, f"in {wide.op.name}")
         evaluate = partial(self.runner.results_or_none, place=self.setup.place)
         sizes = Tolerance(wide, redraw, evaluate, is_exact=False, is_ordinary=True)
@@ -118,9 +121,7 @@ class Gradient:
                 name = label.replace(param.name, f"{param.name}_grad", 1)
                 if name not in gradients or value.dtype not in EPSILONS or value.size == 0:
                     continue
-                for position in self.positions(
-                    name, value, gradients[name], values in _SUITS_STEPS
-                ):
+                for position in self.positions(name, value, gradients[name], at_random):
                     element = _Element(
                         wide, centre, param, label, position, lambda: sizes.typical_sizes
                     )
@@ -141,7 +142,8 @@ class Gradient:
         epsilon = max(EPSILONS[dtype] for dtype in dtypes)
         got = _reals(gradient)[element.position]
         measure = cache(partial(self.bracket, element, max(4 * EPSILONS[gradient.dtype], 1e-3)))
-        slope = refuting_slope(got, epsilon, measure)
+        is_far = kind_of_values(self.draws) in _FAR_FROM_ZERO and np.isfinite(got)
+        slope = (refuting_line if is_far else refuting_slope)(got, epsilon, measure)
         if slope is None or (not np.isfinite(got) and abs(slope) > RANGES[gradient.dtype][1] / 4):
             return
         index = np.unravel_index(

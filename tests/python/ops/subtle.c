@@ -113,6 +113,11 @@ EXT_POINTWISE(relu6_with_no_top, (x), fmax(x, 0))
 EXT_POINTWISE(relu6, (x), fmin(fmax(x, 0), 6))
 EXT_POINTWISE_GRAD(relu6, (x), x > 0)
 
+EXT_POINTWISE(fine_clamp, (x), fmin(fmax(x, -127), 127))
+EXT_POINTWISE_GRAD(fine_clamp, (x), fabs(x) < 127)
+EXT_POINTWISE(clamp, (x), fmin(fmax(x, -127), 127))
+EXT_POINTWISE_GRAD(clamp, (x), 1)
+
 EXT_POINTWISE(fine_size, (x), fabs(x))
 EXT_POINTWISE_GRAD(fine_size, (x), (x > 0) - (x < 0))
 EXT_POINTWISE(size, (x), fabs(x))
