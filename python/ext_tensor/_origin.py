@@ -21,7 +21,10 @@ def _latest(name: str) -> Library | None:
 
 
 def _is_another_project(ours: Origin, theirs: Origin) -> bool:
-    """Files may be added to a project, dropped or renamed. Two projects may share some."""
+    """True if neither has the other's first file, or if each has a file that the other lacks.
+
+    An earlier file that is gone from the disk does not count there, as it was probably renamed.
+    """
     a, b = (list(map(os.path.realpath, each.sources)) for each in (ours, theirs))
     if a[0] not in b and b[0] not in a:
         return True
@@ -29,13 +32,13 @@ def _is_another_project(ours: Origin, theirs: Origin) -> bool:
 
 
 def _flags_that_matter(origin: Origin) -> list[str]:
-    """Those that optimise, warn or help a debugger leave an op's meaning alone."""
+    """All but those that optimise, warn or help a debugger, which leave an op's meaning alone."""
     flags = origin.options["flags"] + origin.options["cuda_flags"]
     return [flag for flag in flags if not re.fullmatch(r"-([OgGm]|W(?!.,)|lineinfo).*", flag)]
 
 
 def _rivalry(ours: Library, theirs: Library) -> str | None:
-    """What tells two built libraries of one name apart, unless ours is an edit of theirs."""
+    """How two built libraries of one name differ, for a message. None if ours is just an edit."""
     a, b = ours._origin, theirs._origin
     if _is_another_project(a, b):
         return f"that of {b.sources} or that of {a.sources}"

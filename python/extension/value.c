@@ -31,6 +31,7 @@ PyObject *tensor_compare(PyObject *self, PyObject *other, int Py_UNUSED(comparis
                       "torch.from_dlpack(t), or use `is`");
 }
 
+/* Python gives no hash to a type that has its own comparison, and a Tensor may be a key. */
 Py_hash_t tensor_hash(PyObject *self) { return (Py_hash_t)((uintptr_t)self / sizeof(PyObject)); }
 
 PyObject *tensor_duplicate(PyObject *self, PyObject *Py_UNUSED(memo)) {

@@ -43,8 +43,8 @@ typedef struct mistake {
 typedef struct reader {
   scanner scan;
   mistake first;
-  /* An int that wraps may be brought back into range, as in `(1 << 31) - 1`. So this is taken back
-   * when none is left out of range. */
+  /* An int that overflows may come back into range, as in `(1 << 31) - 1`, and is then right. So
+   * we count the ints that are still out of range, and forget `overflow` when none is. */
   mistake overflow;
   int wrapped_count;
   bool may_have_template; /* whose < and > look like comparisons */
@@ -62,7 +62,7 @@ static void note_mistake(const reader *r, mistake *kept, const char *start, cons
 
 static bool wraps(value v) { return v.is_int && (v.wide < INT_MIN || v.wide > INT_MAX); }
 
-/* For a sum, a product or a negation, which is right again if it is back in range. */
+/* The result of a sum, a product or a negation replaces its operands in `wrapped_count`. */
 static void count_wrapped(reader *r, const char *start, value result, int wrapped_operands) {
   if (!result.is_int) return;
   r->wrapped_count += wraps(result) - wrapped_operands;
@@ -214,8 +214,10 @@ static value read_binary(reader *r, int least_level) {
     if (strchr("+-*/", *b->mark)) {
       left = arithmetic(r, start, *b->mark, left, right);
     } else if (strcmp(b->mark, "<<") == 0 && !left.varies && !right.varies) {
+      /* A shift is a product with a power of two. That power is not in the text, so it is counted
+       * here for `arithmetic` to take off again. */
       value power = {.kind = INTEGER, .wide = exp2(right.wide), .is_int = left.is_int};
-      r->wrapped_count += wraps(power); /* which the product takes off again */
+      r->wrapped_count += wraps(power);
       left = arithmetic(r, start, '*', left, power);
     } else {
       bool is_truth = b->level <= 2 || b->level == 6 || b->level == 7;

@@ -18,8 +18,9 @@ from .tolerance import Tolerance, median_size
 from .values import EPSILONS, RANGES, Array, Results, Value
 
 SAMPLES = 4  # elements of each input: the first, the last, and others at random
-# Where the steps suit, any slope is looked into. Far from zero, only a pointwise op's straight
-# lines are. Gradients that are not finite are looked into on any values.
+# Finite differences suit the first kinds of values, so there any gradient is checked. On the second
+# they are trusted only where a pointwise op is a straight line; see `refuting_line`. A gradient
+# that is not finite is checked on other values too.
 _SUITS_STEPS = *floats.ORDINARY, floats.ZEROS, floats.WIDE
 _FAR_FROM_ZERO = floats.LARGE, floats.HIGH, floats.LOW
 
