@@ -326,12 +326,19 @@ typedef struct ext_call ext_call;
 typedef ext_status ext_kernel(ext_call *call);
 
 enum {
-  /* Inputs broadcast to the shape of the one output, which keeps their layout and may be one of
-   * them; or else every output is an `<input>_grad`. Rank-0 CPU inputs go with any place. See
-   * ext_tensor/pointwise_loop.h. */
+  /* The inputs broadcast together. Each output has that shape, keeps their layout and may be one of
+   * them; or else every output is an `<input>_grad`. A `mut` input must have that shape too. Other
+   * rank-0 CPU inputs go with any place. See ext_tensor/pointwise_loop.h. */
   EXT_OP_POINTWISE = 1,
   /* The same call may give other bits on another run. */
   EXT_OP_NONDETERMINISTIC = 2,
+  /* The samples along `...` are independent: an output at one index of `...` depends only on the
+   * inputs at that index, and on those that have no `...`. The gradient of an input that has no
+   * `...`, or is `broadcast`, is a sum over the samples. So a host may run a vmap as one call. */
+  EXT_OP_ROWWISE = 4,
+  /* A result also depends on its element's row-major index, as random numbers do. So a host must
+   * not merge the samples of a vmap into one call, whatever the other flags say. */
+  EXT_OP_POSITIONAL = 8,
 };
 
 /* The declaration, in the notation of docs/declarations.md. Any field may be left out. It may grow

@@ -61,7 +61,7 @@ ext_add_part(ext_runtime
     cast/cast.c cast/print.c
     dispatch/access.c dispatch/alike.c dispatch/arguments.c dispatch/call.c dispatch/declaration.c
     dispatch/detach.c dispatch/dims.c dispatch/dtypes.c dispatch/expression.c dispatch/extent.c
-    dispatch/gradient.c dispatch/host.c
+    dispatch/broadcast.c dispatch/gradient.c dispatch/host.c
     dispatch/infer.c dispatch/load.c dispatch/memory.c dispatch/outputs.c dispatch/overlap.c
     dispatch/parse_dims.c dispatch/pointwise.c dispatch/reading.c dispatch/registry.c
     dispatch/scanner.c dispatch/shape.c dispatch/state.c

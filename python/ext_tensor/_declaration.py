@@ -18,6 +18,7 @@ class Param(NamedTuple):
     optional: bool
     mutated: bool
     shape_only: bool
+    broadcast: bool
     nograd: bool
     saved: bool
     same_as: str | None  # the other gradient that an output equals
@@ -75,6 +76,8 @@ class Declaration(NamedTuple):
     has_gpu: bool
     has_shape_rule: bool
     pointwise: bool
+    rowwise: bool
+    positional: bool
     deterministic: bool
     params: list[Param]
     types: dict[str, list[str]]

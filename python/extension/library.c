@@ -82,7 +82,7 @@ static PyObject *describe_param(const ext_op *op, const param *p) {
   for (int i = 0; i < p->choice_count; i++)
     append(&choices, PyUnicode_FromString(p->choices[i].name));
   /* clang-format off */
-  return Py_BuildValue("{ss ss sO sO sO sO sO sO sO sz sz sL sL sz sN sN sN sN sz sN}",
+  return Py_BuildValue("{ss ss sO sO sO sO sO sO sO sO sz sz sL sL sz sN sN sN sN sz sN}",
       "name", p->name,
       "kind", kinds[p->kind],
       "is_list", truth(p->is_list),
@@ -90,6 +90,7 @@ static PyObject *describe_param(const ext_op *op, const param *p) {
       "optional", truth(p->optional),
       "mutated", truth(p->mutated),
       "shape_only", truth(p->shape_only),
+      "broadcast", truth(p->broadcast),
       "nograd", truth(p->nograd),
       "saved", truth(p->saved),
       "same_as", p->same_as == NONE ? NULL : op->params[p->same_as].name,
@@ -115,7 +116,7 @@ static PyObject *describe_op(const ext_op *op) {
     append(&types, Py_BuildValue("sN", op->type_variables[i].name,
                                  names_of_dtypes(op->type_variables[i].dtypes)));
   /* clang-format off */
-  return Py_BuildValue("{sN ss sN s{sNsNsNsN} sO sO sO sO sO sN sN}",
+  return Py_BuildValue("{sN ss sN s{sNsNsNsN} sO sO sO sO sO sO sO sN sN}",
       "handle", PyCapsule_New((void *)op, op_capsule, NULL),
       "name", op->name,
       "doc", text_of(op->def.doc ? op->def.doc : ""),
@@ -125,6 +126,8 @@ static PyObject *describe_op(const ext_op *op) {
       "has_gpu", truth(op->def.gpu != NULL),
       "has_shape_rule", truth(op->def.shape != NULL),
       "pointwise", truth(op_is_pointwise(op)),
+      "rowwise", truth(op->def.flags & EXT_OP_ROWWISE),
+      "positional", truth(op->def.flags & EXT_OP_POSITIONAL),
       "deterministic", truth(!(op->def.flags & EXT_OP_NONDETERMINISTIC)),
       "params", params,
       "types", types);

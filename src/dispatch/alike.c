@@ -4,7 +4,7 @@
 #include "dispatch/call.h"
 
 dtype_set op_alike_dtypes(const ext_op *op) {
-  if (!op_is_pointwise(op) || op->type_variable_count != 1 || op->has_dims) return 0;
+  if (!op->suits_shared_loops || op->type_variable_count != 1 || op->has_dims) return 0;
   for (const param *p = op->params; p < op->params + op->param_count; p++) {
     if (p->kind == PARAM_DTYPE) return 0;
     if (param_is_tensor(p) && (p->type_variable == NONE || p->gradient_of != NONE)) return 0;

@@ -101,7 +101,8 @@ static ext_status convert_tensor(ext_call *call, const param *input, param_value
 
 static ext_status convert_number(ext_call *call, const param *input, ext_arg_kind kind,
                                  param_value *value) {
-  if (kind == EXT_ARG_STRING || !op_is_pointwise(call->op)) return wrong_kind(input, kind);
+  if (kind == EXT_ARG_STRING || !op_is_pointwise(call->op) || input->mutated)
+    return wrong_kind(input, kind);
   struct number {
     ext_tensor tensor;
     param_value value;

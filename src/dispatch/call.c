@@ -56,12 +56,14 @@ static ext_status end_use(ext_call *call, origin is, param_value *value) {
 static ext_status run_on_cpu(ext_call *call) {
   EXT_TRY(cpu_check_isa());
   if (call->survey.any_unfit) EXT_TRY(visit_tensors(call, make_fit_for_kernel));
+  if (call->op->broadcast_inputs) EXT_TRY(call_expand_broadcast_inputs(call));
   EXT_TRY(call_enter_op(call, call->op->def.cpu));
   return call->results ? call_finish_outputs(call) : EXT_OK;
 }
 
 static ext_status run_on_gpu(ext_call *call) {
   if (call->survey.any_unfit) EXT_TRY(visit_tensors(call, make_fit_for_kernel));
+  if (call->op->broadcast_inputs) EXT_TRY(call_expand_broadcast_inputs(call));
   if (call->survey.any_storage) EXT_TRY(visit_tensors(call, begin_use));
   ext_status status = call_enter_op(call, call->op->def.gpu);
   const char *cuda_error = call->op->take_cuda_error ? call->op->take_cuda_error() : NULL;

@@ -108,7 +108,7 @@ ext_status call_shape_outputs(ext_call *call);                            /* sha
 bool call_bind_alike(ext_call *call, int arg_count, const ext_arg *args);
 ext_status call_settle_alike_output(ext_call *call);
 
-/* Describes a pointwise call's result after its shape rule. `given` has the inputs as they were
+/* Describes a pointwise call's results after its shape rule. `given` has the inputs as they were
  * before it, or is NULL if they were all contiguous. */
 ext_status call_shape_pointwise(ext_call *call, const ext_tensor *const *given);
 
@@ -123,6 +123,11 @@ void call_hand_over_outputs(ext_call *call, bool succeeded);
 ext_status call_drop_unread(ext_call *call);    /* reading.c */
 ext_status call_check_overlaps(ext_call *call); /* overlap.c */
 
+/* broadcast.c: the first ends call_check_dims. The second comes just before the kernel, so that
+ * every other step sees such an input in the shape in which it was given. */
+ext_status call_check_broadcast_inputs(ext_call *call);
+ext_status call_expand_broadcast_inputs(ext_call *call);
+
 /* Puts an unallocated tensor of the same shape in an input's place. */
 ext_status call_keep_shape_alone(ext_call *call, param_value *input);
 
@@ -132,8 +137,8 @@ COLD ext_text call_out_label(const ext_call *call, origin output);
 /* Holds a tensor to its declared dims. */
 ext_status call_check_shape(ext_call *call, origin here, const ext_tensor *tensor);
 
-/* The shape that a declaration without `*` gives to an output. A `?` is 0. */
-ext_status call_declared_shape(ext_call *call, const param *output, int *ndim, int64_t *shape);
+/* The shape that a declaration without `*` gives to an output or a `broadcast` input. `?` is 0. */
+ext_status call_declared_shape(ext_call *call, const param *p, int *ndim, int64_t *shape);
 
 /* The dtype of the param's type variable, or EXT_NO_DTYPE. */
 static inline ext_dtype call_bound_dtype(const ext_call *call, const param *p) {

@@ -114,15 +114,27 @@ static ext_status parse_head(parser *p, param_kind kind, param *to) {
   return to->is_list ? parse_list_length(p, to) : EXT_OK;
 }
 
+static ext_status check_broadcast(parser *p, const param *tensor) {
+  const char *problem =
+      tensor->mutated          ? "an input can't be both 'mut' and 'broadcast'"
+      : tensor->is_list        ? "a list can't be 'broadcast'"
+      : op_is_pointwise(p->op) ? "a pointwise op broadcasts every input, so leave 'broadcast' out"
+      : tensor->kind == PARAM_OUTPUT && tensor->gradient_of == NONE
+          ? "an output can be 'broadcast' only as the <input>_grad of such an input"
+          : NULL;
+  return problem ? scan_fail(scan_back(&p->scan), "%s", problem) : EXT_OK;
+}
+
 static ext_status parse_qualifiers(parser *p, param *tensor) {
   for (;;) {
-    bool *qualifier = scan_keyword(&p->scan, "strided")    ? &tensor->strided
-                      : scan_keyword(&p->scan, "optional") ? &tensor->optional
-                      : scan_keyword(&p->scan, "mut")      ? &tensor->mutated
-                      : scan_keyword(&p->scan, "shape")    ? &tensor->shape_only
-                      : scan_keyword(&p->scan, "nograd")   ? &tensor->nograd
-                      : scan_keyword(&p->scan, "saved")    ? &tensor->saved
-                                                           : NULL;
+    bool *qualifier = scan_keyword(&p->scan, "strided")     ? &tensor->strided
+                      : scan_keyword(&p->scan, "optional")  ? &tensor->optional
+                      : scan_keyword(&p->scan, "mut")       ? &tensor->mutated
+                      : scan_keyword(&p->scan, "shape")     ? &tensor->shape_only
+                      : scan_keyword(&p->scan, "broadcast") ? &tensor->broadcast
+                      : scan_keyword(&p->scan, "nograd")    ? &tensor->nograd
+                      : scan_keyword(&p->scan, "saved")     ? &tensor->saved
+                                                            : NULL;
     if (!qualifier && scan_keyword(&p->scan, "list"))
       return scan_fail(scan_back(&p->scan), "'list' comes once, right after the ':'");
     if (!qualifier) return EXT_OK;
@@ -133,6 +145,7 @@ static ext_status parse_qualifiers(parser *p, param *tensor) {
       return scan_fail(scan_back(&p->scan), "'nograd' and 'saved' are for outputs");
     if (tensor->mutated && tensor->shape_only)
       return scan_fail(scan_back(&p->scan), "an input can't be both 'mut' and 'shape'");
+    if (tensor->broadcast) EXT_TRY(check_broadcast(p, tensor));
   }
 }
 
@@ -148,23 +161,19 @@ static ext_status parse_tensor(parser *p, param_kind kind, param *tensor) {
   EXT_TRY(parse_qualifiers(p, tensor));
   EXT_TRY(parse_dtypes(p, &tensor->dtypes, &tensor->type_variable));
   EXT_TRY(parse_shape(p, tensor));
-  if (kind == PARAM_OUTPUT || tensor->optional) {
-    p->known = before;
-  } else if (settles_its_variable(p->op, tensor)) {
+  bool in_every_call = kind == PARAM_INPUT && !tensor->optional;
+  if (!in_every_call || tensor->broadcast) p->known = before;
+  if (in_every_call && settles_its_variable(p->op, tensor))
     p->known.type_variables |= UINT64_C(1) << tensor->type_variable;
-  }
   return EXT_OK;
 }
 
 static ext_status parse_input(parser *p) {
   param input;
   EXT_TRY(parse_tensor(p, PARAM_INPUT, &input));
-  if (op_is_pointwise(p->op) && (input.is_list || input.optional || input.mutated ||
-                                 p->op->input_count == EXT_POINTWISE_MAX_INPUTS)) {
-    return scan_fail(back_to(p, &input),
-                     "a pointwise op takes up to %d inputs, and no lists, 'optional' or 'mut'",
-                     EXT_POINTWISE_MAX_INPUTS);
-  }
+  if (op_is_pointwise(p->op) && input.is_list)
+    return scan_fail(back_to(p, &input), "a pointwise op takes no lists");
+  input.strided |= input.broadcast;
   p->op->mutates |= input.mutated;
   /* Attributes are parsed first, as dims may name them, but inputs stand first. */
   int index = p->op->input_count++;
@@ -178,12 +187,13 @@ static ext_status parse_input(parser *p) {
 
 static ext_status check_gradient_output(parser *p, const param *output) {
   const param *input = &p->op->params[output->gradient_of];
-  if (output->is_list != input->is_list || output->dtypes != input->dtypes ||
-      output->type_variable != input->type_variable || (input->optional && !output->optional)) {
-    return scan_fail(
-        back_to(p, output),
-        "'%s' takes after '%s', so it needs that input's dtypes, 'list' and 'optional'",
-        output->name, input->name);
+  if (output->is_list != input->is_list || output->broadcast != input->broadcast ||
+      output->dtypes != input->dtypes || output->type_variable != input->type_variable ||
+      (input->optional && !output->optional)) {
+    return scan_fail(back_to(p, output),
+                     "'%s' takes after '%s', so it needs that input's dtypes, 'list', 'optional' "
+                     "and 'broadcast'",
+                     output->name, input->name);
   }
   return EXT_OK;
 }
@@ -206,9 +216,17 @@ static ext_status parse_same_as(parser *p, param *output) {
   if (other->is_list || (input != NONE && op->params[input].optional) || other->shape_only ||
       (other->kind == PARAM_INPUT && p->readings[output->same_as]))
     return scan_fail(scan_back(&p->scan), "'%s' must be one tensor that every call has", name);
+  if (output->broadcast || other->broadcast)
+    return scan_fail(scan_back(&p->scan), "a 'broadcast' gradient is a sum, so it equals no other");
   if (other->type_variable != output->type_variable || other->dtypes != output->dtypes)
     return scan_fail(scan_back(&p->scan), "'%s' must have the dtypes of '%s'", name, output->name);
   return EXT_OK;
+}
+
+static bool has_dtype_in_every_call(const parser *p, const param *output) {
+  if (output->type_variable != NONE)
+    return !output->dtypes && p->known.type_variables >> output->type_variable & 1;
+  return __builtin_popcountll(output->dtypes) == 1 || param_follows_precision(output);
 }
 
 static ext_status parse_output(parser *p) {
@@ -217,23 +235,21 @@ static ext_status parse_output(parser *p) {
   EXT_TRY(parse_tensor(p, PARAM_OUTPUT, &output));
   if (output.gradient_of != NONE) {
     EXT_TRY(check_gradient_output(p, &output));
-  } else if (output.type_variable == NONE
-                 ? __builtin_popcountll(output.dtypes) != 1
-                 : output.dtypes || !(p->known.type_variables >> output.type_variable & 1)) {
-    return scan_fail(
-        back_to(p, &output),
-        "an output needs one dtype, or a type variable that an argument has in every call");
+  } else if (!has_dtype_in_every_call(p, &output)) {
+    return scan_fail(back_to(p, &output),
+                     "an output needs one dtype, 'float32 | float64', or a type variable that an "
+                     "argument has in every call");
   }
   if (output.gradient_of != NONE && (output.nograd || output.saved))
     return scan_fail(back_to(p, &output), "a gradient can't be 'nograd' or 'saved'");
   if (scan_mark(&p->scan, "=")) EXT_TRY(parse_same_as(p, &output));
   if (op_is_pointwise(op)) {
-    bool all_gradients =
-        output.gradient_of != NONE &&
-        (op->param_count == op->arg_count || op->params[op->arg_count].gradient_of != NONE);
-    if (output.is_list || output.is_open || (op->param_count > op->arg_count && !all_gradients))
+    if (output.is_list || output.is_open)
+      return scan_fail(back_to(p, &output), "a pointwise op gives no list or '?'");
+    if (op_output_count(op) == 0) op->gives_gradients = output.gradient_of != NONE;
+    if (op->gives_gradients != (output.gradient_of != NONE))
       return scan_fail(back_to(p, &output),
-                       "a pointwise op has one output, or gradients, and no list or '?'");
+                       "a pointwise op's outputs are all gradients, or none is");
     output.strided = true;
   }
   op->has_output_list |= output.is_list;
@@ -354,14 +370,15 @@ static ext_status finish_input(parser *p, int index) {
   ext_op *op = p->op;
   p->scan.field = "inputs";
   p->scan.text = op->def.inputs;
-  if (op->params[index].shape_only && op_is_pointwise(op) &&
-      op->params[op->arg_count].gradient_of == NONE) {
-    return scan_fail(back_to(p, &op->params[index]),
+  const param *input = &op->params[index];
+  if (input->broadcast) EXT_TRY(parse_check_dims_given(p, input, back_to(p, input)));
+  if (input->shape_only && op_is_pointwise(op) && !op->gives_gradients) {
+    return scan_fail(back_to(p, input),
                      "a pointwise op may take a 'shape' input only if it gives gradients");
   }
   if (!p->readings[index]) return EXT_OK;
   p->scan.taken = p->scan.at = p->readings[index];
-  if (op_is_pointwise(op) && op->params[op->arg_count].gradient_of == NONE)
+  if (op_is_pointwise(op) && !op->gives_gradients)
     return scan_fail(&p->scan, "a pointwise op may say 'read' only if it gives gradients");
   op->reads_at_times = true;
   return parse_reading(p, &op->params[index]);
@@ -377,10 +394,19 @@ static void index_param(ext_op *op, int index) {
   /* A pointwise gradient equals the other only where nothing is broadcast, so its loop runs. */
   if (p->same_as != NONE && !op_is_pointwise(op)) op->copies |= bit;
   if (p->kind == PARAM_INPUT || p->kind == PARAM_DTYPE) op->typed_args |= bit;
-  if (p->kind == PARAM_INPUT && !takes_any_shape) op->shaped_inputs |= bit;
+  if (p->kind == PARAM_INPUT && !takes_any_shape && !p->broadcast) op->shaped_inputs |= bit;
+  if (p->kind == PARAM_INPUT && p->broadcast) op->broadcast_inputs |= bit;
   if (p->kind != PARAM_OUTPUT && p->symbol != NONE) op->symbol_givers |= bit;
   op->has_dims |= (param_is_tensor(p) && !takes_any_shape) || (p->is_list && p->symbol != NONE);
   op->first_with_initial[(unsigned char)p->name[0] % INITIALS] = (uint8_t)index;
+}
+
+static bool suits_shared_loops(const ext_op *op) {
+  for (int i = 0; i < op->input_count; i++) {
+    if (op->params[i].optional || op->params[i].mutated) return false;
+  }
+  return op_is_pointwise(op) && op->input_count <= EXT_POINTWISE_MAX_INPUTS &&
+         (op->gives_gradients || op_output_count(op) == 1);
 }
 
 ext_status declaration_parse(ext_op *op) {
@@ -390,13 +416,14 @@ ext_status declaration_parse(ext_op *op) {
   EXT_TRY(parse_field(&p, "inputs", op->def.inputs, ",", parse_input));
   op->arg_count = op->param_count;
   EXT_TRY(parse_field(&p, "outputs", op->def.outputs, ",", parse_output));
-  if (op_is_pointwise(op) && (op->input_count == 0 || op_output_count(op) == 0)) {
-    return scan_fail(&p.scan, "a pointwise op has at least one input, and one output");
-  }
+  if (op_is_pointwise(op) && (op->input_count == 0 || (op_output_count(op) == 0 && !op->mutates)))
+    return scan_fail(&p.scan,
+                     "a pointwise op has at least one input, and one output or 'mut' input");
   if (op->saved_count > 0 && op_returned_count(op) == 0)
     return scan_fail(&p.scan, "every output is 'saved', so there is nothing to take a gradient of");
   for (int i = 0; i < op->input_count; i++) EXT_TRY(finish_input(&p, i));
   for (int i = op->param_count - 1; i >= 0; i--) index_param(op, i);
+  op->suits_shared_loops = suits_shared_loops(op);
   op->alike_dtypes = op_alike_dtypes(op);
   return op->def.expressions_ ? expressions_check(op) : EXT_OK;
 }

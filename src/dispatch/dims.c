@@ -147,25 +147,26 @@ ext_status call_check_dims(ext_call *call) {
         EXT_TRY(call_check_shape(call, (origin){&op->params[i], k}, entries[k].tensor));
     }
   }
-  return EXT_OK;
+  return op->broadcast_inputs ? call_check_broadcast_inputs(call) : EXT_OK;
 }
 
-ext_status call_declared_shape(ext_call *call, const param *output, int *ndim, int64_t *shape) {
-  if (output->variadic != NONE && output->rule_count - 1 + call->shared_dims.ndim > EXT_MAX_NDIM) {
-    return ext_fail(EXT_INVALID_ARGUMENT, "the output %s would have more than %d dims",
-                    output->name, EXT_MAX_NDIM);
+ext_status call_declared_shape(ext_call *call, const param *p, int *ndim, int64_t *shape) {
+  const char *role = p->kind == PARAM_OUTPUT ? "output" : "input";
+  if (p->variadic != NONE && p->rule_count - 1 + call->shared_dims.ndim > EXT_MAX_NDIM) {
+    return ext_fail(EXT_INVALID_ARGUMENT, "the %s %s would have more than %d dims", role, p->name,
+                    EXT_MAX_NDIM);
   }
   *ndim = 0;
-  for (int r = 0; r < output->rule_count; r++) {
+  for (int r = 0; r < p->rule_count; r++) {
     line l;
-    if (r == output->variadic) {
+    if (r == p->variadic) {
       for (int d = 0; d < call->shared_dims.ndim; d++)
         shape[(*ndim)++] = call->shared_dims.shape[d];
-    } else if (evaluate(call, &output->rules[r], &l)) {
+    } else if (evaluate(call, &p->rules[r], &l)) {
       shape[(*ndim)++] = l.constant;
     } else {
-      return ext_fail(EXT_INVALID_ARGUMENT, "the shape %s of the output %s overflows",
-                      output->shape_text, output->name);
+      return ext_fail(EXT_INVALID_ARGUMENT, "the shape %s of the %s %s overflows", p->shape_text,
+                      role, p->name);
     }
   }
   return EXT_OK;

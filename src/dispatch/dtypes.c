@@ -4,6 +4,11 @@
 #include "cast/element.h"
 #include "dispatch/call.h"
 
+/* One that is written must be on the call's place, and of its own dtype. */
+static bool is_scalar(const ext_call *call, const param *p, const ext_tensor *tensor) {
+  return op_takes_as_scalar(call->op, tensor) && !p->mutated;
+}
+
 /* A `shape` input may be anywhere, and gives the place only if no other input does. */
 OUT_OF_LINE static ext_status check_places(ext_call *call) {
   origin first = {NULL, 0};
@@ -12,7 +17,7 @@ OUT_OF_LINE static ext_status check_places(ext_call *call) {
     const param *p = &call->op->params[i];
     for (int64_t k = 0; k < call->arguments[i].count; k++) {
       const ext_tensor *tensor = call->arguments[i].values[k].tensor;
-      if (op_takes_as_scalar(call->op, tensor) || (p->shape_only && first.param)) continue;
+      if (is_scalar(call, p, tensor) || (p->shape_only && first.param)) continue;
       if (!first.param || first.param->shape_only) {
         first = (origin){p, k};
         call->place = tensor->place;
@@ -103,9 +108,8 @@ static ext_status convert_number(ext_call *call, const param *p, param_value *va
 }
 
 /* Whether a tensor's dtype may only be standing in for the halves that it goes with. */
-static bool waits_for_others(const ext_call *call, const ext_tensor *tensor) {
-  return op_takes_as_scalar(call->op, tensor) &&
-         (tensor->is_number || tensor->dtype == EXT_FLOAT32);
+static bool waits_for_others(const ext_call *call, const param *p, const ext_tensor *tensor) {
+  return is_scalar(call, p, tensor) && (tensor->is_number || tensor->dtype == EXT_FLOAT32);
 }
 
 /* A float32 that is declared `T | float32` fits whatever T is, so it may settle T only last. */
@@ -116,7 +120,7 @@ static inline ext_status check_dtypes(ext_call *call, bool last) {
     const argument *a = &call->arguments[i];
     for (int64_t k = 0; k < a->count; k++) {
       bool is_input = p->kind == PARAM_INPUT;
-      if (is_input && call->survey.any_scalar && waits_for_others(call, a->values[k].tensor))
+      if (is_input && call->survey.any_scalar && waits_for_others(call, p, a->values[k].tensor))
         continue;
       ext_dtype dtype = is_input ? a->values[k].tensor->dtype : (ext_dtype)a->values[k].integer;
       if (last || !(p->dtypes & dtype_bit(dtype))) EXT_TRY(check_dtype(call, p, k, dtype));
@@ -135,15 +139,15 @@ static bool has_open_type(const ext_call *call) {
 OUT_OF_LINE static ext_status check_scalars(ext_call *call) {
   const ext_op *op = call->op;
   for (int i = 0; i < op->input_count; i++) {
-    if (call_lacks(call, i)) continue;
     const ext_tensor *tensor = call->arguments[i].single.tensor;
+    if (!tensor) continue;
     bool stands_in = ext_computing_dtype(call_bound_dtype(call, &op->params[i])) == EXT_FLOAT32;
-    if (waits_for_others(call, tensor) && !tensor->is_number && !stands_in)
+    if (waits_for_others(call, &op->params[i], tensor) && !tensor->is_number && !stands_in)
       EXT_TRY(check_dtype(call, &op->params[i], 0, EXT_FLOAT32));
   }
   for (int i = 0; i < op->input_count; i++) {
     param_value *value = &call->arguments[i].single;
-    if (call_lacks(call, i) || (call->lacking && !call_bound_dtype(call, &op->params[i]))) continue;
+    if (!value->tensor || (call->lacking && !call_bound_dtype(call, &op->params[i]))) continue;
     if (value->tensor->is_number) EXT_TRY(convert_number(call, &op->params[i], value));
   }
   return EXT_OK;

@@ -46,6 +46,9 @@ static ext_status check_param(const ext_op *op, const param *p, const scanner *p
   if (theirs->kind != PARAM_INPUT) return EXT_OK;
   if (theirs->optional && !p->optional)
     return scan_fail(place, "'%s' must be optional, as in %s", p->name, op->name);
+  if (theirs->broadcast && !p->broadcast)
+    return scan_fail(place, "'%s' must be 'broadcast', as '%s' is in %s", p->name, theirs->name,
+                     op->name);
   if (theirs->shape_only && !p->shape_only)
     return scan_fail(place, "%s reads only the shape of '%s'", op->name, theirs->name);
   return EXT_OK;

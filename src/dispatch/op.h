@@ -78,7 +78,7 @@ typedef struct param {
   param_kind kind;
   int column; /* of its name, in its field */
   bool is_list, has_default;
-  bool strided, optional, mutated, shape_only;
+  bool strided, optional, mutated, shape_only, broadcast;
   bool nograd, saved;
   bool is_open; /* an output with a `?` */
   int symbol;   /* that a list's length, or an int attribute's value, gives; or NONE */
@@ -114,12 +114,14 @@ struct ext_op {
   const ext_op *older;   /* in its library */
 
   bool mutates, has_output_list, reads_at_times;
-  bool needs_float64;                      /* for its constants; see expression.c */
+  bool gives_gradients;    /* it is pointwise, and every output is an `<input>_grad` */
+  bool suits_shared_loops; /* it is pointwise, and within the limits of pointwise.c and alike.c */
+  bool needs_float64;      /* for its constants; see expression.c */
   int input_count, arg_count, param_count; /* params are inputs, then attributes, then outputs */
   int saved_count;                         /* of the outputs, among which those come last */
   int symbol_count, type_variable_count;
   /* Sets of params, so that a step of a call looks only at those that concern it. */
-  param_set tensors, written, typed_args, shaped_inputs, symbol_givers;
+  param_set tensors, written, typed_args, shaped_inputs, broadcast_inputs, symbol_givers;
   param_set copies; /* the outputs with a `same_as`, which we fill in for the kernel */
   bool has_dims;    /* any but `[*]`, or a named length. If not, each symbol is an int's own */
   dtype_set alike_dtypes;               /* for which a call may take the short cut of alike.c */
@@ -140,6 +142,13 @@ static inline bool param_is_written(const param *p) {
   return p->mutated || p->kind == PARAM_OUTPUT;
 }
 static inline bool param_is_read_at_times(const param *p) { return p->read_for || p->read_choices; }
+
+/* An output that is declared `float32 | float64`, and has the precision of its call. */
+static inline bool param_follows_precision(const param *p) {
+  return p->kind == PARAM_OUTPUT && p->gradient_of == NONE && p->type_variable == NONE &&
+         p->dtypes == (dtype_bit(EXT_FLOAT32) | dtype_bit(EXT_FLOAT64));
+}
+
 static inline bool op_is_pointwise(const ext_op *op) { return op->def.flags & EXT_OP_POINTWISE; }
 
 /* How a host spells a value of the param. */

@@ -15,13 +15,12 @@ typedef struct use {
 static ext_status check_pair(const ext_call *call, const use *a, const use *b) {
   if (!param_is_written(a->from.param) && !param_is_written(b->from.param)) return EXT_OK;
   if (!layout_overlaps(a->tensor, b->tensor)) return EXT_OK;
-  bool in_place =
-      op_is_pointwise(call->op) && call->op->params[call->op->arg_count].gradient_of == NONE;
-  if (in_place && layout_coincides(a->tensor, b->tensor)) return EXT_OK;
-
   bool b_leads = param_is_written(b->from.param) &&
                  (!param_is_written(a->from.param) || b->from.param > a->from.param);
   origin written = (b_leads ? b : a)->from, other = (b_leads ? a : b)->from;
+  bool in_place = op_is_pointwise(call->op) && !call->op->gives_gradients &&
+                  !written.param->mutated && !param_is_written(other.param);
+  if (in_place && layout_coincides(a->tensor, b->tensor)) return EXT_OK;
   if (written.param->mutated) {
     return ext_fail(EXT_INVALID_ARGUMENT, "%s is written in place, but overlaps %s",
                     label_of(written.param, written.index).chars,

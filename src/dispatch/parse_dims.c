@@ -36,15 +36,12 @@ static ext_status fail_unknown(parser *p, const char *name) {
                    name);
 }
 
-static ext_status parse_factor(parser *p, dim_term *term, bool *may_solve) {
+static ext_status parse_factor(parser *p, dim_term *term, int *unknowns_left) {
   const char *name = scan_name(&p->scan);
   if (name) {
     if (term->symbol_count == MAX_FACTORS)
       return scan_fail(scan_back(&p->scan), "more than %d names in a product", MAX_FACTORS);
-    if (!is_known(p, name)) {
-      if (!*may_solve) return fail_unknown(p, name);
-      *may_solve = false;
-    }
+    if (!is_known(p, name) && (*unknowns_left)-- == 0) return fail_unknown(p, name);
     return use_symbol(p, name, &term->symbols[term->symbol_count++]);
   }
   int64_t number;
@@ -56,8 +53,8 @@ static ext_status parse_factor(parser *p, dim_term *term, bool *may_solve) {
              : EXT_OK;
 }
 
-/* An input's dim may have one name that is not known yet, once. */
-static ext_status parse_sum(parser *p, dim_rule *rule, bool may_solve) {
+/* `unknowns` is how many times it may use a name that is not known yet. */
+static ext_status parse_sum(parser *p, dim_rule *rule, int unknowns) {
   for (int sign = 1; sign != 0; sign = scan_mark(&p->scan, "+")   ? 1
                                        : scan_mark(&p->scan, "-") ? -1
                                                                   : 0) {
@@ -65,7 +62,7 @@ static ext_status parse_sum(parser *p, dim_rule *rule, bool may_solve) {
       return scan_fail(&p->scan, "more than %d terms in a dim", MAX_TERMS);
     dim_term *term = &rule->terms[rule->term_count++];
     term->coefficient = sign;
-    do EXT_TRY(parse_factor(p, term, &may_solve));
+    do EXT_TRY(parse_factor(p, term, &unknowns));
     while (scan_mark(&p->scan, "*"));
   }
   for (const dim_term *term = rule->terms; term < rule->terms + rule->term_count; term++) {
@@ -92,7 +89,12 @@ static ext_status parse_dim(parser *p, param *tensor) {
                                 "'?' is for an output whose size the kernel gives; use '_'")
                     : EXT_OK;
   }
-  if (rule->kind == DIM_SUM) return parse_sum(p, rule, is_input);
+  /* An input's dim is solved for one name. A `broadcast` one may wait for later inputs instead. */
+  if (rule->kind == DIM_SUM)
+    return parse_sum(p, rule, tensor->broadcast ? MAX_TERMS * MAX_FACTORS : is_input);
+  if (tensor->broadcast && rule->kind != DIM_SHARED)
+    return scan_fail(scan_back(&p->scan),
+                     "a 'broadcast' shape can't have '_' or '*'; name the dim");
   if (rule->kind == DIM_ANY)
     return is_input ? EXT_OK : scan_fail(scan_back(&p->scan), "an output's dim can't be '_'");
 
@@ -119,6 +121,20 @@ ext_status parse_shape(parser *p, param *tensor) {
   }
   tensor->shape_text = scan_keep(&p->scan, start);
   return EXT_OK;
+}
+
+ext_status parse_check_dims_given(const parser *p, const param *input, const scanner *place) {
+  const char *lacking = input->variadic != NONE && !p->known.shared_dims ? "..." : NULL;
+  for (const dim_rule *rule = input->rules; rule < input->rules + input->rule_count; rule++) {
+    for (const dim_term *term = rule->terms; term < rule->terms + rule->term_count; term++) {
+      for (int i = 0; i < term->symbol_count; i++) {
+        if (!(p->known.symbols >> term->symbols[i] & 1)) lacking = p->op->symbols[term->symbols[i]];
+      }
+    }
+  }
+  if (!lacking) return EXT_OK;
+  return scan_fail(place, "'%s' is 'broadcast', so another argument must give '%s' in every call",
+                   input->name, lacking);
 }
 
 static ext_status parse_length(parser *p, int64_t *length) {

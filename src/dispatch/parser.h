@@ -27,6 +27,10 @@ ext_status parse_reading(parser *p, param *input);
 /* `[N, 2 * D]`. */
 ext_status parse_shape(parser *p, param *tensor);
 
+/* Fails unless every call has a value for each name, and any `...`, in a `broadcast` input's shape.
+ * It is for when all the inputs are known. */
+ext_status parse_check_dims_given(const parser *p, const param *input, const scanner *place);
+
 /* What follows `list`: `(N)`, `(N <= 64)` or `(2)`. */
 ext_status parse_list_length(parser *p, param *list);
 

@@ -7,14 +7,20 @@
 
 static ext_status check_call(const ext_call *call, ext_place_kind wanted, bool has_function,
                              bool of_gradients) {
-  if (call && has_function && call->shaped && op_is_pointwise(call->op) &&
-      call->place.kind == wanted &&
-      (call->op->params[call->op->arg_count].gradient_of != NONE) == of_gradients)
+  if (call && has_function && call->shaped && call->op->suits_shared_loops &&
+      call->place.kind == wanted && call->op->gives_gradients == of_gradients)
     return EXT_OK;
-  ext_fail(EXT_RUNTIME_ERROR,
-           "a pointwise loop needs a function, and the call of an EXT_OP_POINTWISE kernel "
-           "on its own device%s",
-           of_gradients ? ", whose outputs are gradients" : "");
+  if (call && op_is_pointwise(call->op) && !call->op->suits_shared_loops) {
+    ext_fail(EXT_RUNTIME_ERROR,
+             "the loops of pointwise_loop.h take up to %d inputs, none 'optional' or 'mut', and "
+             "give one output, or gradients; this op needs a loop of its own",
+             EXT_POINTWISE_MAX_INPUTS);
+  } else {
+    ext_fail(EXT_RUNTIME_ERROR,
+             "a pointwise loop needs a function, and the call of an EXT_OP_POINTWISE kernel "
+             "on its own device%s",
+             of_gradients ? ", whose outputs are gradients" : "");
+  }
   return EXT_RUNTIME_ERROR; /* spelt out for the static analyzer */
 }
 

@@ -91,7 +91,9 @@ static bool is_newer(const ext_op_def *known, const ext_op_def *def, size_t def_
   for (size_t i = sizeof *def; i < def_size; i++) {
     if (((const char *)def)[i]) return true;
   }
-  return known->flags & ~(uint64_t)(EXT_OP_POINTWISE | EXT_OP_NONDETERMINISTIC);
+  const uint64_t flags =
+      EXT_OP_POINTWISE | EXT_OP_NONDETERMINISTIC | EXT_OP_ROWWISE | EXT_OP_POSITIONAL;
+  return known->flags & ~flags;
 }
 
 static ext_status read_declaration(ext_op *op, int abi_version, const ext_op_def *def,

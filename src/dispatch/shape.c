@@ -17,9 +17,25 @@ static ext_status read_shape(const ext_call *call, const char *function, int ndi
   return EXT_OK;
 }
 
+/* An output of a type variable has it from an argument, so only those of one dtype are asked. */
+static bool has_float64(const ext_call *call) {
+  for (int i = 0; i < call->op->param_count; i++) {
+    const param *p = &call->op->params[i];
+    if (p->kind == PARAM_OUTPUT && p->gradient_of == NONE && p->dtypes == dtype_bit(EXT_FLOAT64))
+      return true;
+    for (int64_t k = 0; call->op->typed_args >> i & 1 && k < call->arguments[i].count; k++) {
+      param_value value = call->arguments[i].values[k];
+      if ((p->kind == PARAM_INPUT ? value.tensor->dtype : value.integer) == EXT_FLOAT64)
+        return true;
+    }
+  }
+  return false;
+}
+
 static ext_dtype declared_dtype(const ext_call *call, const param *output) {
-  return output->type_variable == NONE ? (ext_dtype)__builtin_ctzll(output->dtypes)
-                                       : call_bound_dtype(call, output);
+  if (output->type_variable != NONE) return call_bound_dtype(call, output);
+  if (param_follows_precision(output)) return has_float64(call) ? EXT_FLOAT64 : EXT_FLOAT32;
+  return (ext_dtype)__builtin_ctzll(output->dtypes);
 }
 
 static ext_tensor *describe(ext_call *call, int index, int64_t entry, ext_dtype dtype, int ndim,
@@ -68,6 +84,9 @@ ext_status ext_reshape_input(ext_call *call, const char *name, int ndim, const e
   EXT_TRY(read_shape(call, __func__, ndim, shape, numbers));
 
   const ext_tensor *input = call->arguments[index].single.tensor;
+  if (call->op->params[index].broadcast)
+    return ext_fail(EXT_RUNTIME_ERROR, "its shape rule can't reshape %s, which is 'broadcast'",
+                    name);
   if (!input) return EXT_OK;
   ext_tensor *view = call_copy_fields(call, input);
   if (!view) return EXT_OUT_OF_MEMORY;
@@ -92,13 +111,15 @@ ext_status ext_reshape_input(ext_call *call, const char *name, int ndim, const e
 static ext_status broadcast_inputs(ext_call *call, int *ndim, int64_t *shape) {
   const ext_op *op = call->op;
   *ndim = 0;
-  for (int i = 0; i < op->input_count; i++)
-    *ndim = (int)ext_max(*ndim, call->arguments[i].single.tensor->ndim);
+  for (int i = 0; i < op->input_count; i++) {
+    const ext_tensor *input = call->arguments[i].single.tensor;
+    if (input) *ndim = (int)ext_max(*ndim, input->ndim);
+  }
   for (int d = 0; d < *ndim; d++) {
     ext_extent size = ext_extent_of(1);
     for (int i = 0, giver = 0; i < op->input_count; i++) {
       const ext_tensor *input = call->arguments[i].single.tensor;
-      int own = d - (*ndim - input->ndim);
+      int own = input ? d - (*ndim - input->ndim) : -1;
       if (own < 0) continue;
       if (size.opaque == 1) giver = i;
       if (ext_extent_broadcast(call, size, ext_extent_at(call, input, own), &size)) continue;
@@ -118,41 +139,67 @@ static void follow_inputs(const ext_op *op, const ext_tensor *const *given, int 
                           ext_tensor *output) {
   for (int n = 0; n < op->input_count; n++) {
     int i = first + n < op->input_count ? first + n : first + n - op->input_count;
-    if (!op->params[i].shape_only && layout_follow(output, given[i])) return;
+    if (given[i] && !op->params[i].shape_only && layout_follow(output, given[i])) return;
   }
 }
 
-static bool inputs_have_one_shape(const ext_call *call) {
-  for (int i = 1; i < call->op->input_count; i++) {
-    if (!layout_identical_shape(call->arguments[0].single.tensor, call->arguments[i].single.tensor))
-      return false;
+/* The first input, if every other that is present has its shape; or NULL. */
+static const ext_tensor *input_of_common_shape(const ext_call *call) {
+  const ext_tensor *first = call->arguments[0].single.tensor;
+  for (int i = 1; first && i < call->op->input_count; i++) {
+    const ext_tensor *other = call->arguments[i].single.tensor;
+    if (other && !layout_identical_shape(first, other)) return NULL;
   }
-  return true;
+  return first;
+}
+
+/* A broadcast `mut` input would have each of its elements written several times. */
+static ext_status check_mutated_inputs(const ext_call *call, int ndim, const int64_t *shape) {
+  for (int i = 0; i < call->op->input_count; i++) {
+    const ext_tensor *input = call->arguments[i].single.tensor;
+    if (!input || !call->op->params[i].mutated) continue;
+    bool is_whole = input->ndim == ndim;
+    for (int d = 0; is_whole && d < ndim; d++) is_whole = size_match(input->shape[d], shape[d]);
+    if (is_whole) continue;
+    return ext_fail(EXT_INVALID_ARGUMENT,
+                    "%s is written in place, so it must have the shape %s that the inputs "
+                    "broadcast to, but has %s",
+                    call->op->params[i].name, text_of_dims(ndim, shape).chars,
+                    ext_shape_text(input).chars);
+  }
+  return EXT_OK;
+}
+
+/* For a call that has no output of the loop's shape. */
+static ext_status describe_loop(ext_call *call, int ndim, const int64_t *shape) {
+  ext_tensor *loop = call_allocate(call, sizeof *loop);
+  if (!loop) return EXT_OUT_OF_MEMORY;
+  EXT_TRY(tensor_init(loop, ext_cpu(), EXT_FLOAT64, ndim, shape));
+  loop->place = call->place;
+  call->broadcast = loop;
+  return EXT_OK;
 }
 
 ext_status call_shape_pointwise(ext_call *call, const ext_tensor *const *given) {
-  int ndim = call->arguments[0].single.tensor->ndim, index = call->op->arg_count;
-  const int64_t *shape = call->arguments[0].single.tensor->shape;
+  const ext_op *op = call->op;
+  const ext_tensor *common = input_of_common_shape(call);
   int64_t joined[EXT_MAX_NDIM];
-  const param *p = &call->op->params[index];
-  if (!inputs_have_one_shape(call)) {
+  int ndim = common ? common->ndim : 0;
+  const int64_t *shape = common ? common->shape : joined;
+  if (!common) {
     EXT_TRY(broadcast_inputs(call, &ndim, joined));
-    shape = joined;
+    if (op->mutates) EXT_TRY(check_mutated_inputs(call, ndim, joined));
   }
-  if (p->gradient_of != NONE) {
-    ext_tensor *loop = call_allocate(call, sizeof *loop);
-    if (!loop) return EXT_OUT_OF_MEMORY;
-    EXT_TRY(tensor_init(loop, ext_cpu(), EXT_FLOAT64, ndim, shape));
-    loop->place = call->place;
-    call->broadcast = loop;
-    return EXT_OK;
+  if (op->gives_gradients || op_output_count(op) == 0) return describe_loop(call, ndim, shape);
+  for (int i = op->arg_count; i < op->param_count; i++) {
+    const param *p = &op->params[i];
+    ext_tensor *output = describe(call, i, 0, declared_dtype(call, p), ndim, shape);
+    if (!output) return ext_last_status();
+    if (op->has_dims && call_check_shape(call, (origin){p, 0}, output) != EXT_OK)
+      return ext_fail(EXT_INVALID_ARGUMENT, "as its inputs broadcast, %s", ext_last_error());
+    if (given) follow_inputs(op, given, 0, output);
+    call->broadcast = output;
   }
-  ext_tensor *output = describe(call, index, 0, declared_dtype(call, p), ndim, shape);
-  if (!output) return ext_last_status();
-  if (call->op->has_dims && call_check_shape(call, (origin){p, 0}, output) != EXT_OK)
-    return ext_fail(EXT_INVALID_ARGUMENT, "as its inputs broadcast, %s", ext_last_error());
-  if (given) follow_inputs(call->op, given, 0, output);
-  call->broadcast = output;
   return EXT_OK;
 }
 
@@ -177,7 +224,7 @@ static ext_status shape_gradient(ext_call *call, const param *p, const ext_tenso
     const ext_tensor *input = inputs->values[k].tensor;
     ext_tensor *gradient = describe(call, index, k, input->dtype, input->ndim, input->shape);
     if (!gradient) return ext_last_status();
-    EXT_TRY(call_check_shape(call, (origin){p, k}, gradient));
+    if (!p->broadcast) EXT_TRY(call_check_shape(call, (origin){p, k}, gradient));
     if (op_is_pointwise(call->op)) follow_inputs(call->op, given, p->gradient_of, gradient);
   }
   return EXT_OK;
@@ -204,7 +251,7 @@ static ext_status make_entries(ext_call *call, int index) {
 
 ext_status call_shape_outputs(ext_call *call) {
   const ext_op *op = call->op;
-  const ext_tensor *given[EXT_POINTWISE_MAX_INPUTS] = {NULL};
+  const ext_tensor *given[MAX_PARAMS]; /* only for a pointwise op */
   for (int i = 0; op_is_pointwise(op) && i < op->input_count; i++)
     given[i] = call->arguments[i].single.tensor;
   for (int i = op->arg_count; i < op->param_count; i++) {

@@ -36,6 +36,7 @@ endfunction()
 
 add_executable(ext_tensor_tests
   test_bound.c
+  test_broadcasting.c
   test_cast.c
   test_copies.c
   test_declarations.c
