@@ -1,11 +1,12 @@
 """An op's declaration as the runtime parsed it, and the signature and text that follow from it."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 # A mark ("_", "?", "*" or "..."), or a sum of terms, each a number and the names it multiplies.
 Dim = str | list[tuple[int, list[str]]]
+Shape = tuple[Any, ...]  # of ints, or of a host's symbols
 
 _ANNOTATIONS = {"bool": "bool", "int": "int", "float": "float", "string": "str", "choice": "str"}
 
@@ -40,6 +41,10 @@ class Param(NamedTuple):
     @property
     def is_open(self) -> bool:
         return "?" in self.dims
+
+    @property
+    def has_samples(self) -> bool:
+        return "..." in self.dims
 
     def open_dims(self, ndim: int) -> list[int]:
         """Where each `?` stands in a shape of that rank."""
@@ -107,6 +112,23 @@ class Declaration(NamedTuple):
     def returned(self) -> list[Param]:
         """The outputs that a user's call gives. The `saved` ones follow those."""
         return [param for param in self.outputs if not param.saved]
+
+    def takes_batch_as_samples(self, varying: Collection[str]) -> bool:
+        """Whether a vmap can be one call, with the batch as a first dim of `...`. `varying` names
+        the arguments that are batched, and the outputs that are computed."""
+        concerned = [param for param in self.params if param.name in varying or param.mutated]
+        return self.rowwise and not self.positional and all(p.has_samples for p in concerned)
+
+    def lined_up(self, param: Param, shape: Shape, ranks: dict[str, int]) -> Shape:
+        """An input's shape with every declared dim, some of which a `broadcast` one may lack.
+        `ranks` has those of the inputs that are there."""
+        if not param.broadcast:
+            return shape
+        whole = next(
+            p for p in self.inputs if p.has_samples and p.name in ranks and not p.broadcast
+        )
+        rank = ranks[whole.name] - len(whole.dims) + len(param.dims)
+        return (1,) * (rank - len(shape)) + shape
 
     def signature(self, annotated: bool = False) -> str:
         """As Python source. From a required argument after a default on, they go by keyword."""

@@ -28,6 +28,8 @@ _ATTRIBUTES: dict[str, list[Any]] = {
     "float": [0.5, 2.0, 0.01],
     "string": ["text", ""],
 }
+# Shapes that broadcast to another: all of it, its last dims, and it with some dims set to 1.
+_BROADCAST_FORMS = ["same", "last", "ones"]
 
 
 class Unfit(Exception):
@@ -226,10 +228,15 @@ class _Maker:
         rank = self.draws.pick(f"rank of {name}", range(4))
         return [self.draws.size(f"dim {d} of {name}") for d in range(rank)]
 
-    def rest(self, label: str) -> list[int]:
+    def rest(self, param: Param, label: str) -> list[int]:
         """A `*` is mostly related to the others: equal, or in some way broadcast."""
         common = self.free_dims("*")
-        form = self.draws.pick(f"form of {label}", ["same", "last", "ones", "one dim", "own"], 0.3)
+        if not self.op.pointwise or self.op.has_shape_rule:
+            return self.related(label, common, [*_BROADCAST_FORMS, "one dim", "own"])
+        return common if param.mutated else self.related(label, common, _BROADCAST_FORMS)
+
+    def related(self, label: str, common: list[int], forms: list[str]) -> list[int]:
+        form = self.draws.pick(f"form of {label}", forms, 0.3)
         if form == "last":
             return common[self.draws.pick(f"start of {label}", range(1, 4)) :]
         if form == "ones":
@@ -249,14 +256,14 @@ class _Maker:
             elif dim == "_":
                 shape.append(self.draws.size(f"dim {d} of {label}"))
             else:
-                shape += self.free_dims("...") if dim == "..." else self.rest(label)
+                shape += self.free_dims("...") if dim == "..." else self.rest(param, label)
         # Were an empty tensor's other dims not counted, they could make a huge output.
         if min(shape, default=0) < 0 or math.prod(max(n, 1) for n in shape) > self.draws.budget:
             raise Unfit
-        return shape
+        return self.related(label, shape, _BROADCAST_FORMS) if param.broadcast else shape
 
     def numbers(self, label: str, dtype: str, shape: list[int], rows: int) -> Array:
-        """Integers are often ids or offsets, into the `rows` rows of another input."""
+        """Integers are often ids or offsets, into `rows` rows, or columns, of another input."""
         rng = self.draws.generator(label)
         if dtype in EPSILONS:
             # The first input has the call's kind of values, and the others may.
@@ -268,7 +275,7 @@ class _Maker:
                 return real
             return np.stack([real, floats.draw(kind, rng, shape)], -1).view(complex).reshape(shape)
         style = self.draws.pick("integers", ["zeros", "ids", "offsets", "any"])
-        if dtype == "bool" or style != "offsets" or len(shape) != 1:
+        if dtype == "bool" or style != "offsets" or len(shape) != 1 or self.op.rowwise:
             low, high = {"zeros": (0, 1), "any": (-9, 100)}.get(style, (0, max(rows, 1)))
             return np.asarray(rng.integers(*((0, 2) if dtype == "bool" else (low, high)), shape))
         offsets = np.sort(rng.integers(0, rows + 1, shape))
@@ -289,7 +296,8 @@ class _Maker:
             values = []
             for k, (label, dtype, shape) in enumerate(plans[param.name]):
                 table = tables[k % len(tables)][2] if tables else []
-                numbers = self.numbers(label, dtype, shape, table[0] if table else 4)
+                indexed = -1 if self.op.rowwise else 0  # as no sample may read another's row
+                numbers = self.numbers(label, dtype, shape, table[indexed] if table else 4)
                 if (
                     numbers.ndim
                     and self.draws.pick(f"layout of {label}", _layouts_of(param), 0.2) == EXPANDED

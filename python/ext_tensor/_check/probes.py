@@ -101,7 +101,7 @@ class Probe:
             ) from None
         self.in_other_layouts(place, plain)
         self.without_some_outputs(place, plain)
-        self.without_some_gradients(place)
+        self.without_some_gradients(place, plain)
         self.against_declared_twins(plain)
         if place != "cpu" and self.draws.pick("a late stream", [True, False, False]):
             self.on_late_stream(place, plain)
@@ -178,7 +178,7 @@ class Probe:
             sentence = f"On {place}, {{}} is {{}} {doing}, but {{}} otherwise."
             self.compare("depends on which outputs are wanted", fewer, plain, sentence)
 
-    def without_some_gradients(self, place: str) -> None:
+    def without_some_gradients(self, place: str, plain: Results) -> None:
         """Autograd leaves out an optional incoming gradient that would be all zeros."""
         op, arguments = self.case.op, self.case.arguments
         optional = [
@@ -199,6 +199,11 @@ class Probe:
         got = self.runner.run(
             Case(op, arguments | {p.name: None for p in absent}), Setup(place), doing
         )
+        # Where a derivative is not finite, zero times it is NaN, though an absent term is just 0.
+        for label, value in wanted.items():
+            excused = np.isnan(value.numbers()) & ~np.isfinite(plain[label].numbers())
+            bits = np.where(excused[..., None], got[label].bits, value.bits)
+            wanted[label] = Value(value.dtype, bits)
         sentence = f"On {place}, {{}} is {{}} {doing}, but {{}} with zeros there."
         self.compare("takes an absent gradient for more than zero", got, wanted, sentence)
 

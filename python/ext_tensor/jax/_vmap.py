@@ -1,4 +1,4 @@
-"""jax.vmap: one call where broadcasting can carry the batch, and else a compiled loop."""
+"""jax.vmap: one call where broadcasting or `...` can carry the batch, and else a compiled loop."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,11 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from .._declaration import Param, Shape
 from ._buffer import Buffer
 from ._plan import Plan, Values, infer, is_operand
 from ._primitive import apply, gathered
-
-Shape = tuple[Any, ...]
 
 
 def batch(
@@ -23,20 +22,59 @@ def batch(
         arguments = plan.with_operands(sample.get(i, each) for i, each in enumerate(operands))
         return apply(plan.op, arguments, plan.wanted)[1]
 
-    # Only a pointwise op promises that its samples don't mix: `...` may as well be summed over.
-    results = _broadcast(plan, operands, stacks) if plan.op.declaration.pointwise else None
+    op = plan.op.declaration
+    in_one_call = _by_broadcasting if op.pointwise else _as_samples
+    results = None if op.positional else in_one_call(plan, operands, stacks)
     if results is None:
         results = jax.lax.map(run, stacks)
     return results, [0] * len(results)
 
 
-def _broadcast(plan: Plan, operands: Sequence[Any], stacks: dict[int, Any]) -> list[Any] | None:
+def _as_samples(plan: Plan, operands: Sequence[Any], stacks: dict[int, Any]) -> list[Any] | None:
+    """The results, if the batch can be the first dim of `...`."""
+    op, size = plan.op.declaration, next(iter(stacks.values())).shape[0]
+    computed = [p for p, value in zip(op.outputs, plan.outputs, strict=True) for y in value if y]
+    varying = {param.name for param in computed} | {plan.operands[i][0].name for i in stacks}
+    if not op.takes_batch_as_samples(varying):
+        return None
+    inputs = zip(op.inputs, plan.arguments, strict=False)
+    ranks = {param.name: len(value[0].shape) for param, value in inputs if value}
+
+    def with_batch(param: Param, entry: Any, position: int | None) -> Any:
+        """`position` is among the operands, or None for an input that is not read."""
+        shape, batch_dim = op.lined_up(param, entry.shape, ranks), param.dims.index("...")
+        is_shared = param.broadcast and not varying & {param.name, f"{param.name}_grad"}
+        count = 1 if is_shared else size
+        if position is None:
+            return entry._replace(shape=(*shape[:batch_dim], count, *shape[batch_dim:]))
+        if position in stacks:
+            return jnp.moveaxis(stacks[position].reshape(size, *shape), 0, batch_dim)
+        return jnp.moveaxis(jnp.broadcast_to(operands[position], (count, *shape)), 0, batch_dim)
+
+    arguments, positions = plan.with_operands(operands), iter(range(len(operands)))
+    for i, param in enumerate(op.inputs):
+        for k, entry in enumerate(plan.arguments[i]):
+            position = next(positions) if is_operand(entry) else None
+            if param.has_samples:
+                arguments[i][k] = with_batch(param, entry, position)
+    params = computed + [param for param, _ in plan.operands if param.mutated]
+    results = zip(params, apply(plan.op, arguments, plan.wanted)[1], plan.results, strict=True)
+    return [
+        jnp.moveaxis(result, param.dims.index("..."), 0).reshape(size, *sample.shape)
+        for param, result, sample in results
+    ]
+
+
+def _by_broadcasting(
+    plan: Plan, operands: Sequence[Any], stacks: dict[int, Any]
+) -> list[Any] | None:
     op, size = plan.op.declaration, next(iter(stacks.values())).shape[0]
     positions = [i for i, value in enumerate(plan.arguments) for each in value if is_operand(each)]
     # An input is repeated if its gradient is wanted, which would else be summed over the batch.
     summed = [param.name for param, (each,) in zip(op.outputs, plan.outputs, strict=True) if each]
     varying = {positions[i] for i in stacks}
     varying |= {i for i, param in enumerate(op.inputs) if f"{param.name}_grad" in summed}
+    varying |= {i for i in positions if op.arguments[i].mutated}
     shapes = _batched_shapes(plan, varying, size)
     if shapes is None:
         return None
@@ -84,7 +122,7 @@ def _reshaped(plan: Plan, shapes: dict[int, Shape]) -> list[Sequence[Any]]:
 
 
 def _aligned_shapes(plan: Plan, arguments: Values) -> list[Shape]:
-    """The shapes of a pointwise op's inputs, as its loop sees them."""
+    """The shapes of a pointwise op's inputs, as its loop sees them. An absent one is all ones."""
     op = plan.op.declaration
-    shapes = [each.shape for (each,) in infer(op, arguments)[: len(op.inputs)]]
+    shapes = [each[0].shape if each else () for each in infer(op, arguments)[: len(op.inputs)]]
     return [(1,) * (max(map(len, shapes)) - len(shape)) + shape for shape in shapes]

@@ -143,7 +143,7 @@ class Recorder:
         """As `invoke`, for a PyTorch whose torch.func can't take a node that is applied later."""
         op = self.op
         if _torch_private.is_autocasting():
-            arguments = _autocast.widened(op.declaration, arguments)
+            arguments = _autocast.harmonized(op.declaration, arguments)
         results = self._record(partial(invoke, op.operator), list(arguments))
         return only_wanted(op.operator, results, wanted)
 
@@ -168,11 +168,12 @@ class Recorder:
         if not op.outputs:
             return self._go_on(keys, args, keywords)
         arguments, wanted = received(op.operator, args, keywords)
-        # The gradient may read any output.
-        for_all = {name: each for name, each in keywords.items() if not name.endswith("__wanted")}
+        # A gradient op may read any output. With none, only a list must be whole for the node.
+        needed = {f"{p.name}__wanted" for p in op.outputs if op.gradient or p.is_list}
+        for_node = {name: each for name, each in keywords.items() if name not in needed}
 
         def compute(_: list[Any]) -> list[Any]:
-            return as_list(op.operator, self._go_on(keys, args, for_all))
+            return as_list(op.operator, self._go_on(keys, args, for_node))
 
         results = node_kind.in_kernel(self._record, compute, arguments)
         return returned(op.operator, only_wanted(op.operator, results, wanted))

@@ -106,6 +106,8 @@ def _convert(target: Target, param: Param, value: Any) -> Any:
         value = torch.as_tensor(value).item()
     if param.kind != "input":
         return _attribute(op, param, value)
+    if param.mutated and is_number(value):
+        raise TypeError(f"{op.name}: {param.name} is written in place, so it can't be a number")
     if isinstance(value, Tensor) or is_number(value):
         return value
     if isinstance(value, Unread):

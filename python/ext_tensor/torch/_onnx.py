@@ -109,9 +109,9 @@ def _spelt(
         elif isinstance(value, (int, float)):
             number = value if -(2**63) <= value < 2**63 else float(value)
             attributes[param.name + "__number"] = _attribute(number)
-        elif isinstance(value, (torch.SymInt, torch.SymFloat)):
-            inputs.append(torch.scalar_tensor(value, dtype=getattr(torch, layouts[i][0][0])))
         else:
+            if isinstance(value, (torch.SymInt, torch.SymFloat)):
+                value = torch.scalar_tensor(value, dtype=getattr(torch, layouts[i][0][0]))
             inputs += param.entries(value)
             if param.is_list or param.optional:
                 attributes[param.name + "__count"] = len(layouts[i])

@@ -63,10 +63,14 @@ def _literal(param: Param) -> str | None:
     return None if param.kind == "dtype" else repr(value)
 
 
+def _takes_number(op: Declaration, param: Param) -> bool:
+    return op.pointwise and not param.mutated
+
+
 def _argument(op: Declaration, index: int) -> str:
     param = op.params[index]
     kind = _TYPES[param.kind] + f"(a{index}!)" * param.mutated + "[]" * param.is_list
-    if param.kind == "input" and not param.is_list and (param.optional or op.pointwise):
+    if param.kind == "input" and not param.is_list and (param.optional or _takes_number(op, param)):
         kind += "?"
     # A schema has no default for a list of tensors, or for what comes before a required argument.
     if any(p.is_required or (p.kind == "input" and p.is_list) for p in op.arguments[index:]):
@@ -78,7 +82,9 @@ def _argument(op: Declaration, index: int) -> str:
 def schema_of(op: Declaration, suffix: str = "", first: Sequence[str] = ()) -> str:
     """A variant of the op has a suffix to its name, and arguments that come `first`."""
     arguments = [*first, *(_argument(op, index) for index in range(len(op.arguments)))]
-    keywords = [f"Scalar? {param.name}__number=None" for param in op.inputs if op.pointwise]
+    keywords = [
+        f"Scalar? {param.name}__number=None" for param in op.inputs if _takes_number(op, param)
+    ]
     keywords += [
         f"bool[]? {param.name}__wanted=None" if param.is_list else f"bool {param.name}__wanted=True"
         for param in op.outputs

@@ -1,13 +1,15 @@
-"""torch.vmap: one call where broadcasting can carry the batch, and else a call for each sample."""
+"""torch.vmap: one call where broadcasting or `...` can carry the batch, and else a loop."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._declaration import Declaration, as_returned
-from ._schema import Operator, Wanted, as_list, invoke, received, returned
+from .._declaration import Declaration, Param, Shape, as_returned
+from . import _autocast
+from ._schema import Operator, Wanted, as_list, invoke, is_wanted, received, returned
 from ._shapes import empty_results, infer
 
 
@@ -23,12 +25,20 @@ def batch(
     arguments, wanted = received(operator, args, keywords)
     dims = [*in_dims, *[None] * (len(arguments) - len(in_dims))]
     _refuse_what_differs(op, arguments, dims)
-    results = _broadcast(op, operator, arguments, dims)
+    if _is_autocasting(op, arguments):  # now, as the batch dim would change the ranks that decide
+        arguments = _autocast.harmonized(op, arguments, _shaped_as_sample(op, arguments, dims))
+    results = _in_one_call(op, operator, arguments, dims, wanted, info.batch_size)
     if results is None:
         results = _loop(op, operator, arguments, dims, wanted, info.batch_size)
     result = returned(operator, results)
     by_output = zip(op.outputs, as_list(operator, result), strict=True)
     return result, as_returned([param.map(lambda _: 0, each) for param, each in by_output])
+
+
+def _is_autocasting(op: Declaration, arguments: list[Any]) -> bool:
+    inputs = zip(op.inputs, arguments, strict=False)
+    devices = {x.device.type for p, each in inputs for x in p.entries(each) if torch.is_tensor(x)}
+    return any(map(torch.is_autocast_enabled, devices & {"cpu", "cuda"}))
 
 
 def _refuse_what_differs(op: Declaration, arguments: list[Any], dims: list[Any]) -> None:
@@ -80,36 +90,117 @@ def _samples(op: Declaration, arguments: list[Any], dims: list[Any], size: int) 
     return [_with_inputs(op, splits, dims, lambda parts, _, i=i: parts[i]) for i in range(size)]  # type: ignore[misc]
 
 
-def _aligned_shapes(op: Declaration, arguments: list[Any], rank: int) -> list[tuple[Any, ...]]:
-    """The inputs' shapes as the loop sees them."""
-    shapes = [layouts[0][2] for layouts in infer(op, arguments)[: len(op.inputs)]]
-    return [(1,) * (rank - len(shape)) + shape for shape in shapes]
-
-
-def _broadcast(
-    op: Declaration, operator: Operator, arguments: list[Any], dims: list[Any]
+def _in_one_call(
+    op: Declaration,
+    operator: Operator,
+    arguments: list[Any],
+    dims: list[Any],
+    wanted: Wanted,
+    size: int,
 ) -> list[Any] | None:
-    # A gradient would be summed over the batch.
-    if not op.pointwise or op.outputs[0].optional or op.outputs[0].name.endswith("_grad"):
+    """The results, or None if the samples need a call each."""
+    if op.positional or not (op.pointwise or op.rowwise):
         return None
+    line_up = _by_broadcasting if op.pointwise else _as_samples
     try:
-        batched = _lined_up(op, arguments, dims)
-    except (TypeError, ValueError):  # the loop will say so, unless autocast mends it
+        layouts = infer(op, _shaped_as_sample(op, arguments, dims))
+        of_outputs = list(zip(op.outputs, layouts[len(op.inputs) :], strict=True))
+        computed = {
+            param.name
+            for i, (param, entries) in enumerate(of_outputs)
+            if any(layout and is_wanted(wanted, i, k) for k, layout in enumerate(entries))
+        }
+        batched = line_up(op, arguments, dims, layouts, computed, size)
+    except (TypeError, ValueError):  # the loop will say so
         return None
-    return invoke(operator, batched) if batched else None
+    if batched is None or not all(map(_can_be_written, op.inputs, batched)):
+        return None
+
+    def stacked(param: Param, result: Tensor | None, layout: Any) -> Tensor | None:
+        if result is None:
+            return None
+        batch_dim = 0 if op.pointwise else param.dims.index("...")
+        return result.movedim(batch_dim, 0).reshape(size, *layout[2])
+
+    results = []
+    for (param, entries), result in zip(of_outputs, invoke(operator, batched, wanted), strict=True):
+        stacks = list(map(partial(stacked, param), result if param.is_list else [result], entries))
+        results.append(stacks if param.is_list else stacks[0])
+    return results
 
 
-def _lined_up(op: Declaration, arguments: list[Any], dims: list[Any]) -> list[Any] | None:
+def _can_be_written(param: Param, value: Any) -> bool:
+    """A batch of contiguous samples need not be contiguous itself."""
+    needs_dense = param.mutated and not param.strided
+    return not needs_dense or all(each.is_contiguous() for each in param.entries(value))
+
+
+def _batch_first(x: Tensor, dim: int | None, shape: Shape, count: int) -> Tensor:
+    """`count` samples of that shape. If x has no batch dim, each is x, with no copy."""
+    if dim is None:
+        return x.reshape(shape).expand(count, *shape)
+    return x.movedim(dim, 0).reshape(count, *shape)
+
+
+def _aligned_shapes(op: Declaration, layouts: list[Any]) -> list[Shape]:
+    """The shapes of a pointwise op's inputs, as its loop sees them. An absent one is all ones."""
+    shapes = [entries[0][2] if entries else () for entries in layouts[: len(op.inputs)]]
+    return [(1,) * (max(map(len, shapes)) - len(shape)) + shape for shape in shapes]
+
+
+def _by_broadcasting(
+    op: Declaration,
+    arguments: list[Any],
+    dims: list[Any],
+    layouts: list[Any],
+    computed: set[str],
+    size: int,
+) -> list[Any] | None:
     """Arguments with the batch as their first dim, if the op would line them up as a sample's."""
-    sample = _shaped_as_sample(op, arguments, dims)
-    rank = len(infer(op, sample)[-1][0][2])
-    shapes = _aligned_shapes(op, sample, rank)
+    batched, expected = list(arguments), []
+    for i, (param, shape) in enumerate(zip(op.inputs, _aligned_shapes(op, layouts), strict=True)):
+        # An input is repeated if its gradient is wanted, which would else be summed over the batch.
+        varies = dims[i] is not None or f"{param.name}_grad" in computed
+        expected.append((size if varies else 1, *shape))
+        if not varies:
+            continue
+        # For a shape rule, `reshape` might give a copy, whose writes would be lost.
+        if not isinstance(arguments[i], Tensor) or (param.mutated and op.has_shape_rule):
+            return None
+        batched[i] = _batch_first(arguments[i], dims[i], shape, size)
+    return batched if _aligned_shapes(op, infer(op, batched)) == expected else None
+
+
+def _as_samples(
+    op: Declaration,
+    arguments: list[Any],
+    dims: list[Any],
+    layouts: list[Any],
+    computed: set[str],
+    size: int,
+) -> list[Any] | None:
+    """Arguments with the batch as the first dim of `...`, if that keeps the samples apart."""
+    inputs = [
+        (param, param.entries(value), dim if param.is_list else [dim])
+        for param, value, dim in zip(op.inputs, arguments, dims, strict=False)
+    ]
+    varying = {p.name for p, there, dims in inputs if there and any(d is not None for d in dims)}
+    if not op.takes_batch_as_samples(varying | computed):
+        return None
+    ranks = {p.name: len(each[0][2]) for p, each in zip(op.inputs, layouts, strict=False) if each}
+
+    def with_batch(param: Param, x: Tensor, dim: int | None) -> Tensor:
+        shape = tuple(n for d, n in enumerate(x.shape) if d != dim)
+        is_shared = param.broadcast and dim is None and f"{param.name}_grad" not in computed
+        stack = _batch_first(x, dim, op.lined_up(param, shape, ranks), 1 if is_shared else size)
+        return stack.movedim(0, param.dims.index("..."))
+
     batched = list(arguments)
-    for i, shape in enumerate(shapes):
-        shapes[i] = (1 if dims[i] is None else arguments[i].shape[dims[i]], *shape)
-        if dims[i] is not None:
-            batched[i] = arguments[i].movedim(dims[i], 0).reshape(shapes[i])
-    return batched if _aligned_shapes(op, batched, rank + 1) == shapes else None
+    for i, (param, entries, entry_dims) in enumerate(inputs):
+        if param.has_samples and entries:
+            stacks = list(map(partial(with_batch, param), entries, entry_dims))
+            batched[i] = stacks if param.is_list else stacks[0]
+    return batched
 
 
 def _loop(

@@ -87,6 +87,13 @@ static ext_status run_trial(trial *t, const onnx_node *node, ext_tensor *tensors
   return ext_host_infer(&t->inference, node->op, node->arg_count, args);
 }
 
+static bool gives_gradient_of(const ext_op *op, const param *input) {
+  for (int i = op->arg_count; i < op->param_count; i++) {
+    if (op->params[i].gradient_of == input - op->params) return true;
+  }
+  return false;
+}
+
 /* ONNX Runtime shows an unknown rank as 0. Gives such an input the least rank that is declared, and
  * says whether any may have a higher one. */
 static bool widen_scalars(const onnx_node *node, onnx_shapes *shapes) {
@@ -95,6 +102,10 @@ static bool widen_scalars(const onnx_node *node, onnx_shapes *shapes) {
     onnx_layout *input = &shapes->inputs[i];
     if (input->ndim > 0) continue;
     const param *p = onnx_input_param(node, i);
+    if (p->broadcast) { /* it may have rank 0, and shapes nothing but its own gradient */
+      in_doubt |= gives_gradient_of(node->op, p);
+      continue;
+    }
     in_doubt |= p->variadic != NONE;
     while (input->ndim < p->rule_count - (p->variadic != NONE)) {
       shapes->names[shapes->symbol_count] = "";
@@ -106,7 +117,7 @@ static bool widen_scalars(const onnx_node *node, onnx_shapes *shapes) {
 
 /* Forgets the sizes that only the kernel knows, and all that an unknown rank may bear on. */
 static void forget(const param *output, bool in_doubt, onnx_layout *layout) {
-  if (in_doubt && output->variadic != NONE) layout->ndim = ONNX_UNKNOWN;
+  if (in_doubt && (output->variadic != NONE || output->broadcast)) layout->ndim = ONNX_UNKNOWN;
   for (int r = 0; r < output->rule_count && layout->ndim != ONNX_UNKNOWN; r++) {
     int d = r > output->variadic ? r + layout->ndim - output->rule_count : r;
     if (in_doubt || output->rules[r].kind == DIM_OPEN) layout->shape[d] = ONNX_UNKNOWN;

@@ -88,6 +88,9 @@ static void set_outputs(const onnx_op *op, OrtShapeInferContext *context,
 static ext_dtype guess_dtype(const onnx_node *node, const onnx_shapes *shapes,
                              const param *output) {
   const ext_op *op = node->op;
+  for (size_t i = 0; param_follows_precision(output) && i < node->input_count; i++) {
+    if (shapes->inputs[i].dtype == EXT_FLOAT64) return EXT_FLOAT64;
+  }
   if (output->type_variable == NONE) return (ext_dtype)__builtin_ctzll(output->dtypes);
   for (int i = op->input_count; i < op->arg_count; i++) {
     if (op->params[i].type_variable == output->type_variable) return EXT_NO_DTYPE;

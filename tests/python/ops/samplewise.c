@@ -245,7 +245,7 @@ static ext_status skip_grad(ext_call *call) {
   for (int64_t i = 0; i < ext_tensor_size(total); i++) {
     double through_y = load(y_grad, i) * load_in(ext_input(call, "weight"), total, i);
     store(ext_output(call, "x_grad"), i, through_y + load(ext_input(call, "total_grad"), i));
-    add_term(weight_grad, total, i, load(y_grad, i) * load(total, i));
+    if (y_grad) add_term(weight_grad, total, i, load(y_grad, i) * load(total, i));
   }
   finish_sum(weight_grad);
   return EXT_OK;
@@ -261,6 +261,25 @@ EXT_OP(skip_grad) = {
         "weight_grad: optional T[H]",
     .types = FLOATS,
     .cpu = skip_grad,
+    .flags = EXT_OP_ROWWISE,
+};
+
+static ext_status shift_each(ext_call *call) {
+  const ext_tensor *shift = ext_input(call, "shift");
+  kernel_runs++;
+  for (int64_t k = 0; k < ext_dim(call, "N"); k++) {
+    for (int64_t i = 0; i < ext_tensor_size(shift); i++)
+      store(ext_outputs(call, "ys")[k], i, load(ext_inputs(call, "xs")[k], i) + load(shift, i));
+  }
+  return EXT_OK;
+}
+
+EXT_OP(shift_each) = {
+    .doc = "It has lists, and a dim before the samples.",
+    .inputs = "xs: list(N) T[C, ...], shift: broadcast T[C, ...]",
+    .outputs = "ys: list(N) T[C, ...]",
+    .types = FLOATS,
+    .cpu = shift_each,
     .flags = EXT_OP_ROWWISE,
 };
 
