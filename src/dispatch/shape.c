@@ -18,7 +18,7 @@ static ext_status read_shape(const ext_call *call, const char *function, int ndi
 }
 
 /* An output of a type variable has it from an argument, so only those of one dtype are asked. */
-static bool has_float64(const ext_call *call) {
+OUT_OF_LINE static bool has_float64(const ext_call *call) {
   for (int i = 0; i < call->op->param_count; i++) {
     const param *p = &call->op->params[i];
     if (p->kind == PARAM_OUTPUT && p->gradient_of == NONE && p->dtypes == dtype_bit(EXT_FLOAT64))
@@ -32,7 +32,7 @@ static bool has_float64(const ext_call *call) {
   return false;
 }
 
-static ext_dtype declared_dtype(const ext_call *call, const param *output) {
+static inline ext_dtype declared_dtype(const ext_call *call, const param *output) {
   if (output->type_variable != NONE) return call_bound_dtype(call, output);
   if (param_follows_precision(output)) return has_float64(call) ? EXT_FLOAT64 : EXT_FLOAT32;
   return (ext_dtype)__builtin_ctzll(output->dtypes);
@@ -154,7 +154,8 @@ static const ext_tensor *input_of_common_shape(const ext_call *call) {
 }
 
 /* A broadcast `mut` input would have each of its elements written several times. */
-static ext_status check_mutated_inputs(const ext_call *call, int ndim, const int64_t *shape) {
+OUT_OF_LINE static ext_status check_mutated_inputs(const ext_call *call, int ndim,
+                                                   const int64_t *shape) {
   for (int i = 0; i < call->op->input_count; i++) {
     const ext_tensor *input = call->arguments[i].single.tensor;
     if (!input || !call->op->params[i].mutated) continue;
