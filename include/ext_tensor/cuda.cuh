@@ -1,5 +1,5 @@
-// Small helpers for CUDA kernels: typed data, dispatch on dtype, 16-byte packs, sums and bad
-// values.
+// Small helpers for CUDA kernels: typed data, dispatch on dtype, 16-byte packs, sums, maxima
+// and bad values.
 #ifndef EXT_TENSOR_CUDA_CUH
 #define EXT_TENSOR_CUDA_CUH
 
@@ -13,9 +13,13 @@ namespace ext {
 template <class T>
 constexpr bool is_half = std::is_same_v<T, ext_float16> || std::is_same_v<T, ext_bfloat16>;
 
+template <class T>
+constexpr bool is_float8 =
+    std::is_same_v<T, ext_float8_e4m3fn> || std::is_same_v<T, ext_float8_e5m2>;
+
 // The type in which kernels compute on T.
 template <class T>
-using computing = std::conditional_t<is_half<T>, float, T>;
+using computing = std::conditional_t<is_half<T> || is_float8<T>, float, T>;
 
 // CUDA's type for two halves in a word.
 template <class T>
@@ -25,6 +29,8 @@ using half_pair = std::conditional_t<std::is_same_v<T, ext_float16>, __half2, __
 template <class T>
 constexpr ext_dtype dtype_of =
     std::is_same_v<T, bool>             ? EXT_BOOL
+    : std::is_same_v<T, ext_float8_e4m3fn> ? EXT_FLOAT8_E4M3FN
+    : std::is_same_v<T, ext_float8_e5m2> ? EXT_FLOAT8_E5M2
     : std::is_same_v<T, ext_float16>    ? EXT_FLOAT16
     : std::is_same_v<T, ext_bfloat16>   ? EXT_BFLOAT16
     : std::is_same_v<T, float>          ? EXT_FLOAT32
@@ -54,6 +60,8 @@ template <class T>
 __host__ __device__ computing<T> widen(T element) {
   if constexpr (is_half<T>) {
     return ext_float_at(&element, dtype_of<T>, 0);
+  } else if constexpr (is_float8<T>) {
+    return ext_float8_to_float(dtype_of<T>, element.bits);
   } else {
     return element;
   }
@@ -65,6 +73,8 @@ __host__ __device__ T narrow(computing<T> value) {
     T element;
     ext_set_float_at(&element, dtype_of<T>, 0, value);
     return element;
+  } else if constexpr (is_float8<T>) {
+    return {ext_float8_from_float(dtype_of<T>, value)};
   } else {
     return value;
   }
@@ -133,9 +143,11 @@ struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) pack {
     return result;
   }
 
-  // Rounds each value once. Halves go in pairs, which is one instruction.
+  // Rounds each value once. Narrow floats go in pairs, which is one instruction.
   __device__ static pack from(const computing<T> (&values)[N]) {
-    if constexpr (!is_half<T>) {
+    if constexpr (is_float8<T>) {
+      return from_float8s(values);
+    } else if constexpr (!is_half<T>) {
       return from_raw(values);
     } else if constexpr (N == 1) {
       return {{narrow<T>(values[0])}};
@@ -153,6 +165,25 @@ struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) pack {
       }
       return result;
     }
+  }
+
+ private:
+  __device__ static pack from_float8s(const float (&values)[N]) {
+    if constexpr (N % 4 == 0) {
+      pack result{};
+      float largest = 0;
+#pragma unroll
+      for (int i = 0; i < N; i += 2) {
+        const uint32_t pair = ext_saturated_float8s_(dtype_of<T>, values[i], values[i + 1]);
+        result.words[i / 4] |= pair << i % 4 * 8;
+        largest = fmaxf(largest, fmaxf(fabsf(values[i]), fabsf(values[i + 1])));
+      }
+      if (!ext_overflows_float8_(dtype_of<T>, largest)) return result;
+    }
+    T elements[N];
+#pragma unroll
+    for (int i = 0; i < N; i++) elements[i] = narrow<T>(values[i]);
+    return from_raw(elements);
   }
 };
 
@@ -217,6 +248,50 @@ __device__ T block_sum(T value) {
   if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = value;
   __syncthreads();
   return lane_sum(threadIdx.x % 32 < blockDim.x / 32 ? of_warp[threadIdx.x % 32] : T{});
+}
+
+// The larger of two values, or NaN if either is.
+template <class T>
+__device__ T maximum(T a, T b) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (std::is_same_v<T, float>) {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+  }
+#endif
+  return a > b || a != a ? a : b;
+}
+
+template <class T>
+__device__ T minimum(T a, T b) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (std::is_same_v<T, float>) {
+    asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+  }
+#endif
+  return a < b || a != a ? a : b;
+}
+
+// As lane_sum and block_sum, for the largest value. It is NaN if any is.
+template <class T>
+__device__ T lane_max(T value, int lanes = 32) {
+#pragma unroll
+  for (int distance = 16; distance > 0; distance /= 2) {
+    T other = __shfl_xor_sync(~0U, value, distance);
+    if (distance < lanes) value = maximum(value, other);
+  }
+  return value;
+}
+
+template <class T>
+__device__ T block_max(T value) {
+  __shared__ T of_warp[32];
+  value = lane_max(value);
+  __syncthreads();  // an earlier maximum may still be being read
+  if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = value;
+  __syncthreads();
+  return lane_max(of_warp[threadIdx.x % 32 < blockDim.x / 32 ? threadIdx.x % 32 : 0]);
 }
 
 // Gives the status of `f`, called with a zero of whichever of the types `dtype` names.

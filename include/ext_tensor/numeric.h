@@ -29,6 +29,16 @@ typedef struct ext_bfloat16 {
   uint16_t bits;
 } ext_bfloat16;
 
+/* Four exponent bits and three of mantissa. It has no infinity, and ends at 448. Frozen. */
+typedef struct ext_float8_e4m3fn {
+  uint8_t bits;
+} ext_float8_e4m3fn;
+
+/* The top half of a float16. Frozen. */
+typedef struct ext_float8_e5m2 {
+  uint8_t bits;
+} ext_float8_e5m2;
+
 /* Frozen. */
 typedef struct ext_complex64 {
   float re, im;
@@ -147,6 +157,54 @@ EXT_INLINE ext_bfloat16 ext_bfloat16_from_float(float value) {
   ext_bfloat16 result = {(uint16_t)(value != value ? 0x7fff : rounded)};
 #endif
   return result;
+}
+
+EXT_INLINE ext_minifloat_ ext_float8_format_(ext_dtype dtype) {
+  ext_minifloat_ e4m3fn = {7, 3, 7, 0x7f, 0x7f}, e5m2 = {7, 2, 15, 0x7c, 0x7f};
+  return dtype == EXT_FLOAT8_E4M3FN ? e4m3fn : e5m2;
+}
+
+EXT_INLINE bool ext_overflows_float8_(ext_dtype dtype, float value) {
+  float size = __builtin_fabsf(value);
+  return dtype == EXT_FLOAT8_E4M3FN ? size > 464 : size >= 61440;
+}
+
+/* The codes of two values, `low` in the low byte. One that overflows gives the largest finite code,
+ * as the instruction of newer GPUs does. */
+EXT_INLINE uint16_t ext_saturated_float8s_(ext_dtype dtype, float low, float high) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
+  uint16_t codes;
+  if (dtype == EXT_FLOAT8_E4M3FN) {
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(codes) : "f"(low), "f"(high));
+  } else {
+    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %2, %1;" : "=h"(codes) : "f"(low), "f"(high));
+  }
+  return codes;
+#else
+  ext_minifloat_ format = ext_float8_format_(dtype);
+  return (uint16_t)((ext_minifloat_encode_(format, low) - ext_overflows_float8_(dtype, low)) |
+                    (ext_minifloat_encode_(format, high) - ext_overflows_float8_(dtype, high)) << 8);
+#endif
+}
+
+/* The bits of either float8 dtype. A value past the range gives infinity, or NaN if it has none. */
+EXT_INLINE uint8_t ext_float8_from_float(ext_dtype dtype, float value) {
+#ifdef __CUDA_ARCH__
+  return ext_saturated_float8s_(dtype, value, 0) + ext_overflows_float8_(dtype, value);
+#else
+  return (uint8_t)ext_minifloat_encode_(ext_float8_format_(dtype), value);
+#endif
+}
+
+EXT_INLINE float ext_float8_to_float(ext_dtype dtype, uint8_t bits) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
+  uint32_t halves = (uint32_t)bits << 8;
+  if (dtype == EXT_FLOAT8_E4M3FN)
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"((uint16_t)bits));
+  return __half2float(__ushort_as_half((uint16_t)halves));
+#else
+  return ext_minifloat_decode_(ext_float8_format_(dtype), bits);
+#endif
 }
 
 /* An entry of a float16, bfloat16 or float32 array. Storing rounds to nearest. */

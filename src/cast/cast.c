@@ -1,11 +1,11 @@
 /* Writing one tensor's values into another, whatever their dtypes, places and layouts. */
 #include "cast/cast.h"
 
+#include <ext_tensor/convert.h>
 #include <ext_tensor/isa.h>
 
 #include "base/dtype.h"
 #include "base/error.h"
-#include "cast/element.h"
 #include "tensor/tensor.h"
 
 cast_body_finder EXT_ISA_VARIANTS(find_cast_body);
@@ -78,7 +78,7 @@ static ext_status fill(ext_tensor *tensor, double value) {
     return status;
   }
   _Alignas(16) char element[16];
-  cast_element(tensor->dtype, element, EXT_FLOAT64, &value);
+  ext_cast_element_(tensor->dtype, element, EXT_FLOAT64, &value);
   ext_tensor scalar = {.data = element, .place = ext_cpu(), .dtype = tensor->dtype, .size = 1};
   return tensor_run_loop(tensor, &scalar, loop_copy);
 }

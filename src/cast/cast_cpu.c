@@ -1,14 +1,14 @@
+#include <ext_tensor/convert.h>
 #include <ext_tensor/isa.h>
 
 #include "base/dtype.h"
 #include "cast/cast.h"
-#include "cast/element.h"
 
 EXT_INLINE bool is_complex(ext_dtype dtype) {
   return dtype == EXT_COMPLEX64 || dtype == EXT_COMPLEX128;
 }
 EXT_INLINE bool fits_a_float(ext_dtype dtype) {
-  return dtype == EXT_FLOAT32 || element_size(dtype) <= 2;
+  return dtype == EXT_FLOAT32 || ext_element_size_(dtype) <= 2;
 }
 
 /* Saturates to eight bytes. That is scalar before AVX-512, so it takes one branch, a rare one. */
@@ -16,7 +16,7 @@ EXT_INLINE void store_long_integer(ext_dtype to, void *out, double value) {
   if (__builtin_expect(fabs(value) < 0x1p63, 1)) {
     *(int64_t *)out = to == EXT_UINT64 ? ext_max((int64_t)value, 0) : (int64_t)value;
   } else {
-    store_double(to, out, value, 0);
+    ext_store_double_(to, out, value, 0);
   }
 }
 
@@ -30,24 +30,24 @@ EXT_INLINE float odd_float_of_int32(int32_t value) {
  * a float32, rounded to odd. */
 EXT_INLINE void cast_computed(ext_dtype to, void *out, ext_dtype from, const void *in) {
   if (to == EXT_FLOAT16) {
-    *(float *)out = from == EXT_FLOAT64 ? odd_float(*(const double *)in)
-                    : from == EXT_INT32 ? odd_float_of_int32(*(const int32_t *)in)
-                    : from == EXT_UINT32
-                        ? odd_float(*(const uint32_t *)in)
-                        : odd_float_of_integer(load_integer(from, in), from == EXT_UINT64);
+    *(float *)out = from == EXT_FLOAT64  ? ext_odd_float_(*(const double *)in)
+                    : from == EXT_INT32  ? odd_float_of_int32(*(const int32_t *)in)
+                    : from == EXT_UINT32 ? ext_odd_float_(*(const uint32_t *)in)
+                                         : ext_odd_float_of_integer_(ext_load_integer_(from, in),
+                                                                     from == EXT_UINT64);
   } else if (from == EXT_FLOAT32 && (to == EXT_INT64 || to == EXT_UINT64)) {
     store_long_integer(to, out, *(const float *)in);
   } else if (from == EXT_FLOAT64 && (to == EXT_INT64 || to == EXT_UINT64)) {
     store_long_integer(to, out, *(const double *)in);
   } else {
-    cast_element(to, out, from, in);
+    ext_cast_element_(to, out, from, in);
   }
 }
 
 EXT_INLINE ext_status cast_groups(ext_dtype to, void *out, ext_dtype from, const void *in,
                                   int64_t groups) {
-  const int to_size = element_size(ext_computing_dtype(to)),
-            from_size = element_size(ext_computing_dtype(from));
+  const int to_size = ext_element_size_(ext_computing_dtype(to)),
+            from_size = ext_element_size_(ext_computing_dtype(from));
 #pragma omp simd
   for (int64_t i = 0; i < groups * EXT_POINTWISE_LANES; i++) {
     cast_computed(to, (char *)out + i * to_size, from, (const char *)in + i * from_size);
@@ -95,14 +95,14 @@ static ext_dtype real_part(ext_dtype dtype) {
 static ext_dtype first_step(ext_dtype from, ext_dtype to) {
   if (direct[from][to]) return to;
   if (is_complex(from)) return real_part(from);
-  if (is_float8(from)) return EXT_FLOAT32;
+  if (ext_is_float8_(from)) return EXT_FLOAT32;
   if (is_complex(to)) return real_part(to);
-  if (is_integral(to)) return to + (EXT_UINT8 - EXT_INT8);
+  if (ext_is_integral_(to)) return to + (EXT_UINT8 - EXT_INT8);
   return fits_a_float(from) ? EXT_FLOAT32 : EXT_FLOAT16;
 }
 
 static bool arrives(ext_dtype step, ext_dtype to) {
-  return is_integral(step) || ext_computing_dtype(step) == ext_computing_dtype(to);
+  return ext_is_integral_(step) || ext_computing_dtype(step) == ext_computing_dtype(to);
 }
 
 static ext_status take_step(ext_dtype from, ext_dtype to, int64_t groups, void *out,

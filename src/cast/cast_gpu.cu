@@ -1,9 +1,9 @@
 // There is a kernel for each pair of element sizes. It moves bits, and picks the conversion once
 // for each pack.
+#include <ext_tensor/convert.h>
 #include <ext_tensor/pointwise.cuh>
 
 #include "cast/cast.h"
-#include "cast/element.h"
 
 namespace {
 
@@ -12,7 +12,7 @@ struct family {};
 
 template <class F>
 void with_family(ext_dtype dtype, F f) {
-  switch (element_size(dtype)) {
+  switch (ext_element_size_(dtype)) {
     case 1:
       return f(
           family<uint8_t, EXT_BOOL, EXT_INT8, EXT_UINT8, EXT_FLOAT8_E4M3FN, EXT_FLOAT8_E5M2>{});
@@ -28,26 +28,20 @@ __device__ Out converted(In bits) {
   alignas(In) char from[sizeof(In)];
   alignas(Out) char to[sizeof(Out)];
   memcpy(from, &bits, sizeof bits);
-  cast_element(To, to, From, from);
+  ext_cast_element_(To, to, From, from);
   Out result;
   memcpy(&result, to, sizeof result);
   return result;
 }
 
-// In pairs, which takes a third of the instructions. False if any value overflows.
-template <ext_dtype From, ext_dtype To, class In, int N>
-__device__ bool to_float8s(const ext::pack<In, N> &in, ext::pack<uint8_t, N> &out) {
-  uint16_t pairs[N / 2];
-  float largest = 0;
+// In pairs, which takes a third of the instructions.
+template <ext_dtype From, class Float8, class In, int N>
+__device__ void to_float8s(const ext::pack<In, N> &in, ext::pack<uint8_t, N> &out) {
+  float values[N];
 #pragma unroll
-  for (int i = 0; i < N / 2; i++) {
-    float low = converted<From, EXT_FLOAT32, float>(in.raw(2 * i));
-    float high = converted<From, EXT_FLOAT32, float>(in.raw(2 * i + 1));
-    pairs[i] = saturated_float8s(To, low, high);
-    largest = fmaxf(largest, fmaxf(fabsf(low), fabsf(high)));
-  }
-  memcpy(&out, pairs, sizeof out);
-  return !overflows_float8(To, largest);
+  for (int i = 0; i < N; i++) values[i] = converted<From, EXT_FLOAT32, float>(in.raw(i));
+  const auto codes = ext::pack<Float8, N>::from(values);
+  memcpy(&out, &codes, sizeof out);
 }
 
 template <class Sources, class Targets>
@@ -61,13 +55,16 @@ struct convert<family<In, Sources...>, family<Out, Targets...>> {
   template <ext_dtype From, ext_dtype To>
   __device__ bool if_pair(const ext::pack<In, N> &in, ext::pack<Out, N> &out) const {
     if (pair.to != To) return false;
-    if constexpr (sizeof(In) <= 2 && sizeof(Out) == 1) {
-      if (is_float8(To) && to_float8s<From, To>(in, out)) return true;
-    }
-    Out results[N];
+    if constexpr (sizeof(In) <= 2 && To == EXT_FLOAT8_E4M3FN) {
+      to_float8s<From, ext_float8_e4m3fn>(in, out);
+    } else if constexpr (sizeof(In) <= 2 && To == EXT_FLOAT8_E5M2) {
+      to_float8s<From, ext_float8_e5m2>(in, out);
+    } else {
+      Out results[N];
 #pragma unroll
-    for (int i = 0; i < N; i++) results[i] = converted<From, To, Out>(in.raw(i));
-    out = out.from_raw(results);
+      for (int i = 0; i < N; i++) results[i] = converted<From, To, Out>(in.raw(i));
+      out = out.from_raw(results);
+    }
     return true;
   }
 

@@ -1,8 +1,8 @@
+#include <ext_tensor/convert.h>
 #include <inttypes.h>
 
 #include "base/dtype.h"
 #include "base/error.h"
-#include "cast/element.h"
 #include "tensor/tensor.h"
 
 enum { SHOWN = 16 };
@@ -21,11 +21,11 @@ static ext_tensor *leading_values(const ext_tensor *tensor) {
 
 static void print_element(FILE *file, ext_dtype dtype, const void *element) {
   double parts[2];
-  cast_element(EXT_COMPLEX128, parts, dtype, element);
+  ext_cast_element_(EXT_COMPLEX128, parts, dtype, element);
   switch (dtype_table[dtype].family) {
     case FAMILY_BOOL: fputs(parts[0] != 0 ? "true" : "false", file); break;
-    case FAMILY_INT: fprintf(file, "%" PRId64, load_integer(dtype, element)); break;
-    case FAMILY_UINT: fprintf(file, "%" PRIu64, (uint64_t)load_integer(dtype, element)); break;
+    case FAMILY_INT: fprintf(file, "%" PRId64, ext_load_integer_(dtype, element)); break;
+    case FAMILY_UINT: fprintf(file, "%" PRIu64, (uint64_t)ext_load_integer_(dtype, element)); break;
     case FAMILY_FLOAT: fprintf(file, "%g", parts[0]); break;
     case FAMILY_COMPLEX: fprintf(file, "%g%+gi", parts[0], parts[1]); break;
   }

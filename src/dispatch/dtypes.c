@@ -1,7 +1,7 @@
 /* Settles a call's place and type variables, and gives plain numbers their dtype. */
+#include <ext_tensor/convert.h>
 #include <inttypes.h>
 
-#include "cast/element.h"
 #include "dispatch/call.h"
 
 /* One that is written must be on the call's place, and of its own dtype. */
@@ -77,12 +77,12 @@ static ext_text text_of_number(const ext_tensor *number) {
 
 static bool holds(ext_dtype dtype, const void *element, const ext_tensor *number) {
   if (number->dtype == EXT_COMPLEX128) return dtype_table[dtype].family == FAMILY_COMPLEX;
-  if (!is_integral(dtype)) return true;
+  if (!ext_is_integral_(dtype)) return true;
   double given, kept;
-  cast_element(EXT_FLOAT64, &given, number->dtype, number->data);
-  cast_element(EXT_FLOAT64, &kept, dtype, element);
+  ext_cast_element_(EXT_FLOAT64, &given, number->dtype, number->data);
+  ext_cast_element_(EXT_FLOAT64, &kept, dtype, element);
   /* From 2^63 on, a double can't tell the end of a range from what saturated to it. */
-  return kept == given && (is_integral(number->dtype) || fabs(given) < 0x1p63);
+  return kept == given && (ext_is_integral_(number->dtype) || fabs(given) < 0x1p63);
 }
 
 static ext_status convert_number(ext_call *call, const param *p, param_value *value) {
@@ -96,7 +96,7 @@ static ext_status convert_number(ext_call *call, const param *p, param_value *va
   ext_tensor *converted = call_copy_fields(call, value->tensor);
   char *element = call_allocate(call, sizeof(ext_complex128));
   if (!converted || !element) return EXT_OUT_OF_MEMORY;
-  cast_element(dtype, element, value->tensor->dtype, value->tensor->data);
+  ext_cast_element_(dtype, element, value->tensor->dtype, value->tensor->data);
   if (!holds(dtype, element, value->tensor)) {
     return ext_fail(EXT_INVALID_ARGUMENT, "%s is %s, which %s can't hold; cast the tensor first",
                     p->name, text_of_number(value->tensor).chars, ext_dtype_name(dtype));

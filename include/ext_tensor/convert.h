@@ -1,25 +1,23 @@
-/* The cast of one element, for both devices. With constant dtypes it folds to a few instructions.
+/* Internal, all of it: the cast of one element, for both devices. With constant dtypes it folds to
+ * a few instructions.
  *
  * A float narrower than float32 is reached through a float32 that is rounded to odd: cut toward
  * zero, with the last bit set if anything was lost. Rounding that again gives the same result as
  * rounding the exact value once. */
-#pragma once
+#ifndef EXT_TENSOR_CONVERT_H
+#define EXT_TENSOR_CONVERT_H
 
 #include <ext_tensor/numeric.h>
 #include <math.h>
 
-#ifdef __CUDACC__
-#include <cuda_fp8.h>
-#endif
+EXT_INLINE bool ext_is_integral_(ext_dtype dtype) { return dtype <= EXT_UINT64; }
 
-EXT_INLINE bool is_integral(ext_dtype dtype) { return dtype <= EXT_UINT64; }
-
-EXT_INLINE bool is_float8(ext_dtype dtype) {
+EXT_INLINE bool ext_is_float8_(ext_dtype dtype) {
   return dtype == EXT_FLOAT8_E4M3FN || dtype == EXT_FLOAT8_E5M2;
 }
 
 /* ext_dtype_size, in a form that folds to a constant and runs on the GPU. */
-EXT_INLINE int element_size(ext_dtype dtype) {
+EXT_INLINE int ext_element_size_(ext_dtype dtype) {
   if (dtype == EXT_COMPLEX128) return 16;
   if (dtype == EXT_INT64 || dtype == EXT_UINT64 || dtype == EXT_FLOAT64 || dtype == EXT_COMPLEX64)
     return 8;
@@ -29,57 +27,23 @@ EXT_INLINE int element_size(ext_dtype dtype) {
              : 1;
 }
 
-EXT_INLINE ext_minifloat_ float8_format(ext_dtype dtype) {
-  ext_minifloat_ e4m3fn = {7, 3, 7, 0x7f, 0x7f}, e5m2 = {7, 2, 15, 0x7c, 0x7f};
-  return dtype == EXT_FLOAT8_E4M3FN ? e4m3fn : e5m2;
-}
-
-#ifdef __CUDACC__
-/* Converts two values in one instruction, which saturates those that overflow. */
-static __device__ uint16_t saturated_float8s(ext_dtype dtype, float low, float high) {
-  return __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE,
-                                  dtype == EXT_FLOAT8_E4M3FN ? __NV_E4M3 : __NV_E5M2);
-}
-
-static __device__ bool overflows_float8(ext_dtype dtype, float value) {
-  return dtype == EXT_FLOAT8_E4M3FN ? fabsf(value) > 464 : fabsf(value) >= 61440;
-}
-#endif
-
-EXT_INLINE uint8_t float8_from_float(ext_dtype dtype, float value) {
-#ifdef __CUDA_ARCH__
-  return saturated_float8s(dtype, value, 0) + overflows_float8(dtype, value);
-#else
-  return (uint8_t)ext_minifloat_encode_(float8_format(dtype), value);
-#endif
-}
-
-EXT_INLINE float float8_to_float(ext_dtype dtype, uint8_t code) {
-#ifdef __CUDA_ARCH__
-  return __half2float(
-      __nv_cvt_fp8_to_halfraw(code, dtype == EXT_FLOAT8_E4M3FN ? __NV_E4M3 : __NV_E5M2));
-#else
-  return ext_minifloat_decode_(float8_format(dtype), code);
-#endif
-}
-
-EXT_INLINE float odd_float(double value) {
+EXT_INLINE float ext_odd_float_(double value) {
   float nearest = (float)value;
   if ((double)nearest == value || value != value) return nearest;
   return ext_float_from_bits((ext_float_to_bits(nearest) - (fabs((double)nearest) > fabs(value))) |
                              1);
 }
 
-EXT_INLINE float odd_float_of_integer(int64_t value, bool is_unsigned) {
+EXT_INLINE float ext_odd_float_of_integer_(int64_t value, bool is_unsigned) {
   const uint64_t lost = 0x7ff; /* the bits of 64 that a double has no room for */
   bool negative = !is_unsigned && value < 0;
   uint64_t magnitude = negative ? 0 - (uint64_t)value : (uint64_t)value;
   if (magnitude >> 53 && magnitude & lost) magnitude = (magnitude & ~lost) | (lost + 1);
-  return odd_float(negative ? -(double)magnitude : (double)magnitude);
+  return ext_odd_float_(negative ? -(double)magnitude : (double)magnitude);
 }
 
 /* A uint64 keeps its bits. */
-EXT_INLINE int64_t load_integer(ext_dtype dtype, const void *in) {
+EXT_INLINE int64_t ext_load_integer_(ext_dtype dtype, const void *in) {
   switch (dtype) {
     case EXT_BOOL: return *(const uint8_t *)in != 0;
     case EXT_INT8: return *(const int8_t *)in;
@@ -92,7 +56,7 @@ EXT_INLINE int64_t load_integer(ext_dtype dtype, const void *in) {
   }
 }
 
-EXT_INLINE void store_wrapped(ext_dtype dtype, void *out, int64_t value) {
+EXT_INLINE void ext_store_wrapped_(ext_dtype dtype, void *out, int64_t value) {
   switch (dtype) {
     case EXT_BOOL: *(uint8_t *)out = value != 0; break;
     case EXT_INT8:
@@ -106,63 +70,63 @@ EXT_INLINE void store_wrapped(ext_dtype dtype, void *out, int64_t value) {
 }
 
 /* Truncates and saturates. `limit` is the power of two just past the type's largest value. */
-#define STORE_SATURATED(real, type, low, high, limit)  \
+#define EXT_STORE_SATURATED_(real, type, low, high, limit)  \
   *(type *)out = value >= (real)(limit) ? (type)(high) \
                  : value > (real)(low)  ? (type)value  \
                  : value == value       ? (type)(low)  \
                                         : 0
 
-#define STORE_TRUNCATED(real)                                                            \
+#define EXT_STORE_TRUNCATED_(real)                                                            \
   switch (dtype) {                                                                       \
     case EXT_BOOL: *(uint8_t *)out = value != 0; break;                                  \
-    case EXT_INT8: STORE_SATURATED(real, int8_t, INT8_MIN, INT8_MAX, 0x1p7); break;      \
-    case EXT_INT16: STORE_SATURATED(real, int16_t, INT16_MIN, INT16_MAX, 0x1p15); break; \
-    case EXT_INT32: STORE_SATURATED(real, int32_t, INT32_MIN, INT32_MAX, 0x1p31); break; \
-    case EXT_INT64: STORE_SATURATED(real, int64_t, INT64_MIN, INT64_MAX, 0x1p63); break; \
-    case EXT_UINT8: STORE_SATURATED(real, uint8_t, 0, UINT8_MAX, 0x1p8); break;          \
-    case EXT_UINT16: STORE_SATURATED(real, uint16_t, 0, UINT16_MAX, 0x1p16); break;      \
-    case EXT_UINT32: STORE_SATURATED(real, uint32_t, 0, UINT32_MAX, 0x1p32); break;      \
-    default: STORE_SATURATED(real, uint64_t, 0, UINT64_MAX, 0x1p64);                     \
+    case EXT_INT8: EXT_STORE_SATURATED_(real, int8_t, INT8_MIN, INT8_MAX, 0x1p7); break;      \
+    case EXT_INT16: EXT_STORE_SATURATED_(real, int16_t, INT16_MIN, INT16_MAX, 0x1p15); break; \
+    case EXT_INT32: EXT_STORE_SATURATED_(real, int32_t, INT32_MIN, INT32_MAX, 0x1p31); break; \
+    case EXT_INT64: EXT_STORE_SATURATED_(real, int64_t, INT64_MIN, INT64_MAX, 0x1p63); break; \
+    case EXT_UINT8: EXT_STORE_SATURATED_(real, uint8_t, 0, UINT8_MAX, 0x1p8); break;          \
+    case EXT_UINT16: EXT_STORE_SATURATED_(real, uint16_t, 0, UINT16_MAX, 0x1p16); break;      \
+    case EXT_UINT32: EXT_STORE_SATURATED_(real, uint32_t, 0, UINT32_MAX, 0x1p32); break;      \
+    default: EXT_STORE_SATURATED_(real, uint64_t, 0, UINT64_MAX, 0x1p64);                     \
   }
 
 /* The same for one or two bytes, in a form that takes no branch. */
-EXT_INLINE void store_short_integer(ext_dtype dtype, void *out, float value) {
+EXT_INLINE void ext_store_short_integer_(ext_dtype dtype, void *out, float value) {
 #ifdef __CUDA_ARCH__
   int32_t whole;
   if (dtype == EXT_INT8) asm("cvt.rzi.sat.s8.f32 %0, %1;" : "=r"(whole) : "f"(value));
   if (dtype == EXT_UINT8) asm("cvt.rzi.sat.u8.f32 %0, %1;" : "=r"(whole) : "f"(value));
   if (dtype == EXT_INT16) asm("cvt.rzi.sat.s16.f32 %0, %1;" : "=r"(whole) : "f"(value));
   if (dtype == EXT_UINT16) asm("cvt.rzi.sat.u16.f32 %0, %1;" : "=r"(whole) : "f"(value));
-  store_wrapped(dtype, out, whole);
+  ext_store_wrapped_(dtype, out, whole);
 #else
-  int32_t count = element_size(dtype) == 1 ? 1 << 8 : 1 << 16,
+  int32_t count = ext_element_size_(dtype) == 1 ? 1 << 8 : 1 << 16,
           low = dtype == EXT_INT8 || dtype == EXT_INT16 ? -count / 2 : 0;
   float lowest = (float)low, highest = (float)(low + count - 1),
         clamped = value == value ? value : 0;
   clamped = clamped > lowest ? clamped : lowest;
-  store_wrapped(dtype, out, (int32_t)(clamped < highest ? clamped : highest));
+  ext_store_wrapped_(dtype, out, (int32_t)(clamped < highest ? clamped : highest));
 #endif
 }
 
-EXT_INLINE void store_float(ext_dtype dtype, void *out, float value) {
+EXT_INLINE void ext_store_float_(ext_dtype dtype, void *out, float value) {
   switch (dtype) {
     case EXT_INT8:
     case EXT_INT16:
     case EXT_UINT8:
-    case EXT_UINT16: store_short_integer(dtype, out, value); break;
+    case EXT_UINT16: ext_store_short_integer_(dtype, out, value); break;
     case EXT_FLOAT8_E4M3FN:
-    case EXT_FLOAT8_E5M2: *(uint8_t *)out = float8_from_float(dtype, value); break;
+    case EXT_FLOAT8_E5M2: *(uint8_t *)out = ext_float8_from_float(dtype, value); break;
     case EXT_FLOAT16: *(ext_float16 *)out = ext_float16_from_float(value); break;
     case EXT_BFLOAT16: *(ext_bfloat16 *)out = ext_bfloat16_from_float(value); break;
     case EXT_FLOAT32: *(float *)out = value; break;
     case EXT_FLOAT64: *(double *)out = value; break;
     case EXT_COMPLEX64: ((float *)out)[0] = value, ((float *)out)[1] = 0; break;
     case EXT_COMPLEX128: ((double *)out)[0] = value, ((double *)out)[1] = 0; break;
-    default: STORE_TRUNCATED(float)
+    default: EXT_STORE_TRUNCATED_(float)
   }
 }
 
-EXT_INLINE void store_double(ext_dtype dtype, void *out, double value, double imaginary) {
+EXT_INLINE void ext_store_double_(ext_dtype dtype, void *out, double value, double imaginary) {
   if (dtype == EXT_COMPLEX128) {
     ((double *)out)[0] = value, ((double *)out)[1] = imaginary;
   } else if (dtype == EXT_COMPLEX64) {
@@ -171,42 +135,44 @@ EXT_INLINE void store_double(ext_dtype dtype, void *out, double value, double im
     *(double *)out = value;
   } else if (dtype == EXT_BOOL) {
     *(uint8_t *)out = value != 0 || imaginary != 0;
-  } else if (is_integral(dtype)) {
-    STORE_TRUNCATED(double)
+  } else if (ext_is_integral_(dtype)) {
+    EXT_STORE_TRUNCATED_(double)
   } else {
-    store_float(dtype, out, dtype == EXT_FLOAT32 ? (float)value : odd_float(value));
+    ext_store_float_(dtype, out, dtype == EXT_FLOAT32 ? (float)value : ext_odd_float_(value));
   }
 }
 
-EXT_INLINE void store_integer_as_float(ext_dtype dtype, void *out, int64_t value,
+EXT_INLINE void ext_store_integer_as_float_(ext_dtype dtype, void *out, int64_t value,
                                        bool is_unsigned) {
   if (dtype == EXT_FLOAT32 || dtype == EXT_COMPLEX64) {
-    store_float(dtype, out, is_unsigned ? (float)(uint64_t)value : (float)value);
+    ext_store_float_(dtype, out, is_unsigned ? (float)(uint64_t)value : (float)value);
   } else if (dtype == EXT_FLOAT64 || dtype == EXT_COMPLEX128) {
-    store_double(dtype, out, is_unsigned ? (double)(uint64_t)value : (double)value, 0);
+    ext_store_double_(dtype, out, is_unsigned ? (double)(uint64_t)value : (double)value, 0);
   } else {
-    store_float(dtype, out, odd_float_of_integer(value, is_unsigned));
+    ext_store_float_(dtype, out, ext_odd_float_of_integer_(value, is_unsigned));
   }
 }
 
-EXT_INLINE void cast_element(ext_dtype to, void *out, ext_dtype from, const void *in) {
-  if (is_integral(from) && is_integral(to)) {
-    store_wrapped(to, out, load_integer(from, in));
+EXT_INLINE void ext_cast_element_(ext_dtype to, void *out, ext_dtype from, const void *in) {
+  if (ext_is_integral_(from) && ext_is_integral_(to)) {
+    ext_store_wrapped_(to, out, ext_load_integer_(from, in));
   } else if (from == EXT_INT32 && to == EXT_FLOAT32) {
     *(float *)out = (float)*(const int32_t *)in;
   } else if (from == EXT_INT32 || from == EXT_INT64 || from == EXT_UINT32 || from == EXT_UINT64) {
-    store_integer_as_float(to, out, load_integer(from, in), from == EXT_UINT64);
+    ext_store_integer_as_float_(to, out, ext_load_integer_(from, in), from == EXT_UINT64);
   } else if (from == EXT_FLOAT64 || from == EXT_COMPLEX128) {
-    store_double(to, out, ((const double *)in)[0],
+    ext_store_double_(to, out, ((const double *)in)[0],
                  from == EXT_FLOAT64 ? 0 : ((const double *)in)[1]);
   } else if (from == EXT_COMPLEX64) {
-    store_double(to, out, ((const float *)in)[0], ((const float *)in)[1]);
+    ext_store_double_(to, out, ((const float *)in)[0], ((const float *)in)[1]);
   } else { /* what is left fits a float32 exactly */
-    store_float(to, out,
-                is_integral(from)      ? (float)(int32_t)load_integer(from, in)
+    ext_store_float_(to, out,
+                ext_is_integral_(from)      ? (float)(int32_t)ext_load_integer_(from, in)
                 : from == EXT_FLOAT32  ? *(const float *)in
                 : from == EXT_FLOAT16  ? ext_float16_to_float(*(const ext_float16 *)in)
                 : from == EXT_BFLOAT16 ? ext_bfloat16_to_float(*(const ext_bfloat16 *)in)
-                                       : float8_to_float(from, *(const uint8_t *)in));
+                                       : ext_float8_to_float(from, *(const uint8_t *)in));
   }
 }
+
+#endif
