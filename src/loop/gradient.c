@@ -52,7 +52,7 @@ static ext_status allocate_partial_sums(loop_plan *rest, const gradient_job *job
   return partial->data ? EXT_OK : ext_last_status();
 }
 
-static ext_status sum_rest(loop_plan *rest, const gradient_job *job) {
+ext_status gradient_add_up(loop_plan *rest, const gradient_job *job) {
   gradient_job adding = {.place = job->place,
                          .dtype = rest->operands[1].dtype,
                          .sums = true,
@@ -120,7 +120,7 @@ static ext_status sum(loop_plan *plan, const gradient_job *job) {
   loop_add(&to_scratch, NULL, partial->dtype, 1, &rest.size, (int64_t[]){1});
   pass.sums = &to_scratch;
   EXT_TRY(run_pass(&pass));
-  return sum_rest(&rest, job);
+  return gradient_add_up(&rest, job);
 }
 
 /* For a plan that is too large for one launch. Halves of a summed dim each give a partial sum. */
@@ -145,7 +145,7 @@ static ext_status run_in_halves(loop_plan *plan, const gradient_job *job, int di
     plan->operands[0].data += rest.size / 2 * dtype_table[rest.operands[1].dtype].size;
   EXT_TRY(gradient_run(&head, job));
   EXT_TRY(gradient_run(plan, job));
-  return adds_halves ? sum_rest(&rest, job) : EXT_OK;
+  return adds_halves ? gradient_add_up(&rest, job) : EXT_OK;
 }
 
 /* The outermost dim, unless that would leave more partial sums than each of them has terms. */

@@ -30,6 +30,9 @@ typedef struct gradient_job {
 /* The plan must not be empty. A summed gradient has the terms' computing type, or a half of it. */
 ext_status gradient_run(loop_plan *plan, const gradient_job *job);
 
+/* Sums a plan's one input into its output. Of the job, only the place and the scratch count. */
+ext_status gradient_add_up(loop_plan *rest, const gradient_job *job);
+
 /* ---- For the files of this folder ---- */
 
 typedef struct gradient_pass {

@@ -1,0 +1,167 @@
+/* The row layer: it runs an op that works along the last dim, such as a norm or a softmax, on the
+ * CPU and the GPU. Formulas are compiled to it, and docs/rows.md shows an op written on it by hand.
+ *
+ * The op gives a program: a table of values, and stages of scalar code that use them by number.
+ *
+ *   row stage 0 -> pass 0 -> row stage 1 -> pass 1 -> ... -> a last row stage
+ *
+ * A row stage runs once for each row, and a pass once for each element. A pass gives the terms of
+ * reductions, whose results the later stages can read; the last pass also gives the outputs. The
+ * layer does the rest: strides, broadcasting, dtypes, vectors, threads, and a fixed order of sums.
+ *
+ * A file of stages includes no header. It is included after rows_cpu.h in a .c file, and after
+ * rows.cuh in a .cu file. Those two define the macros that it uses:
+ *
+ *   EXT_ROW_PROGRAM(name, "H", values...)   the table, and the dim along which a row runs. With
+ *                                           NULL for the dim, it is a pointwise op of one pass
+ *   EXT_ROW_STAGE(name, 1) { ... }          any row stage may be left out
+ *   EXT_ROW_PASS(name, 0) { ... }
+ *   real                                    the computing type, float or double
+ *   EXT_ROW(k), EXT_ROW_INT(k)              value k of this row, as a real or an int64_t
+ *   EXT_ELEMENT(k), EXT_ELEMENT_INT(k)      in a pass: value k of this element
+ *   EXT_COLUMN                              in a pass: the element's position in its row
+ *   EXT_ENTRY(k, t), EXT_ENTRY_INT(k, t)    in a row stage: element t of input k; 0 if there is
+ * none EXT_CHECK_INDEX(k, is_used, t)          in a row stage: fails the call if t is no column
+ *
+ * A pass may also run on padding, whose results are dropped, and a row stage may run more than once
+ * for a row. A pass reads all its inputs before it writes, as an output may be one of them.
+ */
+#ifndef EXT_TENSOR_ROWS_H
+#define EXT_TENSOR_ROWS_H
+
+#include <ext_tensor/fault.h>
+
+EXT_BEGIN_C
+
+#define EXT_ROW_MAX_VALUES 160
+#define EXT_ROW_MAX_PASSES 8
+
+typedef enum ext_row_role {
+  /* One value for each row. */
+  EXT_ROW_CONSTANT, /* the same in all rows; a function of the op's sets it */
+  EXT_ROW_LOCAL,    /* a row stage sets it, for later stages */
+  EXT_ROW_INPUT,    /* from a tensor that broadcasts to `[...]` */
+  EXT_ROW_OUTPUT,   /* to one; where that is smaller than `[...]`, it gets the sum */
+  EXT_ROW_INDEX,    /* holds nothing, but gives EXT_CHECK_INDEX a name for its message */
+
+  /* A pass sets EXT_ELEMENT(k) to a term, and later stages find the result in EXT_ROW(k). */
+  EXT_ROW_SUM,
+  EXT_ROW_MAX, /* these two give NaN if any term is */
+  EXT_ROW_MIN,
+  EXT_ROW_ARGMAX,    /* the largest term. Value k + 1, an integer local, gets its first column */
+  EXT_ROW_LOGSUMEXP, /* the largest term m. Value k + 1, a local, gets the sum of exp(term - m) */
+
+  /* One value for each element. */
+  EXT_ELEMENT_INPUT,    /* from a tensor that broadcasts to `[..., H]` */
+  EXT_COLUMN_INPUT,     /* the same, but it is `[H]`, so that it need not be held between passes */
+  EXT_ELEMENT_UNIFORM,  /* ext_uniform of the named seed and the element's row-major index */
+  EXT_ELEMENT_OUTPUT,   /* to a tensor of the whole shape */
+  EXT_BROADCAST_OUTPUT, /* to one that may be smaller, and then gets sums */
+  EXT_COLUMN_OUTPUT,    /* to one that is `[H]`, which gets the sum over all rows */
+} ext_row_role;
+
+/* An absent input reads as 0, and an unwanted output is dropped. Frozen. */
+typedef struct ext_row_value {
+  ext_row_role role;
+  const char *name; /* of its tensor in the declaration, if it has one */
+  uint32_t passes;  /* those that use EXT_ELEMENT(k), a bit for each */
+  bool is_integer;  /* stages see it as an int64_t, and not as a real */
+  bool is_indexed;  /* EXT_ENTRY reads it */
+  int entry;        /* which of a row's values in a tensor `[..., n]`; or a uniform's stream */
+} ext_row_value;
+
+/* Frozen. */
+typedef union ext_row_number {
+  double floating;
+  int64_t integer;
+} ext_row_number;
+
+/* Sets the constants, by their numbers among the values. The last argument is internal. */
+typedef void ext_row_constants(ext_call *call, ext_row_number *constants, bool fuses);
+
+/* Whether any tensor of the call is float64, so that `real` should be double. */
+EXT_API bool ext_rows_need_double(ext_call *call);
+
+/* ---- Internal: what passes between the library and the macros of the two devices ------------ */
+
+/* Frozen. */
+typedef struct ext_row_program {
+  const ext_row_value *values;
+  int value_count;
+  const char *width;
+  ext_row_constants *constants; /* may be NULL */
+} ext_row_program;
+
+/* A CPU's stage works on arrays of the computing types. Columns are padded to a multiple of this.
+ */
+#define EXT_ROW_LANES 16
+
+/* Frozen. */
+typedef struct ext_row_arrays {
+  void *of_rows, *of_elements;
+  int pitch; /* from one row of elements to the next */
+} ext_row_arrays;
+
+/* Some narrow rows, or a piece of a wide one. It may grow at its end. */
+typedef struct ext_row_tile {
+  int rows, columns;
+  int64_t first_column, width;
+  const ext_row_arrays *arrays; /* by value */
+  ext_row_number (*entry)(const struct ext_row_tile *tile, int value, int row, int64_t column);
+  void (*report)(const struct ext_row_tile *tile, int value, int64_t index);
+} ext_row_tile;
+
+typedef void ext_row_stage(const ext_row_tile *tile);
+
+/* `stages` has row stage 0, pass 0, row stage 1 and so on, each by ext_isa. One that is left out is
+ * NULL. */
+EXT_API EXT_MUST_USE ext_status ext_rows_cpu_(ext_call *call, ext_row_program program,
+                                              ext_dtype computing,
+                                              ext_row_stage *const *const *stages);
+
+#define EXT_ROW_DIMS 4
+
+/* Where a value is. Its element at a column of a row is `column * step`, plus each of the row's
+ * coordinates times its stride. For a uniform that sum is the index, and the data is the seed.
+ * Frozen. */
+typedef struct ext_row_operand {
+  void *data;    /* NULL for an unwanted output, and for an input that is `bits` */
+  uint64_t bits; /* the one element of a constant or a number; 0 for an absent input */
+  int64_t step;  /* 0 or 1, but for a uniform */
+  int64_t strides[EXT_ROW_DIMS];
+  ext_dtype dtype;
+  bool sums; /* it is an output that takes partial sums; see `partial_sums` below */
+} ext_row_operand;
+
+/* A call that has at least one row. Rows are counted through the dims, innermost first, and form
+ * segments: the rows of one segment all add to the same sums. It may grow at its end. */
+typedef struct ext_row_plan {
+  ext_call *call;
+  const ext_row_operand *operands; /* by value */
+  int64_t width, segments, segment_rows;
+  int ndim;                    /* 1 or more */
+  int64_t shape[EXT_ROW_DIMS]; /* all but the first fit 32 bits */
+  void *stream;
+  ext_fault_sink sink; /* takes the operand's bits, the index and the width */
+
+  /* Memory for [segments, chunks, columns] of the computing type, which a kernel fills and the
+   * library then adds up. `columns` is the width, or any number if the operand's step is 0. */
+  void *(*partial_sums)(const struct ext_row_plan *plan, int value, int64_t chunks,
+                        int64_t columns);
+} ext_row_plan;
+
+/* A program, compiled for the GPU for some dtypes. Frozen. */
+typedef struct ext_row_kernel {
+  ext_dtype computing;
+  const ext_dtype *dtypes; /* by value. For a constant, the dtype that its integer must name */
+  ext_status (*launch)(const ext_row_plan *plan);
+} ext_row_kernel;
+
+/* Runs the first kernel that takes the tensors as they are. If none does, they are cast for one
+ * that takes them in the computing type. The list ends with NULL. */
+EXT_API EXT_MUST_USE ext_status ext_rows_gpu_(ext_call *call, ext_row_program program,
+                                              const ext_row_kernel *const *kernels);
+
+EXT_END_C
+
+#endif

@@ -1,0 +1,43 @@
+/* What the CPU does to the arrays of a tile, between stages. Each instruction set has its own. */
+#pragma once
+
+#include <ext_tensor/isa.h>
+
+#include "rows/rows.h"
+
+#define row_convert EXT_ISA_NAME(row_convert)
+#define row_spread EXT_ISA_NAME(row_spread)
+#define row_draw EXT_ISA_NAME(row_draw)
+#define row_add EXT_ISA_NAME(row_add)
+#define row_reduce EXT_ISA_NAME(row_reduce)
+#define row_merge EXT_ISA_NAME(row_merge)
+
+/* ---- arrays_cpu.c ---- */
+
+/* Casts `count` neighbouring elements, and touches no others. */
+void row_convert(ext_dtype to, void *out, ext_dtype from, const void *in, int64_t count);
+
+/* Sets `count` elements of a computing type to one that has any dtype. */
+void row_spread(ext_dtype to, void *out, ext_dtype from, const void *element, int64_t count);
+
+/* ext_uniform of the indices `first`, `first + step` and so on. */
+void row_draw(ext_dtype to, void *out, uint64_t seed, int stream, int64_t first, int64_t step,
+              int count);
+
+/* Adds `rows` rows of terms, which are `pitch` apart, to one row of sums. */
+void row_add(ext_dtype dtype, void *sums, const void *terms, int rows, int pitch, int count);
+
+/* ---- reduce_cpu.c ---- */
+
+/* A reduction so far: what its value gets, and what the next value does; see ext_row_role. */
+typedef struct row_total {
+  ext_row_number value, extra;
+} row_total;
+
+/* Reduces the first `count` terms of each row, of which the first is at `first_column`. It writes
+ * over the terms and their padding. */
+void row_reduce(ext_row_role role, ext_dtype dtype, void *terms, int rows, int pitch, int count,
+                int64_t first_column, row_total *totals);
+
+/* `later` is of columns that come after those of `total`. */
+void row_merge(ext_row_role role, bool is_integer, row_total *total, row_total later);

@@ -1,0 +1,126 @@
+/* Fills a tile's arrays, and empties them. */
+#include "rows/arrays.h"
+
+#include <ext_tensor/convert.h>
+#include <ext_tensor/random.h>
+#include <ext_tensor/simd.h>
+
+#include "base/dtype.h"
+#include "cast/cast.h"
+
+cast_body_finder EXT_ISA_NAME(find_cast_body);
+
+/* Bytes. The hardware's own prefetching stops at each page, and while a stage runs. */
+enum { PREFETCH_DISTANCE = 4096 };
+
+EXT_INLINE void widen(ext_dtype half, float *out, const uint16_t *in, int64_t count) {
+  const int lanes = EXT_F32_LANES;
+  int64_t i = 0;
+  for (; i + 32 <= count; i += 32) {
+    __builtin_prefetch((const char *)(in + i) + PREFETCH_DISTANCE);
+#pragma GCC unroll 8
+    for (int64_t at = i; at < i + 32; at += lanes)
+      ext_f32v_store(out, EXT_FLOAT32, at, lanes, ext_f32v_load(in, half, at, lanes));
+  }
+  for (; i < count; i += lanes) {
+    int64_t some = ext_min(lanes, count - i);
+    ext_f32v_store(out, EXT_FLOAT32, i, some, ext_f32v_load(in, half, i, some));
+  }
+}
+
+EXT_INLINE void narrow(ext_dtype half, uint16_t *out, const float *in, int64_t count) {
+  const int64_t lanes = EXT_F32_LANES;
+  int64_t i = 0;
+  for (; i + 2 * lanes <= count; i += 2 * lanes) {
+    __builtin_prefetch((char *)(out + i) + PREFETCH_DISTANCE, 1);
+    ext_u32v both = ext_f32v_narrow_pair(half, ext_f32v_load(in, EXT_FLOAT32, i, lanes),
+                                         ext_f32v_load(in, EXT_FLOAT32, i + lanes, lanes));
+    memcpy(out + i, &both, sizeof both);
+  }
+  for (; i < count; i += lanes) {
+    int64_t some = ext_min(lanes, count - i);
+    ext_f32v_store(out, half, i, some, ext_f32v_load(in, EXT_FLOAT32, i, some));
+  }
+}
+
+/* A cast's body takes whole groups, and floats in place of halves. So this moves a group at a time
+ * through buffers, where either gets in the way. */
+static void convert_by_cast(ext_dtype to, char *out, ext_dtype from, const char *in,
+                            int64_t count) {
+  enum { GROUP = EXT_POINTWISE_LANES };
+  ext_pointwise_body *body = EXT_ISA_NAME(find_cast_body)(from, to);
+  const cast_pair pair = {from, to};
+  const ext_dtype body_from = ext_computing_dtype(from), body_to = ext_computing_dtype(to);
+  int64_t done = body_from == from && body_to == to ? count / GROUP * GROUP : 0;
+  (void)body(done / GROUP, out, (const void *[]){in}, &pair);
+  for (; done < count; done += GROUP) {
+    _Alignas(64) char before[GROUP * 8] = {0}, after[GROUP * 8];
+    int64_t some = ext_min(GROUP, count - done);
+    row_convert(body_from, before, from, in + done * dtype_table[from].size, some);
+    (void)body(1, after, (const void *[]){before}, &pair);
+    row_convert(to, out + done * dtype_table[to].size, body_to, after, some);
+  }
+}
+
+void row_convert(ext_dtype to, void *out, ext_dtype from, const void *in, int64_t count) {
+  if (to == EXT_FLOAT32 && from == EXT_BFLOAT16) {
+    widen(EXT_BFLOAT16, out, in, count);
+  } else if (to == EXT_FLOAT32 && from == EXT_FLOAT16) {
+    widen(EXT_FLOAT16, out, in, count);
+  } else if (from == EXT_FLOAT32 && to == EXT_BFLOAT16) {
+    narrow(EXT_BFLOAT16, out, in, count);
+  } else if (from == EXT_FLOAT32 && to == EXT_FLOAT16) {
+    narrow(EXT_FLOAT16, out, in, count);
+  } else if (to == from) {
+    memcpy(out, in, (size_t)(count * dtype_table[to].size));
+  } else if (count == 1) {
+    ext_cast_element_(to, out, from, in);
+  } else {
+    convert_by_cast(to, out, from, in, count);
+  }
+}
+
+void row_spread(ext_dtype to, void *out, ext_dtype from, const void *element, int64_t count) {
+  _Alignas(8) char value[sizeof(ext_complex128)];
+  row_convert(to, value, from, element, 1);
+  if (to == EXT_FLOAT32) {
+    for (int64_t i = 0; i < count; i++) memcpy((char *)out + 4 * i, value, 4);
+  } else {
+    for (int64_t i = 0; i < count; i++) memcpy((char *)out + 8 * i, value, 8);
+  }
+}
+
+void row_draw(ext_dtype to, void *out, uint64_t seed, int stream, int64_t first, int64_t step,
+              int count) {
+  enum { BLOCKS = 32 }; /* of four numbers, drawn side by side */
+  float drawn[4 * BLOCKS];
+  for (int64_t done = 0, some; done < count; done += some) {
+    const uint64_t index = (uint64_t)(first + done * step), skipped = step == 1 ? index % 4 : 0;
+    some = ext_min(count - done, 4 * (int64_t)BLOCKS - (int64_t)skipped);
+    if (step == 1) {
+#pragma GCC ivdep
+      for (uint64_t block = 0; block < BLOCKS; block++) {
+        ext_random_bits bits = ext_philox(seed, index / 4 + block, (uint64_t)stream);
+        for (int i = 0; i < 4; i++) drawn[4 * block + i] = ext_uniform_of(bits.words[i]);
+      }
+    } else {
+      for (int64_t i = 0; i < some; i++)
+        drawn[i] = ext_uniform(seed, index + (uint64_t)(i * step), (uint64_t)stream);
+    }
+    row_convert(to, (char *)out + done * dtype_table[to].size, EXT_FLOAT32, drawn + skipped, some);
+  }
+}
+
+#define ADD_ROWS(type)                                                          \
+  for (int64_t r = 0; r < rows; r++) {                                          \
+    _Pragma("omp simd") for (int64_t i = 0; i < count; i++)((type *)sums)[i] += \
+        ((const type *)terms)[r * pitch + i];                                   \
+  }
+
+void row_add(ext_dtype dtype, void *sums, const void *terms, int rows, int pitch, int count) {
+  if (dtype == EXT_FLOAT32) {
+    ADD_ROWS(float)
+  } else {
+    ADD_ROWS(double)
+  }
+}

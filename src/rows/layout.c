@@ -1,0 +1,176 @@
+/* Turns a call's tensors into rows: one shape, and each tensor's strides along it. */
+#include <ext_tensor/numeric.h>
+#include <stdlib.h>
+
+#include "dispatch/call.h"
+#include "rows/rows.h"
+
+static bool has_tensor(ext_row_role role) {
+  return role_is_input(role) || role_is_output(role) || role == EXT_ELEMENT_UNIFORM;
+}
+
+static bool has_strides(const row_loop *loop, int value) {
+  return has_tensor(loop->program.values[value].role) && loop->tensors[value].given.data;
+}
+
+static void find_shape(row_loop *loop) {
+  ext_call *call = loop->plan.call;
+  bool is_pointwise = op_is_pointwise(call->op);
+  int ndim = is_pointwise ? call->broadcast->ndim : call->shared_dims.ndim;
+  const int64_t *shape = is_pointwise ? call->broadcast->shape : call->shared_dims.shape;
+  loop->ndim = 0;
+  if (loop->program.width) loop->shape[loop->ndim++] = ext_dim(call, loop->program.width);
+  while (ndim > 0) loop->shape[loop->ndim++] = shape[--ndim];
+  if (loop->ndim == 0) loop->shape[loop->ndim++] = 1;
+}
+
+/* Lines a tensor's dims up with the loop's, from the last of each. */
+static ext_status place_tensor(const row_loop *loop, const ext_row_value *value,
+                               const ext_tensor *tensor, loop_operand *to) {
+  int own = tensor->ndim - 1, first = !role_is_per_element(value->role);
+  if (first && tensor->ndim == loop->ndim && loop->program.width) { /* it is [..., n] */
+    if (value->entry < 0 || value->entry >= tensor->shape[own])
+      return ext_fail(EXT_INVALID_ARGUMENT, "%s has no entry %d", value->name, value->entry);
+    to->data += value->entry * tensor->strides[own--] * dtype_table[tensor->dtype].size;
+  }
+  for (int d = first; own >= 0; d++, own--) {
+    if (tensor->shape[own] == 1) continue;
+    if (d >= loop->ndim || tensor->shape[own] != loop->shape[d]) {
+      return ext_fail(EXT_RUNTIME_ERROR, "%s has shape %s, which does not suit its role in a row",
+                      value->name, ext_shape_text(tensor).chars);
+    }
+    to->strides[d] = tensor->strides[own];
+  }
+  return EXT_OK;
+}
+
+static ext_status find_tensor(const row_loop *loop, const ext_row_value *value, row_tensor *found) {
+  ext_call *call = loop->plan.call;
+  loop_operand *to = &found->given;
+  to->data = found->stand_in = NULL;
+  memset(to->strides, 0, (size_t)loop->ndim * sizeof *to->strides);
+  if (!has_tensor(value->role)) return EXT_OK;
+  bool is_output = role_is_output(value->role);
+  const ext_tensor *tensor =
+      is_output ? ext_output(call, value->name) : ext_input(call, value->name);
+  if (!tensor || !tensor->data || tensor->size == 0) return EXT_OK;
+
+  to->data = tensor->data;
+  to->dtype = tensor->dtype;
+  to->by_value = tensor->place.kind != loop->place.kind;
+  if (value->role != EXT_ELEMENT_UNIFORM) return place_tensor(loop, value, tensor, to);
+  for (int d = 0; d < loop->ndim; d++)
+    to->strides[d] = d == 0 ? 1 : to->strides[d - 1] * loop->shape[d - 1];
+  return EXT_OK;
+}
+
+bool row_output_is_summed(const row_loop *loop, int value) {
+  ext_row_role role = loop->program.values[value].role;
+  const loop_operand *given = &loop->tensors[value].given;
+  if (!role_is_output(role) || !given->data) return false;
+  for (int d = !role_is_per_element(role); d < loop->ndim; d++) {
+    if (given->strides[d] == 0 && loop->shape[d] != 1) return true;
+  }
+  return role == EXT_COLUMN_OUTPUT;
+}
+
+static void swap(int64_t *values, int a, int b) {
+  int64_t held = values[a];
+  values[a] = values[b];
+  values[b] = held;
+}
+
+static void swap_dims(row_loop *loop, int a, int b) {
+  swap(loop->shape, a, b);
+  for (int k = 0; a != b && k < loop->program.value_count; k++)
+    swap(loop->tensors[k].given.strides, a, b);
+}
+
+/* The tensor whose order in memory the loop follows: the largest, and of equals an output. */
+static const int64_t *leading_strides(const row_loop *loop) {
+  const int64_t *leader = NULL;
+  int64_t best = 0;
+  for (int k = 0; k < loop->program.value_count; k++) {
+    ext_row_role role = loop->program.values[k].role;
+    if (!has_strides(loop, k) || role == EXT_ELEMENT_UNIFORM) continue;
+    const int64_t *strides = loop->tensors[k].given.strides;
+    int64_t reach = 1;
+    for (int d = 0; d < loop->ndim; d++) reach *= strides[d] ? loop->shape[d] : 1;
+    if (2 * reach + role_is_output(role) <= best) continue;
+    best = 2 * reach + role_is_output(role);
+    leader = strides;
+  }
+  return leader;
+}
+
+/* A stride of 0 wraps round to the largest rank. */
+static uint64_t rank_of(int64_t stride) { return (uint64_t)llabs(stride) - 1; }
+
+static void sort_dims(row_loop *loop, int first) {
+  const int64_t *strides = leading_strides(loop);
+  for (int d = first + 1; strides && d < loop->ndim; d++) {
+    for (int at = d; at > first && rank_of(strides[at]) < rank_of(strides[at - 1]); at--)
+      swap_dims(loop, at, at - 1);
+  }
+}
+
+static bool continues(const row_loop *loop, int inner, int outer) {
+  for (int k = 0; k < loop->program.value_count; k++) {
+    const int64_t *strides = loop->tensors[k].given.strides;
+    if (strides[outer] != strides[inner] * loop->shape[inner]) return false;
+  }
+  return true;
+}
+
+/* From `first` on, drops the dims of size 1, and merges those that every tensor walks as one. */
+static void merge_dims(row_loop *loop, int first) {
+  int kept = first;
+  for (int d = first; d < loop->ndim; d++) {
+    if (loop->shape[d] == 1) continue;
+    if (kept > first && continues(loop, kept - 1, d)) {
+      loop->shape[kept - 1] *= loop->shape[d];
+    } else {
+      swap_dims(loop, kept++, d);
+    }
+  }
+  loop->ndim = kept ? kept : 1;
+}
+
+/* Brings to the inside the dims along which every summed output stays put. A kernel can keep its
+ * sums in registers while it goes through those. */
+static void gather_segment_dims(row_loop *loop) {
+  loop->first_outer_dim = 1;
+  for (int d = 1; d < loop->ndim; d++) {
+    bool stays_put = true;
+    for (int k = 0; k < loop->program.value_count; k++) {
+      if (role_is_per_element(loop->program.values[k].role) && row_output_is_summed(loop, k))
+        stays_put &= loop->tensors[k].given.strides[d] == 0;
+    }
+    if (!stays_put) continue;
+    for (int at = d; at > loop->first_outer_dim; at--) swap_dims(loop, at, at - 1);
+    loop->first_outer_dim++;
+  }
+}
+
+static ext_status find_tensors(row_loop *loop) {
+  find_shape(loop);
+  for (int k = 0; k < loop->program.value_count; k++)
+    EXT_TRY(find_tensor(loop, &loop->program.values[k], &loop->tensors[k]));
+  return EXT_OK;
+}
+
+ext_status row_lay_out(row_loop *loop) {
+  int first = loop->program.width != NULL; /* a pointwise op's rows may run along any dim */
+  EXT_TRY(find_tensors(loop));
+  sort_dims(loop, first);
+  merge_dims(loop, first);
+  gather_segment_dims(loop);
+  loop->is_dense = loop->ndim > 1 + EXT_ROW_DIMS;
+  for (int d = 2; d < loop->ndim; d++) loop->is_dense |= loop->shape[d] > UINT32_MAX;
+  if (!loop->is_dense) return EXT_OK;
+
+  EXT_TRY(find_tensors(loop)); /* again, as a uniform's index is dense in row-major order alone */
+  merge_dims(loop, first);
+  loop->first_outer_dim = loop->ndim;
+  return EXT_OK;
+}

@@ -1,0 +1,24 @@
+/* How the CPU goes through a call. It is cut into items, by its shape alone, so that sums come out
+ * the same on any number of threads. An item is a chunk of a segment's rows, and a part of their
+ * columns. A thread takes an item in tiles that stay in its L1 cache. */
+#pragma once
+
+#include "rows/arrays.h"
+
+#define row_run_items EXT_ISA_NAME(row_run_items)
+
+typedef struct row_job {
+  const row_loop *loop;
+  ext_row_stage *stages[2 * EXT_ROW_MAX_PASSES + 1];
+  int passes;
+  int64_t chunks, chunk_rows, parts, part_width;
+  int tile_rows, tile_width;
+  char *partial_sums[EXT_ROW_MAX_VALUES];
+
+  /* Where threads share rows that have reductions, each pass is a parallel loop of its own. It
+   * leaves a total for each [row, part, value], which the later loops merge. */
+  row_total *shared_totals;
+  int only_pass;
+} row_job;
+
+ext_status row_run_items(int64_t begin, int64_t end, void *job);

@@ -1,0 +1,337 @@
+/* One thread's way through its items. For each pass over a tile it widens the inputs into arrays,
+ * runs the stage, and then reduces or stores the arrays that the stage wrote. */
+#include "rows/tiles.h"
+
+#include <ext_tensor/convert.h>
+#include <ext_tensor/random.h>
+#include <stdlib.h>
+
+#include "base/cpu.h"
+#include "base/dtype.h"
+
+/* What a thread keeps for each value. */
+typedef struct cursor {
+  const ext_row_value *value;
+  const ext_row_operand *operand;
+  ext_dtype carrier;
+  int64_t carrier_size, size; /* of an element in an array, and in the tensor */
+  int64_t offset;             /* of the tile's first row in the tensor */
+  char *buffer;
+  int64_t held_offset; /* where the buffer was filled from, if `held_count` is not 0 */
+  int held_count;
+  row_total *totals;
+  char *sums; /* the item's partial sums */
+} cursor;
+
+typedef struct worker {
+  ext_row_tile tile; /* first, so that its callbacks can find the rest */
+  const row_job *job;
+  int value_count;
+  int count; /* the tile's columns, less the padding */
+  ext_row_arrays *arrays;
+  cursor *cursors;
+  ext_status status;
+} worker;
+
+static char *address_of(const cursor *c, int64_t row, int64_t column) {
+  const ext_row_operand *o = c->operand;
+  if (!o->data) return (char *)&o->bits;
+  return (char *)o->data + (c->offset + row * o->strides[0] + column * o->step) * c->size;
+}
+
+static uint64_t seed_of(const ext_row_operand *o) {
+  return (uint64_t)ext_load_integer_(o->dtype, o->data ? o->data : &o->bits);
+}
+
+static ext_row_number entry(const ext_row_tile *tile, int value, int row, int64_t column) {
+  const cursor *c = &((const worker *)tile)->cursors[value];
+  const ext_row_operand *o = c->operand;
+  ext_row_number number = {0};
+  if (column < 0 || column >= tile->width) return number;
+  if (c->value->role == EXT_ELEMENT_UNIFORM) {
+    int64_t index = c->offset + row * o->strides[0] + column * o->step;
+    number.floating = ext_uniform(seed_of(o), (uint64_t)index, (uint64_t)c->value->entry);
+  } else {
+    ext_dtype dtype = c->value->is_integer ? EXT_INT64 : EXT_FLOAT64;
+    row_convert(dtype, &number, o->dtype, address_of(c, row, column), 1);
+  }
+  return number;
+}
+
+static void report(const ext_row_tile *tile, int value, int64_t index) {
+  worker *w = (worker *)tile;
+  ext_fault fault = {{(int64_t)w->cursors[value].operand->bits, index, tile->width}};
+  if (w->status == EXT_OK) w->status = row_describe_bad_index(fault);
+}
+
+/* ---- The arrays of elements ---- */
+
+/* Whether a stage can work on the tensor's own memory. */
+static bool is_used_in_place(const worker *w, const cursor *c) {
+  const ext_row_operand *o = c->operand;
+  return o->data && !o->sums && o->dtype == c->carrier && o->step == 1 &&
+         w->count == w->tile.columns && llabs(o->strides[0]) <= INT32_MAX &&
+         c->value->role != EXT_ELEMENT_UNIFORM;
+}
+
+/* Whether the tile is one stretch of the tensor, as it is of the buffer. */
+static bool is_one_stretch(const worker *w, const cursor *c) {
+  return c->operand->step == 1 && c->operand->strides[0] == w->tile.columns &&
+         w->count == w->tile.columns;
+}
+
+static void fill_buffer(const worker *w, cursor *c, int rows) {
+  const ext_row_operand *o = c->operand;
+  const int64_t first = w->tile.first_column, offset = c->offset + first * o->step;
+  if (c->held_offset == offset && c->held_count == rows * w->count) return;
+  c->held_offset = offset;
+  c->held_count = rows * w->count;
+
+  const bool at_once = is_one_stretch(w, c);
+  const int count = at_once ? rows * w->count : w->count, padding = w->tile.columns - w->count;
+  for (int64_t r = 0; r < (at_once ? 1 : rows); r++) {
+    char *to = c->buffer + r * w->tile.columns * c->carrier_size;
+    if (padding) memset(to + count * c->carrier_size, 0, (size_t)(padding * c->carrier_size));
+    if (c->value->role == EXT_ELEMENT_UNIFORM) {
+      row_draw(c->carrier, to, seed_of(o), c->value->entry, offset + r * o->strides[0], o->step,
+               count);
+    } else if (o->step == 0) {
+      row_spread(c->carrier, to, o->dtype, address_of(c, r, 0), count);
+    } else {
+      row_convert(c->carrier, to, o->dtype, address_of(c, r, first), count);
+    }
+  }
+}
+
+static void open_elements(const worker *w, cursor *c, ext_row_arrays *arrays) {
+  const ext_row_role role = c->value->role;
+  if (is_used_in_place(w, c)) {
+    arrays->of_elements = address_of(c, 0, w->tile.first_column);
+    arrays->pitch = (int)c->operand->strides[0];
+    return;
+  }
+  const bool is_read = role_is_input(role) || role == EXT_ELEMENT_UNIFORM;
+  arrays->of_elements = c->buffer;
+  arrays->pitch = is_read && c->operand->strides[0] == 0 ? 0 : w->tile.columns;
+  if (is_read) fill_buffer(w, c, arrays->pitch ? w->tile.rows : 1);
+}
+
+static void add_to_sums(const worker *w, const cursor *c) {
+  const ext_row_tile *t = &w->tile;
+  if (c->operand->step) {
+    row_add(c->carrier, c->sums + t->first_column * c->carrier_size, c->buffer, t->rows, t->columns,
+            w->count);
+    return;
+  }
+  double sum = 0;
+  row_reduce(EXT_ROW_SUM, c->carrier, c->buffer, t->rows, t->columns, w->count, 0, c->totals);
+  for (int r = 0; r < t->rows; r++) sum += c->totals[r].value.floating;
+  if (c->carrier == EXT_FLOAT32) {
+    *(float *)c->sums += (float)sum;
+  } else {
+    *(double *)c->sums += sum;
+  }
+}
+
+static void close_elements(const worker *w, const cursor *c, bool is_first_tile) {
+  const ext_row_tile *t = &w->tile;
+  const ext_row_operand *o = c->operand;
+  const ext_row_role role = c->value->role;
+  if (role_is_reduction(role)) {
+    row_total later; /* a row that takes several tiles is alone in each */
+    row_reduce(role, c->carrier, c->buffer, t->rows, t->columns, w->count, t->first_column,
+               is_first_tile ? c->totals : &later);
+    if (!is_first_tile) row_merge(role, c->value->is_integer, c->totals, later);
+  } else if (o->sums) {
+    add_to_sums(w, c);
+  } else if (role_is_output(role) && o->data && !is_used_in_place(w, c)) {
+    const bool at_once = is_one_stretch(w, c);
+    for (int64_t r = 0; r < (at_once ? 1 : t->rows); r++) {
+      row_convert(o->dtype, address_of(c, r, t->first_column), c->carrier,
+                  c->buffer + r * t->columns * c->carrier_size,
+                  (at_once ? t->rows : 1) * (int64_t)w->count);
+    }
+  }
+}
+
+static void run_pass(worker *w, int pass, int64_t begin, int64_t end) {
+  ext_row_stage *stage = w->job->stages[2 * pass + 1];
+  int64_t column = begin;
+  do { /* at least once, so that an empty row's reductions get their starting values */
+    w->count = (int)ext_min(end - column, w->job->tile_width);
+    w->tile.first_column = column;
+    w->tile.columns = (w->count + EXT_ROW_LANES - 1) & -EXT_ROW_LANES;
+    for (int k = 0; k < w->value_count; k++) {
+      if (w->cursors[k].value->passes >> pass & 1) open_elements(w, &w->cursors[k], &w->arrays[k]);
+    }
+    if (stage) stage(&w->tile);
+    for (int k = 0; k < w->value_count; k++) {
+      if (w->cursors[k].value->passes >> pass & 1)
+        close_elements(w, &w->cursors[k], column == begin);
+    }
+    column += w->job->tile_width;
+  } while (column < end);
+}
+
+/* ---- The arrays of rows ---- */
+
+static void move_row_values(const worker *w, ext_row_role role) {
+  for (int k = 0; k < w->value_count; k++) {
+    const cursor *c = &w->cursors[k];
+    const ext_row_operand *o = c->operand;
+    if (c->value->role != role || (role == EXT_ROW_OUTPUT && !o->data)) continue;
+    const int count = o->strides[0] == 1 ? w->tile.rows : 1;
+    for (int64_t r = 0; r < w->tile.rows; r += count) {
+      char *ours = (char *)w->arrays[k].of_rows + r * c->carrier_size;
+      if (role == EXT_ROW_INPUT)
+        row_convert(c->carrier, ours, o->dtype, address_of(c, r, 0), count);
+      if (role == EXT_ROW_OUTPUT)
+        row_convert(o->dtype, address_of(c, r, 0), c->carrier, ours, count);
+    }
+  }
+}
+
+static void set_row_value(const worker *w, int value, int row, ext_row_number number) {
+  void *array = w->arrays[value].of_rows;
+  switch (w->cursors[value].carrier) {
+    case EXT_FLOAT32: ((float *)array)[row] = (float)number.floating; break;
+    case EXT_FLOAT64: ((double *)array)[row] = number.floating; break;
+    default: ((int64_t *)array)[row] = number.integer;
+  }
+}
+
+/* Hands a pass's totals to the later stages. Where threads share rows, it leaves this part's totals
+ * for the next loop, or merges those that an earlier loop left. */
+static void finish_reductions(const worker *w, int pass, int64_t first_row, int64_t part) {
+  const row_job *job = w->job;
+  for (int k = 0; k < w->value_count; k++) {
+    const ext_row_value *value = w->cursors[k].value;
+    row_total *totals = w->cursors[k].totals;
+    if (!role_is_reduction(value->role) || !(value->passes >> pass & 1)) continue;
+    if (job->shared_totals) {
+      row_total *shared = job->shared_totals + (first_row * w->value_count + k) * job->parts;
+      if (pass == job->only_pass) {
+        shared[part] = *totals;
+        continue;
+      }
+      *totals = shared[0];
+      for (int64_t i = 1; i < job->parts; i++)
+        row_merge(value->role, value->is_integer, totals, shared[i]);
+    }
+    for (int r = 0; r < w->tile.rows; r++) {
+      set_row_value(w, k, r, totals[r].value);
+      if (value->role >= EXT_ROW_ARGMAX) set_row_value(w, k + 1, r, totals[r].extra);
+    }
+  }
+}
+
+/* ---- Items ---- */
+
+static bool has_reductions(const worker *w, int pass) {
+  for (const cursor *c = w->cursors; c < w->cursors + w->value_count; c++) {
+    if (role_is_reduction(c->value->role) && c->value->passes >> pass & 1) return true;
+  }
+  return false;
+}
+
+static void run_rows(worker *w, int64_t first_row, int64_t part) {
+  const row_job *job = w->job;
+  const int64_t begin = part * job->part_width,
+                end = ext_min(begin + job->part_width, w->tile.width);
+  move_row_values(w, EXT_ROW_INPUT);
+  for (int pass = 0;; pass++) {
+    if (job->stages[2 * (int64_t)pass]) job->stages[2 * (int64_t)pass](&w->tile);
+    if (pass == job->passes) break;
+    if (!job->shared_totals || pass == job->only_pass) run_pass(w, pass, begin, end);
+    finish_reductions(w, pass, first_row, part);
+    if (job->shared_totals && pass == job->only_pass && has_reductions(w, pass)) return;
+  }
+  if (part == 0) move_row_values(w, EXT_ROW_OUTPUT);
+}
+
+/* Goes to a row, and gives how many rows from there on are evenly spaced. */
+static int64_t seek(const worker *w, int64_t row) {
+  const ext_row_plan *plan = &w->job->loop->plan;
+  int64_t at[EXT_ROW_DIMS] = {0};
+  for (int d = 0; d < plan->ndim - 1; row /= plan->shape[d++]) at[d] = row % plan->shape[d];
+  at[plan->ndim - 1] = row;
+  for (cursor *c = w->cursors; c < w->cursors + w->value_count; c++) {
+    c->offset = 0;
+    for (int d = 0; d < plan->ndim; d++) c->offset += at[d] * c->operand->strides[d];
+  }
+  return plan->shape[0] - at[0];
+}
+
+static void clear_sums(const worker *w, int64_t chunk, int64_t part) {
+  const row_job *job = w->job;
+  const int64_t width = w->tile.width, begin = part * job->part_width;
+  for (int k = 0; k < w->value_count; k++) {
+    cursor *c = &w->cursors[k];
+    if (!c->operand->sums) continue;
+    const bool is_row = c->operand->step != 0; /* else the part has one sum */
+    c->sums = job->partial_sums[k] +
+              (is_row ? chunk * width : chunk * job->parts + part) * c->carrier_size;
+    if (job->shared_totals && job->only_pass != job->passes - 1) continue;
+    const int64_t count = is_row ? ext_min(job->part_width, width - begin) : 1;
+    memset(c->sums + (is_row ? begin : 0) * c->carrier_size, 0, (size_t)(count * c->carrier_size));
+  }
+}
+
+static void run_item(worker *w, int64_t item) {
+  const row_job *job = w->job;
+  const int64_t part = item % job->parts, chunk = item / job->parts;
+  const int64_t segment_rows = job->loop->plan.segment_rows;
+  const int64_t start = chunk / job->chunks * segment_rows;
+  int64_t row = start + chunk % job->chunks * job->chunk_rows;
+  const int64_t end = ext_min(row + job->chunk_rows, start + segment_rows);
+  clear_sums(w, chunk, part);
+  for (; row < end && w->status == EXT_OK; row += w->tile.rows) {
+    w->tile.rows = (int)ext_min(ext_min(seek(w, row), end - row), job->tile_rows);
+    run_rows(w, row, part);
+  }
+}
+
+static void *take(char **memory, size_t bytes) {
+  void *taken = *memory;
+  *memory += bytes;
+  return taken;
+}
+
+static size_t whole_lines(size_t bytes) {
+  return (bytes + CACHE_LINE - 1) / CACHE_LINE * CACHE_LINE;
+}
+
+ext_status row_run_items(int64_t begin, int64_t end, void *context) {
+  const row_job *job = context;
+  const row_loop *loop = job->loop;
+  const size_t count = (size_t)loop->program.value_count, rows = (size_t)job->tile_rows;
+  const size_t tables = whole_lines(count * (sizeof(cursor) + sizeof(ext_row_arrays)));
+  const size_t of_rows = whole_lines(rows * 8), totals = whole_lines(rows * sizeof(row_total));
+  const size_t tile = rows * (size_t)job->tile_width;
+  size_t bytes = tables + count * (of_rows + totals);
+  for (int k = 0; k < (int)count; k++)
+    bytes += loop->program.values[k].passes ? tile * ext_dtype_size(row_carrier(loop, k)) : 0;
+  char *memory = cpu_allocate(bytes), *rest = memory;
+  if (!memory) return EXT_OUT_OF_MEMORY;
+
+  worker w = {.job = job, .value_count = (int)count, .cursors = take(&rest, tables)};
+  w.arrays = (ext_row_arrays *)(w.cursors + count);
+  w.tile = (ext_row_tile){
+      .width = loop->plan.width, .arrays = w.arrays, .entry = entry, .report = report};
+  for (int k = 0; k < w.value_count; k++) {
+    cursor *c = &w.cursors[k];
+    *c = (cursor){.value = &loop->program.values[k],
+                  .operand = &loop->operands[k],
+                  .carrier = row_carrier(loop, k)};
+    c->carrier_size = dtype_table[c->carrier].size;
+    c->size = dtype_table[c->operand->dtype].size;
+    w.arrays[k].of_rows = take(&rest, of_rows);
+    c->totals = take(&rest, totals);
+    c->buffer = take(&rest, c->value->passes ? tile * (size_t)c->carrier_size : 0);
+    if (c->value->role == EXT_ROW_CONSTANT)
+      row_spread(c->carrier, w.arrays[k].of_rows, c->carrier, &c->operand->bits, job->tile_rows);
+  }
+  for (int64_t item = begin; item < end && w.status == EXT_OK; item++) run_item(&w, item);
+  free(memory);
+  return w.status;
+}
