@@ -21,12 +21,17 @@ install(TARGETS ext_tensor EXPORT ext_tensorTargets
   LIBRARY DESTINATION "${lib}" ${namelink}
   INCLUDES DESTINATION "${include}")
 
+# The formula compiler, and its sources, which a cross build compiles for the machine that it runs on.
+install(TARGETS ext_formula EXPORT ext_tensorTargets RUNTIME DESTINATION "${lib}/ext_tensor")
+install(DIRECTORY src/formula DESTINATION "${lib}/cmake/ext_tensor/src" FILES_MATCHING PATTERN "*.[ch]")
+install(FILES src/base/python_names.h DESTINATION "${lib}/cmake/ext_tensor/src/base")
+
 install(EXPORT ext_tensorTargets NAMESPACE ext_tensor:: DESTINATION "${lib}/cmake/ext_tensor")
 write_basic_package_version_file(package/ext_tensorConfigVersion.cmake
   COMPATIBILITY SameMajorVersion)
 install(FILES
   cmake/cuda.cmake cmake/ext_tensorConfig.cmake cmake/extract_pointwise.cmake cmake/flags.cmake
-  cmake/op_library.cmake "${PROJECT_BINARY_DIR}/package/ext_tensorConfigVersion.cmake"
+  cmake/formulas.cmake cmake/op_library.cmake "${PROJECT_BINARY_DIR}/package/ext_tensorConfigVersion.cmake"
   DESTINATION "${lib}/cmake/ext_tensor")
 
 cmake_path(ABSOLUTE_PATH lib BASE_DIRECTORY "${CMAKE_INSTALL_PREFIX}" OUTPUT_VARIABLE full_lib)

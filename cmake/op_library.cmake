@@ -2,6 +2,7 @@
 # would build it. docs/shipping.md is its manual.
 cmake_policy(VERSION 3.25)
 include("${CMAKE_CURRENT_LIST_DIR}/cuda.cmake")
+include("${CMAKE_CURRENT_LIST_DIR}/formulas.cmake")
 
 macro(ext_add_op_library name)
   if(NOT CMAKE_C_COMPILER_LOADED)
@@ -31,11 +32,16 @@ function(ext_add_op_target_ name)
   list(FILTER host_sources INCLUDE REGEX "[.](c|cc|cpp|cxx)$")
   list(FILTER headers INCLUDE REGEX "[.](h|hpp|inc)$") # which may have to be generated first
   ext_find_per_isa_(per_isa ${host_sources})
-  list(REMOVE_ITEM sources ${per_isa})
+  set(formulas ${sources})
+  list(FILTER formulas INCLUDE REGEX "[.][oO][pP]$")
+  list(REMOVE_ITEM sources ${per_isa} ${formulas})
 
   add_library(${name} SHARED ${sources})
   ext_set_op_properties_(${name})
   ext_set_op_flags_(${name})
+  if(formulas)
+    ext_add_formulas_(${name} ${formulas})
+  endif()
   if(per_isa)
     ext_add_isa_variants_(${name} ${per_isa} ${headers})
   endif()

@@ -2,7 +2,7 @@
 
 from . import _exit, ops
 from ._bound import Bound, bind
-from ._build import build
+from ._build import build, define
 from ._core import (
     Tensor,
     __version__,
@@ -27,6 +27,7 @@ __all__ = [
     "bind",
     "build",
     "cpu_isa",
+    "define",
     "empty",
     "from_dlpack",
     "get_cmake_dir",

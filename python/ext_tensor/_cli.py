@@ -42,7 +42,17 @@ def _new(args: argparse.Namespace) -> int:
     return CLEAN
 
 
+def _emit(args: argparse.Namespace) -> int:
+    from ._build.emit import generated_files
+
+    for name, text in generated_files(args.files).items():
+        print(f"/* ==== {name} ==== */\n{text}")
+    return CLEAN
+
+
 def _build(args: argparse.Namespace) -> int:
+    if args.emit:
+        return _emit(args)
     library = _library_of(args)
     path = Path(library.path)
     if args.output:
@@ -99,7 +109,7 @@ def _whole_number(text: str, least: int = 1) -> int:
 
 
 def _add_sources(parser: argparse.ArgumentParser, required: bool) -> None:
-    kinds = ".c, .cpp and .cu files"
+    kinds = ".op, .c, .cpp and .cu files"
     if not required:
         kinds += "; or a built library; by default the built-in ops"
     parser.add_argument("files", nargs="+" if required else "*", metavar="FILE", help=kinds)
@@ -124,6 +134,9 @@ def _parser() -> argparse.ArgumentParser:
 
     command = commands.add_parser("build", help="build a library, and print its path")
     command.add_argument("--output", "-o", metavar="PATH", help="copy it to this file or folder/")
+    command.add_argument(
+        "--emit", action="store_true", help="only print the C and CUDA that the formulas become"
+    )
     _add_sources(command, required=True)
     command.set_defaults(run=_build)
 

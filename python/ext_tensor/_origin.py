@@ -14,6 +14,7 @@ class Origin(NamedTuple):
     sources: list[str]
     options: dict[str, Any]  # the keywords of `build`
     folder: str | None  # the working one, if there are flags, which may hold relative paths
+    text: str | None = None  # what `define` was given, as its file is in the cache too
 
 
 def _latest(name: str) -> Library | None:
@@ -74,11 +75,13 @@ def load_built(path: Path, origin: Origin) -> Library:
 
 def restore(path: str, *fields: Any) -> Library:
     """Unpickles a built library. Pickles hold this function's name and arguments for ever."""
-    from ._build import build
+    from ._build import build, define
 
     origin = Origin(*fields)
     if os.path.exists(path):
         return load_built(path, origin)
+    if origin.text is not None:
+        return define(origin.text, origin.name, cuda=origin.options["cuda"])
     if all(map(os.path.exists, origin.sources)) and origin.folder in (None, os.getcwd()):
         return build(origin.sources, **origin.options)
     if library := _latest(origin.name):  # it was built as the message below asks

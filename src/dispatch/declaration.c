@@ -3,6 +3,7 @@
 #include <string.h>
 #include <strings.h>
 
+#include "base/python_names.h"
 #include "dispatch/parser.h"
 
 int op_find_param(const ext_op *op, const char *name, size_t length) {
@@ -73,16 +74,8 @@ static ext_status parse_type_variable(parser *p) {
 
 /* Each name is a parameter in Python, and `out` is the caller's name for the outputs. */
 static ext_status check_argument_name(parser *p, const char *name) {
-  static const char *const python_keywords[] = {
-      "False", "None",     "True",  "and",    "as",   "assert", "async",  "await",    "break",
-      "class", "continue", "def",   "del",    "elif", "else",   "except", "finally",  "for",
-      "from",  "global",   "if",    "import", "in",   "is",     "lambda", "nonlocal", "not",
-      "or",    "pass",     "raise", "return", "try",  "while",  "with",   "yield"};
-  for (size_t i = 0; i < sizeof python_keywords / sizeof *python_keywords; i++) {
-    if (strcmp(name, python_keywords[i]) == 0)
-      return scan_fail(scan_back(&p->scan), "'%s' is a keyword in Python; choose another name",
-                       name);
-  }
+  if (is_python_keyword(name))
+    return scan_fail(scan_back(&p->scan), "'%s' is a keyword in Python; choose another name", name);
   return strcmp(name, "out") == 0
              ? scan_fail(scan_back(&p->scan), "'out' is the caller's name for the outputs")
              : EXT_OK;

@@ -25,6 +25,14 @@ def cached_library(recipe: Recipe, verbose: bool) -> Path:
         return (before and _find(folder)) or _build(recipe, before, started, verbose)
 
 
+def cached_source(name: str, text: bytes) -> Path:
+    """A file with the text, for a build that was given none."""
+    path = cache_dir() / "defined" / _digest(text) / name
+    if not path.exists() or path.read_bytes() != text:
+        _publish(path, text)
+    return path
+
+
 def _folder(recipe: Recipe, key: str) -> Path:
     return cache_dir() / f"{recipe.name[:64]}-{key}"
 
@@ -70,7 +78,7 @@ def _was_edited_since(started: int, recipe: Recipe, before: Fingerprint) -> bool
     if not after or after.digest != before.digest:
         return True
     # An edit may have been undone again.
-    files = filter(os.path.isfile, after.files_read())
+    files = filter(os.path.isfile, after.files_read() | {path for path, _ in recipe.sources})
     return any(started < os.stat(path).st_ctime_ns <= now for path in files)
 
 

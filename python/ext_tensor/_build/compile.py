@@ -50,13 +50,19 @@ class _Build:
         return self.link([str(each) for each in objects if each.exists()], has_cuda)
 
     def gpu_steps(self) -> list[Step]:
-        return [
-            partial(self.compile_cuda_file, path)
-            if language == "cuda"
-            else partial(self.compile_pointwise_lines, path, language)
-            for path, language in self.recipe.sources
-            if "cuda" in self.recipe.compilers
-        ]
+        if "cuda" not in self.recipe.compilers:
+            return []
+        steps: list[Step] = []
+        for stem in self.job.formulas:  # nvcc's front end has one thread, so each core gets a part
+            kernels = stem.with_suffix(".cu").read_text().count("EXT_ROW_KERNEL(")
+            parts = min(kernels, len(os.sched_getaffinity(0)))
+            steps += [partial(self.compile_formulas, stem, part, parts) for part in range(parts)]
+        for path, language in self.recipe.sources:
+            if language == "cuda":
+                steps.append(partial(self.compile_cuda_file, path))
+            elif language != "formula":
+                steps.append(partial(self.compile_pointwise_lines, path, language))
+        return steps
 
     def result_of(self, command: list[str]) -> str:
         result, remarks = self.job.output_of(command)
@@ -74,6 +80,10 @@ class _Build:
         if found:  # The user's flags have done their work on these lines, and may be for C alone.
             text = f"#include <ext_tensor/pointwise.h>\n{lines}"
             self.result_of(self.job.cuda_command(text, [], stem))
+
+    def compile_formulas(self, generated: Path, part: int, parts: int, stem: Path) -> None:
+        text = f"#define EXT_FORMULA_PART {part}\n#define EXT_FORMULA_PARTS {parts}\n"
+        self.result_of(self.job.cuda_command(f'{text}#include "{generated}.cu"\n', [], stem))
 
     def compile_cuda_file(self, path: str, stem: Path) -> None:
         self.result_of(self.job.cuda_file_command(path, stem))

@@ -64,8 +64,9 @@ def _questions(job: Job) -> Iterator[Callable[[], bytes]]:
         steps = _printed(job, [*job.cuda_file_command(path, job.work / f"cuda{number}"), "--dryrun"], False)
         yield partial(_without_temporaries, job, steps)
         yield from (partial(_printed, job, command) for command in _preprocessing_in(steps))
-    if not cuda_files:
-        yield partial(_pointwise_toolchain, job)
+    yield from (stem.with_suffix(".cu").read_bytes for stem in job.formulas)
+    if job.formulas or not cuda_files:
+        yield partial(_gpu_toolchain, job)
 
 
 def _without_temporaries(job: Job, text: bytes) -> bytes:
@@ -89,11 +90,11 @@ def _preprocessing_in(steps: bytes) -> list[list[str]]:
     return [[*c, "-v", "-dD" if "clang" in c[0] else "-fdirectives-only"] for c in commands]
 
 
-def _pointwise_toolchain(job: Job) -> bytes:
-    """nvcc gets only lines of the sources that were preprocessed above, and our own headers."""
+def _gpu_toolchain(job: Job) -> bytes:
+    """For pointwise lines and formulas, where nvcc gets only text from above and our headers."""
     steps = _printed(job, [*job.cuda_command("", [], job.work / "lines"), "--dryrun"], False)
     host_compiler = _preprocessing_in(steps)[0][0]
-    headers = _identities(sorted(map(str, Path(get_include()).rglob("*.cuh"))))
+    headers = _identities(sorted(map(str, Path(get_include()).rglob("*h"))))
     version = _printed(job, [host_compiler, "--version"])
     return _without_temporaries(job, steps) + version + json.dumps(headers).encode()
 

@@ -9,8 +9,10 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 
+from .._paths import get_library_dir
 from . import options, toolchain
 from .advice import with_advice
 from .recipe import Recipe, code_of
@@ -58,10 +60,20 @@ class Job:
             raise RuntimeError(f"can't build {self.recipe.name}:\n{with_advice(failure)}")
         return result, remarks
 
+    @cached_property
+    def formulas(self) -> list[Path]:
+        """The stem of the .h, .c and .cu files that each .op file has been compiled to."""
+        paths = [path for path, language in self.recipe.sources if language == "formula"]
+        stems = [self.work / f"formulas{number}" for number in range(len(paths))]
+        for path, stem in zip(paths, stems, strict=True):
+            self.output_of(formula_command(path, stem))
+        return stems
+
     def host_units(self) -> Iterator[tuple[str, str, list[str]]]:
         """Each compilation of a C or C++ file: its path, its language and its further flags."""
+        yield from ((f"{stem}.c", "c", []) for stem in self.formulas)
         for path, language in self.recipe.sources:
-            if language != "cuda":
+            if language in ("c", "c++"):
                 per_isa = platform.machine() == "x86_64" and b"EXT_ISA_NAME" in code_of(path)
                 yield from ((path, language, each) for each in (_X86_VARIANTS if per_isa else [[]]))
 
@@ -90,6 +102,11 @@ class Job:
         host = _in_response_file(stem, [*self.recipe.host_flags, *flags])
         command = [*self.recipe.compilers["cuda"], *self.recipe.cuda_flags, "-Xcompiler", host]
         return [*command, "-c", f"{stem}.cu", "-o", f"{stem}.o"]
+
+
+def formula_command(path: str, stem: Path) -> list[str]:
+    program = os.path.join(get_library_dir(), "ext_tensor", "ext_formula")
+    return [program, path, str(stem.parent), stem.name]
 
 
 def _in_response_file(stem: Path, words: list[str]) -> str:

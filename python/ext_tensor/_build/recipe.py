@@ -11,7 +11,7 @@ from .. import _library
 from .._paths import absolute, get_include, get_library_dir
 from . import gpus, options, toolchain
 
-LANGUAGES = {".c": "c", ".cc": "c++", ".cpp": "c++", ".cxx": "c++", ".cu": "cuda"}
+LANGUAGES = {".op": "formula", ".c": "c", ".cc": "c++", ".cpp": "c++", ".cxx": "c++", ".cu": "cuda"}
 # nvcc hands its arguments to a shell.
 _SHELL_CHARACTERS = re.compile(r"""[$`"'\\;&|<>()*?\n]""")
 
@@ -50,8 +50,9 @@ class Recipe(NamedTuple):
         if not sources:
             raise ValueError("every source is a .cu file, but cuda is off")
         languages = {language for _, language in sources} | ({"cuda"} if cuda else set())
-        if "c++" not in languages:
-            languages.add("c")  # to link with
+        if "c++" not in languages or "formula" in languages:
+            languages.add("c")  # to link with, and for what formulas become
+        languages.discard("formula")
         host_flags = [*toolchain.HOST_FLAGS, f"-I{get_include()}", f'-DEXT_LIBRARY="{name}"']
         if cuda:
             defaults = options.less_overridden(toolchain.CUDA_FLAGS, cuda_flags)

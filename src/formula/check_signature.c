@@ -1,0 +1,105 @@
+/* The rules that a signature must keep. The runtime would refuse most of these too, but only here
+ * can a message point into the file. */
+#include "../base/python_names.h"
+#include "syntax.h"
+
+static bool has_rows(const param *p) {
+  return p->shape == SHAPE_ELEMENTS || p->shape == SHAPE_ROWS;
+}
+
+static void check_name(source *s, const signature *op, const param *p) {
+  if (p->kind != PARAM_OUTPUT && is_python_keyword(p->name))
+    fail(s, p->at, "'%s' is a keyword in Python; choose another name", p->name);
+  if (same(p->name, "row_stats") ||
+      (same(p->name, "out") && (p->kind != PARAM_OUTPUT || !op->mutates)))
+    fail(s, p->at, "the name '%s' is taken in every op; choose another", p->name);
+  if (find_variable(op, p->name) != NONE ||
+      (op->width && same(p->name, op->width) && p->kind != PARAM_INT))
+    fail(s, p->at, "'%s' names a type or a dim too; choose another name", p->name);
+  int twin = find_param(op, text_of(s, "%s_grad", p->name));
+  if (twin != NONE && is_tensor(p) && (!op->mutates || op->params[twin].kind == PARAM_OUTPUT))
+    fail(s, op->params[twin].at, "the gradient of %s takes this name; choose another", p->name);
+}
+
+static void check_dtypes(source *s, const signature *op, const param *p) {
+  dtype_set all = dtypes_of(op, p);
+  if (all & (FLOATS | FLOAT8S) && all & (BOOLS | INTEGERS))
+    fail(s, p->at,
+         "%s may be a float or an integer, which compute differently; write an op for each",
+         p->name);
+  if (p->kind == PARAM_DTYPE && p->default_text &&
+      !(all >> dtype_named(s, (token){.text = p->default_text}) & 1))
+    fail(s, p->at, "%s can't be %s; list that after 'where'", p->name, p->default_text);
+  if (p->optional && !(all & (FLOATS | FLOAT8S)) && p->fill.kind != TOKEN_INTEGER)
+    fail(s, p->fill.at, "%s holds integers, so its default must be one", p->name);
+  if (p->kind != PARAM_OUTPUT) return;
+  if (p->variable == NONE ? p->dtypes & (p->dtypes - 1) : p->dtypes)
+    fail(s, p->at, "an output has one dtype, or one type variable");
+  if (p->variable != NONE && !op->variables[p->variable].is_settled) {
+    fail(s, p->at,
+         "nothing gives %s a dtype in every call; use it for an input that is not optional",
+         op->variables[p->variable].name);
+  }
+}
+
+static void check_shape(source *s, const signature *op, param *p, bool all_scalars) {
+  if (op->is_pointwise && p->shape != SHAPE_ANY && p->shape != SHAPE_SCALAR)
+    fail(s, p->at,
+         "[*] makes this op pointwise, so %s must be [*] or []; for rows write [..., H] in its "
+         "place",
+         p->name);
+  if (is_written(p) && !all_scalars && (p->shape == SHAPE_COLUMNS || p->shape == SHAPE_SCALAR)) {
+    fail(
+        s, p->at,
+        "each row is computed alone, so %s must be %s; a sum over rows needs a hand-written kernel",
+        p->name, op->is_pointwise ? "[*]" : "[..., H] or [...]");
+  }
+  if (p->mutated && (p->optional || p->broadcast))
+    fail(s, p->at, "an input that is written in place can't be optional or broadcast");
+  p->broadcast &= !op->is_pointwise; /* where all inputs do */
+  if (p->broadcast && !has_rows(p))
+    fail(s, p->at, "'broadcast' is for [..., H] and [...]; leave it out");
+}
+
+/* Whether every call learns the shape of the rows, and their length. */
+static void check_dims_are_given(source *s, const signature *op) {
+  bool knows_rows = op->is_pointwise, knows_width = !op->width || find_param(op, op->width) != NONE;
+  bool has_input = false;
+  for (const param *p = op->params; p < op->params + op->param_count; p++) {
+    if (p->kind != PARAM_INPUT || p->optional || p->broadcast) continue;
+    has_input = true;
+    knows_rows |= has_rows(p);
+    knows_width |= p->shape == SHAPE_ELEMENTS || p->shape == SHAPE_COLUMNS;
+  }
+  if (has_input && knows_rows && knows_width) return;
+  fail(s, op->at,
+       "%s needs an input %s that is neither optional nor broadcast, to give it its shape",
+       op->name,
+       op->is_pointwise ? "[*]"
+       : op->width      ? "[..., H]"
+                        : "[...]");
+}
+
+void check_signature(source *s, signature *op) {
+  param *end = op->params + op->param_count;
+  bool all_scalars = true, writes = false;
+  for (param *p = op->params; p < end; p++) {
+    op->is_pointwise |= is_tensor(p) && p->shape == SHAPE_ANY;
+    op->mutates |= p->mutated;
+    all_scalars &= !is_tensor(p) || p->shape == SHAPE_SCALAR;
+    writes |= is_written(p);
+    if (p->variable != NONE && p->kind != PARAM_OUTPUT && !p->optional)
+      op->variables[p->variable].is_settled |= !(p->dtypes & ~op->variables[p->variable].dtypes);
+    if (p->kind == PARAM_OUTPUT) p->nograd |= !(dtypes_of(op, p) & FLOATS);
+  }
+  op->is_pointwise |= all_scalars;
+  if (same(op->name, "ext")) fail(s, op->at, "the name 'ext' is taken; choose another");
+  if (!writes)
+    fail(s, op->at, "%s gives nothing; add -> (y: T[*]), or declare an input mut", op->name);
+  check_dims_are_given(s, op);
+  for (param *p = op->params; p < end; p++) {
+    check_name(s, op, p);
+    check_dtypes(s, op, p);
+    if (is_tensor(p)) check_shape(s, op, p, all_scalars);
+  }
+}

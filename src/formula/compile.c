@@ -1,0 +1,80 @@
+/* Takes a file through the steps of formula.h. */
+#include "program.h"
+
+/* A copy that ends with a 0, whose lines all end in '\n', with no byte order mark. */
+static void take_text(source *s, const char *text, size_t size) {
+  s->text = s->end = "";
+  if (size > MAX_FILE_BYTES)
+    fail(s, s->text, "a file may have up to %d bytes; split it", MAX_FILE_BYTES);
+  if (memchr(text, 0, size))
+    fail(s, s->text, "this file holds zero bytes, as UTF-16 does; save it as UTF-8");
+  char *copy = NEW(s, char, size + 1), *end = copy;
+  for (size_t i = size >= 3 && memcmp(text, "\xef\xbb\xbf", 3) == 0 ? 3 : 0; i < size; i++) {
+    if (text[i] != '\r') {
+      *end++ = text[i];
+    } else if (i + 1 == size || text[i + 1] != '\n') {
+      *end++ = '\n';
+    }
+  }
+  s->text = copy;
+  s->end = end;
+}
+
+static void print_heads(formula_outputs to) {
+  static const char notice[] =
+      "/* Written by ext_tensor's formula compiler, for the row layer of ext_tensor/rows.h. */\n";
+  fprintf(to.stages, "%s\n", notice);
+  fprintf(to.c,
+          "%s#include <ext_tensor/rows_cpu.h>\n\n"
+          "#define real float\n#include \"%s\"\n#undef real\n\n"
+          "#define real double /* for the constants too */\n#include \"%s\"\n\n",
+          notice, to.stages_name, to.stages_name);
+  fprintf(
+      to.cuda,
+      "%s#include <ext_tensor/rows.cuh>\n\n#include \"%s\"\n\n"
+      "/* A build may compile this file in several parts at once. */\n"
+      "#ifdef EXT_FORMULA_PARTS\n#define PARTS EXT_FORMULA_PARTS\n#define PART EXT_FORMULA_PART\n"
+      "#else\n#define PARTS 1\n#define PART 0\n#endif\n\n",
+      notice, to.stages_name);
+}
+
+static void print_direction(graph *g, const direction *d, formula_outputs to, int *kernels_so_far) {
+  const program *p = plan(g, d);
+  print_program(to.stages, p);
+  print_constants(to.c, p);
+  print_declaration(to.c, p, print_kernels(to.cuda, p, kernels_so_far));
+}
+
+static void compile(source *s, const char *text, size_t size, formula_outputs to) {
+  take_text(s, text, size);
+  const formula_file *builtins = parse_file(s, prelude), *file = parse_file(s, s->text);
+  if (file->op_count == 0)
+    fail(s, s->end,
+         "there is no op here; write one, as in op twice(x: T[*]) -> (y: T[*]) { y = 2 * x; }");
+  print_heads(to);
+  int kernel_count = 0;
+  for (int i = 0; i < file->op_count; i++) {
+    const formula *op = file->ops[i];
+    graph g = {.source = s, .op = &op->signature, .at = op->signature.at};
+    node *results[MAX_PARAMS] = {NULL};
+    direction forward, backward;
+    lower(&g, file, builtins, op, results);
+    bool is_differentiable = derive(&g, results, &forward, &backward);
+    print_direction(&g, &forward, to, &kernel_count);
+    if (is_differentiable) print_direction(&g, &backward, to, &kernel_count);
+  }
+}
+
+/* Apart from its caller, whose variables a jump then can't leave half written. */
+static bool try_to_compile(source *s, const char *text, size_t size, formula_outputs to) {
+  if (setjmp(s->on_mistake)) return false;
+  compile(s, text, size, to);
+  return true;
+}
+
+bool formula_compile(const char *path, const char *text, size_t size, formula_outputs outputs) {
+  source s = {.path = path, .errors = outputs.errors};
+  bool succeeded = try_to_compile(&s, text, size, outputs);
+  source_free(&s);
+  return succeeded;
+}

@@ -1,0 +1,196 @@
+/* Parses a file's ops and helpers, and their expressions by precedence climbing. */
+#include "syntax.h"
+
+/* C's binary operators, from the loosest to the tightest. */
+static const char *const levels[] = {" || ",    " && ",        " | ",     " ^ ",   " & ",
+                                     " == != ", " < <= > >= ", " << >> ", " + - ", " * / % "};
+enum { LEVEL_COUNT = sizeof levels / sizeof *levels, ORDERING = 6 };
+
+static int level_of(token mark) {
+  char spaced[8];
+  if (mark.kind != TOKEN_MARK) return NONE;
+  snprintf(spaced, sizeof spaced, " %s ", mark.text);
+  for (int level = 0; level < LEVEL_COUNT; level++) {
+    if (strstr(levels[level], spaced)) return level;
+  }
+  return NONE;
+}
+
+static const tree *make(scanner *s, tree_kind kind, token head, int count,
+                        const tree *const *operands) {
+  tree *made = NEW(s->source, tree, 1);
+  *made = (tree){kind, head, count, NEW(s->source, const tree *, count)};
+  for (int i = 0; i < count; i++) made->operands[i] = operands[i];
+  return made;
+}
+
+static void go_deeper(scanner *s) {
+  if (++s->nesting > MAX_NESTING)
+    fail(s->source, s->next.at, "this is nested more than %d deep; give a part of it a name",
+         MAX_NESTING);
+}
+
+static const tree *parse_call(scanner *s, token name) {
+  const tree *operands[MAX_HELPER_PARAMS];
+  int count = 0;
+  while (!accept(s, ")")) {
+    if (same(s->next.text, "="))
+      fail(s->source, s->next.at,
+           "arguments have no names here; a reduction always runs along the row");
+    if (count > 0) expect(s, ",", "or ')' after an argument");
+    if (count == MAX_HELPER_PARAMS)
+      fail(s->source, s->next.at, "a call may have up to %d arguments", MAX_HELPER_PARAMS);
+    operands[count++] = parse_expression(s);
+  }
+  return make(s, TREE_CALL, name, count, operands);
+}
+
+static const tree *parse_primary(scanner *s) {
+  token first = scan(s);
+  if (first.kind == TOKEN_INTEGER || first.kind == TOKEN_REAL)
+    return make(s, TREE_NUMBER, first, 0, NULL);
+  if (first.kind == TOKEN_NAME)
+    return accept(s, "(") ? parse_call(s, first) : make(s, TREE_NAME, first, 0, NULL);
+  if (!same(first.text, "(")) fail(s->source, first.at, "expected a number, a name or '('");
+  const tree *inner = parse_expression(s);
+  expect(s, ")", "to close the '('");
+  return inner;
+}
+
+static const tree *parse_unary(scanner *s) {
+  token mark = s->next;
+  if (accept(s, "-") || accept(s, "+") || accept(s, "!") || accept(s, "~")) {
+    go_deeper(s);
+    const tree *operand = parse_unary(s);
+    s->nesting--;
+    return same(mark.text, "+") ? operand : make(s, TREE_OPERATOR, mark, 1, &operand);
+  }
+  const tree *value = parse_primary(s);
+  for (mark = s->next; accept(s, "["); mark = s->next) {
+    const tree *index = parse_expression(s);
+    expect(s, "]", "after the index: x[t] takes one entry of the row, and there are no slices");
+    value = make(s, TREE_INDEX, mark, 2, (const tree *[]){value, index});
+  }
+  return value;
+}
+
+static const tree *parse_binary(scanner *s, int loosest) {
+  const tree *left = parse_unary(s);
+  for (int level, previous = NONE; (level = level_of(s->next)) >= loosest; previous = level) {
+    token mark = scan(s);
+    if (level == ORDERING && previous == ORDERING)
+      fail(s->source, mark.at,
+           "C would compare the result of a comparison here; write a < b && b < c");
+    const tree *right = parse_binary(s, level + 1);
+    left = make(s, TREE_OPERATOR, mark, 2, (const tree *[]){left, right});
+  }
+  return left;
+}
+
+const tree *parse_expression(scanner *s) {
+  go_deeper(s);
+  const tree *value = parse_binary(s, 0);
+  token mark = s->next;
+  if (accept(s, "?")) {
+    const tree *if_true = parse_expression(s);
+    expect(s, ":", "and the other branch, as in c ? a : b");
+    const tree *if_false = parse_expression(s);
+    value = make(s, TREE_OPERATOR, mark, 3, (const tree *[]){value, if_true, if_false});
+  }
+  s->nesting--;
+  return value;
+}
+
+static statement *parse_statement(scanner *s) {
+  statement *made = NEW(s->source, statement, 1);
+  made->name = expect_name(s, "a statement, as in y = x * x; or the '}' that ends the op");
+  const char *word = made->name.text;
+  if (!accept(s, "=")) {
+    fail(s->source, made->name.at, "a statement is name = expression; %s",
+         same(word, "if") ? "for a choice write c ? a : b"
+         : same(word, "for") || same(word, "while")
+             ? "a loop other than a reduction needs a hand-written kernel"
+         : same(word, "return")       ? "assign each output by its name"
+         : same(s->next.text, "[")    ? "an output is assigned whole, as in y = column == t ? a : b"
+         : s->next.kind == TOKEN_NAME ? "a name needs no type"
+                                      : "each name is assigned once, with a plain =");
+  }
+  made->value = parse_expression(s);
+  expect(s, ";", "to end the statement, or an operator");
+  return made;
+}
+
+static void parse_op(scanner *s, formula_file *file, const char *doc) {
+  if (file->op_count == MAX_OPS)
+    fail(s->source, s->next.at, "a file may have up to %d ops; move the rest to another", MAX_OPS);
+  formula *op = NEW(s->source, formula, 1);
+  signature *own = &op->signature;
+  own->doc = doc;
+  parse_signature(s, own);
+  expect(s, "{", "and the op's body");
+  check_signature(s->source, own);
+  for (int i = 0; i < file->op_count; i++) {
+    const char *other = file->ops[i]->signature.name;
+    if (same(own->name, other))
+      fail(s->source, own->at, "there is an op %s already; rename this one", other);
+    if (same(own->name, text_of(s->source, "%s_grad", other)) ||
+        same(other, text_of(s->source, "%s_grad", own->name)))
+      fail(s->source, own->at,
+           "%s and %s clash, as an op's gradient is derived and takes its name with _grad; rename "
+           "one",
+           own->name, other);
+  }
+  for (statement **last = &op->body; !same(s->next.text, "}"); last = &(*last)->next) {
+    if (++op->statement_count > MAX_OPERATIONS)
+      fail(s->source, s->next.at, "an op may have up to %d statements; split it", MAX_OPERATIONS);
+    *last = parse_statement(s);
+  }
+  op->end = scan(s).at;
+  accept(s, ";");
+  file->ops[file->op_count++] = op;
+}
+
+static void parse_helper(scanner *s, formula_file *file) {
+  helper *made = NEW(s->source, helper, 1);
+  made->name = expect_name(s, "the helper's name");
+  if (file->helper_count == MAX_HELPERS)
+    fail(s->source, made->name.at, "a file may have up to %d helpers", MAX_HELPERS);
+  for (int i = 0; i < file->helper_count; i++) {
+    if (same(file->helpers[i]->name.text, made->name.text))
+      fail(s->source, made->name.at, "there is a helper %s already; rename this one",
+           made->name.text);
+  }
+  expect(s, "(", "and the helper's parameters");
+  while (!accept(s, ")")) {
+    if (made->param_count > 0) expect(s, ",", "or ')': a helper's parameters have no types");
+    token name = expect_name(s, "a parameter's name");
+    if (made->param_count == MAX_HELPER_PARAMS)
+      fail(s->source, name.at, "a helper may have up to %d parameters", MAX_HELPER_PARAMS);
+    for (int i = 0; i < made->param_count; i++) {
+      if (same(made->params[i], name.text))
+        fail(s->source, name.at, "'%s' is declared twice; rename one", name.text);
+    }
+    made->params[made->param_count++] = name.text;
+  }
+  expect(s, "=", "and one expression, as in def square(x) = x * x;");
+  made->body = parse_expression(s);
+  expect(s, ";", "to end the helper, or an operator");
+  file->helpers[file->helper_count++] = made;
+}
+
+formula_file *parse_file(source *s, const char *text) {
+  formula_file *file = NEW(s, formula_file, 1);
+  scanner tokens = scanner_of(s, text);
+  while (tokens.next.kind != TOKEN_END) {
+    const char *doc = scan_doc(&tokens);
+    if (accept(&tokens, "op")) {
+      parse_op(&tokens, file, doc);
+    } else if (accept(&tokens, "def")) {
+      parse_helper(&tokens, file);
+    } else {
+      fail(s, tokens.next.at,
+           "expected 'op' or 'def', as in op twice(x: T[*]) -> (y: T[*]) { y = 2 * x; }");
+    }
+  }
+  return file;
+}

@@ -1,0 +1,103 @@
+/* Chooses the dtypes for which a program's GPU kernels are compiled. Each takes nvcc a second or
+ * so, and three type variables have 64 combinations. So only the usual ones get their own: one kind
+ * of half, mixed with float32. For the rest the runtime casts to a kernel of float32 or float64. */
+#include "program.h"
+
+enum { PER_HALF = 4, MAX_KERNELS = 3 * PER_HALF + 2 };
+
+typedef struct kernel {
+  int computing;
+  int dtypes[MAX_VALUES];
+} kernel;
+
+typedef struct choices {
+  const program *p;
+  kernel kernels[MAX_KERNELS];
+  int count;
+} choices;
+
+/* Values of one group always have one dtype: that of a type variable, or of one tensor. */
+enum { GROUP_COUNT = MAX_TYPE_VARIABLES + MAX_PARAMS };
+
+static int group_of(const signature *op, const value *v, dtype_set *dtypes) {
+  const param *p = v->param;
+  if (p) *dtypes = dtypes_of(op, p);
+  if (p) return p->dtypes ? MAX_TYPE_VARIABLES + (int)(p - op->params) : p->variable;
+  if (!v->node || v->node->op != DTYPE) return NONE;
+  *dtypes = op->variables[v->node->index].dtypes;
+  return v->node->index;
+}
+
+static void add(choices *c, const kernel *made) {
+  for (int i = 0; i < c->count; i++) {
+    if (memcmp(&c->kernels[i], made, sizeof *made) == 0) return;
+  }
+  c->kernels[c->count++] = *made;
+}
+
+/* Takes the dtype that is digit `*number % count` of a set, and leaves the other digits. */
+static int pick(dtype_set dtypes, int *number) {
+  int count = __builtin_popcount(dtypes);
+  for (int skipped = *number % count; skipped > 0; skipped--) dtypes &= dtypes - 1;
+  *number /= count;
+  return __builtin_ctz(dtypes);
+}
+
+/* Combination `number` of those with this half, in which later tensors vary first. */
+static void add_usual(choices *c, int half, int number) {
+  const program *p = c->p;
+  kernel made = {.computing = DTYPE_FLOAT32};
+  int picked[GROUP_COUNT] = {0};
+  for (int k = p->value_count - 1; k >= 0; k--) {
+    dtype_set dtypes = 0;
+    int group = group_of(p->g->op, &p->values[k], &dtypes);
+    if (group == NONE) continue;
+    dtype_set usual = dtypes & (1U << half | 1U << DTYPE_FLOAT32 | FLOAT8S);
+    if (!picked[group]) picked[group] = pick(usual ? usual : dtypes, &number);
+    /* A float32 kernel also stands in for others, so it learns when it runs what T(x) rounds to. */
+    made.dtypes[k] = p->values[k].param || picked[group] < DTYPE_FLOAT32 ? picked[group] : 0;
+  }
+  add(c, &made);
+}
+
+static void add_widest(choices *c, int computing) {
+  kernel made = {.computing = computing};
+  for (int k = 0; k < c->p->value_count; k++) {
+    const value *v = &c->p->values[k];
+    if (!v->param) continue;
+    dtype_set dtypes = dtypes_of(c->p->g->op, v->param);
+    bool is_fixed = !(dtypes & (dtypes - 1)) && !same(v->role, "EXT_BROADCAST_OUTPUT");
+    made.dtypes[k] = is_fixed ? __builtin_ctz(dtypes) : v->is_integer ? DTYPE_INT64 : computing;
+  }
+  add(c, &made);
+}
+
+int print_kernels(FILE *to, const program *p, int *count) {
+  const signature *op = p->g->op;
+  choices *c = NEW(p->g->source, choices, 1);
+  c->p = p;
+  bool may_be_double = false, must_be_double = false;
+  for (const param *t = op->params; t < op->params + op->param_count; t++) {
+    may_be_double |= is_tensor(t) && dtypes_of(op, t) >> DTYPE_FLOAT64 & 1;
+    must_be_double |=
+        t->kind == PARAM_INPUT && !t->optional && dtypes_of(op, t) == 1U << DTYPE_FLOAT64;
+  }
+  for (int half = DTYPE_FLOAT16; half <= DTYPE_FLOAT32 && !must_be_double; half++) {
+    for (int number = 0; number < PER_HALF; number++) add_usual(c, half, number);
+  }
+  if (!must_be_double) add_widest(c, DTYPE_FLOAT32);
+  if (may_be_double) add_widest(c, DTYPE_FLOAT64);
+
+  const char *name = p->direction->name;
+  for (int i = 0; i < c->count; i++) {
+    const kernel *made = &c->kernels[i];
+    int listed = p->value_count;
+    while (listed > 1 && !made->dtypes[listed - 1]) listed--;
+    fprintf(to, "#if %d %% PARTS == PART\nEXT_ROW_KERNEL(op_%s_kernel_%d, op_%s, %s", (*count)++,
+            name, i, name, made->computing == DTYPE_FLOAT64 ? "double" : "float");
+    for (int k = 0; k < listed; k++)
+      fprintf(to, ", %s", dtype_constant(p->g->source, made->dtypes[k]));
+    fputs(")\n#endif\n", to);
+  }
+  return c->count;
+}

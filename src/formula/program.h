@@ -1,0 +1,87 @@
+/* One direction of an op, as the row layer runs it. */
+#pragma once
+
+#include "graph.h"
+
+/* ---- derive.c ---- */
+
+/* What a direction computes. */
+typedef struct direction {
+  const char *name;
+  bool is_gradient;
+  node *results[MAX_PARAMS]; /* by param: an output's value, or an input's gradient */
+  node **saved;              /* the reductions that the forward saves for the gradient */
+  int saved_count;
+  check *checks;
+  int check_count;
+  const char *same_as[MAX_PARAMS]; /* the gradient that an input's is equal to, if there is one */
+} direction;
+
+/* False if the op has no gradient, and then `backward` is left alone. */
+bool derive(graph *g, node **results, direction *forward, direction *backward);
+
+/* All that some results depend on, by id; with `only` other than NONE, that param's result alone.
+ * The checks always count. */
+bool *needed_by(const graph *g, const direction *d, int only);
+
+/* ---- plan.c ---- */
+
+/* An ext_row_value. */
+typedef struct value {
+  const char *role, *name;
+  unsigned passes;
+  bool is_integer, is_indexed;
+  int entry;
+
+  const node *node; /* that it holds, or that an output is set to */
+  const param
+      *param; /* whose dtype a GPU's kernel is compiled for; NULL if it is not per element */
+  bool is_output;
+} value;
+
+/* Stages are numbered as they run: the constants, row stage 0, pass 0, row stage 1 and so on. */
+enum { CONSTANTS_STAGE = -1 };
+static inline int row_stage(int passes_before) { return 2 * passes_before; }
+static inline int pass_stage(int pass) { return 2 * pass + 1; }
+static inline bool is_pass(int stage) { return stage > 0 && stage % 2 == 1; }
+
+typedef struct program {
+  graph *g;
+  const direction *direction;
+  value values[MAX_VALUES];
+  int value_count, pass_count;
+  int *value_of; /* by id: the value that holds a node, or NONE */
+  int first_check;
+} program;
+
+program *plan(graph *g, const direction *d);
+
+/* The stage in which a value is set, or SET_BY_LAYER. */
+enum { SET_BY_LAYER = -2 };
+int stage_that_sets(const program *p, const value *v);
+
+/* What that stage sets it to. */
+static inline const node *term_of(const value *v) {
+  return is_reduction(v->node) && !v->is_output ? v->node->operands[0] : v->node;
+}
+
+int stage_of_check(const check *c);
+
+/* Whether a stage computes a node itself, where it needs it. If not, it reads the node's value. */
+bool is_computed_in(const node *n, int stage);
+
+/* How often a stage uses each node, by id. */
+int *uses_in(const program *p, int stage);
+
+/* ---- print_*.c ---- */
+
+const char *dtype_constant(source *s, int dtype); /* "EXT_FLOAT32" */
+
+void print_program(FILE *to, const program *p);   /* its values and its stages */
+void print_constants(FILE *to, const program *p); /* the function that sets them */
+
+/* Defines the GPU's kernels, which are numbered from `*count` on in the file, and gives how many.
+ */
+int print_kernels(FILE *to, const program *p, int *count);
+
+void print_declaration(FILE *to, const program *p, int kernel_count);

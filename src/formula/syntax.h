@@ -1,0 +1,184 @@
+/* A .op file as it was written. Each `at` points into its text, for messages. */
+#pragma once
+
+#include <stdint.h>
+#include <string.h>
+
+#include "source.h"
+
+enum { NONE = -1 };
+
+static inline bool same(const char *a, const char *b) { return strcmp(a, b) == 0; }
+
+/* ---- scan.c ---- */
+
+typedef enum token_kind { TOKEN_END, TOKEN_NAME, TOKEN_INTEGER, TOKEN_REAL, TOKEN_MARK } token_kind;
+
+typedef struct token {
+  token_kind kind;
+  const char *at, *text;
+  int64_t integer;
+  double real; /* of an integer too */
+} token;
+
+typedef struct scanner {
+  source *source;
+  const char *start, *rest; /* the text ends with a 0 */
+  token next;
+  const char *after_last;            /* the end of the token before `next` */
+  const char *comment, *comment_end; /* that stands just above `next`; or NULL */
+  int nesting;
+} scanner;
+
+scanner scanner_of(source *s, const char *text);
+token scan(scanner *s);
+
+/* Each takes the next token if it is that mark or word. */
+bool accept(scanner *s, const char *text);
+void expect(scanner *s, const char *text, const char *remedy);
+token expect_name(scanner *s, const char *what);
+
+/* The comment above the next token, without its marks. */
+const char *scan_doc(const scanner *s);
+
+/* ---- dtypes.c ---- */
+
+typedef uint32_t dtype_set; /* a bit for each ext_dtype */
+
+enum {
+  DTYPE_BOOL = 1,
+  DTYPE_INT64 = 5,
+  DTYPE_FLOAT16 = 12,
+  DTYPE_BFLOAT16,
+  DTYPE_FLOAT32,
+  DTYPE_FLOAT64
+};
+enum {
+  BOOLS = 1 << DTYPE_BOOL,
+  INTEGERS = 0x1fc,
+  LONG_INTEGERS = 0x130, /* those that a float32 can't hold */
+  FLOAT8S = 0xc00,
+  FLOATS = 0xf000,
+};
+
+const char *dtype_name(int dtype);
+
+/* 0 if the token names none. It fails on one that formulas can't compute with. */
+int dtype_named(source *s, token name);
+void dtypes_consider(guess *g);
+
+/* ---- signature.c ---- */
+
+typedef enum shape_kind {
+  SHAPE_ELEMENTS, /* [..., H] */
+  SHAPE_ROWS,     /* [...] */
+  SHAPE_COLUMNS,  /* [H] */
+  SHAPE_SCALAR,   /* [] */
+  SHAPE_ANY,      /* [*] */
+} shape_kind;
+
+typedef enum param_kind {
+  PARAM_INPUT,
+  PARAM_OUTPUT,
+  PARAM_BOOL,
+  PARAM_INT,
+  PARAM_FLOAT,
+  PARAM_DTYPE
+} param_kind;
+
+typedef struct param {
+  const char *name, *at;
+  param_kind kind;
+  int variable;     /* or NONE */
+  dtype_set dtypes; /* allowed besides the variable's */
+  shape_kind shape;
+  bool optional, mutated, broadcast, nograd;
+  const char *default_text; /* of an attribute, as a declaration spells it; or NULL */
+  token fill;               /* the number that an absent input stands for */
+} param;
+
+typedef struct type_variable {
+  const char *name, *at;
+  dtype_set dtypes;
+  bool is_settled; /* every call gives it a dtype */
+} type_variable;
+
+typedef struct signature {
+  const char *name, *at, *doc;
+  param params[MAX_PARAMS];
+  int param_count, variable_count;
+  type_variable variables[MAX_TYPE_VARIABLES];
+  const char *width; /* the dim along a row; NULL if the op has no rows to reduce */
+  bool is_pointwise, mutates;
+} signature;
+
+static inline bool is_tensor(const param *p) { return p->kind <= PARAM_OUTPUT; }
+static inline bool is_written(const param *p) { return p->kind == PARAM_OUTPUT || p->mutated; }
+
+static inline dtype_set dtypes_of(const signature *op, const param *p) {
+  return p->dtypes | (p->variable == NONE ? 0 : op->variables[p->variable].dtypes);
+}
+
+static inline bool has_gradient(const signature *op, const param *p) {
+  return is_tensor(p) && !op->mutates && !p->nograd && dtypes_of(op, p) & FLOATS;
+}
+
+static inline int outputs_with_gradients(const signature *op) {
+  int count = 0;
+  for (const param *p = op->params; p < op->params + op->param_count; p++)
+    count += p->kind == PARAM_OUTPUT && has_gradient(op, p);
+  return count;
+}
+
+/* From the op's name to the start of its body. */
+void parse_signature(scanner *s, signature *op);
+
+/* Each gives an index, or NONE. */
+int find_param(const signature *op, const char *name);
+int find_variable(const signature *op, const char *name);
+
+/* ---- check_signature.c ---- */
+
+/* Refuses what a declaration or the row layer could not do, and fills in what follows from the
+ * rest. */
+void check_signature(source *s, signature *op);
+
+/* ---- parse.c ---- */
+
+typedef enum tree_kind { TREE_NUMBER, TREE_NAME, TREE_OPERATOR, TREE_CALL, TREE_INDEX } tree_kind;
+
+typedef struct tree {
+  tree_kind kind;
+  token token; /* the number, the name, the operator's mark or the '[' */
+  int count;
+  const struct tree **operands;
+} tree;
+
+typedef struct statement {
+  token name;
+  const tree *value;
+  struct statement *next;
+} statement;
+
+typedef struct helper {
+  token name;
+  int param_count;
+  const char *params[MAX_HELPER_PARAMS];
+  const tree *body;
+} helper;
+
+typedef struct formula {
+  signature signature;
+  statement *body;
+  int statement_count;
+  const char *end; /* of the body */
+} formula;
+
+typedef struct formula_file {
+  formula *ops[MAX_OPS];
+  helper *helpers[MAX_HELPERS];
+  int op_count, helper_count;
+} formula_file;
+
+formula_file *parse_file(source *s, const char *text);
+const tree *parse_expression(scanner *s);
