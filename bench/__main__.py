@@ -21,9 +21,9 @@ def main() -> int:
     parser.add_argument("--device", choices=["cpu", "cuda"], help="default: every one present")
     parser.add_argument("--only", default="", metavar="REGEX", help="the rows to run, by name")
     parser.add_argument("--no-peers", action="store_true", help="time the ops without their peers")
-    parser.add_argument("--seed", type=int, default=0, help="draws the sweep's cases")
+    parser.add_argument("--seed", type=int, default=0, help="draws the sweeps' cases")
     parser.add_argument(
-        "--compile-sweep", action="store_true", help="add torch.compile to the sweep's peers"
+        "--compile-sweep", action="store_true", help="add torch.compile to the sweeps' peers"
     )
     parser.add_argument("--output", type=Path, default=Path("build/bench"), metavar="DIR")
     args = parser.parse_args()

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import ext_tensor as et
 import torch
 
+from .formulas import OPS
 from .third_party import EXAMPLES
 
 THREE_FLOATS = """
@@ -24,19 +25,28 @@ THREE_FLOATS = """
 class Build(NamedTuple):
     device: str
     op: str
-    ours: list[str]
-    inline: str
+    ours: list[Path]
+    inline: str = ""  # the same op for load_inline, if there is one
+    has_gradient: bool = False
 
 
 BUILDS = {
-    "build rms_norm, CPU": Build("cpu", "rms_norm", ["rms_norm.c"], "rms_norm.cpp"),
-    "build rms_norm, CUDA": Build("cuda", "rms_norm", ["rms_norm.c", "rms_norm.cu"], "rms_norm.cu"),
-    "build swiglu, CUDA": Build("cuda", "swiglu", ["swiglu.c"], "swiglu.cu"),
+    "build rms_norm, CPU": Build("cpu", "rms_norm", [EXAMPLES / "rms_norm.c"], "rms_norm.cpp"),
+    "build rms_norm, CUDA": Build(
+        "cuda", "rms_norm", [EXAMPLES / "rms_norm.c", EXAMPLES / "rms_norm.cu"], "rms_norm.cu"
+    ),
+    "build swiglu, CUDA": Build("cuda", "swiglu", [EXAMPLES / "swiglu.c"], "swiglu.cu"),
+    "build rms_norm formula with gradient, CPU": Build(
+        "cpu", "rms_norm", [OPS / "rms_norm.op"], has_gradient=True
+    ),
+    "build rms_norm formula with gradient, CUDA": Build(
+        "cuda", "rms_norm", [OPS / "rms_norm.op"], has_gradient=True
+    ),
 }
 
 
 def with_ours(build: Build) -> Any:
-    return et.build([EXAMPLES / file for file in build.ours], cuda=build.device == "cuda")
+    return et.build(build.ours, cuda=build.device == "cuda")
 
 
 def with_load_inline(build: Build) -> Any:
@@ -61,13 +71,17 @@ def seconds(builder: Callable[[Build], Any], build: Build, cache: str) -> float:
         torch.testing.assert_close(
             library.rms_norm(x, weight, 1e-6), torch.rms_norm(x, (64,), weight, 1e-6)
         )
+    if build.has_gradient:
+        leaves, y_grad = (x.requires_grad_(), weight.requires_grad_()), torch.randn_like(x)
+        ys = library.rms_norm(x, weight, 1e-6), torch.rms_norm(x, (64,), weight, 1e-6)
+        torch.testing.assert_close(*(torch.autograd.grad(y, leaves, y_grad) for y in ys))
     return elapsed
 
 
 def measure_build(name: str, with_peers: bool) -> list[float]:
     """Ours from an empty cache and from a full one, then load_inline's; each in a new process."""
     times = []
-    for builder in [with_ours, with_load_inline][: 1 + with_peers]:
+    for builder in [with_ours, with_load_inline][: 2 if with_peers and BUILDS[name].inline else 1]:
         with tempfile.TemporaryDirectory() as cache:
             for _ in range(2):
                 with ProcessPoolExecutor(1, get_context("spawn")) as process:

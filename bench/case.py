@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -51,6 +51,20 @@ def check_roughly(theirs: Tensor, ours: Tensor) -> None:
         raise ValueError(f"{wrong} of its {ours.numel()} values are not ours")
 
 
+def check_in_norm(theirs: Tensor, ours: Tensor) -> None:
+    """Like check_roughly, for values of any scale, from a peer that rounds along the way."""
+    error = float((theirs.float() - ours.float()).norm() / ours.float().norm())
+    if not error <= 0.05:  # so that NaN fails too
+        raise ValueError(f"its values are {error:.1%} away from ours")
+
+
+class Overwriter(NamedTuple):
+    """A peer that may write over its inputs. It has its own copies, which `restore` fills again."""
+
+    call: Call
+    restore: Callable[[], None]
+
+
 @dataclass
 class Case:
     """One row, with its data in place."""
@@ -67,6 +81,12 @@ class Case:
 
     def compiled(self) -> Call:
         return torch.compile(self.eager["eager"], fullgraph=True, dynamic=False)
+
+    def liger(self) -> Overwriter | None:
+        return None
+
+    def compulsory_bytes(self, outputs: Sequence[Tensor]) -> int:
+        return self.input_bytes + nbytes(*outputs)
 
     def absolute_tolerance(self, want: Tensor) -> float:
         return self.atol

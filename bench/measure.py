@@ -6,7 +6,7 @@ from enum import IntEnum
 
 import torch
 
-from .case import Call, Case, Data, Row, listed, nbytes
+from .case import Call, Case, Data, Row, check_in_norm, listed
 from .timing import Clock, CpuClock, GpuClock
 
 Outsider = Callable[[Case], float | None]  # times another framework, where it has the op
@@ -91,7 +91,8 @@ class Machine:
             self.failures.ours.append(describe(name, error))
             return None
         try:
-            result.outsider = outsider(case) if outsider else None
+            if outsider:
+                result.outsider = outsider(case)
         except Exception as error:
             self.failures.peers.append(describe(f"{name}, outside PyTorch", error))
         return result
@@ -111,10 +112,22 @@ class Machine:
             except Exception as error:
                 self.failures.peers.append(describe(f"{name}, {peer}", error))
 
-        times = self.clock.time(calls)
-        size = case.input_bytes + nbytes(*outputs)
+        setups = {}
+        try:
+            if peers >= Peers.EAGER and (liger := case.liger()):
+                call = self.clock.prepare(liger.call)
+                liger.restore()
+                for theirs, ours in zip(listed(call()), outputs, strict=True):
+                    check_in_norm(theirs, ours)
+                calls["Liger"], setups["Liger"] = call, liger.restore
+        except Exception as error:
+            self.failures.peers.append(describe(f"{name}, Liger", error))
+
+        times = self.clock.time(calls, setups)
+        size = case.compulsory_bytes(outputs)
         result = Result(name, size, self.launch + size / self.rate, times.pop("ours"))
         result.compiled = times.pop("torch.compile", None)
+        result.outsider = times.pop("Liger", None)
         if times:
             result.eager, result.eager_name = min((time, peer) for peer, time in times.items())
         return result

@@ -86,14 +86,16 @@ class Report:
         gap, lead = geomean(r.gap for r in results), geomean(r.lead for r in results)
         self.cells("**geomean**", *[""] * (5 if self.outsider else 4), gap, lead)
 
-    def sweep(self, families: Mapping[str, Sequence[Result]]) -> None:
+    def sweep(
+        self, families: Mapping[str, Sequence[Result]], aim: float = SWEEP_AIM, outsider: str = ""
+    ) -> None:
         every = [r for results in families.values() for r in results]
         self.table(
             "Family",
             "Cases",
             "Ours / limit",
             "Worst",
-            f"Over {SWEEP_AIM}",
+            f"Over {aim}",
             "Best peer / ours",
             "5% behind a peer",
         )
@@ -104,12 +106,12 @@ class Report:
                 str(len(results)),
                 geomean(gaps),
                 ratio(max(gaps)),
-                str(sum(gap > SWEEP_AIM for gap in gaps)),
+                str(sum(gap > aim for gap in gaps)),
                 geomean(leads),
                 str(sum(lead < BEHIND for lead in leads)) if leads else "",
             )
         self.line("\nThe worst ten:")
-        self.start_rows()
+        self.start_rows(outsider)
         for r in sorted(every, key=lambda r: -r.gap)[:10]:
             self.row(r)
 

@@ -1,7 +1,7 @@
 """The parts of a run on one device. Each measures the rows that were asked for, and reports."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -12,6 +12,8 @@ from .calls import call_rows
 from .case import Row
 from .chart import draw_gaps, draw_scaling
 from .cores import INTERLEAVED_ROWS, measure_settings
+from .formula_rows import FORMULA_TABLES, WIDTH_AIM, width_sweep
+from .formulas import library
 from .gradients import GRADIENT_ROWS
 from .host import host_rows
 from .measure import Failures, Machine, Outsider, Peers, Result, describe
@@ -20,6 +22,7 @@ from .rows import ROWS
 from .scaling import MEGABYTES, SCALING
 from .sweep import sweep
 from .third_party import THIRD_PARTY_ROWS
+from .warm_up import compile_peers
 
 T = TypeVar("T")
 
@@ -39,6 +42,7 @@ class Run:
         self.failures = Failures()
         self.matched = False
         self.report = Report(self.path(".md"))
+        self.liger_label = "Liger" if device == "cuda" else ""
 
     def path(self, ending: str) -> Path:
         return self.options.output / f"{self.device}{ending}"
@@ -63,6 +67,8 @@ class Run:
         self.fixed_rows()
         self.table(GRADIENT_ROWS)
         self.table(THIRD_PARTY_ROWS)
+        self.formulas()
+        self.widths()
         self.sweep()
         self.scaling()
         if self.device == "cpu":
@@ -122,15 +128,39 @@ class Run:
             draw_gaps(lines, label, hardware(self.device), self.path(".svg"))
 
     def groups(
-        self, groups: Mapping[str, Mapping[str, Row]], peers: Peers, ending: str
+        self, groups: Mapping[str, Mapping[str, Row]], peers: Peers, ending: str, label: str = ""
     ) -> dict[str, list[Result]]:
         """Measures rows that are too many to print, into a file of their own."""
         if not any(map(self.chosen, groups.values())):
             return {}
         in_full = Report(self.path(ending), printed=False)
-        in_full.start_rows()
+        in_full.start_rows(label)
         measured = {name: self.measure(rows, peers, in_full) for name, rows in groups.items()}
         return {name: results for name, results in measured.items() if results}
+
+    def prepare_formulas(self, tables: Iterable[Mapping[str, Row]], peers: Peers) -> bool:
+        """False if no row was asked for, or if the build failed, which every row would repeat."""
+        if not (rows := [row for table in tables for row in self.chosen(table).values()]):
+            return False
+        try:
+            library()
+        except Exception as error:
+            self.failures.ours.append(describe("building the formulas", error))
+            return False
+        compile_peers(rows, self.device, peers)
+        return True
+
+    def formulas(self) -> None:
+        if self.prepare_formulas(FORMULA_TABLES, self.options.peers):
+            for rows in FORMULA_TABLES:
+                self.table(rows, self.liger_label)
+
+    def widths(self) -> None:
+        ways, peers = width_sweep(self.options.seed), self.options.sweep_peers
+        if not self.prepare_formulas(ways.values(), peers):
+            return
+        if measured := self.groups(ways, peers, "-widths.md", self.liger_label):
+            self.report.sweep(measured, WIDTH_AIM, self.liger_label)
 
     def sweep(self) -> None:
         if families := self.groups(sweep(self.options.seed), self.options.sweep_peers, "-sweep.md"):

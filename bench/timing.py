@@ -18,12 +18,15 @@ from .case import Call, Outputs
 ROUNDS = 25  # the median has settled by then
 FEWEST_ROUNDS = 3  # for a contestant that is slow enough to use up the clock's patience
 
+Setups = Mapping[str, Callable[[], None]]  # by contestant: what runs before each call, untimed
+NO_SETUPS: Setups = {}
+
 
 class Clock(Protocol):
     def prepare(self, call: Call) -> Call:
         """Warms the call up, and gives it in the form that is timed."""
 
-    def time(self, calls: Mapping[str, Call]) -> dict[str, float]:
+    def time(self, calls: Mapping[str, Call], setups: Setups = NO_SETUPS) -> dict[str, float]:
         """Times prepared calls, interleaved so that a drift in speed falls on all alike."""
 
 
@@ -32,7 +35,10 @@ def wants_more(samples: list[float], patience: float) -> bool:
 
 
 def wall_times(
-    calls: Mapping[str, Callable[[], object]], rounds: int, patience: float = math.inf
+    calls: Mapping[str, Callable[[], object]],
+    rounds: int,
+    patience: float = math.inf,
+    setups: Setups = NO_SETUPS,
 ) -> dict[str, float]:
     samples: dict[str, list[float]] = {name: [] for name in calls}
     order = random.Random(0)  # shuffled, because a call inherits its predecessor's cache
@@ -40,6 +46,8 @@ def wall_times(
         for name in order.sample(list(calls), len(calls)):
             if not wants_more(samples[name], patience):
                 continue
+            if name in setups:
+                setups[name]()
             start = time.perf_counter()
             result = calls[name]()
             samples[name].append((time.perf_counter() - start) * 1e6)
@@ -60,8 +68,8 @@ class CpuClock:
         call()
         return call
 
-    def time(self, calls: Mapping[str, Call]) -> dict[str, float]:
-        return wall_times(calls, ROUNDS, patience=300_000)
+    def time(self, calls: Mapping[str, Call], setups: Setups = NO_SETUPS) -> dict[str, float]:
+        return wall_times(calls, ROUNDS, patience=300_000, setups=setups)
 
 
 class GpuClock:
@@ -108,19 +116,23 @@ class GpuClock:
         torch.cuda.synchronize()
         return replay
 
-    def time(self, calls: Mapping[str, Call]) -> dict[str, float]:
-        samples = self.sample(calls, FEWEST_ROUNDS)
+    def time(self, calls: Mapping[str, Call], setups: Setups = NO_SETUPS) -> dict[str, float]:
+        samples = self.sample(calls, FEWEST_ROUNDS, setups)
         quick = {name: call for name, call in calls.items() if wants_more(samples[name], 15_000)}
-        for name, more in self.sample(quick, ROUNDS - FEWEST_ROUNDS).items():
+        for name, more in self.sample(quick, ROUNDS - FEWEST_ROUNDS, setups).items():
             samples[name] += more
         return {name: median(times) for name, times in samples.items()}
 
-    def sample(self, calls: Mapping[str, Call], rounds: int) -> dict[str, list[float]]:
+    def sample(
+        self, calls: Mapping[str, Call], rounds: int, setups: Setups = NO_SETUPS
+    ) -> dict[str, list[float]]:
         spans: dict[str, list[tuple[torch.Event, torch.Event]]] = {name: [] for name in calls}
         for _ in range(8):  # a head start for the host, so the device never waits for a launch
             self.flush()
         for _ in range(rounds):
             for name, replay in calls.items():
+                if name in setups:
+                    setups[name]()
                 self.flush()
                 start = mark()
                 replay()
