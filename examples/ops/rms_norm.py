@@ -8,7 +8,7 @@ lib = et.build([here / "rms_norm.c", here / "rms_norm.cu"])
 
 device = "cuda" if et.gpu_count() else "cpu"
 for dtype in (torch.float32, torch.float16, torch.bfloat16):
-    x = torch.randn(768, 50, dtype=dtype, device=device).t()  # the kernel gets a dense copy
+    x = torch.randn(768, 50, dtype=dtype, device=device).t()  # any layout will do
     weight = torch.randn(768, dtype=dtype, device=device)
     wanted = torch.rms_norm(x.float(), (768,), weight.float(), 1e-5).to(dtype)
     torch.testing.assert_close(lib.rms_norm(x, weight, eps=1e-5), wanted)
