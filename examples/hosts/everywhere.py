@@ -73,7 +73,7 @@ HOSTS: dict[str, Host] = {
 
 
 def build() -> et.Library:
-    return et.build(HERE.parent / "ops" / "rms_norm.c", name="norms", cuda=False)
+    return et.build(HERE.parent / "ops" / "norms.op", name="norms", cuda=False)
 
 
 def main() -> None:

@@ -1,17 +1,6 @@
-#include "rotary.h"
+#include <ext_tensor/isa.h>
 
-static ext_status rotate_pairs(int64_t begin, int64_t end, void *context) {
-  for (int64_t pair = begin; pair < end; pair++) rotate_pair(context, pair);
-  return EXT_OK;
-}
-
-static ext_status rotary_cpu(ext_call *call) {
-  const int64_t pairs_worth_a_thread = 4096;
-  rotation q = rotation_of(call, "q"), k = rotation_of(call, "k");
-  EXT_TRY(ext_parallel_for(q.pairs, pairs_worth_a_thread, rotate_pairs, &q));
-  return ext_parallel_for(k.pairs, pairs_worth_a_thread, rotate_pairs, &k);
-}
-
+EXT_ISA_KERNEL(rotary_cpu) /* picks the build of rotary_cpu.c that suits this CPU */
 ext_kernel rotary_gpu;
 
 EXT_OP(rotary) = {

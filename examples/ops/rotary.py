@@ -4,7 +4,7 @@ import ext_tensor as et
 import torch
 
 here = Path(__file__).parent
-lib = et.build([here / "rotary.c", here / "rotary.cu"])
+lib = et.build([here / "rotary.c", here / "rotary_cpu.c", here / "rotary.cu"])
 
 device = "cuda" if et.gpu_count() else "cpu"
 qkv = torch.randn(16, 8 + 2 + 2, 64, device=device)  # one projection: 16 tokens of 12 heads
