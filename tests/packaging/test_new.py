@@ -7,7 +7,6 @@ from pathlib import Path
 
 import ext_tensor as et
 import pytest
-from ext_tensor._build import toolchain
 from ext_tensor._new import write_project
 from outside import PIP, Venv, dynamic_entries, exported_by, run
 
@@ -23,7 +22,8 @@ def texts_of(folder):
 def test_the_project_installs_and_passes_its_tests(tmp_path):
     project, site = tmp_path / "a folder" / "fast-ops", tmp_path / "site"
     run(*EXT_TENSOR, "new", project)
-    run(*PIP, "install", "--no-build-isolation", "--no-deps", "--target", site, project)
+    options = [] if et.gpu_count() else [NO_CUDA]  # nvcc is slow, and nothing would run its code
+    run(*PIP, "install", "--no-build-isolation", "--no-deps", *options, "--target", site, project)
 
     path = os.pathsep.join([str(site), *sys.path])
     summary = run(sys.executable, "-m", "pytest", cwd=project, PYTHONPATH=path).splitlines()[-1]
@@ -33,9 +33,11 @@ def test_the_project_installs_and_passes_its_tests(tmp_path):
     listed = run(*EXT_TENSOR, "list", library)
     assert re.findall(r"^(\S+)\(", listed, re.MULTILINE) == [
         "fast_ops.normalize",
+        "fast_ops.normalize_grad",
         "fast_ops.swiglu",
+        "fast_ops.swiglu_grad",
     ]
-    assert ("[cpu, cuda]" in listed) == bool(toolchain.find_compiler("cuda"))
+    assert ("[cpu, cuda]" in listed) == bool(et.gpu_count())
     assert exported_by(library) == set()
     assert dynamic_entries(library, "RPATH|RUNPATH") == []
 

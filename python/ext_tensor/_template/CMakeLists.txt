@@ -13,5 +13,6 @@ if(NOT ext_tensor_FOUND)
     "  export ext_tensor_DIR=\"$(ext-tensor info --cmake-dir)\"")
 endif()
 
-ext_add_op_library(my_ops src/ops.c src/normalize.cu)
+# Kernels that a formula can't say go here too, as .c, .cpp and .cu files.
+ext_add_op_library(my_ops src/ops.op)
 install(TARGETS my_ops LIBRARY DESTINATION my_ops)

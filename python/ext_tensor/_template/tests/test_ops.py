@@ -32,5 +32,5 @@ def test_swiglu_broadcasts(place):
 
 
 def test_check_finds_no_bug():
-    """It makes calls from the declarations, and looks for crashes, stray writes and the like."""
+    """It makes calls from the declarations, and looks for wrong gradients, crashes and so on."""
     subprocess.run([sys.executable, "-m", "ext_tensor", "check", my_ops.library.path], check=True)
