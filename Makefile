@@ -4,6 +4,7 @@
 # make test-packaging  builds, and tests the wheel, the CMake package and `ext-tensor new`
 # make bench           builds, and runs the benchmark; pass its flags as BENCH="--only pool"
 # make minilm          builds, and runs, exports and fine-tunes MiniLM (downloads the model)
+# make llama           builds, and runs and fine-tunes SmolLM2 with formulas (downloads the model)
 # make hosts           builds, and runs one op library from C, NumPy, PyTorch, JAX and ONNX Runtime
 # make lint            runs the format checks, the linters and the type checker
 #
@@ -48,7 +49,7 @@ run_model = $(BUILD)/cmake/examples/example_run_model
 # tests' ops are only formatted, as some hold bugs on purpose.
 model_ops = $(wildcard examples/ops/*.c python/ext_tensor/_template/src/*.c)
 
-.PHONY: demo test test-quick test-packaging bench minilm hosts lint package test-programs clean
+.PHONY: demo test test-quick test-packaging bench minilm llama hosts lint package test-programs clean
 .PHONY: suite-python suite-c suite-paddle suite-upgrade alone-c alone-python
 
 demo: package
@@ -94,6 +95,9 @@ bench: package $(call needs,bench$(if $(shell command -v nvidia-smi),-gpu))
 
 minilm: package $(call needs,minilm)
 	$(python) examples/minilm.py --onnx "$(run_model)"
+
+llama: package $(call needs,llama)
+	EXT_TENSOR_CACHE="$(BUILD)/ops" $(python) examples/llama.py
 
 hosts: package $(call needs,test)
 	EXT_TENSOR_CACHE="$(BUILD)/ops" $(python) examples/hosts/everywhere.py

@@ -9,6 +9,7 @@ from statistics import geometric_mean
 import ext_tensor as et
 import torch
 
+from .llama import Step
 from .measure import Machine, Result
 
 SWEEP_AIM = 1.3  # times the limit
@@ -114,6 +115,19 @@ class Report:
         self.start_rows(outsider)
         for r in sorted(every, key=lambda r: -r.gap)[:10]:
             self.row(r)
+
+    def training(self, name: str, steps: Mapping[str, Step]) -> None:
+        self.table(name, "Loss", "Gradients off by", "Step, ms", "Peak, GB", "Step / ours")
+        ours = steps.get("ours")
+        for contestant, step in steps.items():
+            self.cells(
+                contestant,
+                f"{step.loss:.4f}",
+                f"{step.gradient_error:.1%}",
+                f"{step.microseconds / 1e3:.1f}",
+                f"{step.peak_bytes / 1e9:.1f}",
+                ratio(step.microseconds / ours.microseconds if ours else None),
+            )
 
     def build(self, name: str, seconds: list[float]) -> None:
         times = [f"{each:.2f} s" if each >= 0.1 else f"{each * 1e3:.1f} ms" for each in seconds]

@@ -16,6 +16,7 @@ from .formula_rows import FORMULA_TABLES, WIDTH_AIM, width_sweep
 from .formulas import library
 from .gradients import GRADIENT_ROWS
 from .host import host_rows
+from .llama import LLAMA_ROW, measure_llama
 from .measure import Failures, Machine, Outsider, Peers, Result, describe
 from .report import Report, geomean, hardware, micros, ratio
 from .rows import ROWS
@@ -74,6 +75,8 @@ class Run:
         if self.device == "cpu":
             self.table(INTERLEAVED_ROWS)
             self.cores()
+        else:
+            self.llama()
         self.builds()
 
         if not self.matched:
@@ -208,6 +211,11 @@ class Run:
         for name, times in measured.items():
             lead = times["PyTorch"] / times["ours"] if "PyTorch" in times else None
             self.report.cells(name, *(micros(times.get(k)) for k in ["ours", *peers]), ratio(lead))
+
+    def llama(self) -> None:
+        row = partial(measure_llama, self.options.peers, self.failures)
+        for name, steps in self.attempts({LLAMA_ROW: row}).items():
+            self.report.training(name, steps)
 
     def builds(self) -> None:
         rows = {
