@@ -100,7 +100,7 @@ class Llama(nn.Module):
         self.compiled_head = torch.compile(head_loss, fullgraph=True, dynamic=False)
 
     def forward(self, layers: Layers, tokens: Tensor, targets: Tensor) -> Any:
-        run_block = self.compiled_block if layers.compiled else Block.forward
+        run_block: Callable[..., Any] = self.compiled_block if layers.compiled else Block.forward
         run_head = self.compiled_head if layers.compiled else head_loss
         residual = F.embedding(tokens, self.embedding)
         x = layers.rms_norm(residual, self.first_norm, EPS)
