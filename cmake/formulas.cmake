@@ -14,10 +14,12 @@ function(ext_find_formula_compiler_ command prerequisite)
     find_program(EXT_HOST_C_COMPILER NAMES cc gcc clang NO_CMAKE_FIND_ROOT_PATH REQUIRED
       DOC "A C compiler for the machine that runs a cross build")
     set(here "${CMAKE_CURRENT_FUNCTION_LIST_DIR}") # of an installed package, or of the checkout
-    file(GLOB sources "${here}/src/formula/*.c" "${here}/../src/formula/*.c")
+    file(GLOB files "${here}/src/formula/*.[ch]" "${here}/../src/formula/*.[ch]")
+    set(sources ${files})
+    list(FILTER sources INCLUDE REGEX "[.]c$")
     add_custom_command(OUTPUT "${program}"
       COMMAND "${EXT_HOST_C_COMPILER}" -std=gnu11 -O1 ${sources} -lm -o "${program}"
-      DEPENDS ${sources}
+      DEPENDS ${files}
       COMMENT "Building the formula compiler for this machine"
       VERBATIM)
     add_custom_target(ext_formula_for_host_target DEPENDS "${program}")
@@ -37,7 +39,7 @@ function(ext_add_formulas_ name)
     set(stem "formulas${number}")
     add_custom_command(OUTPUT "${folder}/${stem}.h" "${folder}/${stem}.c" "${folder}/${stem}.cu"
       COMMAND "${compiler}" "${path}" "${folder}" ${stem}
-      DEPENDS "${path}" "${prerequisite}"
+      DEPENDS "${path}" "${prerequisite}" "${compiler}"
       COMMENT "Compiling the formulas of ${name}"
       VERBATIM)
     target_sources(${name} PRIVATE "${folder}/${stem}.c")

@@ -7,11 +7,21 @@ static bool has_rows(const param *p) {
   return p->shape == SHAPE_ELEMENTS || p->shape == SHAPE_ROWS;
 }
 
-static void check_name(source *s, const signature *op, const param *p) {
-  if (p->kind != PARAM_OUTPUT && is_python_keyword(p->name))
+/* In Python an op is an attribute of its library, beside `name`, `path` and private ones. In C,
+ * EXT_OP(ext) would define `ext_op`, which is a type. */
+static void check_op_name(source *s, const signature *op) {
+  if (is_python_keyword(op->name))
+    fail(s, op->at, "'%s' is a keyword in Python; choose another name", op->name);
+  if (op->name[0] == '_') fail(s, op->at, "an op's name can't start with _; choose another");
+  if (same(op->name, "name") || same(op->name, "path") || same(op->name, "ext"))
+    fail(s, op->at, "the name '%s' is taken in every library; choose another", op->name);
+}
+
+/* An output keeps the rules of an input, as it may be one of the gradient's. */
+static void check_param_name(source *s, const signature *op, const param *p) {
+  if (is_python_keyword(p->name))
     fail(s, p->at, "'%s' is a keyword in Python; choose another name", p->name);
-  if (same(p->name, "row_stats") ||
-      (same(p->name, "out") && (p->kind != PARAM_OUTPUT || !op->mutates)))
+  if (same(p->name, "row_stats") || same(p->name, "out"))
     fail(s, p->at, "the name '%s' is taken in every op; choose another", p->name);
   if (find_variable(op, p->name) != NONE ||
       (op->width && same(p->name, op->width) && p->kind != PARAM_INT))
@@ -31,10 +41,12 @@ static void check_dtypes(source *s, const signature *op, const param *p) {
       !(all >> dtype_named(s, (token){.text = p->default_text}) & 1))
     fail(s, p->at, "%s can't be %s; list that after 'where'", p->name, p->default_text);
   if (p->optional && !(all & (FLOATS | FLOAT8S)) && p->fill.kind != TOKEN_INTEGER)
-    fail(s, p->fill.at, "%s holds integers, so its default must be one", p->name);
+    fail(s, p->fill.at, "%s holds integers, so its default must be one; write one such as 0",
+         p->name);
   if (p->kind != PARAM_OUTPUT) return;
-  if (p->variable == NONE ? p->dtypes & (p->dtypes - 1) : p->dtypes)
-    fail(s, p->at, "an output has one dtype, or one type variable");
+  if (!has_one_dtype(p))
+    fail(s, p->at,
+         "an output can't have a choice of dtypes; give it one dtype, or one type variable");
   if (p->variable != NONE && !op->variables[p->variable].is_settled) {
     fail(s, p->at,
          "nothing gives %s a dtype in every call; use it for an input that is not optional",
@@ -55,7 +67,8 @@ static void check_shape(source *s, const signature *op, param *p, bool all_scala
         p->name, op->is_pointwise ? "[*]" : "[..., H] or [...]");
   }
   if (p->mutated && (p->optional || p->broadcast))
-    fail(s, p->at, "an input that is written in place can't be optional or broadcast");
+    fail(s, p->at,
+         "an input that is written in place can't be optional or broadcast; leave that out");
   p->broadcast &= !op->is_pointwise; /* where all inputs do */
   if (p->broadcast && !has_rows(p))
     fail(s, p->at, "'broadcast' is for [..., H] and [...]; leave it out");
@@ -73,7 +86,7 @@ static void check_dims_are_given(source *s, const signature *op) {
   }
   if (has_input && knows_rows && knows_width) return;
   fail(s, op->at,
-       "%s needs an input %s that is neither optional nor broadcast, to give it its shape",
+       "nothing gives %s its shape; add an input %s that is neither optional nor broadcast",
        op->name,
        op->is_pointwise ? "[*]"
        : op->width      ? "[..., H]"
@@ -93,12 +106,12 @@ void check_signature(source *s, signature *op) {
     if (p->kind == PARAM_OUTPUT) p->nograd |= !(dtypes_of(op, p) & FLOATS);
   }
   op->is_pointwise |= all_scalars;
-  if (same(op->name, "ext")) fail(s, op->at, "the name 'ext' is taken; choose another");
+  check_op_name(s, op);
   if (!writes)
     fail(s, op->at, "%s gives nothing; add -> (y: T[*]), or declare an input mut", op->name);
   check_dims_are_given(s, op);
   for (param *p = op->params; p < end; p++) {
-    check_name(s, op, p);
+    check_param_name(s, op, p);
     check_dtypes(s, op, p);
     if (is_tensor(p)) check_shape(s, op, p, all_scalars);
   }

@@ -26,12 +26,17 @@ static void print_heads(formula_outputs to) {
   fprintf(to.stages, "%s\n", notice);
   fprintf(to.c,
           "%s#include <ext_tensor/rows_cpu.h>\n\n"
+          "/* A formula may compare what can only be equal, or only differ. */\n"
+          "#pragma GCC diagnostic ignored \"-Wtautological-compare\"\n"
+          "#pragma GCC diagnostic ignored \"-Wtype-limits\"\n\n"
           "#define real float\n#include \"%s\"\n#undef real\n\n"
           "#define real double /* for the constants too */\n#include \"%s\"\n\n",
           notice, to.stages_name, to.stages_name);
   fprintf(
       to.cuda,
-      "%s#include <ext_tensor/rows.cuh>\n\n#include \"%s\"\n\n"
+      "%s#include <ext_tensor/rows.cuh>\n\n"
+      "/* A formula may divide by 0, or have a constant that only a double holds. */\n"
+      "#pragma nv_diag_suppress 39, 221, 222\n\n#include \"%s\"\n\n"
       "/* A build may compile this file in several parts at once. */\n"
       "#ifdef EXT_FORMULA_PARTS\n#define PARTS EXT_FORMULA_PARTS\n#define PART EXT_FORMULA_PART\n"
       "#else\n#define PARTS 1\n#define PART 0\n#endif\n\n",

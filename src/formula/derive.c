@@ -91,16 +91,14 @@ static int whole_tensors_read(const graph *g, direction d) {
   return count;
 }
 
-/* An output holds its node exactly only if the formula itself rounded that, as in `y = T(a + b)`.
- */
+/* An output holds its node exactly only if the formula itself rounds it, as in y = T(a + b). */
 static bool holds_its_node(graph *g, const param *output, const node *n) {
   int dtype = output->variable == NONE ? __builtin_ctz(output->dtypes) : 0;
   return n->op == ROUND && n->level == PER_ELEMENT &&
          n->operands[1] == dtype_node(g, output->variable, dtype);
 }
 
-/* An output is read in place of the inputs that it is made of, wherever that means fewer tensors.
- */
+/* An output is read in place of the inputs that it is made of, where that means fewer tensors. */
 static direction reading_least(graph *g, direction *forward, direction backward) {
   taking best = {.forward = forward, .in_forward = needed_by(g, forward, NONE)};
   forward->saved = NEW(g->source, node *, g->count);
@@ -116,11 +114,13 @@ static direction reading_least(graph *g, direction *forward, direction backward)
   return after_taking(g, backward, &best);
 }
 
+/* Two tensors that are each declared `T | float32` may have different dtypes in one call. */
 static bool can_share_gradient(const param *a, const param *b) {
-  return a->variable == b->variable && a->dtypes == b->dtypes && a->shape == b->shape &&
-         !a->optional && !b->optional && !a->broadcast && !b->broadcast;
+  return has_one_dtype(a) && a->variable == b->variable && a->dtypes == b->dtypes &&
+         a->shape == b->shape && !a->optional && !b->optional && !a->broadcast && !b->broadcast;
 }
 
+/* Notes each gradient that is the incoming one, or the same as an earlier input's. */
 static void find_equal_gradients(graph *g, direction *backward) {
   const signature *op = g->op;
   for (int i = 0; i < op->param_count; i++) {

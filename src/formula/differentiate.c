@@ -1,6 +1,7 @@
-/* Walks the graph from the outputs back to the inputs: for gradients (reverse mode), and to find
- * where each index is used. Both must know which branches were taken on the way, so each carries a
- * condition along. */
+/* Reverse-mode differentiation: it walks the graph from the outputs back to the inputs, and gives
+ * each node the sum of the shares that its users hand on. A share carries the condition under which
+ * its branches are taken. */
+
 #include "graph.h"
 
 /* A gradient, which is 0 where `when` is false, whatever `value` is there. So a branch that was not
@@ -10,6 +11,7 @@ typedef struct share {
   bool is_settled; /* the value is 0 there already */
 } share;
 
+/* The gradient as one node, with its condition applied. */
 static node *settled(graph *g, share s) {
   return s.is_settled ? s.value : apply(g, SELECT, s.when, s.value, real_literal(g, 0));
 }
@@ -26,7 +28,8 @@ static void add_share(graph *g, share *sum, share more) {
                  sum->is_settled && more.is_settled};
 }
 
-/* A value that spreads along a row gets the sum of its elements' gradients. */
+/* A value that spreads along a row gets the sum of its elements' gradients. If no element took its
+ * branch then that sum is 0, which so serves as the condition, and saves counting them. */
 static share sum_along_row(graph *g, share terms) {
   if (terms.when->level != PER_ELEMENT)
     return (share){apply(g, SUM, terms.value, NULL, NULL), terms.when, terms.is_settled};
@@ -34,6 +37,7 @@ static share sum_along_row(graph *g, share terms) {
   return (share){sum, apply(g, IS_NONZERO, sum, NULL, NULL), true};
 }
 
+/* All that a node has been handed so far. */
 typedef struct adjoint {
   share own, along_row; /* the second is still to be summed */
 } adjoint;
@@ -50,20 +54,18 @@ static void hand_to_operands(graph *g, adjoint *adjoints, node *n, share s) {
          "%s has no gradient here; wrap it in stop_gradient, or declare the output nograd",
          p->name);
   if (n->op == ENTRY) {
-    node *column =
-        leaf(g, (node){.op = COLUMN, .type = TYPE_INTEGER, .level = PER_ELEMENT, .name = "column"});
-    s.when = apply(g, AND, s.when, apply(g, EQUAL, column, n->operands[1], NULL), NULL);
+    s.when = apply(g, AND, s.when, apply(g, EQUAL, column_node(g), n->operands[1], NULL), NULL);
     s.is_settled = false;
     hand_on(g, adjoints, n->operands[0], true, s);
-  } else if (n->op == LOG_OF_SUM) {
+  } else if (n->op == LOG_OF_SUM) { /* the derivative of logsumexp is the softmax of its terms */
     node *largest = n->operands[0]->operands[0], *term = largest->operands[0];
     node *exponent = apply(g, SUBTRACT, term, apply(g, ADD, largest, n, NULL), NULL);
     s.value = apply(g, MULTIPLY, s.value, apply(g, EXP, exponent, NULL, NULL), NULL);
     s.is_settled = false;
     hand_on(g, adjoints, term, true, s);
-  } else if (n->op == MULTIPLY &&
-             n->operands[0] == n->operands[1]) { /* one term, for two equal ones */
-    share both = {lower_rule(g, "2 * g * a", n, s.value), s.when, false};
+  } else if (n->op == MULTIPLY && n->operands[0] == n->operands[1]) {
+    /* A square hands on one share, in place of two equal ones. */
+    share both = {lower_rule(g, "scaled(2 * g, a)", n, s.value), s.when, false};
     hand_on(g, adjoints, n->operands[0], n->level == PER_ELEMENT, both);
     return;
   }
@@ -101,49 +103,4 @@ void differentiate(graph *g, node *const *results, node **gradients) {
       hand_to_operands(g, adjoints, n, a->own);
     }
   }
-}
-
-/* Where an operand's value counts, given that the node's does. */
-static node *use_of_operand(graph *g, node *n, int operand, node *is_used) {
-  if (operand > 0 && (n->op == SELECT || n->op == AND || n->op == OR)) {
-    node *first = n->operands[0];
-    is_used = apply(g, AND, is_used,
-                    n->op == OR || operand == 2 ? apply(g, NOT, first, NULL, NULL) : first, NULL);
-  }
-  if (is_used->level != PER_ELEMENT || n->operands[operand]->level == PER_ELEMENT) return is_used;
-  node *uses = apply(g, SUM, convert(g, is_used, TYPE_REAL), NULL, NULL);
-  return apply(g, IS_NONZERO, uses, NULL, NULL);
-}
-
-int find_checks(graph *g, node *const *results, check **checks) {
-  const int count = g->count;
-  bool *has_index = NEW(g->source, bool, count);
-  node **is_used = NEW(g->source, node *, count);
-  for (int id = 0; id < count; id++) {
-    const node *n = g->nodes[id];
-    has_index[id] = n->op == IS_COLUMN;
-    for (int i = 0; i < 3 && n->operands[i]; i++) has_index[id] |= has_index[n->operands[i]->id];
-  }
-  for (int i = 0; i < g->op->param_count; i++) {
-    if (results[i]) is_used[results[i]->id] = bool_literal(g, true);
-  }
-  int found = 0;
-  *checks = NEW(g->source, check, count);
-  for (int id = count - 1; id >= 0; id--) {
-    node *n = g->nodes[id];
-    if (!is_used[id]) continue;
-    if (n->op == IS_COLUMN) {
-      const node *index = n->operands[0],
-                 *named = index->op == TO_INTEGER ? index->operands[0] : index;
-      (*checks)[found++] =
-          (check){n->operands[0], is_used[id], named->name ? named->name : "an index"};
-    }
-    for (int i = 0; i < 3 && n->operands[i]; i++) {
-      node **all_uses = &is_used[n->operands[i]->id];
-      if (!has_index[n->operands[i]->id]) continue;
-      node *use = use_of_operand(g, n, i, is_used[id]);
-      *all_uses = *all_uses ? apply(g, OR, *all_uses, use, NULL) : use;
-    }
-  }
-  return found;
 }

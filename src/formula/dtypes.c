@@ -15,7 +15,8 @@ int dtype_named(source *s, token name) {
   for (int dtype = 1; dtype < COUNT; dtype++) {
     if (strcasecmp(name.text, names[dtype]) != 0) continue;
     if (USABLE >> dtype & 1) return dtype;
-    fail(s, name.at, "a formula can't compute with %s; that needs a hand-written kernel",
+    fail(s, name.at,
+         "a formula computes with reals and with int64, so %s needs a hand-written kernel",
          name.text);
   }
   return 0;

@@ -3,6 +3,7 @@
  *
  *   scan, parse     the text becomes a signature and a syntax tree for each op    syntax.h
  *   lower           the tree becomes a graph, in which equal terms are one node   graph.h
+ *   index_checks    finds the branches on which each x[t] needs its t to be in range
  *   differentiate   reverse mode adds the gradient's nodes to that graph
  *   derive          settles what the gradient reads, and what the forward saves   program.h
  *   plan            deals each direction's nodes out to passes

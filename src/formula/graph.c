@@ -9,18 +9,15 @@ static uint64_t bits_of(double real) {
   return bits;
 }
 
+/* Multiplicative hashing, by 2^64 over the golden ratio. */
+static uint64_t mixed(uint64_t hash, int64_t part) {
+  return (hash ^ hash >> 32 ^ (uint64_t)part) * 0x9e3779b97f4a7c15U;
+}
+
 static node **bucket_of(const graph *g, const node *n) {
-  uint64_t parts[] = {(uint64_t)n->op,
-                      (uint64_t)n->index,
-                      (uint64_t)n->stream,
-                      (uint64_t)n->integer,
-                      bits_of(n->real),
-                      0,
-                      0,
-                      0};
-  for (int i = 0; i < 3; i++) parts[5 + i] = n->operands[i] ? (uint64_t)n->operands[i]->id : 0;
-  uint64_t hash = 0;
-  for (int i = 0; i < 8; i++) hash = (hash ^ hash >> 32 ^ parts[i]) * 0x9e3779b97f4a7c15U;
+  uint64_t hash =
+      mixed(mixed(mixed(mixed(bits_of(n->real), n->op), n->index), n->stream), n->integer);
+  for (int i = 0; i < 3 && n->operands[i]; i++) hash = mixed(hash, n->operands[i]->id);
   return &g->buckets[(hash >> 32) % (uint64_t)g->capacity];
 }
 
@@ -80,6 +77,7 @@ static bool passes_gradient(const node *n, int operand) {
   return n->type == TYPE_REAL && has_derivative && n->operands[operand]->is_active;
 }
 
+/* A node with operands, made as it is asked for. */
 static node *inner(graph *g, int op, value_type type, node *a, node *b, node *c) {
   node made = {.op = op, .operands = {a, b, c}, .type = type};
   for (int i = 0; i < 3 && made.operands[i]; i++) {
@@ -87,7 +85,9 @@ static node *inner(graph *g, int op, value_type type, node *a, node *b, node *c)
     if (operand->level > made.level) made.level = operand->level;
     if (operand->passes_before > made.passes_before) made.passes_before = operand->passes_before;
     made.is_active |= passes_gradient(&made, i);
+    made.may_overflow |= operand->may_overflow;
   }
+  made.may_overflow = type == TYPE_REAL && (made.may_overflow || primitives[op].flags & GROWS_FAST);
   if (is_reduction(&made) || op == ENTRY) made.level = PER_ROW;
   made.passes_before += is_reduction(&made);
   return leaf(g, made);
@@ -126,6 +126,8 @@ static bool are_opposite(const node *a, const node *b) {
   return (a->op == NOT && a->operands[0] == b) || (b->op == NOT && b->operands[0] == a);
 }
 
+/* NOLINTBEGIN(clang-analyzer-core.NullDereference): a primitive gets as many operands as it takes
+ */
 static node *simplify_or(graph *g, node *a, node *b) {
   if (implies(a, b) || implies(b, a)) return implies(a, b) ? b : a;
   if (are_opposite(a, b)) return bool_literal(g, true);
@@ -136,11 +138,11 @@ static node *simplify_or(graph *g, node *a, node *b) {
 static node *simplify_select(graph *g, node *condition, node *a, node *b) {
   if (condition->op == LITERAL || a == b) return is_literal(condition, 0) ? b : a;
   if (condition->op == NOT) return apply(g, SELECT, condition->operands[0], b, a);
+  /* An absent tensor loads as 0, so "a if it is present, or else 0" is just a. */
   bool asks_for_a = a->index == condition->index &&
                     ((condition->op == IS_PRESENT && a->op == LOAD) ||
                      (condition->op == IS_GRADIENT_PRESENT && a->op == LOAD_GRADIENT));
-  return asks_for_a && b->op == LITERAL && bits_of(b->real) == 0 ? a
-                                                                 : NULL; /* as it then loads 0 */
+  return asks_for_a && b->op == LITERAL && bits_of(b->real) == 0 ? a : NULL;
 }
 
 /* These may differ from pow in the last bit, and take a tenth of its time. */
@@ -166,6 +168,7 @@ static node *simplify_subtraction(graph *g, node *a, node *b) {
   return NULL;
 }
 
+/* A simpler node that has the same value, or NULL. */
 static node *simplify(graph *g, int op, node *a, node *b, node *c) {
   switch (op) {
     case NEGATE:
@@ -178,6 +181,7 @@ static node *simplify(graph *g, int op, node *a, node *b, node *c) {
     case OR: return simplify_or(g, a, b);
     case SELECT: return simplify_select(g, a, b, c);
     case MULTIPLY: return is_literal(a, 1) ? b : is_literal(b, 1) ? a : NULL;
+    case SCALED: return apply(g, b->may_overflow ? TIMES : MULTIPLY, a, b, NULL);
     case SUBTRACT: return simplify_subtraction(g, a, b);
     case POW: return simplify_pow(g, a, b);
     case STOP_GRADIENT: return a->is_active ? NULL : a;
@@ -191,7 +195,6 @@ static value_type widest(const node *a, const node *b, const node *c) {
   return c && c->type > type ? c->type : type;
 }
 
-/* NOLINTBEGIN(clang-analyzer-core.NullDereference): each primitive gets as many as its arity */
 static value_type type_apart(int op, const node *a, const node *b, const node *c) {
   switch (op) {
     case SELECT: return widest(b, c, NULL);
@@ -216,10 +219,10 @@ node *apply(graph *g, int op, node *a, node *b, node *c) {
   }
   node *simpler = simplify(g, op, a, b, c);
   if (simpler) return simpler;
-  bool commutes =
-      op == MULTIPLY || op == EQUAL || op == NOT_EQUAL || (op == ADD && a->op != LOGSUMEXP);
-  bool swaps =
-      commutes && a->id > b->id && b->op != LOGSUMEXP; /* so that a * b and b * a are one */
+  /* The older operand goes first, so that a * b and b * a are one node. That also keeps a LOGSUMEXP
+   * before its LOG_OF_SUM, where is_logsumexp looks for it. */
+  bool commutes = op == ADD || op == MULTIPLY || op == EQUAL || op == NOT_EQUAL;
+  bool swaps = commutes && a->id > b->id;
   return inner(g, op, rule == COMPARES ? TYPE_BOOL : type, swaps ? b : a, swaps ? a : b, c);
 }
 /* NOLINTEND(clang-analyzer-core.NullDereference) */
@@ -238,6 +241,7 @@ node *rewrite(graph *g, node *n, replacer *replace, void *context) {
   if (!made->name) made->name = n->name;
   made->is_exact |= n->is_exact;
   made->is_contested |= n->is_contested;
+  g->rewritten_count++;
   n->visit = g->visit;
   return n->replacement = made;
 }

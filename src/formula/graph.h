@@ -4,11 +4,8 @@
 
 #include "syntax.h"
 
-typedef enum value_type {
-  TYPE_BOOL,
-  TYPE_INTEGER,
-  TYPE_REAL
-} value_type; /* each converts to the next */
+/* Where two meet, the earlier is converted to the later. */
+typedef enum value_type { TYPE_BOOL, TYPE_INTEGER, TYPE_REAL } value_type;
 
 /* What a value varies with. The host works out a call's in double, before any kernel runs. */
 typedef enum level { PER_CALL, PER_ROW, PER_ELEMENT } level;
@@ -30,27 +27,36 @@ typedef enum opcode {
   COLUMN,
   UNIFORM,
 
+  /* Reductions, as the row layer's roles of these names. ARGMAX and LOGSUMEXP are the largest term,
+   * and have a SECOND_RESULT: its column, and the sum of exp(term - largest). */
   SUM,
   ROW_MAX,
   ROW_MIN,
   ARGMAX,
-  LOGSUMEXP,     /* as the row layer's roles of those names */
-  SECOND_RESULT, /* of the last two */
-  LOG_OF_SUM,    /* logsumexp is LOGSUMEXP + LOG_OF_SUM, of which only this has a gradient */
-  ENTRY,         /* of a LOAD or a UNIFORM, at a column */
-  IS_COLUMN,     /* whether an index is in range; where it is used and is not, the call fails */
+  LOGSUMEXP,
+  SECOND_RESULT,
+  LOG_OF_SUM, /* logsumexp is LOGSUMEXP + LOG_OF_SUM, of which only this has a gradient */
+
+  ENTRY,     /* of a LOAD or a UNIFORM, at a column */
+  IS_COLUMN, /* whether an index is in range; where it is used and is not, the call fails */
 
   STOP_GRADIENT,
   SELECT,
   AND,
   OR,
   NOT,
-  IS_NONZERO,
+  IS_NONZERO, /* as != 0, but it never JUMPS: it tests a sum for having had any terms */
+
+  /* Conversions between value types. TO_INTEGER takes a bool, or the load of a short integer. */
   TO_REAL,
-  TO_INTEGER, /* these lose nothing */
+  TO_INTEGER,
+
+  /* To the dtype that is their second operand: a real to a float, a real to an integer, and an
+   * integer to a shorter one. */
   ROUND,
   TRUNCATE,
-  WRAP, /* to the dtype that is their second operand */
+  WRAP,
+
   ADD,
   SUBTRACT,
   MULTIPLY,
@@ -62,7 +68,8 @@ typedef enum opcode {
   SQRT,
   RSQRT,
   EXP,
-  FIRST_PLAIN,
+  TIMES, /* the two careful products of primitives.c */
+  SCALED,
 } opcode;
 
 typedef enum typing {
@@ -75,10 +82,11 @@ typedef enum typing {
 } typing;
 
 enum {
-  JUMPS = 1,     /* a last bit of an operand can change the result by a lot */
-  FROM_LIBM = 2, /* its vector and scalar forms may differ */
-  INTERNAL = 4,  /* formulas can't name it */
-  UNDERIVED = 8, /* it has a derivative, but not one that we know */
+  JUMPS = 1,       /* a last bit of an operand can change the result by a lot */
+  FROM_LIBM = 2,   /* its vector and scalar forms may differ */
+  INTERNAL = 4,    /* formulas can't name it */
+  UNDERIVED = 8,   /* it has a derivative, but not one that we know */
+  GROWS_FAST = 16, /* it overflows for operands of an everyday size */
 };
 
 /* What an operand gets of the result's gradient, in the notation: `g` is that gradient, `y` the
@@ -94,8 +102,8 @@ typedef struct primitive {
   typing typing;
   int flags;
   derivative derivatives[3];
-  /* Its C, with $0, $1 and $2 for the operands. With no `text` it is a call or an operator of its
-   * own name. `quick` may be used where no last bit matters. */
+  /* Its C, with $0, $1 and $2 for the operands, and @ before a function of libm. With no `text` it
+   * is a call or an operator of its own name. `quick` may be used where no last bit matters. */
   const char *text, *on_integers, *quick;
 } primitive;
 
@@ -107,6 +115,7 @@ extern const char prelude[];
 
 /* ---- graph.c ---- */
 
+/* The first group of fields says which term it is, and the rest follow from those. */
 typedef struct node {
   int op; /* an index of `primitives` */
   struct node *operands[3];
@@ -117,10 +126,11 @@ typedef struct node {
 
   level level;
   int id;
-  int passes_before;     /* how many must have ended before it can be computed */
-  bool is_active;        /* a gradient flows through it to some input */
-  bool is_exact;         /* something that JUMPS depends on it */
-  bool is_contested;     /* a row's max or min depends on it */
+  int passes_before; /* how many must have ended before it can be computed */
+  bool is_active;    /* a gradient flows through it to some input */
+  bool may_overflow; /* it depends on something that GROWS_FAST */
+  bool is_exact;     /* something that JUMPS depends on it */
+  bool is_contested; /* it may be compared with a copy of itself: a row's max or min, or an entry */
   const char *name, *at; /* that the formula gave it, if any, and where it was first written */
 
   struct node *next_in_bucket;
@@ -132,8 +142,9 @@ typedef struct graph {
   source *source;
   const signature *op;
   node **nodes, **buckets;
-  int count, capacity, visit;
-  const char *at; /* what new nodes get */
+  int count, capacity;
+  int visit, rewritten_count; /* the number of this rewriting, and the nodes that all have met */
+  const char *at;             /* what new nodes get */
 } graph;
 
 static inline bool is_reduction(const node *n) { return n->op >= SUM && n->op <= LOGSUMEXP; }
@@ -143,7 +154,7 @@ node *integer_literal(graph *g, int64_t value);
 node *bool_literal(graph *g, bool value);
 bool is_literal(const node *n, double value);
 
-/* `made` has the fields up to `level`. */
+/* The node that is the same term as `made`, which is added to the graph if there is none yet. */
 node *leaf(graph *g, node made);
 
 /* Converts the operands as the primitive needs, and simplifies. Unused operands are NULL. */
@@ -176,7 +187,11 @@ node *load_tensor(graph *g, opcode op, int index);
 /* What a param's name stands for in the body. */
 node *value_of_param(graph *g, int index);
 
-node *dtype_node(graph *g, int variable, int dtype); /* the first may be NONE */
+node *width_node(graph *g);
+node *column_node(graph *g);
+
+/* The dtype that a type variable has in a call, or with NONE for that, a fixed one. */
+node *dtype_node(graph *g, int variable, int dtype);
 
 /* `value[index]`. */
 node *entry_of(graph *g, node *value, node *index);
@@ -185,6 +200,8 @@ node *entry_of(graph *g, node *value, node *index);
 
 /* The gradient of each input that has one, by param, from those of the outputs. */
 void differentiate(graph *g, node *const *results, node **gradients);
+
+/* ---- index_checks.c ---- */
 
 /* An index that must be a column wherever `is_used` holds. */
 typedef struct check {

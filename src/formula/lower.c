@@ -1,21 +1,23 @@
-/* Turns syntax trees into nodes: looks names up, expands helpers, and checks what they are given.
- */
+/* Turns syntax trees into nodes: looks names up, expands helpers, and checks their arguments. */
 #include <math.h>
 
 #include "graph.h"
 
-/* A helper's result for some arguments. Without these, helpers that each call the one before twice
- * would take time that doubles with each. */
+/* A helper's remembered result for some arguments. Without these, a chain of helpers that each call
+ * the one before twice would take time that doubles with each link. */
 typedef struct expansion {
+  const helper *helper;
   node *arguments[MAX_HELPER_PARAMS], *result;
   struct expansion *next;
 } expansion;
 
+enum { EXPANSION_BUCKETS = 1021 }; /* a prime, which leaves few in a bucket at MAX_EXPANSION */
+
 typedef struct lowering {
   graph *g;
   const formula_file *file, *builtins;
-  expansion *expansions[MAX_HELPERS];
-  bool is_expanding[MAX_HELPERS];
+  expansion **expansions; /* a hash table */
+  bool *is_expanding;     /* by helper */
   int steps, depth, draws;
 } lowering;
 
@@ -31,6 +33,7 @@ typedef struct scope {
 
 static node *evaluate(lowering *l, const scope *in, const tree *t);
 
+/* Where a message should point, which is always into the user's file. */
 static const token *blamed(const scope *in, const tree *t) {
   return in->call ? in->call : &t->token;
 }
@@ -71,24 +74,28 @@ static node *evaluate_name(lowering *l, const scope *in, const tree *t) {
     if (kind == PARAM_OUTPUT || kind == PARAM_DTYPE) refuse_name(l, in, &t->token);
     return value_of_param(g, index);
   }
-  if (in->is_ours ? same(name, "width") : g->op->width && same(name, g->op->width))
-    return leaf(g, (node){.op = WIDTH, .type = TYPE_INTEGER, .name = g->op->width});
+  const char *width = in->is_ours ? "width" : g->op->width;
+  if (width && same(name, width)) return width_node(g);
   if (same(name, "pi")) return real_literal(g, 3.14159265358979323846);
   if (same(name, "inf") || same(name, "nan")) return real_literal(g, *name == 'i' ? INFINITY : NAN);
   if (same(name, "true") || same(name, "false")) return bool_literal(g, *name == 't');
   if (!same(name, "column")) refuse_name(l, in, &t->token);
   require_rows(l, &t->token);
-  return leaf(g,
-              (node){.op = COLUMN, .type = TYPE_INTEGER, .level = PER_ELEMENT, .name = "column"});
+  return column_node(g);
 }
 
-static node *evaluate_index(lowering *l, const tree *t, node *value, node *index) {
+/* NOLINTBEGIN(clang-analyzer-core.NullDereference): a tree has as many operands as its kind needs
+ */
+static node *evaluate_index(lowering *l, const scope *in, const tree *t, node *value, node *index) {
   source *s = l->g->source;
   if (!l->g->op->width)
     fail(s, t->token.at,
          "x[t] takes an entry of a row, but this op has none; declare x as T[..., H]");
-  if (value->level != PER_ELEMENT)
-    fail(s, t->token.at, "this has one value for the whole row, so leave the index out");
+  const tree *row = t->operands[0];
+  if (value->level != PER_ELEMENT && in->is_body && row->kind == TREE_NAME &&
+      find_param(l->g->op, row->token.text) != NONE)
+    fail(s, t->token.at, "%s has one value for the whole row, so leave the index out",
+         row->token.text);
   if (index->type != TYPE_INTEGER)
     fail(s, t->token.at,
          "an index must be an integer; declare it as int64[...], or write int64(t)");
@@ -117,7 +124,10 @@ static node *apply_primitive(lowering *l, const scope *in, const tree *t, int op
                       : apply(g, ADD, made, apply(g, LOG_OF_SUM, second, NULL, NULL), NULL);
 }
 
-/* Gives NONE if it has none, and then sets `arity` if one of that name takes another number. */
+/* NOLINTEND(clang-analyzer-core.NullDereference) */
+
+/* The one of that name with `count` operands, or NONE. A namesake with other than that many leaves
+ * its number in `arity`. */
 static int find_primitive(const scope *in, const char *name, int count, int *arity) {
   for (int op = 0; op < primitive_count; op++) {
     const primitive *p = &primitives[op];
@@ -129,7 +139,7 @@ static int find_primitive(const scope *in, const char *name, int count, int *ari
 }
 
 static int find_helper(const formula_file *file, const char *name) {
-  for (int i = 0; file && i < file->helper_count; i++) {
+  for (int i = 0; i < file->helper_count; i++) {
     if (same(file->helpers[i]->name.text, name)) return i;
   }
   return NONE;
@@ -144,8 +154,13 @@ static void check_count(const lowering *l, const tree *t, int wanted) {
 static node *expand_helper(lowering *l, const tree *t, int index, node **arguments) {
   const helper *h = l->file->helpers[index];
   check_count(l, t, h->param_count);
-  for (const expansion *e = l->expansions[index]; e; e = e->next) {
-    if (memcmp((const void *)e->arguments, (const void *)arguments, sizeof e->arguments) == 0)
+  unsigned hash = (unsigned)index;
+  for (int i = 0; i < t->count; i++)
+    hash = hash * (MAX_OPERATIONS + 1) + (unsigned)arguments[i]->id;
+  expansion **bucket = &l->expansions[hash % EXPANSION_BUCKETS];
+  for (const expansion *e = *bucket; e; e = e->next) {
+    if (e->helper == h &&
+        memcmp((const void *)e->arguments, (const void *)arguments, sizeof e->arguments) == 0)
       return e->result;
   }
   if (l->is_expanding[index])
@@ -154,17 +169,18 @@ static node *expand_helper(lowering *l, const tree *t, int index, node **argumen
          h->name.text);
   int draws = l->draws;
   l->is_expanding[index] = true;
-  node *result =
-      evaluate(l, &(scope){h->param_count, h->params, arguments, false, false, NULL}, h->body);
+  node *result = evaluate(l, &(scope){h->param_count, h->params, arguments}, h->body);
   l->is_expanding[index] = false;
   if (l->draws != draws) return result; /* the next call draws other numbers */
   expansion *made = NEW(l->g->source, expansion, 1);
   memcpy((void *)made->arguments, (const void *)arguments, sizeof made->arguments);
-  made->next = l->expansions[index];
-  l->expansions[index] = made;
+  made->helper = h;
+  made->next = *bucket;
+  *bucket = made;
   return made->result = result;
 }
 
+/* `uniform(seed)`. */
 static node *draw(lowering *l, const tree *t, const node *seed) {
   graph *g = l->g;
   if (seed->op != LOAD || seed->type != TYPE_INTEGER ||
@@ -172,7 +188,7 @@ static node *draw(lowering *l, const tree *t, const node *seed) {
     fail(g->source, t->token.at,
          "uniform takes an input that is declared as seed: int64[], as it is");
   if (l->draws == MAX_DRAWS)
-    fail(g->source, t->token.at, "an op may call uniform up to %d times", MAX_DRAWS);
+    fail(g->source, t->token.at, "an op may call uniform up to %d times; split it", MAX_DRAWS);
   return leaf(g, (node){.op = UNIFORM,
                         .index = seed->index,
                         .stream = l->draws++,
@@ -212,24 +228,28 @@ static _Noreturn void refuse_function(const lowering *l, const token *name) {
                     "define it with def, or see docs/formulas.md for those that there are"));
 }
 
+static node *expand_builtin(lowering *l, const scope *in, const tree *t, const helper *h,
+                            node **arguments) {
+  check_count(l, t, h->param_count);
+  scope inner = {h->param_count, h->params, arguments, .is_ours = true, .call = blamed(in, t)};
+  return evaluate(l, &inner, h->body);
+}
+
+/* An operator is a call too, whose name is its mark. The file's own helpers come first. */
 static node *evaluate_call(lowering *l, const scope *in, const tree *t, node **arguments) {
   const char *name = t->token.text;
-  int index = in->is_ours ? NONE : find_helper(l->file, name), arity = NONE;
-  if (index != NONE) return expand_helper(l, t, index, arguments);
-  if ((index = find_primitive(in, name, t->count, &arity)) != NONE)
-    return apply_primitive(l, in, t, index, arguments);
+  int own = in->is_ours ? NONE : find_helper(l->file, name);
+  if (own != NONE) return expand_helper(l, t, own, arguments);
+  int arity = NONE, op = find_primitive(in, name, t->count, &arity);
+  if (op != NONE) return apply_primitive(l, in, t, op, arguments);
   if (arity != NONE) check_count(l, t, arity);
-  if ((index = find_helper(l->builtins, name)) != NONE) {
-    const helper *h = l->builtins->helpers[index];
-    check_count(l, t, h->param_count);
-    return evaluate(l, &(scope){h->param_count, h->params, arguments, false, true, blamed(in, t)},
-                    h->body);
-  }
+  int builtin = find_helper(l->builtins, name);
+  if (builtin != NONE) return expand_builtin(l, in, t, l->builtins->helpers[builtin], arguments);
   int variable = find_variable(l->g->op, name), dtype = dtype_named(l->g->source, t->token);
-  if (variable == NONE && !dtype && !same(name, "uniform")) refuse_function(l, &t->token);
+  bool is_type = variable != NONE || dtype;
+  if (!is_type && !same(name, "uniform")) refuse_function(l, &t->token);
   check_count(l, t, 1);
-  return variable == NONE && !dtype ? draw(l, t, arguments[0])
-                                    : round_to(l, t, variable, dtype, arguments[0]);
+  return is_type ? round_to(l, t, variable, dtype, arguments[0]) : draw(l, t, arguments[0]);
 }
 
 static void check_size(lowering *l, const char *at) {
@@ -237,7 +257,7 @@ static void check_size(lowering *l, const char *at) {
     fail(l->g->source, at,
          "%s has more than %d operations, with its helpers expanded; split it into several ops",
          l->g->op->name, MAX_OPERATIONS);
-  if (++l->steps > MAX_EXPANSION)
+  if (++l->steps + l->g->rewritten_count > MAX_EXPANSION)
     fail(l->g->source, at, "expanding %s takes more than %d steps; name the terms that it repeats",
          l->g->op->name, MAX_EXPANSION);
 }
@@ -252,7 +272,7 @@ static node *evaluate(lowering *l, const scope *in, const tree *t) {
   l->depth++;
   for (int i = 0; i < t->count; i++) operands[i] = evaluate(l, in, t->operands[i]);
   if (!in->is_ours) l->g->at = t->token.at;
-  node *made = t->kind == TREE_INDEX ? evaluate_index(l, t, operands[0], operands[1])
+  node *made = t->kind == TREE_INDEX ? evaluate_index(l, in, t, operands[0], operands[1])
                                      : evaluate_call(l, in, t, operands);
   l->depth--;
   return made;
@@ -286,9 +306,11 @@ void lower(graph *g, const formula_file *file, const formula_file *builtins, con
            node **results) {
   lowering *l = NEW(g->source, lowering, 1);
   l->g = g, l->file = file, l->builtins = builtins;
+  l->expansions = NEW(g->source, expansion *, EXPANSION_BUCKETS);
+  l->is_expanding = NEW(g->source, bool, file->helper_count);
   const char **names = NEW(g->source, const char *, op->statement_count);
   node **values = NEW(g->source, node *, op->statement_count);
-  scope body = {0, names, values, true, false, NULL};
+  scope body = {0, names, values, .is_body = true};
   for (const statement *s = op->body; s; s = s->next) {
     node *value = evaluate(l, &body, s->value);
     check_size(l, s->name.at);
@@ -310,6 +332,7 @@ node *lower_rule(graph *g, const char *text, node *y, node *gradient) {
   static const char *const names[] = {"a", "b", "c", "y", "g"};
   node *const values[] = {y->operands[0], y->operands[1], y->operands[2], y, gradient};
   scanner tokens = scanner_of(g->source, text);
-  return evaluate(&(lowering){.g = g}, &(scope){5, names, values, false, true, NULL},
-                  parse_expression(&tokens));
+  static const formula_file no_helpers;
+  lowering l = {.g = g, .file = &no_helpers, .builtins = &no_helpers};
+  return evaluate(&l, &(scope){5, names, values, .is_ours = true}, parse_expression(&tokens));
 }

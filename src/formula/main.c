@@ -17,7 +17,7 @@ static _Noreturn void give_up(const char *path) {
 
 int main(int argc, char **argv) {
   static const char plain[] = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_";
-  if (argc != 4 || argv[3][strspn(argv[3], plain)] != '\0') {
+  if (argc != 4 || strspn(argv[3], plain) != strlen(argv[3])) {
     fputs("usage: ext_formula FILE.op FOLDER STEM, where STEM has only letters, digits and _\n",
           stderr);
     return EXIT_FAILURE;

@@ -4,8 +4,9 @@
 /* C's binary operators, from the loosest to the tightest. */
 static const char *const levels[] = {" || ",    " && ",        " | ",     " ^ ",   " & ",
                                      " == != ", " < <= > >= ", " << >> ", " + - ", " * / % "};
-enum { LEVEL_COUNT = sizeof levels / sizeof *levels, ORDERING = 6 };
+enum { LEVEL_COUNT = sizeof levels / sizeof *levels, ORDERING = 6 /* the level of < */ };
 
+/* NONE if it is no binary operator. */
 static int level_of(token mark) {
   char spaced[8];
   if (mark.kind != TOKEN_MARK) return NONE;
@@ -39,7 +40,8 @@ static const tree *parse_call(scanner *s, token name) {
            "arguments have no names here; a reduction always runs along the row");
     if (count > 0) expect(s, ",", "or ')' after an argument");
     if (count == MAX_HELPER_PARAMS)
-      fail(s->source, s->next.at, "a call may have up to %d arguments", MAX_HELPER_PARAMS);
+      fail(s->source, s->next.at, "a call may have up to %d arguments; pass fewer",
+           MAX_HELPER_PARAMS);
     operands[count++] = parse_expression(s);
   }
   return make(s, TREE_CALL, name, count, operands);
@@ -120,6 +122,25 @@ static statement *parse_statement(scanner *s) {
   return made;
 }
 
+/* The length of a name without the "_grad" endings that it may have. */
+static size_t stem_length(const char *name) {
+  const size_t ending = strlen("_grad");
+  size_t length = strlen(name);
+  while (length > ending && strncmp(name + length - ending, "_grad", ending) == 0) length -= ending;
+  return length;
+}
+
+static void check_name_is_free(source *s, const formula_file *file, const signature *op) {
+  const size_t stem = stem_length(op->name);
+  for (int i = 0; i < file->op_count; i++) {
+    const char *other = file->ops[i]->signature.name;
+    if (same(op->name, other)) fail(s, op->at, "there is an op %s already; rename this one", other);
+    if (stem_length(other) == stem && strncmp(op->name, other, stem) == 0)
+      fail(s, op->at, "%s and %s clash, as a derived gradient is named with _grad; rename one",
+           op->name, other);
+  }
+}
+
 static void parse_op(scanner *s, formula_file *file, const char *doc) {
   if (file->op_count == MAX_OPS)
     fail(s->source, s->next.at, "a file may have up to %d ops; move the rest to another", MAX_OPS);
@@ -129,17 +150,7 @@ static void parse_op(scanner *s, formula_file *file, const char *doc) {
   parse_signature(s, own);
   expect(s, "{", "and the op's body");
   check_signature(s->source, own);
-  for (int i = 0; i < file->op_count; i++) {
-    const char *other = file->ops[i]->signature.name;
-    if (same(own->name, other))
-      fail(s->source, own->at, "there is an op %s already; rename this one", other);
-    if (same(own->name, text_of(s->source, "%s_grad", other)) ||
-        same(other, text_of(s->source, "%s_grad", own->name)))
-      fail(s->source, own->at,
-           "%s and %s clash, as an op's gradient is derived and takes its name with _grad; rename "
-           "one",
-           own->name, other);
-  }
+  check_name_is_free(s->source, file, own);
   for (statement **last = &op->body; !same(s->next.text, "}"); last = &(*last)->next) {
     if (++op->statement_count > MAX_OPERATIONS)
       fail(s->source, s->next.at, "an op may have up to %d statements; split it", MAX_OPERATIONS);
@@ -154,7 +165,7 @@ static void parse_helper(scanner *s, formula_file *file) {
   helper *made = NEW(s->source, helper, 1);
   made->name = expect_name(s, "the helper's name");
   if (file->helper_count == MAX_HELPERS)
-    fail(s->source, made->name.at, "a file may have up to %d helpers", MAX_HELPERS);
+    fail(s->source, made->name.at, "a file may have up to %d helpers; split it", MAX_HELPERS);
   for (int i = 0; i < file->helper_count; i++) {
     if (same(file->helpers[i]->name.text, made->name.text))
       fail(s->source, made->name.at, "there is a helper %s already; rename this one",
@@ -165,7 +176,8 @@ static void parse_helper(scanner *s, formula_file *file) {
     if (made->param_count > 0) expect(s, ",", "or ')': a helper's parameters have no types");
     token name = expect_name(s, "a parameter's name");
     if (made->param_count == MAX_HELPER_PARAMS)
-      fail(s->source, name.at, "a helper may have up to %d parameters", MAX_HELPER_PARAMS);
+      fail(s->source, name.at, "a helper may have up to %d parameters; split it",
+           MAX_HELPER_PARAMS);
     for (int i = 0; i < made->param_count; i++) {
       if (same(made->params[i], name.text))
         fail(s->source, name.at, "'%s' is declared twice; rename one", name.text);

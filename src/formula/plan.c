@@ -9,6 +9,7 @@ static bool is_tensor_leaf(const node *n) {
   return n->op == LOAD || n->op == LOAD_GRADIENT || n->op == SAVED || n->op == UNIFORM;
 }
 
+/* Whether the row layer provides it, so that no stage computes it. */
 static bool is_from_layer(const node *n) {
   return is_tensor_leaf(n) || is_reduction(n) || n->op == SECOND_RESULT;
 }
@@ -41,20 +42,21 @@ int *uses_in(const program *p, int stage) {
   }
   for (const check *c = p->direction->checks; c < p->direction->checks + p->direction->check_count;
        c++) {
+    /* EXT_CHECK_INDEX uses its index twice, so that must have a name. */
     if (stage_of_check(c) == stage) uses[c->index->id] += 2, uses[c->is_used->id]++;
   }
   for (int id = p->g->count - 1; id >= 0; id--) {
     const node *n = p->g->nodes[id];
     if (!uses[id] || !is_computed_in(n, stage)) continue;
-    for (int i = n->op == ENTRY; i < 3 && n->operands[i]; i++) uses[n->operands[i]->id]++;
+    int first = n->op == ENTRY ? 1 : 0; /* an entry is fetched apart from its row's elements */
+    for (int i = first; i < 3 && n->operands[i]; i++) uses[n->operands[i]->id]++;
   }
   return uses;
 }
 
 static value *add_value(program *p, const char *role, const node *n) {
-  const signature *op = p->g->op;
   if (p->value_count == MAX_VALUES) {
-    fail(p->g->source, op->at,
+    fail(p->g->source, p->g->op->at,
          "%s would keep more than %d tensors, reductions and constants between its stages; split "
          "it into several ops",
          p->direction->name, MAX_VALUES);
@@ -70,17 +72,20 @@ static value *hold(program *p, const char *role, const node *n) {
 }
 
 static void add_input(program *p, const node *n) {
-  const param *from = n->op == SAVED ? NULL : &p->g->op->params[n->index];
+  if (n->op == SAVED) {
+    value *v = hold(p, "EXT_ROW_INPUT", n);
+    v->name = "row_stats", v->entry = n->index;
+    return;
+  }
+  const param *from = &p->g->op->params[n->index];
   value *v = hold(p,
                   n->op == UNIFORM               ? "EXT_ELEMENT_UNIFORM"
-                  : !from || n->level == PER_ROW ? "EXT_ROW_INPUT"
+                  : n->level == PER_ROW          ? "EXT_ROW_INPUT"
                   : from->shape == SHAPE_COLUMNS ? "EXT_COLUMN_INPUT"
                                                  : "EXT_ELEMENT_INPUT",
                   n);
-  v->name = !from                    ? "row_stats"
-            : n->op == LOAD_GRADIENT ? text_of(p->g->source, "%s_grad", from->name)
-                                     : from->name;
-  v->entry = from ? n->stream : n->index;
+  v->name = n->op == LOAD_GRADIENT ? text_of(p->g->source, "%s_grad", from->name) : from->name;
+  v->entry = n->stream;
   if (n->level == PER_ELEMENT && n->op != UNIFORM) v->param = from;
 }
 
@@ -100,7 +105,7 @@ static void add_output(program *p, int index) {
   v->name = is_gradient ? text_of(p->g->source, "%s_grad", to->name) : to->name;
   v->is_output = true;
   v->param = is_per_row ? NULL : to;
-  if (v->param && v->node->passes_before >= p->pass_count)
+  if (!is_per_row && v->node->passes_before >= p->pass_count)
     p->pass_count = v->node->passes_before + 1;
 }
 
@@ -108,8 +113,9 @@ static void add_reduction(program *p, const node *n) {
   static const char *const roles[] = {"EXT_ROW_SUM", "EXT_ROW_MAX", "EXT_ROW_MIN", "EXT_ROW_ARGMAX",
                                       "EXT_ROW_LOGSUMEXP"};
   if (n->passes_before > p->pass_count) p->pass_count = n->passes_before;
-  hold(p, roles[n->op - SUM], n)->passes = 1U << (n->passes_before - 1) % 32;
-  if (n->op >= ARGMAX) add_value(p, "EXT_ROW_LOCAL", NULL)->is_integer = n->op == ARGMAX;
+  hold(p, roles[n->op - SUM], n);
+  bool has_second_result = n->op == ARGMAX || n->op == LOGSUMEXP;
+  if (has_second_result) add_value(p, "EXT_ROW_LOCAL", NULL)->is_integer = n->op == ARGMAX;
 }
 
 /* Gives a value to each node that a stage reads and does not compute. Later stages go first, as
@@ -154,7 +160,8 @@ program *plan(graph *g, const direction *d) {
          d->name, p->pass_count, MAX_PASSES);
   }
   for (value *v = p->values; v < p->values + p->value_count; v++) {
-    if (v->is_output && v->param) v->passes = 1U << (p->pass_count - 1);
+    int stage = stage_that_sets(p, v);
+    if (is_pass(stage)) v->passes = 1U << stage / 2;
   }
   p->first_check = p->value_count;
   for (int i = 0; i < d->check_count; i++)

@@ -2,7 +2,8 @@
 #include "graph.h"
 
 /* `times(g, v)` is g * v, but 0 where g is 0. It stands wherever v may overflow while the result is
- * still of use: the gradient of 1 / (1 + exp(-x)) at x = -100 is 0 times infinity. */
+ * still of use: the gradient of 1 / (1 + exp(-x)) at x = -100 is 0 times infinity.
+ * `scaled(g, v)` is the same where v comes from an exp or the like, and else the cheaper g * v. */
 /* clang-format off */
 const primitive primitives[] = {
   [LITERAL] = {"", 0, TYPED_APART, INTERNAL},
@@ -41,15 +42,17 @@ const primitive primitives[] = {
 
   [ADD] = {"+", 2, ON_NUMBERS, 0, {{"g"}, {"g"}}, .on_integers = "ext_add($0, $1)"},
   [SUBTRACT] = {"-", 2, ON_NUMBERS, 0, {{"g"}, {"-g"}}, .on_integers = "ext_sub($0, $1)"},
-  [MULTIPLY] = {"*", 2, ON_NUMBERS, 0, {{"g * b"}, {"g * a"}}, .on_integers = "ext_mul($0, $1)"},
-  [DIVIDE] = {"/", 2, ON_REALS, 0, {{"g / b"}, {"-(g / b * y)"}}, .quick = "ext_quick_divide($0, $1)"},
+  [MULTIPLY] = {"*", 2, ON_NUMBERS, 0, {{"scaled(g, b)"}, {"scaled(g, a)"}}, .on_integers = "ext_mul($0, $1)"},
+  [DIVIDE] = {"/", 2, ON_REALS, 0, {{"g / b"}, {"-scaled(g / b, y)"}}, .quick = "ext_quick_divide($0, $1)"},
   [NEGATE] = {"-", 1, ON_NUMBERS, 0, {{"-g"}}, .on_integers = "ext_sub(0, $0)"},
   [EQUAL] = {"==", 2, COMPARES, JUMPS},
   [NOT_EQUAL] = {"!=", 2, COMPARES, JUMPS},
-  [POW] = {"pow", 2, ON_REALS, FROM_LIBM, {{"times(g, b * pow(a, b - 1))", "b != 0"}, {"times(g, y * log(a))", "a != 0"}}},
+  [POW] = {"pow", 2, ON_REALS, FROM_LIBM | GROWS_FAST, {{"times(g, b * pow(a, b - 1))", "b != 0"}, {"times(g, y * log(a))", "a != 0"}}},
   [SQRT] = {"sqrt", 1, ON_REALS, 0, {{"times(g, 0.5 / y)"}}},
   [RSQRT] = {"rsqrt", 1, ON_REALS, 0, {{"-0.5 * times(times(times(g, y), y), y)"}}, "ext_rsqrt($0)"},
-  [EXP] = {"exp", 1, ON_REALS, FROM_LIBM, {{"times(g, y)"}}, "ext_exp($0)", .quick = "ext_quick_exp($0)"},
+  [EXP] = {"exp", 1, ON_REALS, FROM_LIBM | GROWS_FAST, {{"times(g, y)"}}, "ext_exp($0)", .quick = "ext_quick_exp($0)"},
+  [TIMES] = {"times", 2, ON_REALS, INTERNAL, .text = "ext_times($0, $1)"},
+  [SCALED] = {"scaled", 2, ON_REALS, INTERNAL},
 
   {"<", 2, COMPARES, JUMPS}, {"<=", 2, COMPARES, JUMPS}, {">", 2, COMPARES, JUMPS}, {">=", 2, COMPARES, JUMPS},
   {"&", 2, ON_INTEGERS}, {"|", 2, ON_INTEGERS}, {"^", 2, ON_INTEGERS}, {"~", 1, ON_INTEGERS},
@@ -57,7 +60,6 @@ const primitive primitives[] = {
   {">>", 2, ON_INTEGERS, .text = "ext_shift_right($0, $1)"},
   {"%", 2, ON_NUMBERS, JUMPS, {{"g"}, {"-g * trunc(a / b)"}}, "fmod($0, $1)", "ext_mod($0, $1)"},
 
-  {"times", 2, ON_REALS, INTERNAL, .text = "ext_times($0, $1)"},
   {"abs", 1, ON_NUMBERS, 0, {{"a < 0 ? -g : g", "a != 0"}}, "fabs($0)", "$0 < 0 ? ext_sub(0, $0) : $0"},
   {"max", 2, ON_NUMBERS, 0, {{"a == b ? 0.5 * g : g", "!(a < b)"}, {"a == b ? 0.5 * g : g", "!(a > b)"}},
    "ext_maximum($0, $1)", "ext_max($0, $1)"},
@@ -72,10 +74,10 @@ const primitive primitives[] = {
   {"floor", 1, ON_REALS, JUMPS}, {"ceil", 1, ON_REALS, JUMPS}, {"trunc", 1, ON_REALS, JUMPS},
   {"round", 1, ON_REALS, JUMPS}, {"rint", 1, ON_REALS, JUMPS},
   {"copysign", 2, ON_REALS, 0, {{"g * copysign(1, a) * copysign(1, b)", "a != 0"}}},
-  {"fma", 3, ON_REALS, 0, {{"g * b"}, {"g * a"}, {"g"}}},
+  {"fma", 3, ON_REALS, 0, {{"scaled(g, b)"}, {"scaled(g, a)"}, {"g"}}},
 
-  {"exp2", 1, ON_REALS, FROM_LIBM, {{"times(g, y * log(2))"}}},
-  {"expm1", 1, ON_REALS, FROM_LIBM, {{"times(g, exp(a))"}}},
+  {"exp2", 1, ON_REALS, FROM_LIBM | GROWS_FAST, {{"times(g, y * log(2))"}}},
+  {"expm1", 1, ON_REALS, FROM_LIBM | GROWS_FAST, {{"times(g, exp(a))"}}},
   {"log", 1, ON_REALS, FROM_LIBM, {{"g / a"}}},
   {"log2", 1, ON_REALS, FROM_LIBM, {{"g / (a * log(2))"}}},
   {"log10", 1, ON_REALS, FROM_LIBM, {{"g / (a * log(10))"}}},
@@ -89,8 +91,8 @@ const primitive primitives[] = {
   {"acos", 1, ON_REALS, FROM_LIBM, {{"-times(g, rsqrt((1 - a) * (1 + a)))"}}},
   {"atan", 1, ON_REALS, FROM_LIBM, {{"g / (1 + a * a)"}}},
   {"atan2", 2, ON_REALS, FROM_LIBM, {{"times(g, b / hypot(a, b) / hypot(a, b))"}, {"-times(g, a / hypot(a, b) / hypot(a, b))"}}},
-  {"sinh", 1, ON_REALS, FROM_LIBM, {{"times(g, cosh(a))"}}},
-  {"cosh", 1, ON_REALS, FROM_LIBM, {{"times(g, sinh(a))"}}},
+  {"sinh", 1, ON_REALS, FROM_LIBM | GROWS_FAST, {{"times(g, cosh(a))"}}},
+  {"cosh", 1, ON_REALS, FROM_LIBM | GROWS_FAST, {{"times(g, sinh(a))"}}},
   {"tanh", 1, ON_REALS, FROM_LIBM, {{"g * (1 - y * y)"}}, .quick = "ext_quick_tanh($0)"},
   {"asinh", 1, ON_REALS, FROM_LIBM, {{"g / hypot(a, 1)"}}},
   {"acosh", 1, ON_REALS, FROM_LIBM, {{"times(g, rsqrt(a - 1) * rsqrt(a + 1))"}}},

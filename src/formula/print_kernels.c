@@ -3,6 +3,7 @@
  * of half, mixed with float32. For the rest the runtime casts to a kernel of float32 or float64. */
 #include "program.h"
 
+/* Up to PER_HALF combinations with float16, with bfloat16 and with neither, and the two widest. */
 enum { PER_HALF = 4, MAX_KERNELS = 3 * PER_HALF + 2 };
 
 typedef struct kernel {
@@ -43,6 +44,13 @@ static int pick(dtype_set dtypes, int *number) {
   return __builtin_ctz(dtypes);
 }
 
+/* Never float64: a call that has such a tensor computes in it, and so takes the widest kernel. */
+static dtype_set usual_among(dtype_set dtypes, int half) {
+  dtype_set usual = dtypes & (1U << half | 1U << DTYPE_FLOAT32 | FLOAT8S);
+  dtype_set narrow = dtypes & ~(1U << DTYPE_FLOAT64);
+  return usual ? usual : narrow ? narrow : 1U << DTYPE_FLOAT32;
+}
+
 /* Combination `number` of those with this half, in which later tensors vary first. */
 static void add_usual(choices *c, int half, int number) {
   const program *p = c->p;
@@ -52,21 +60,23 @@ static void add_usual(choices *c, int half, int number) {
     dtype_set dtypes = 0;
     int group = group_of(p->g->op, &p->values[k], &dtypes);
     if (group == NONE) continue;
-    dtype_set usual = dtypes & (1U << half | 1U << DTYPE_FLOAT32 | FLOAT8S);
-    if (!picked[group]) picked[group] = pick(usual ? usual : dtypes, &number);
-    /* A float32 kernel also stands in for others, so it learns when it runs what T(x) rounds to. */
+    if (!picked[group]) picked[group] = pick(usual_among(dtypes, half), &number);
+    /* The dtype that T(x) rounds to is compiled in too. But a float32 kernel also stands in for
+     * other dtypes, so it reads that one when it runs. */
     made.dtypes[k] = p->values[k].param || picked[group] < DTYPE_FLOAT32 ? picked[group] : 0;
   }
   add(c, &made);
 }
 
+/* The kernel that the runtime casts to, where no other fits. */
 static void add_widest(choices *c, int computing) {
   kernel made = {.computing = computing};
   for (int k = 0; k < c->p->value_count; k++) {
     const value *v = &c->p->values[k];
     if (!v->param) continue;
     dtype_set dtypes = dtypes_of(c->p->g->op, v->param);
-    bool is_fixed = !(dtypes & (dtypes - 1)) && !same(v->role, "EXT_BROADCAST_OUTPUT");
+    bool is_fixed = __builtin_popcount(dtypes) == 1 && dtypes != 1U << DTYPE_FLOAT64 &&
+                    !same(v->role, "EXT_BROADCAST_OUTPUT");
     made.dtypes[k] = is_fixed ? __builtin_ctz(dtypes) : v->is_integer ? DTYPE_INT64 : computing;
   }
   add(c, &made);
@@ -79,8 +89,10 @@ int print_kernels(FILE *to, const program *p, int *count) {
   bool may_be_double = false, must_be_double = false;
   for (const param *t = op->params; t < op->params + op->param_count; t++) {
     may_be_double |= is_tensor(t) && dtypes_of(op, t) >> DTYPE_FLOAT64 & 1;
-    must_be_double |=
-        t->kind == PARAM_INPUT && !t->optional && dtypes_of(op, t) == 1U << DTYPE_FLOAT64;
+    bool is_in_every_call = t->kind == PARAM_INPUT
+                                ? !t->optional
+                                : t->kind == PARAM_OUTPUT && !p->direction->is_gradient;
+    must_be_double |= is_in_every_call && dtypes_of(op, t) == 1U << DTYPE_FLOAT64;
   }
   for (int half = DTYPE_FLOAT16; half <= DTYPE_FLOAT32 && !must_be_double; half++) {
     for (int number = 0; number < PER_HALF; number++) add_usual(c, half, number);

@@ -116,8 +116,9 @@ static term term_of_inner(const printer *pr, const node *n) {
     int length = *c == '$' ? 2 : *c == '@' ? (int)strcspn(c, "(") : (int)strcspn(c, "$@");
     if (*c == '$') {
       text = text_of(s, "%s%s", text, operand_text(pr, n, pattern, c));
-    } else if (*c ==
-               '@') { /* an element that is compared with the row's max must not vary by a bit */
+    } else if (*c == '@') {
+      /* A term that is compared with a copy of itself must not vary by a bit, as it may between
+       * the vector and the scalar form of a function. */
       text = text_of(s, n->is_exact && n->is_contested ? "%sext_scalar(%.*s)" : "%s%.*s", text,
                      length - 1, c + 1);
     } else {

@@ -26,16 +26,15 @@ bool *needed_by(const graph *g, const direction *d, int only);
 
 /* ---- plan.c ---- */
 
-/* An ext_row_value. */
+/* An ext_row_value, and then what only the compiler needs to know of it. */
 typedef struct value {
   const char *role, *name;
   unsigned passes;
   bool is_integer, is_indexed;
   int entry;
 
-  const node *node; /* that it holds, or that an output is set to */
-  const param
-      *param; /* whose dtype a GPU's kernel is compiled for; NULL if it is not per element */
+  const node *node;   /* that it holds, or that an output is set to */
+  const param *param; /* its tensor, if that has a value for each element; or else NULL */
   bool is_output;
 } value;
 
@@ -50,8 +49,8 @@ typedef struct program {
   const direction *direction;
   value values[MAX_VALUES];
   int value_count, pass_count;
-  int *value_of; /* by id: the value that holds a node, or NONE */
-  int first_check;
+  int *value_of;   /* by id: the value that holds a node, or NONE */
+  int first_check; /* the value that names the first index; the others follow it */
 } program;
 
 program *plan(graph *g, const direction *d);
@@ -80,8 +79,7 @@ const char *dtype_constant(source *s, int dtype); /* "EXT_FLOAT32" */
 void print_program(FILE *to, const program *p);   /* its values and its stages */
 void print_constants(FILE *to, const program *p); /* the function that sets them */
 
-/* Defines the GPU's kernels, which are numbered from `*count` on in the file, and gives how many.
- */
+/* Defines the GPU's kernels, and gives their number. `*count` counts those of the whole file. */
 int print_kernels(FILE *to, const program *p, int *count);
 
 void print_declaration(FILE *to, const program *p, int kernel_count);

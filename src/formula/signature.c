@@ -33,7 +33,8 @@ static int use_variable(scanner *s, signature *op, token name) {
   int found = find_variable(op, name.text);
   if (found != NONE) return found;
   if (op->variable_count == MAX_TYPE_VARIABLES)
-    fail(s->source, name.at, "an op may have up to %d type variables", MAX_TYPE_VARIABLES);
+    fail(s->source, name.at, "an op may have up to %d type variables; let some tensors share one",
+         MAX_TYPE_VARIABLES);
   op->variables[op->variable_count] = (type_variable){.name = name.text, .at = name.at};
   return op->variable_count++;
 }
@@ -107,22 +108,22 @@ static const char *parse_default(scanner *s, const param *attribute) {
 }
 
 static bool parse_qualifier(scanner *s, param *p) {
-  bool is_strided,
-      is_input = p->kind == PARAM_INPUT; /* a formula takes any strides, asked or not */
   token word = s->next;
+  if (accept(s, "strided")) return true; /* a formula takes any strides, asked or not */
+  if (accept(s, "list") || accept(s, "saved") || accept(s, "shape") || accept(s, "string") ||
+      accept(s, "any"))
+    fail(s->source, word.at, "a formula has no '%s'; that needs a hand-written kernel", word.text);
   bool *qualifier = accept(s, "optional")    ? &p->optional
                     : accept(s, "mut")       ? &p->mutated
                     : accept(s, "broadcast") ? &p->broadcast
                     : accept(s, "nograd")    ? &p->nograd
-                    : accept(s, "strided")   ? &is_strided
                                              : NULL;
-  if (accept(s, "list") || accept(s, "saved") || accept(s, "shape") || accept(s, "string") ||
-      accept(s, "any"))
-    fail(s->source, word.at, "a formula has no '%s'; that needs a hand-written kernel", word.text);
   if (!qualifier) return false;
-  if (qualifier != &is_strided && is_input == (qualifier == &p->nograd)) {
+  bool is_input = p->kind == PARAM_INPUT, is_for_outputs = qualifier == &p->nograd;
+  if (is_input == is_for_outputs) {
     fail(s->source, word.at, "'%s' is for %s", word.text,
-         is_input ? "outputs; for an input write stop_gradient(x) in the body" : "inputs");
+         is_input ? "outputs; for an input write stop_gradient(x) in the body"
+                  : "inputs; leave it out");
   }
   return *qualifier = true;
 }
@@ -147,7 +148,8 @@ static void parse_param(scanner *s, signature *op, param_kind kind) {
     fail(s->source, name.at, "'%s' is declared twice; to write an input in place, declare it mut",
          name.text);
   if (op->param_count == MAX_PARAMS)
-    fail(s->source, name.at, "an op may have up to %d inputs, attributes and outputs", MAX_PARAMS);
+    fail(s->source, name.at, "an op may have up to %d inputs, attributes and outputs; split it",
+         MAX_PARAMS);
   param *p = &op->params[op->param_count++];
   *p = (param){.name = name.text, .at = name.at, .kind = kind, .variable = NONE};
   expect(s, ":", "and a type, as in x: T[..., H] or eps: float");
@@ -168,7 +170,9 @@ static void parse_param(scanner *s, signature *op, param_kind kind) {
     expect(s, "=", "and the number that it stands for when it is absent, as in optional T[H] = 0");
     p->fill = parse_constant(s);
   } else if (same(s->next.text, "=")) {
-    fail(s->source, s->next.at, "only an input that is declared optional may have a default");
+    fail(s->source, s->next.at,
+         "only an input that is declared optional may have a default; write optional before its "
+         "type");
   }
 }
 

@@ -53,6 +53,7 @@ enum {
   DTYPE_FLOAT32,
   DTYPE_FLOAT64
 };
+/* The sets of those that formulas can compute with. An int64_t can't hold every uint64. */
 enum {
   BOOLS = 1 << DTYPE_BOOL,
   INTEGERS = 0x1fc,
@@ -100,7 +101,7 @@ typedef struct param {
 typedef struct type_variable {
   const char *name, *at;
   dtype_set dtypes;
-  bool is_settled; /* every call gives it a dtype */
+  bool is_settled; /* every call gives it a dtype, by an input or an attribute */
 } type_variable;
 
 typedef struct signature {
@@ -117,6 +118,11 @@ static inline bool is_written(const param *p) { return p->kind == PARAM_OUTPUT |
 
 static inline dtype_set dtypes_of(const signature *op, const param *p) {
   return p->dtypes | (p->variable == NONE ? 0 : op->variables[p->variable].dtypes);
+}
+
+/* Whether it is declared with one dtype or one type variable, and no alternative. */
+static inline bool has_one_dtype(const param *p) {
+  return __builtin_popcount(p->dtypes) + (p->variable != NONE) == 1;
 }
 
 static inline bool has_gradient(const signature *op, const param *p) {

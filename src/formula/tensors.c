@@ -1,8 +1,10 @@
-/* The nodes through which a formula reads its params. */
+/* The nodes through which a formula reads its params, and single entries of its rows. */
 #include <math.h>
 
 #include "graph.h"
 
+/* With no dim for its rows, an op runs as a pointwise one, whose elements are its `[...]`. So does
+ * an op of scalars alone, which is the only kind that writes one. */
 static level level_of(const signature *op, const param *p) {
   if (p->shape == SHAPE_ROWS) return op->width ? PER_ROW : PER_ELEMENT;
   return p->shape == SHAPE_SCALAR && !is_written(p) ? PER_ROW : PER_ELEMENT;
@@ -18,6 +20,15 @@ node *load_tensor(graph *g, opcode op, int index) {
                         .level = level_of(g->op, p),
                         .is_active = op == LOAD && p->kind == PARAM_INPUT && dtypes & FLOATS,
                         .name = op == LOAD ? p->name : text_of(g->source, "%s_grad", p->name)});
+}
+
+node *width_node(graph *g) {
+  return leaf(g, (node){.op = WIDTH, .type = TYPE_INTEGER, .name = g->op->width});
+}
+
+node *column_node(graph *g) {
+  return leaf(g,
+              (node){.op = COLUMN, .type = TYPE_INTEGER, .level = PER_ELEMENT, .name = "column"});
 }
 
 node *dtype_node(graph *g, int variable, int dtype) {
@@ -51,10 +62,11 @@ static node *at_index(graph *g, node *n, void *index) {
 
 /* f(a, b)[t] is f(a[t], b[t]), so only inputs are ever indexed, and no pass is needed for it. */
 node *entry_of(graph *g, node *value, node *index) {
+  const char *name_of_index = index->name;
+  value->is_contested = true;
   start_rewriting(g);
   node *entry = rewrite(g, value, at_index, index);
-  if (entry->name == value->name && entry != index && entry->level == PER_ROW) entry->name = NULL;
-  node *width = leaf(g, (node){.op = WIDTH, .type = TYPE_INTEGER, .name = g->op->width});
-  node *nothing = value->type == TYPE_REAL ? real_literal(g, NAN) : bool_literal(g, false);
-  return apply(g, SELECT, apply(g, IS_COLUMN, index, width, NULL), entry, nothing);
+  index->name = name_of_index; /* for messages; in replacing `column`, it may have got that name */
+  node *out_of_range = value->type == TYPE_REAL ? real_literal(g, NAN) : bool_literal(g, false);
+  return apply(g, SELECT, apply(g, IS_COLUMN, index, width_node(g), NULL), entry, out_of_range);
 }
