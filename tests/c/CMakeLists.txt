@@ -44,6 +44,7 @@ add_executable(ext_tensor_tests
   test_dlpack.c
   test_elementwise.c
   test_emb_layernorm.c
+  test_formulas.c
   test_gradients.c
   test_language.c
   test_loading.c
@@ -81,6 +82,11 @@ add_test_library(never_loaded variant.c never_loaded MISTAKE)
 foreach(flaw NO_OPS NEWER_ABI NEWER_SYMBOL MISTAKE BAD_GRADIENT SECOND_LIBRARY)
   add_test_library(${flaw} variant.c variant ANSWER=9 ${flaw})
 endforeach()
+
+# In a cross build, this needs the formula compiler for the machine that builds.
+ext_add_op_library(formulas formulas.op)
+set_target_properties(formulas PROPERTIES PREFIX "")
+add_dependencies(ext_tensor_tests formulas)
 
 if(EXT_CUDA)
   find_package(CUDAToolkit REQUIRED)

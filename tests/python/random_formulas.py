@@ -64,6 +64,12 @@ def blend(a, b, c) = a + sigmoid(c) * squash(b - a);
 def centred(a) = a - mean(a);
 """
 
+
+def clamp(a: torch.Tensor, low: float, high: float) -> torch.Tensor:
+    """The gradient passes at the two ends, on which PyTorch's releases differ."""
+    return torch.where(a < low, low, torch.where(a > high, high, a))
+
+
 # These are defined everywhere.
 FUNCTIONS = {
     "({} + {})": operator.add,
@@ -85,7 +91,7 @@ UNROUNDED_FUNCTIONS = {
     "abs({})": torch.abs,
     "max({}, {})": torch.maximum,
     "min({}, {})": torch.minimum,
-    "clamp({}, -0.75, 1.25)": lambda a: a.clamp(-0.75, 1.25),
+    "clamp({}, -0.75, 1.25)": lambda a: clamp(a, -0.75, 1.25),
     "floor({})": torch.floor,
     "stop_gradient({})": torch.detach,
 }

@@ -6,11 +6,10 @@ Each seed of EXT_TEST_SEEDS is another file of formulas.
 import functools
 import random
 
-import ext_tensor as et
-import ext_tensor.torch
 import pytest
 import torch
 from cases import SEEDS
+from formulas import build_formulas
 from random_formulas import HELPERS, Evaluation, random_formula
 from support import assert_within
 
@@ -27,7 +26,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("random_formulas")]
 @functools.cache
 def built(seed):
     formulas = [random_formula(seed * OPS_IN_A_FILE + i) for i in range(OPS_IN_A_FILE)]
-    return et.define(HELPERS + "\n".join(each.text for each in formulas)), formulas
+    text = HELPERS + "\n".join(each.text for each in formulas)
+    return build_formulas(text, optimised=True), formulas
 
 
 def shape_for(name, declared, shape, choices):

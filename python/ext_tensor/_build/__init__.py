@@ -30,10 +30,22 @@ def build(
     from .recipe import Recipe
 
     files = [sources] if isinstance(sources, str | bytes | os.PathLike) else list(sources)
-    flags, cuda_flags = (each if isinstance(each, str) else list(each) for each in (flags, cuda_flags))
+    flags, cuda_flags = (
+        each if isinstance(each, str) else list(each) for each in (flags, cuda_flags)
+    )
     recipe = Recipe.of(files, name, flags, cuda_flags, cuda)
-    options = {"name": name, "flags": recipe.flags, "cuda_flags": list(map(os.fsdecode, cuda_flags)), "cuda": cuda}
-    origin = Origin(recipe.name, list(map(absolute, files)), options, os.getcwd() if flags or cuda_flags else None)
+    options = {
+        "name": name,
+        "flags": recipe.flags,
+        "cuda_flags": list(map(os.fsdecode, cuda_flags)),
+        "cuda": cuda,
+    }
+    origin = Origin(
+        recipe.name,
+        list(map(absolute, files)),
+        options,
+        os.getcwd() if flags or cuda_flags else None,
+    )
     return load_built(cached_library(recipe, verbose), origin)
 
 

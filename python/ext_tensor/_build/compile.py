@@ -97,6 +97,15 @@ class _Build:
 
     def cuda_runtime(self) -> list[str]:
         """Only nvcc knows where it is, and names the folders among the steps that it would run."""
-        _, steps = self.job.output_of([*self.recipe.compilers["cuda"], "--dryrun", "-shared", "none.o"])
+        _, steps = self.job.output_of(
+            [*self.recipe.compilers["cuda"], "--dryrun", "-shared", "none.o"]
+        )
         lines = re.findall(r"^#\$ LIBRARIES=(.*)", os.fsdecode(steps), re.MULTILINE)
-        return [*shlex.split(" ".join(lines)), "-lcudart_static", "-lstdc++", "-lrt", "-lpthread", "-ldl"]
+        return [
+            *shlex.split(" ".join(lines)),
+            "-lcudart_static",
+            "-lstdc++",
+            "-lrt",
+            "-lpthread",
+            "-ldl",
+        ]

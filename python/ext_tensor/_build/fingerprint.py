@@ -54,14 +54,18 @@ def fingerprint_of(recipe: Recipe) -> Fingerprint | None:
 
 def _questions(job: Job) -> Iterator[Callable[[], bytes]]:
     for path, language, variant in job.host_units():
-        yield partial(_printed, job, [*job.host_command(path, language, variant), "-E", "-dD", "-v"])
+        yield partial(
+            _printed, job, [*job.host_command(path, language, variant), "-E", "-dD", "-v"]
+        )
     if job.recipe.flags:
         yield partial(_linked_files, job)
     if "cuda" not in job.recipe.compilers:
         return
     cuda_files = [path for path, language in job.recipe.sources if language == "cuda"]
     for number, path in enumerate(cuda_files):
-        steps = _printed(job, [*job.cuda_file_command(path, job.work / f"cuda{number}"), "--dryrun"], False)
+        steps = _printed(
+            job, [*job.cuda_file_command(path, job.work / f"cuda{number}"), "--dryrun"], False
+        )
         yield partial(_without_temporaries, job, steps)
         yield from (partial(_printed, job, command) for command in _preprocessing_in(steps))
     yield from (stem.with_suffix(".cu").read_bytes for stem in job.formulas)

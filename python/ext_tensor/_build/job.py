@@ -46,12 +46,17 @@ class Job:
         if self.verbose:
             print(shlex.join(command), file=sys.stderr)
         # Not pipes: a process that another thread forks meanwhile would keep those open.
-        with tempfile.TemporaryFile(dir=self.work) as out, tempfile.TemporaryFile(dir=self.work) as err:
+        with (
+            tempfile.TemporaryFile(dir=self.work) as out,
+            tempfile.TemporaryFile(dir=self.work) as err,
+        ):
             environment = os.environ | {"TMPDIR": str(self.work)}
             status = subprocess.call(
                 command, stdin=subprocess.DEVNULL, stdout=out, stderr=err, env=environment
             )
-            result, remarks = (os.pread(f.fileno(), os.fstat(f.fileno()).st_size, 0) for f in (out, err))
+            result, remarks = (
+                os.pread(f.fileno(), os.fstat(f.fileno()).st_size, 0) for f in (out, err)
+            )
         for alias, path in list(self._aliases.items()):
             remarks = remarks.replace(os.fsencode(alias), os.fsencode(path))
         if status != 0:
