@@ -76,7 +76,7 @@ ext_add_part(ext_runtime
   CUDA
     cuda/capture.c cuda/copy.c cuda/device.c cuda/fault.c cuda/memory.c cuda/pinned.c cuda/ranges.c
     cuda/retire.c cuda/stream.c
-    loop/copy_gpu.cu loop/sum_gpu.cu cast/cast_gpu.cu
+    loop/copy_gpu.cu loop/sum_gpu.cu cast/cast_gpu.cu rows/add_up_gpu.cu
   USES ext_internals OpenMP::OpenMP_C)
 # The link binds the library's calls of its own functions, so the compiler may inline them.
 target_compile_options(ext_runtime PRIVATE "$<$<COMPILE_LANGUAGE:C>:-fno-semantic-interposition>")

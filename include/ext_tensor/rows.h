@@ -133,14 +133,14 @@ typedef struct ext_row_operand {
   bool sums; /* it is an output that takes partial sums; see `partial_sums` below */
 } ext_row_operand;
 
-/* A call that has at least one row. Rows are counted through the dims, innermost first, and form
- * segments: the rows of one segment all add to the same sums. It may grow at its end. */
+/* A call that has at least one row. The innermost dim of rows is a *segment*, whose rows all add to
+ * the same sums. It may grow at its end. */
 typedef struct ext_row_plan {
   ext_call *call;
   const ext_row_operand *operands; /* by value */
-  int64_t width, segments, segment_rows;
+  int64_t width, segments;
   int ndim;                    /* 1 or more */
-  int64_t shape[EXT_ROW_DIMS]; /* all but the first fit 32 bits */
+  int64_t shape[EXT_ROW_DIMS]; /* of the rows, innermost first */
   void *stream;
   ext_fault_sink sink; /* takes the operand's bits, the index and the width */
 

@@ -151,8 +151,10 @@ __device__ __forceinline__ Real quick_tanh(Real x) {
 #define ext_minimum(a, b) EXT_JOIN(ext_minimum_of, real)(a, b)
 #define ext_divide_by_row(a, b) ((real)(a) / (b))
 #define ext_round_to(x, dtype) EXT_JOIN(ext_rounded, real)(x, &ext_float_formats_[dtype])
-#define ext_scalar(f) \
-  _Generic((real)0, float: (__typeof__(&f##f) volatile){f##f}, double: (__typeof__(&f) volatile){f})
+#define ext_scalar(name)                                    \
+  _Generic((real)0,                                         \
+      float: (__typeof__(&name##f) volatile){name##f},      \
+      double: (__typeof__(&name) volatile){name})
 #define ext_quick_exp(x) ext_exp(x)
 #define ext_quick_tanh(x) tanh((real)(x))
 #define ext_quick_divide(a, b) ((real)(a) / (b))

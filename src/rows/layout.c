@@ -136,20 +136,31 @@ static void merge_dims(row_loop *loop, int first) {
   loop->ndim = kept ? kept : 1;
 }
 
-/* Brings to the inside the dims along which every summed output stays put. A kernel can keep its
- * sums in registers while it goes through those. */
-static void gather_segment_dims(row_loop *loop) {
-  loop->first_outer_dim = 1;
-  for (int d = 1; d < loop->ndim; d++) {
-    bool stays_put = true;
-    for (int k = 0; k < loop->program.value_count; k++) {
-      if (role_is_per_element(loop->program.values[k].role) && row_output_is_summed(loop, k))
-        stays_put &= loop->tensors[k].given.strides[d] == 0;
-    }
-    if (!stays_put) continue;
-    for (int at = d; at > loop->first_outer_dim; at--) swap_dims(loop, at, at - 1);
-    loop->first_outer_dim++;
+/* Whether every summed output stays put along a dim, so that a kernel can keep its sums in registers
+ * while it goes that way. */
+static bool keeps_sums(const row_loop *loop, int dim) {
+  for (int k = 0; k < loop->program.value_count; k++) {
+    if (role_is_per_element(loop->program.values[k].role) && row_output_is_summed(loop, k) &&
+        loop->tensors[k].given.strides[dim] != 0)
+      return false;
   }
+  return true;
+}
+
+/* Makes dim 1 the segment: the innermost dim that keeps the sums and is long enough to share a
+ * kernel's start-up among its rows, or else the longest that keeps them, or else a new one of size 1. */
+static void choose_segment(row_loop *loop) {
+  enum { LONG_ENOUGH = 128 };
+  int chosen = loop->ndim;
+  loop->shape[chosen] = 1;
+  for (int d = 1; d < loop->ndim && loop->shape[chosen] < LONG_ENOUGH; d++) {
+    if (loop->shape[d] > loop->shape[chosen] && keeps_sums(loop, d)) chosen = d;
+  }
+  if (chosen == loop->ndim) {
+    for (int k = 0; k < loop->program.value_count; k++) loop->tensors[k].given.strides[chosen] = 0;
+    loop->ndim++;
+  }
+  for (; chosen > 1; chosen--) swap_dims(loop, chosen, chosen - 1);
 }
 
 static ext_status find_tensors(row_loop *loop) {
@@ -164,13 +175,11 @@ ext_status row_lay_out(row_loop *loop) {
   EXT_TRY(find_tensors(loop));
   sort_dims(loop, first);
   merge_dims(loop, first);
-  gather_segment_dims(loop);
+  if (loop->ndim <= 1 + EXT_ROW_DIMS) choose_segment(loop);
   loop->is_dense = loop->ndim > 1 + EXT_ROW_DIMS;
-  for (int d = 2; d < loop->ndim; d++) loop->is_dense |= loop->shape[d] > UINT32_MAX;
   if (!loop->is_dense) return EXT_OK;
 
   EXT_TRY(find_tensors(loop)); /* again, as a uniform's index is dense in row-major order alone */
   merge_dims(loop, first);
-  loop->first_outer_dim = loop->ndim;
   return EXT_OK;
 }

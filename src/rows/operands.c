@@ -4,6 +4,7 @@
 
 #include "dispatch/call.h"
 #include "loop/gradient.h"
+#include "rows/add_up.h"
 #include "rows/rows.h"
 
 /* A tensor over an operand. Dims along which it is broadcast have size 1, unless `spreads`. */
@@ -135,7 +136,7 @@ static void *partial_sums(const ext_row_plan *plan, int value, int64_t chunks, i
   tensor->stand_in_dtype = loop->computing;
   tensor->columns = columns;
   tensor->chunks = chunks;
-  tensor->first_dim = loop->first_outer_dim;
+  tensor->first_dim = loop->is_dense ? loop->ndim : 2;
   return tensor->stand_in;
 }
 
@@ -144,13 +145,12 @@ static void describe_rows(row_loop *loop) {
   plan->operands = loop->operands;
   plan->partial_sums = partial_sums;
   plan->width = loop->shape[0];
-  plan->segments = plan->segment_rows = plan->shape[0] = 1;
-  plan->ndim = loop->is_dense || loop->ndim == 1 ? 1 : loop->ndim - 1;
+  plan->segments = plan->shape[0] = 1;
+  plan->ndim = loop->is_dense ? 1 : loop->ndim - 1;
   for (int d = 1; d < loop->ndim; d++) {
-    *(d < loop->first_outer_dim ? &plan->segment_rows : &plan->segments) *= loop->shape[d];
+    *(d == 1 || loop->is_dense ? &plan->shape[0] : &plan->segments) *= loop->shape[d];
     if (!loop->is_dense) plan->shape[d - 1] = loop->shape[d];
   }
-  if (loop->is_dense) plan->shape[0] = plan->segment_rows;
 }
 
 ext_status row_open_operands(row_loop *loop, const ext_dtype *dtypes) {
@@ -204,9 +204,33 @@ static ext_status close_output(const row_loop *loop, int value) {
   return copy(loop, value, &tensor->given, &dense, false);
 }
 
+static bool is_one_row_of_sums(const row_loop *loop, int value) {
+  return place_is_gpu(loop->place) && loop->operands[value].sums && loop->plan.segments == 1 &&
+         loop->tensors[value].given.strides[0] == 1;
+}
+
+static ext_status add_up_on_gpu(const row_loop *loop, add_up_job *job) {
+  void (*launch)(const add_up_job *, void *) = EXT_GPU(launch_add_up);
+  if (!launch || job->count == 0) return EXT_OK;
+  launch(job, loop->plan.stream);
+  job->count = 0;
+  return gpu_launch_status();
+}
+
 ext_status row_close_operands(const row_loop *loop) {
+  add_up_job job = {.columns = loop->plan.width, .computing = loop->computing};
   for (int k = 0; k < loop->program.value_count; k++) {
-    if (loop->tensors[k].stand_in) EXT_TRY(close_output(loop, k));
+    const row_tensor *tensor = &loop->tensors[k];
+    if (!tensor->stand_in) continue;
+    if (!is_one_row_of_sums(loop, k)) {
+      EXT_TRY(close_output(loop, k));
+      continue;
+    }
+    job.rows = tensor->chunks;
+    job.targets[job.count].partial = tensor->stand_in;
+    job.targets[job.count].sums = tensor->given.data;
+    job.targets[job.count++].dtype = tensor->given.dtype;
+    if (job.count == ADD_UP_AT_ONCE) EXT_TRY(add_up_on_gpu(loop, &job));
   }
-  return EXT_OK;
+  return add_up_on_gpu(loop, &job);
 }

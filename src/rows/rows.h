@@ -39,7 +39,6 @@ typedef struct row_loop {
   ext_dtype computing;
   int ndim;
   int64_t shape[LOOP_MAX_NDIM];
-  int first_outer_dim; /* the dims from 1 up to this one make a segment */
   bool is_dense;       /* it has too many dims for a kernel, so every tensor gets a dense copy */
   row_tensor *tensors; /* by value */
   ext_row_operand *operands;

@@ -40,11 +40,11 @@ static void choose_items(row_job *job, bool has_sums, bool has_reductions) {
   const ext_row_plan *plan = &job->loop->plan;
   int64_t width = ext_max(plan->width, 1), rows = ext_ceil_div(ITEM_ELEMENTS, width);
   if (has_sums) {
-    int64_t even_share = ext_ceil_div(plan->segments * plan->segment_rows, ENOUGH_ITEMS);
+    int64_t even_share = ext_ceil_div(plan->segments * plan->shape[0], ENOUGH_ITEMS);
     rows = ext_min(ext_max(ext_max(rows, even_share), MIN_CHUNK_ROWS), MAX_CHUNK_ROWS);
   }
-  job->chunk_rows = ext_min(round_up(rows, job->tile_rows), plan->segment_rows);
-  job->chunks = ext_ceil_div(plan->segment_rows, job->chunk_rows);
+  job->chunk_rows = ext_min(round_up(rows, job->tile_rows), plan->shape[0]);
+  job->chunks = ext_ceil_div(plan->shape[0], job->chunk_rows);
   bool splits = (!has_reductions && job->passes > 0) ||
                 (has_reductions && plan->segments * job->chunks < FEW_ITEMS && width >= WIDE_ROW);
   job->part_width = splits ? round_up(ITEM_ELEMENTS, job->tile_width) : width;
@@ -86,7 +86,7 @@ ext_status EXT_ISA_NAME(row_run_on_cpu)(const row_loop *loop, ext_row_stage *con
   if (job.parts == 1 || !reducing_passes)
     return ext_parallel_for(items, grain, row_run_items, &job);
 
-  size_t totals = (size_t)(plan->segments * plan->segment_rows * job.parts * count);
+  size_t totals = (size_t)(plan->segments * plan->shape[0] * job.parts * count);
   job.shared_totals = ext_scratch(plan->call, totals * sizeof(row_total));
   if (!job.shared_totals) return ext_last_status();
   int last = job.passes - !(reducing_passes >> (job.passes - 1)); /* the one that ends a row */

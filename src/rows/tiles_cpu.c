@@ -249,17 +249,14 @@ static void run_rows(worker *w, int64_t first_row, int64_t part) {
   if (part == 0) move_row_values(w, EXT_ROW_OUTPUT);
 }
 
-/* Goes to a row, and gives how many rows from there on are evenly spaced. */
-static int64_t seek(const worker *w, int64_t row) {
+static void seek(const worker *w, int64_t segment, int64_t row) {
   const ext_row_plan *plan = &w->job->loop->plan;
-  int64_t at[EXT_ROW_DIMS] = {0};
-  for (int d = 0; d < plan->ndim - 1; row /= plan->shape[d++]) at[d] = row % plan->shape[d];
-  at[plan->ndim - 1] = row;
+  int64_t at[EXT_ROW_DIMS] = {row};
+  for (int d = 1; d < plan->ndim; segment /= plan->shape[d++]) at[d] = segment % plan->shape[d];
   for (cursor *c = w->cursors; c < w->cursors + w->value_count; c++) {
     c->offset = 0;
     for (int d = 0; d < plan->ndim; d++) c->offset += at[d] * c->operand->strides[d];
   }
-  return plan->shape[0] - at[0];
 }
 
 static void clear_sums(const worker *w, int64_t chunk, int64_t part) {
@@ -280,14 +277,14 @@ static void clear_sums(const worker *w, int64_t chunk, int64_t part) {
 static void run_item(worker *w, int64_t item) {
   const row_job *job = w->job;
   const int64_t part = item % job->parts, chunk = item / job->parts;
-  const int64_t segment_rows = job->loop->plan.segment_rows;
-  const int64_t start = chunk / job->chunks * segment_rows;
-  int64_t row = start + chunk % job->chunks * job->chunk_rows;
-  const int64_t end = ext_min(row + job->chunk_rows, start + segment_rows);
+  const int64_t segment = chunk / job->chunks, segment_rows = job->loop->plan.shape[0];
+  int64_t row = chunk % job->chunks * job->chunk_rows;
+  const int64_t end = ext_min(row + job->chunk_rows, segment_rows);
   clear_sums(w, chunk, part);
   for (; row < end && w->status == EXT_OK; row += w->tile.rows) {
-    w->tile.rows = (int)ext_min(ext_min(seek(w, row), end - row), job->tile_rows);
-    run_rows(w, row, part);
+    w->tile.rows = (int)ext_min(end - row, job->tile_rows);
+    seek(w, segment, row);
+    run_rows(w, segment * segment_rows + row, part);
   }
 }
 

@@ -16,31 +16,11 @@
 
 namespace ext::rows {
 
-// A row's coordinates.
-struct position {
-  int64_t innermost;
-  uint32_t outer[EXT_ROW_DIMS - 1];
-
-  __device__ position(const geometry &g, int64_t row) : innermost(row), outer{} {
-    if (g.ndim == 1) return;
-    uint64_t rest = uint64_t(row) / uint64_t(g.shape[0]);
-    innermost -= rest * g.shape[0];
-#pragma unroll
-    for (int d = 1; d < EXT_ROW_DIMS; d++) {
-      const uint64_t next = d + 1 < g.ndim ? rest / uint64_t(g.shape[d]) : 0;
-      outer[d - 1] = rest - next * g.shape[d];
-      rest = next;
-    }
-  }
-
-  __device__ int64_t offset_in(const geometry &g, const operand &o) const {
-    int64_t offset = innermost * o.strides[0];
-    if (g.ndim == 1) return offset;
-#pragma unroll
-    for (int d = 1; d < EXT_ROW_DIMS; d++) offset += outer[d - 1] * o.strides[d];
-    return offset;
-  }
-};
+// From address 0, modulo a power of two that is large enough to tell any alignment.
+template <class T>
+__device__ uint32_t elements_before(const char *address) {
+  return uint32_t(reinterpret_cast<uintptr_t>(address)) / sizeof(T);
+}
 
 template <class T>
 __device__ T from_bits(uint64_t bits) {
@@ -61,34 +41,40 @@ __device__ To cast(ext_dtype to, ext_dtype from, From element) {
 
 // A row's own values are few, so their dtypes are not compiled in.
 template <class T>
-__device__ __noinline__ T load_any(const void *data, ext_dtype dtype, int64_t offset) {
+__device__ __noinline__ T load_any(char *address, ext_dtype dtype) {
   __builtin_assume(dtype < EXT_COMPLEX64);
   T value;
-  ext_cast_element_(dtype_of<T>, &value, dtype,
-                    static_cast<const char *>(data) + offset * ext_element_size_(dtype));
+  ext_cast_element_(dtype_of<T>, &value, dtype, address);
   return value;
 }
 
 template <class T>
-__device__ __noinline__ void store_any(void *data, ext_dtype dtype, int64_t offset, T value) {
+__device__ __noinline__ void store_any(char *address, ext_dtype dtype, T value) {
   __builtin_assume(dtype < EXT_COMPLEX64);
-  ext_cast_element_(dtype, static_cast<char *>(data) + offset * ext_element_size_(dtype),
-                    dtype_of<T>, &value);
+  ext_cast_element_(dtype, address, dtype_of<T>, &value);
 }
 
 template <class T>
-__device__ T load_one(const operand &o, int64_t offset) {
-  if (o.dtype != dtype_of<T>) return load_any<T>(o.data, o.dtype, offset);
-  return o.data ? static_cast<const T *>(o.data)[offset] : from_bits<T>(o.bits);
+__device__ T load_as_is(const operand &o, char *address) {
+  return o.is_present ? *reinterpret_cast<const T *>(address) : from_bits<T>(o.bits);
 }
 
 template <class T>
-__device__ void store_one(const operand &o, int64_t offset, T value) {
+__device__ T load_one(const operand &o, char *address) {
+  return o.dtype == dtype_of<T> ? load_as_is<T>(o, address) : load_any<T>(address, o.dtype);
+}
+
+template <class T>
+__device__ void store_one(const operand &o, char *address, T value) {
   if (o.dtype == dtype_of<T>) {
-    static_cast<T *>(o.data)[offset] = value;
+    *reinterpret_cast<T *>(address) = value;
   } else {
-    store_any(o.data, o.dtype, offset, value);
+    store_any(address, o.dtype, value);
   }
+}
+
+__device__ inline uint64_t seed_of(const operand &o) {
+  return o.data ? load_one<int64_t>(o, static_cast<char *>(o.data)) : o.bits;
 }
 
 template <class Slot, int N>
@@ -115,8 +101,13 @@ __device__ pack<typename Slot::element, N> packed(const typename Slot::carrier (
   }
 }
 
+// For a pack that is misaligned, or may reach out of its tensor. The row's elements are from `begin`
+// to `end`, counted from the pack's first.
 template <class T, int N>
-__device__ __noinline__ pack<T, N> load_singly(const T *first, int begin, int end) {
+__device__ __noinline__ pack<T, N> load_carefully(const T *first, int begin, int end) {
+  const int skip = elements_before<T>(reinterpret_cast<const char *>(first)) % N;
+  if (-skip >= begin && 2 * N - skip <= end)
+    return window(pack<T, N>::load(first - skip), pack<T, N>::load(first - skip + N), skip);
   T elements[N] = {};
 #pragma unroll
   for (int i = 0; i < N; i++) {
@@ -125,47 +116,39 @@ __device__ __noinline__ pack<T, N> load_singly(const T *first, int begin, int en
   return pack<T, N>::from_raw(elements);
 }
 
-// Reads one part of one row of an input. Columns count from the start of the part.
-template <class T, int N, bool Aligned>
-struct reader {
-  const T *part;
-  int begin, end;  // of the row
-  int skip;        // from an aligned address to each pack
-  bool is_roomy;   // the tensor goes on before and after this row
+// Through the cache for data that no thread writes, so that a compiler may load it before a store.
+template <class T, int N>
+__device__ pack<T, N> load_constant(const T *from) {
+  using piece = std::conditional_t<alignof(pack<T, N>) == 16, uint4, word_of<alignof(pack<T, N>)>>;
+  piece pieces[sizeof(pack<T, N>) / sizeof(piece)];
+#pragma unroll
+  for (int i = 0; i < sizeof pieces / sizeof(piece); i++) pieces[i] = __ldg(reinterpret_cast<const piece *>(from) + i);
+  pack<T, N> loaded;
+  memcpy(&loaded, pieces, sizeof loaded);
+  return loaded;
+}
 
-  __device__ reader(const operand &o, int64_t offset, int64_t start, int row_end, int shift)
-      : part(static_cast<const T *>(o.data) + offset + start),
-        begin(start ? -2 * N : 0),
-        end(row_end) {
-    skip = Aligned ? 0 : (reinterpret_cast<uintptr_t>(part) / sizeof(T) - shift) % N;
-    is_roomy = offset - o.lowest >= N && o.highest - offset >= N;
-  }
+// Past L1, which is left to the weights.
+template <class T, int N>
+__device__ pack<T, N> load_once(const T *from) {
+#ifdef TUNE_NA
+  if constexpr (sizeof(pack<T, N>) == 16 && N > 1) {
+    pack<T, N> loaded;
+    asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(loaded.words[0]), "=r"(loaded.words[1]), "=r"(loaded.words[2]), "=r"(loaded.words[3]) : "l"(from) : "memory");
+    return loaded;
+  } else
+#endif
+  return pack<T, N>::load(from);
+}
 
-  __device__ bool takes_whole_packs(int column) const {
-    return Aligned || is_roomy ||
-           (column - skip >= begin && column + (skip ? 2 * N - skip : N) <= end);
-  }
-
-  // Loading is in two steps, so that a thread can start all its loads before it waits for any.
-  __device__ pack<T, N> start(int column) const {
-    const bool is_needed = Aligned || (takes_whole_packs(column) && column - skip + N > begin);
-    return is_needed ? pack<T, N>::load(part + (column - skip)) : pack<T, N>{};
-  }
-
-  __device__ pack<T, N> finish(int column, const pack<T, N> &low) const {
-    if constexpr (!Aligned) {
-      if (!takes_whole_packs(column))
-        return load_singly<T, N>(part + column, begin - column, end - column);
-      const int next = column - skip + N;
-      if (skip) return window(low, next < end ? pack<T, N>::load(part + next) : low, skip);
-    }
-    return low;
-  }
-};
+__device__ inline void prefetch(const void *address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
 
 template <class T, int N>
-__device__ pack<T, N> spread(const operand &o, int64_t offset) {
-  const T element = o.data ? static_cast<const T *>(o.data)[offset] : from_bits<T>(o.bits);
+__device__ pack<T, N> spread(const operand &o, char *address) {
+  const T element = load_as_is<T>(o, address);
   T elements[N];
 #pragma unroll
   for (int i = 0; i < N; i++) elements[i] = element;
@@ -173,19 +156,11 @@ __device__ pack<T, N> spread(const operand &o, int64_t offset) {
 }
 
 // Stores the elements that have a bit in `mask`.
-template <bool Aligned, class T, int N>
-__device__ void store(T *to, const pack<T, N> &values, uint32_t mask) {
-  if (Aligned || (mask == (1U << N) - 1 && values.is_aligned(to))) {
-#ifdef TUNE_STREAM
-    values.store_streaming(to);
-#else
-    values.store(to);
-#endif
-  } else {
+template <class T, int N>
+__device__ void store_singly(T *to, const pack<T, N> &values, uint32_t mask) {
 #pragma unroll
-    for (int i = 0; i < N; i++) {
-      if (mask >> i & 1) to[i] = values.raw(i);
-    }
+  for (int i = 0; i < N; i++) {
+    if (mask >> i & 1) to[i] = values.raw(i);
   }
 }
 

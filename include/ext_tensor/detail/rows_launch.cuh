@@ -1,4 +1,4 @@
-// Internal: chooses how a row kernel's threads share the rows (see `geometry`), and launches it.
+// Internal: chooses a row kernel and how its threads share the rows (see `geometry`), and launches it.
 #ifndef EXT_TENSOR_DETAIL_ROWS_LAUNCH_CUH
 #define EXT_TENSOR_DETAIL_ROWS_LAUNCH_CUH
 
@@ -16,46 +16,67 @@ inline int tuned(const char *name, int usual) {
 // All that a launch needs to know of its kernel, so that what follows is compiled once.
 struct traits {
   const void *function;
-  int N, K, real_size, pass_count, reduction_count;
+  int N, K, max_lanes, registers, real_size, pass_count, reduction_count;
   uint32_t reducing_passes;
-  bool is_aligned, keeps_sums;
+  bool is_plain, keeps_sums, takes_many_rows, splits_launches;
 };
 
 class launcher {
  public:
-  launcher(const ext_row_plan &plan, const traits &kernel, bool has_sums, geometry &g)
-      : plan_(plan), kernel_(kernel), has_sums_(has_sums), g_(g) {
+  launcher(const ext_row_plan &plan, const traits &kernel, bool has_sums)
+      : plan_(plan), kernel_(kernel), has_sums_(has_sums) {
     int device = 0;
     cudaGetDevice(&device);
     cudaDeviceGetAttribute(&multiprocessors_, cudaDevAttrMultiProcessorCount, device);
-    g.width = plan.width;
-    g.segment_rows = plan.segment_rows;
-    g.ndim = plan.ndim;
-    memcpy(g.shape, plan.shape, sizeof g.shape);
-    g.cluster = g.tiles = g.parts = 1;
-    g.prefetch = tuned(kernel.keeps_sums ? "T_PREFETCH_S" : "T_PREFETCH", 1);
+    g_.width = plan.width;
+    g_.ndim = plan.ndim;
+    memcpy(g_.shape, plan.shape, sizeof g_.shape);
+    g_.cluster = g_.tiles = g_.parts = 1;
+    g_.short_width = plan.width;
+    g_.short_rows = plan.shape[0];
     cut_rows();
-    g.warps = ext_ceil_div(lanes_, 32);
-    choose_groups();
-    choose_chunks();
-    g.by_parts = ext_loop_divisor_of(g.parts);
-    g.by_chunks = ext_loop_divisor_of(g.chunks);
+    g_.prefetch = tuned("T_PREFETCH", lanes_ >= 32 && g_.tiles == 1);
   }
 
-  // `args` holds the geometry.
-  ext_status launch(void *args) {
-    if (!kernel_.reducing_passes || int(g_.parts) == g_.cluster) {
-      g_.only_pass = -1;
-      g_.loaded_first = g_.tiles > 1 ? 1 : ~0U;
-      return launch_all_rows(args);
+  bool suits_kernel() const { return kernel_.splits_launches || !splits_launches(); }
+
+  const geometry &deal_rows() {
+    g_.warps = ext_ceil_div(lanes_, 32);
+    g_.cells = g_.warps * g_.cluster;
+    g_.cell_lanes = ext_min(power_of_two_from(g_.cells), 32);
+    choose_groups();
+    choose_chunks();
+    g_.row_step = int64_t{g_.chunks} * groups_;
+    g_.by_parts = ext_loop_divisor_of(g_.parts);
+    g_.by_chunks = ext_loop_divisor_of(g_.chunks);
+    return g_;
+  }
+
+  // From a thread's first pack in a tile to the end of its last, in elements.
+  int reach() const { return ((kernel_.K - 1) * lanes_ + 1) * kernel_.N; }
+
+  // `args` is the start of the kernel's arguments.
+  ext_status launch(geometry &args) const {
+    if (plan_.segments > max_blocks / g_.parts / g_.chunks)
+      return ext_fail(EXT_INVALID_ARGUMENT, "its tensors are broadcast or sliced into too many pieces for one launch");
+    cudaLaunchAttribute cluster;
+    const unsigned second = plan_.ndim > 1 ? plan_.shape[1] : 1, third = plan_.segments / second;
+    const dim3 grid = kernel_.is_plain ? dim3(g_.chunks * g_.parts, second, third) : dim3(plan_.segments * g_.chunks * g_.parts);
+    const cudaLaunchConfig_t config = configuration(grid, cluster);
+    void *argument = &args;
+    if (!splits_launches()) {
+      args.only_pass = -1;
+      args.loaded_first = g_.tiles > 1 ? 1 : ~0U;
+      cudaLaunchKernelExC(&config, kernel_.function, &argument);
+      return EXT_OK;
     }
     const size_t cells = rows() * kernel_.reduction_count * g_.parts;
-    g_.totals = static_cast<cell *>(ext_scratch(plan_.call, cells * sizeof(cell)));
-    if (!g_.totals) return ext_last_status();
+    args.totals = static_cast<cell *>(ext_scratch(plan_.call, cells * sizeof(cell)));
+    if (!args.totals) return ext_last_status();
     const int last = kernel_.pass_count - !(kernel_.reducing_passes >> (kernel_.pass_count - 1));
-    for (g_.only_pass = 0; g_.only_pass <= last; g_.only_pass++) {
-      g_.loaded_first = 1U << g_.only_pass;
-      EXT_TRY(launch_all_rows(args));
+    for (args.only_pass = 0; args.only_pass <= last; args.only_pass++) {
+      args.loaded_first = 1U << args.only_pass;
+      cudaLaunchKernelExC(&config, kernel_.function, &argument);
     }
     return EXT_OK;
   }
@@ -67,15 +88,16 @@ class launcher {
   static constexpr int64_t max_rows_in_sum = 1024;     // likewise
   static constexpr int64_t max_blocks = INT32_MAX;
 
-  int64_t rows() const { return plan_.segments * plan_.segment_rows; }
+  int64_t rows() const { return plan_.segments * plan_.shape[0]; }
+  bool splits_launches() const { return kernel_.reducing_passes && int(g_.parts) != g_.cluster; }
 
   static int power_of_two_from(int64_t n) { return n > 1 ? 1 << (64 - __builtin_clzll(n - 1)) : 1; }
 
   bool has_clusters() const {
     cudaFuncAttributes attributes{};
     cudaFuncGetAttributes(&attributes, kernel_.function);
-    const int64_t cells = 2 * max_cluster * (max_threads / 32) * kernel_.reduction_count;
-    return attributes.ptxVersion >= 90 && cells * sizeof(cell) <= max_shared_bytes;
+    const int64_t cells = 2 * max_cluster * (kernel_.max_lanes / 32) * kernel_.reduction_count;
+    return attributes.ptxVersion >= 90 && cells * sizeof(cell) < max_shared_bytes;
   }
 
   // Sets the parts, and the fewest lanes and tiles that cover one.
@@ -87,64 +109,51 @@ class launcher {
     g_.tiles = ext_ceil_div(part_packs, most_lanes * kernel_.K);
     const int64_t lanes = ext_ceil_div(part_packs, g_.tiles * kernel_.K);
     // Two lanes' packs make a sector, which is the least that memory moves.
-    lanes_ = lanes > 32
-                 ? ext_ceil_div(lanes, 32) * 32
-                 : power_of_two_from(ext_max(lanes, ext_min(packs, tuned("T_MIN_LANES", 2))));
+    lanes_ = lanes > 32 || parts > 1 ? ext_ceil_div(lanes, 32) * 32 : power_of_two_from(ext_max(lanes, ext_min(packs, 2)));
   }
 
   void cut_rows() {
     const int64_t width = kernel_.pass_count ? plan_.width : 0;
-    const int64_t packs =
-        ext_max(ext_ceil_div(width + (kernel_.is_aligned ? 0 : kernel_.N - 1), kernel_.N), 1);
+    const int64_t packs = ext_max(ext_ceil_div(width + (kernel_.is_plain ? 0 : kernel_.N - 1), kernel_.N), 1);
     const auto parts_for = [&](int lanes) { return ext_ceil_div(packs, lanes * kernel_.K); };
-    const int free_lanes = tuned(has_sums_ ? "T_FREE_LANES_S" : "T_FREE_LANES", 256);
-    if (!kernel_.reducing_passes) return cut_into(parts_for(free_lanes), packs, free_lanes);
-    if (parts_for(tuned("T_ONE_BLOCK", max_threads)) == 1) return cut_into(1, packs, max_threads);
+    const int most = kernel_.max_lanes, usual = ext_min(tuned("T_LANES", 256), most);
+    if (!kernel_.reducing_passes) return cut_into(parts_for(usual), packs, usual);
+    if (parts_for(most) == 1) return cut_into(1, packs, most);
 
     // With one pass there is no need to hold a row, so it is shared only to fill the GPU.
-    const int wide_lanes = tuned("T_WIDE_LANES", 256);
-    const bool holds_row = kernel_.pass_count > 1 || kernel_.keeps_sums;
-    const int64_t to_fill =
-        ext_min(ext_ceil_div(tuned("T_FILL", 4) * multiprocessors_, rows()), parts_for(wide_lanes));
-    const int64_t wanted =
-        ext_max(holds_row ? parts_for(wide_lanes) : to_fill, ext_ceil_div(width, max_part_length));
-    const int most = tuned("T_CLUSTER", max_cluster);
-    const int cluster = ext_min(power_of_two_from(wanted), most);
-    const bool is_enough = kernel_.keeps_sums ? parts_for(max_threads) <= cluster
-                                              : to_fill <= tuned("T_ENOUGH", 4) * cluster &&
-                                                    width <= cluster * max_part_length;
+    const bool rereads = kernel_.pass_count > 1 || kernel_.keeps_sums;
+    const int64_t to_fill = ext_min(ext_ceil_div(tuned("T_FILL", 4) * multiprocessors_, rows()), parts_for(usual));
+    const int64_t wanted = ext_max(rereads ? parts_for(usual) : to_fill, ext_ceil_div(width, max_part_length));
+    const int cluster = ext_min(power_of_two_from(wanted), tuned("T_CLUSTER", max_cluster));
+    const bool is_enough = kernel_.keeps_sums ? parts_for(most) <= cluster : to_fill <= tuned("T_ENOUGH", 4) * cluster && width <= cluster * max_part_length;
     if (wanted > 1 && is_enough && has_clusters()) {
       g_.cluster = cluster;
-      return cut_into(cluster, packs, holds_row ? max_threads : wide_lanes);
+      return cut_into(cluster, packs, parts_for(most) <= cluster ? most : usual);
     }
-    if (kernel_.keeps_sums) return cut_into(parts_for(max_threads), packs, max_threads);
-    cut_into(ext_max(to_fill, ext_ceil_div(width, max_part_length)), packs, wide_lanes);
+    if (kernel_.keeps_sums) return cut_into(parts_for(most), packs, most);
+    cut_into(ext_max(to_fill, ext_ceil_div(width, max_part_length)), packs, usual);
   }
 
   void choose_groups() {
-    const int threads = has_sums_ ? tuned("T_THREADS_S", max_threads) : tuned("T_THREADS", 128);
+    const int threads = tuned("T_THREADS", has_sums_ && kernel_.registers <= 128 ? 256 : 128);
     const int per_warp = ext_max(32 / lanes_, 1);
     groups_ = g_.parts > 1 ? 1 : ext_max(threads / lanes_, 1);
-    groups_ = ext_min(groups_, ext_ceil_div(plan_.segment_rows, per_warp) * per_warp);
-    const int cells =
-        g_.warps > 1 ? 2 * groups_ * g_.warps * g_.cluster * kernel_.reduction_count : 0;
+    groups_ = ext_min(groups_, ext_ceil_div(plan_.shape[0], per_warp) * per_warp);
+    const int cells = g_.cells > 1 ? 2 * groups_ * g_.cells * kernel_.reduction_count : 0;
     const int staged = groups_ * (lanes_ * kernel_.K * kernel_.N * kernel_.real_size + sizeof(int));
     shared_bytes_ = ext_max(cells * sizeof(cell), has_sums_ ? staged : 0);
   }
 
-  cudaLaunchConfig_t configuration(int64_t blocks, cudaLaunchAttribute &cluster) const {
+  cudaLaunchConfig_t configuration(dim3 grid, cudaLaunchAttribute &cluster) const {
     cluster.id = cudaLaunchAttributeClusterDimension;
     cluster.val.clusterDim = {unsigned(g_.cluster), 1, 1};
-    return {dim3(blocks),  dim3(lanes_, groups_),
-            shared_bytes_, static_cast<cudaStream_t>(plan_.stream),
-            &cluster,      g_.cluster > 1};
+    return {grid, dim3(lanes_, groups_), shared_bytes_, static_cast<cudaStream_t>(plan_.stream), &cluster, g_.cluster > 1};
   }
 
   int64_t resident_blocks() const {
     int count = 0;
     if (g_.cluster == 1) {
-      cudaOccupancyMaxActiveBlocksPerMultiprocessor(&count, kernel_.function, lanes_ * groups_,
-                                                    shared_bytes_);
+      cudaOccupancyMaxActiveBlocksPerMultiprocessor(&count, kernel_.function, lanes_ * groups_, shared_bytes_);
       return int64_t{count} * multiprocessors_;
     }
     cudaLaunchAttribute cluster;
@@ -153,110 +162,110 @@ class launcher {
     return int64_t{count} * g_.cluster;
   }
 
-  // Each chunk leaves a row of partial sums, so there are only as many as run at once.
   void choose_chunks() {
-    const int64_t steps = ext_ceil_div(plan_.segment_rows, groups_);
+    const int64_t steps = ext_ceil_div(plan_.shape[0], groups_), others = plan_.segments * g_.parts;
     int64_t chunks = steps;
-    if (has_sums_) {
-      chunks = ext_max(resident_blocks() / (plan_.segments * g_.parts),
-                       ext_ceil_div(steps, max_rows_in_sum));
+    if (has_sums_ || (kernel_.takes_many_rows && !kernel_.keeps_sums && g_.tiles == 1)) {
+      // Only as many as run at once, as each pays to shift its weights, or leaves a row of sums.
+      chunks = ext_max(resident_blocks() * tuned("T_WAVES", 1) / others, ext_ceil_div(steps, max_rows_in_sum));
       // Rows that are a multiple of N apart have the same shift.
-      const int unit = kernel_.is_aligned ? 1 : kernel_.N / ext_min(kernel_.N, groups_ & -groups_);
-      chunks = ext_max(chunks / unit, 1) * unit;
+      const int unit = kernel_.is_plain ? 1 : kernel_.N / ext_min(kernel_.N, groups_ & -groups_);
+      chunks = ext_min(ext_max(chunks / unit, 1) * unit, steps);
     }
-    g_.chunks =
-        ext_min(ext_min(chunks, steps), ext_max(max_blocks / (plan_.segments * g_.parts), 1));
-  }
-
-  ext_status launch_all_rows(void *args) const {
-    const int64_t blocks = plan_.segments * g_.chunks * g_.parts;
-    if (blocks > max_blocks)
-      return ext_fail(EXT_INVALID_ARGUMENT,
-                      "a broadcast input's gradient has too many rows for one launch");
-    cudaLaunchAttribute cluster;
-    const cudaLaunchConfig_t config = configuration(blocks, cluster);
-    const int64_t at_once = kernel_.keeps_sums ? plan_.segment_rows : int64_t{g_.chunks} * groups_;
-    for (g_.first_row = 0; g_.first_row < plan_.segment_rows; g_.first_row += at_once)
-      cudaLaunchKernelExC(&config, kernel_.function, &args);
-    return EXT_OK;
+    g_.chunks = ext_min(chunks, max_blocks + 1);
   }
 
   const ext_row_plan &plan_;
-  const traits kernel_;
-  const bool has_sums_;
-  geometry &g_;
+  traits kernel_;
+  bool has_sums_;
+  geometry g_{};
   int multiprocessors_ = 1, lanes_ = 1, groups_ = 1;
   size_t shared_bytes_ = 0;
 };
 
-inline bool is_aligned(const ext_row_plan &plan, const ext_row_operand &o, int N) {
-  int64_t elements = reinterpret_cast<uintptr_t>(o.data) / size_of(o.dtype);
-  for (int d = 0; d < plan.ndim; d++) elements |= o.strides[d];
-  return elements % N == 0;
-}
-
-inline operand operand_of(const ext_row_plan &plan, const ext_row_operand &given) {
-  operand o{given, 0, 0};
-  for (int d = 0; d < plan.ndim; d++)
+// The operand in bytes. Sets `is_plain` to false if a plain kernel can't take it.
+inline operand operand_of(const ext_row_plan &plan, int k, ext_row_role role, int N, bool &is_plain) {
+  const ext_row_operand &given = plan.operands[k];
+  const int size = role == EXT_ELEMENT_UNIFORM ? 1 : size_of(given.dtype);
+  const char *origin = static_cast<const char *>(given.data);
+  operand o{given, 0, origin, origin + plan.width * size, given.data != nullptr, given.step == 0};
+  o.step *= size;
+  const int64_t unit = o.step ? o.step * N : size;
+  int64_t units = o.step ? plan.width / N : 0;
+  bool fits = unit <= UINT32_MAX && (role == EXT_ELEMENT_UNIFORM || reinterpret_cast<uintptr_t>(origin) % unit == 0);
+  for (int d = 0; d < plan.ndim; d++) {
+    o.strides[d] *= size;
     (o.strides[d] < 0 ? o.lowest : o.highest) += (plan.shape[d] - 1) * o.strides[d];
+    fits &= o.strides[d] >= 0 && o.strides[d] % unit == 0;
+    units += (plan.shape[d] - 1) * (o.strides[d] / unit);
+    if (d < 3) o.short_strides[d] = o.strides[d] / unit;
+  }
+  o.unit = unit;
+  o.pack_step = o.step != 0;
+  is_plain &= o.sums || (fits && units <= UINT32_MAX && !(role == EXT_COLUMN_INPUT && o.is_present && o.is_spread));
   return o;
 }
 
-template <class C, bool Aligned, bool Sums>
-traits traits_of() {
-  return {reinterpret_cast<const void *>(kernel<C, Aligned, Sums>),
-          C::N,
-          C::template K<Sums>,
-          sizeof(typename C::real),
-          C::pass_count,
-          C::reduction_count,
-          C::reducing_passes,
-          Aligned,
-          Sums};
+// Whether a plain kernel's ints and grid hold the shape.
+inline bool is_plain_shape(const ext_row_plan &plan, int N) {
+  constexpr int64_t most = 1 << 30, most_outer = 65535;
+  bool fits = plan.width % N == 0 && plan.width <= most && plan.shape[0] <= most && plan.ndim <= 3;
+  for (int d = 1; d < plan.ndim; d++) fits &= plan.shape[d] <= most_outer;
+  return fits;
 }
 
-// Each kernel takes nvcc time, so one for ragged rows serves with sums and without.
+// The value in which to align the packs: an output if there is one, as its misaligned packs cost most.
+inline int leader_of(const ext_row_plan &plan, const ext_row_value *values, int count) {
+  int leader = -1;
+  for (int k = 0; k < count; k++) {
+    if (plan.operands[k].step == 0 || plan.operands[k].sums) continue;
+    if (values[k].role >= EXT_ELEMENT_OUTPUT) return k;
+    if (values[k].role == EXT_ELEMENT_INPUT && leader < 0) leader = k;
+  }
+  return leader;
+}
+
+template <class C, bool Plain, bool Sums>
+traits traits_of() {
+  using shape = variant<C, Plain, Sums>;
+  return {reinterpret_cast<const void *>(kernel<C, Plain, Sums>), C::N, shape::K, shape::max_lanes, shape::registers, sizeof(typename C::real),
+          C::pass_count, C::reduction_count, C::reducing_passes, Plain, Sums, shape::takes_many_rows, shape::splits_launches};
+}
+
+// Each kernel takes nvcc time, so the general one serves with sums and without, and alone for doubles.
 template <class C>
-traits choose_kernel(bool is_aligned, bool has_sums) {
+launcher choose_kernel(const ext_row_plan &plan, bool is_plain, bool has_sums) {
   constexpr bool may_sum = C::sum_count > 0;
   if constexpr (C::N > 1) {
-    if (!is_aligned) return traits_of<C, false, may_sum>();
+    if (is_plain) {
+      const launcher plain(plan, has_sums ? traits_of<C, true, may_sum>() : traits_of<C, true, C::always_sums>(), has_sums);
+      if (plain.suits_kernel()) return plain;
+    }
   }
-  if constexpr (may_sum && !C::always_sums && C::N > 1) {
-    if (!has_sums) return traits_of<C, true, false>();
-  }
-  return traits_of<C, true, may_sum>();
+  return launcher(plan, traits_of<C, false, may_sum>(), has_sums);
 }
 
 template <class C>
 ext_status launch(const ext_row_plan *plan) {
   arguments<C::count> args{};
-  bool all_aligned = plan->width % C::N == 0, has_sums = false, leader_is_output = false;
-  args.sink = plan->sink;
-  args.leader = -1;
+  bool has_sums = false, is_plain = is_plain_shape(*plan, C::N);
   for (int k = 0; k < C::count; k++) {
-    const ext_row_role role = C::program::values[k].role;
-    const operand &o = args.operands[k] = operand_of(*plan, plan->operands[k]);
-    has_sums |= o.sums;
-    if (role < EXT_ELEMENT_INPUT || role == EXT_ELEMENT_UNIFORM || o.step == 0 || o.sums) continue;
-    all_aligned &= is_aligned(*plan, o, C::N);
-    const bool is_output = role >= EXT_ELEMENT_OUTPUT;  // whose misaligned packs would cost most
-    if (role == EXT_COLUMN_INPUT || (args.leader >= 0 && (leader_is_output || !is_output)))
-      continue;
-    args.leader = k;
-    args.leader_shift = reinterpret_cast<uintptr_t>(o.data) / size_of(o.dtype) % C::N;
-    leader_is_output = is_output;
+    args.operands[k] = operand_of(*plan, k, C::program::values[k].role, C::N, is_plain);
+    has_sums |= args.operands[k].sums;
   }
-  args.leader = ext_max(args.leader, 0);
-
-  launcher chosen(*plan, choose_kernel<C>(all_aligned, has_sums), has_sums, args);
+  launcher chosen = choose_kernel<C>(*plan, is_plain, has_sums);
+  static_cast<geometry &>(args) = chosen.deal_rows();
+  args.sink = plan->sink;
+  args.leader = leader_of(*plan, C::program::values, C::count);
   for (int k = 0; k < C::count; k++) {
     operand &o = args.operands[k];
-    if (o.sums &&
-        !(o.data = plan->partial_sums(plan, k, args.chunks, o.step ? plan->width : args.parts)))
+    o.jump = args.row_step * o.strides[0];
+    o.moves = o.jump != 0;
+    o.highest -= chosen.reach() * size_of(o.dtype);
+    if (o.sums && !(o.data = plan->partial_sums(plan, k, args.chunks, o.step ? plan->width : args.parts)))
       return ext_last_status();
   }
-  return chosen.launch(&args);
+  return chosen.launch(args);
 }
 
 template <class C>

@@ -10,8 +10,6 @@
 
 namespace ext::rows {
 
-constexpr int max_threads = 512;  // in a block, which leaves each up to 128 registers
-
 template <int Number>
 struct row_stage {};
 template <int Number>
@@ -51,23 +49,25 @@ constexpr bool is_reduction(ext_row_role role) {
 // The sums and bit sets over a program's values from which its kernels take their shape.
 struct survey {
   uint32_t passes = 0, reducing_passes = 0;
-  int widest = 2;      // bytes in an element of a tensor that is read or written once
-  int held_bytes = 0;  // of one element of each input that stays in registers
-  int column_sums = 0, broadcast_sums = 0, reductions = 0;
+  int widest = 2;  // bytes in an element of a tensor that is read or written once
+  int element_bytes = 0, column_bytes = 0;  // of one element of each input of those two kinds
+  int column_sums = 0, broadcast_sums = 0, reductions = 0, draws = 0;
 
   template <size_t Count>
   constexpr survey(const ext_row_value (&values)[Count], const ext_dtype *dtypes) {
     for (size_t k = 0; k < Count; k++) {
       const ext_row_role role = values[k].role;
+      const int size = values[k].passes ? size_of(dtypes[k]) : 0;
       passes |= values[k].passes;
       reducing_passes |= is_reduction(role) ? values[k].passes : 0;
       reductions += is_reduction(role);
+      draws += role == EXT_ELEMENT_UNIFORM;
       column_sums += role == EXT_COLUMN_OUTPUT;
       broadcast_sums += role == EXT_BROADCAST_OUTPUT;
-      const bool streams =
-          role == EXT_ELEMENT_INPUT || role == EXT_ELEMENT_OUTPUT || role == EXT_BROADCAST_OUTPUT;
-      if (streams && size_of(dtypes[k]) > widest) widest = size_of(dtypes[k]);
-      if (role == EXT_ELEMENT_INPUT && values[k].passes) held_bytes += size_of(dtypes[k]);
+      element_bytes += role == EXT_ELEMENT_INPUT ? size : 0;
+      column_bytes += role == EXT_COLUMN_INPUT ? size : 0;
+      const bool streams = role == EXT_ELEMENT_INPUT || role == EXT_ELEMENT_OUTPUT || role == EXT_BROADCAST_OUTPUT;
+      if (streams && size > widest) widest = size;
     }
   }
 };
@@ -91,19 +91,52 @@ struct compiled {
   // Elements in a pack, which is 16 bytes of the widest tensor. Doubles go singly: eight bytes are
   // enough to fill the bus, and are always aligned.
   static constexpr int N = sizeof(Real) == 8 || facts.widest == 8 ? 1 : 16 / facts.widest;
+};
 
-  // Packs that a thread holds. More keep more loads in flight, and leave fewer threads to add up a
-  // row, but sums and inputs must stay within about half of its registers.
-  template <bool Sums>
+#ifndef TUNE_SPARE
+#define TUNE_SPARE 36
+#endif
+#ifndef TUNE_PACKS
+#define TUNE_PACKS 4
+#endif
+#ifndef TUNE_RAGGED
+#define TUNE_RAGGED 0
+#endif
+
+// One of a compiled program's kernels. A *plain* one takes rows of whole, aligned packs, which it
+// finds with 32-bit arithmetic; the other takes any. With `Sums` it keeps the sums of columns.
+template <class C, bool Plain, bool Sums>
+struct variant {
+  // In a block. Each lane may then have 255 registers, or 128.
+  static constexpr int max_lanes = Sums ? 256 : 512;
+
+  // Memory is quickest when blocks are short-lived, and so sweep it in order. So a thread takes many
+  // rows only to keep their sums, or to keep the packs of a weight that it had to shift.
+  static constexpr bool takes_many_rows = Sums || (!Plain && C::facts.column_bytes > 0);
+  static constexpr bool splits_launches = C::reducing_passes && (Sums || !Plain);
+
+  static constexpr int words_per_pack =
+      (C::N * (C::facts.element_bytes + (takes_many_rows ? C::facts.column_bytes : 0) +
+               (Sums ? C::sum_count * int{sizeof(typename C::real)} : 0)) + 3) / 4;
+
+  // Packs that a thread holds. A row costs each thread some 200 instructions whatever it holds, and
+  // there is time for only about 25 for each element before a kernel falls behind memory. So a thread
+  // holds 32 elements of a row that has reductions, where its registers allow.
   static constexpr int K = [] {
-    const int words = N * (facts.held_bytes + (Sums ? sum_count * int{sizeof(Real)} : 0)) / 4;
-#ifdef TUNE_K
-    if (!Sums) return TUNE_K;
-#endif
-#ifdef TUNE_KS
-    if (Sums) return TUNE_KS * (N == 4 ? 2 : 1);
-#endif
-    return words * 4 <= (Sums ? 64 : 48) && (!Sums || N <= 4) ? 4 : words * 2 <= 64 ? 2 : 1;
+    int packs = C::reducing_passes ? (Sums || TUNE_PACKS == 8 ? 32 / C::N : 4) : Sums ? 16 / C::N : 4;
+    while (packs > 8 || (packs > 1 && packs * words_per_pack > (Sums ? 176 : 64))) packs /= 2;
+    return packs + (TUNE_RAGGED && !Plain && C::reducing_passes && packs == 4 && C::N == 8);
+  }();
+
+  // Left alone, ptxas takes so many more that few threads fit on a multiprocessor. Each step is the
+  // most with which one more block of 128 threads does.
+  static constexpr int registers = [] {
+    const int others = TUNE_SPARE + (takes_many_rows ? 10 : 0) + (Plain ? 0 : 10) + 2 * C::facts.draws * C::N;
+    const int wanted = K * words_per_pack + others * int{sizeof(typename C::real) / 4};
+    for (int step : {56, 64, 72, 80, 96, 128, 168}) {
+      if (wanted <= step && (Sums || step <= 128)) return step;
+    }
+    return Sums ? 255 : 128;
   }();
 };
 
@@ -118,6 +151,7 @@ struct slot {
   static constexpr ext_dtype dtype = C::dtypes[Index];
   static constexpr bool reduces = is_reduction(role);
   static constexpr bool may_sum = role == EXT_BROADCAST_OUTPUT || role == EXT_COLUMN_OUTPUT;
+  static constexpr bool is_column = role == EXT_COLUMN_INPUT || role == EXT_COLUMN_OUTPUT;
   using carrier = std::conditional_t<is_integer, int64_t, typename C::real>;
   using element = element_of<dtype>;
 
@@ -140,8 +174,14 @@ __device__ __forceinline__ void each(F &&f) {
   each_of<C>(f, std::make_integer_sequence<int, C::count>{});
 }
 
+// An ext_row_operand with its step and strides in bytes, but for a uniform, whose count its index.
 struct operand : ext_row_operand {
-  int64_t lowest, highest;  // of the offsets at which its rows start
+  int64_t jump;                  // from one of a thread's rows to its next
+  const char *lowest, *highest;  // a thread's packs lie in the tensor if the first is between these
+  int is_present, is_spread, moves;  // whether `data`, no `step` and `jump`; quicker to test as ints
+
+  // For a plain kernel: the strides, and the step from pack to pack, in a unit that divides them all.
+  uint32_t unit, pack_step, short_strides[3];
 };
 
 // Room for any reduction's running result, as threads hand it to one another.
@@ -150,22 +190,24 @@ struct alignas(16) cell {
 };
 
 // How a launch deals out its work. A block has `blockDim.y` groups of `blockDim.x` lanes. A group
-// takes one part of a row, and the same part of every (chunks * groups)-th row after it.
+// takes one part of a row, and the same part of every (chunks * groups)-th row after it in its segment.
 //
 //   a part:  | tile 0                            | tile 1                            |
 //   a tile:  | pack 0 of each lane | pack 1 of each lane | ... K of those
 struct geometry {
-  int64_t width, segment_rows, shape[EXT_ROW_DIMS];
+  int64_t width, shape[EXT_ROW_DIMS];
   int ndim;
   uint32_t parts, chunks;
   ext_loop_divisor by_parts, by_chunks;
+  int64_t row_step;  // chunks * groups
   int part_length, tiles;
-  int64_t first_row;  // of this launch, if there are too many rows for one
-  int leader;         // the value whose packs are to be aligned, where rows are not
-  int leader_shift;   // elements from an aligned address to its first
+  int short_width, short_rows;  // for a plain kernel: the width, and shape[0]
+  int leader;  // the value whose packs are to be aligned, where rows are not
 
   int cluster;            // blocks that share a row through shared memory; else 1
   int warps;              // on a part
+  int cells;              // that they leave for each reduction: warps * cluster
+  int cell_lanes;         // the power of two from that on, up to 32
   int only_pass;          // if parts meet in `totals`, between launches; else -1
   uint32_t loaded_first;  // the passes whose inputs are loaded at the start
   cell *totals;           // [row, reduction, part]

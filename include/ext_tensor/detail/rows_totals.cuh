@@ -70,12 +70,9 @@ struct total {
     }
   }
 
-  // Takes the terms that have a bit in `mask`, of which term 0 is at `column`.
+  // Takes a pack's terms, of which the first is at `column`. Any that lie outside the row are `nothing()`.
   template <int N>
-  __device__ void take(const T (&given)[N], uint32_t mask, int64_t column) {
-    T terms[N];
-#pragma unroll
-    for (int i = 0; i < N; i++) terms[i] = mask >> i & 1 ? given[i] : nothing();
+  __device__ void take(const T (&terms)[N], int64_t column) {
     T all = terms[0];
 #pragma unroll
     for (int i = 1; i < N; i++) all = combine(all, terms[i]);
@@ -83,7 +80,7 @@ struct total {
     if constexpr (Role == EXT_ROW_ARGMAX) {
       int first = 0;
 #pragma unroll
-      for (int i = N - 1; i >= 0; i--) first = mask >> i & 1 && !beats(all, terms[i]) ? i : first;
+      for (int i = N - 1; i >= 0; i--) first = column + i >= 0 && !beats(all, terms[i]) ? i : first;
       merge({all, column + first});
     } else if constexpr (Role == EXT_ROW_LOGSUMEXP) {
       const T largest = fmin(fmax(value, all), largest_finite);
@@ -103,11 +100,29 @@ struct total {
     merge(other);
   }
 
+  // The same over the whole warp. A logsumexp then needs but one exp.
+  __device__ void merge_warp() {
+    if constexpr (Role == EXT_ROW_LOGSUMEXP) {
+      const T largest = lane_max(value);
+      *this = {largest, lane_sum(extra * exp_of(value - largest))};
+    } else {
+#pragma unroll
+      for (int distance = 16; distance > 0; distance /= 2) exchange(distance);
+    }
+  }
+
+  __device__ cell as_cell() const {
+    cell made{};
+    memcpy(&made, this, has_extra ? sizeof *this : sizeof value);
+    return made;
+  }
+
   __device__ void put(cell *to) const {
-    if constexpr (has_extra)
+    if constexpr (has_extra) {
       *reinterpret_cast<total *>(to) = *this;
-    else
+    } else {
       *reinterpret_cast<T *>(to) = value;
+    }
   }
 
   __device__ static total from(const cell *source) {
@@ -118,33 +133,57 @@ struct total {
   }
 };
 
-// Blocks of a cluster reach one another's shared memory. Only Hopper and later have clusters, and
-// no launch asks for one of a kernel that was compiled for less.
-__device__ inline void cluster_arrive() {
+// How the blocks of a cluster send one another cells. A block counts the bytes that arrive on a
+// barrier in its shared memory (an mbarrier), which spares the fence of a cluster-wide barrier. Two
+// take turns, as the cells do. Only Hopper and later have clusters, and no launch asks for one of a
+// kernel that was compiled for less.
+struct cluster_link {
 #if __CUDA_ARCH__ >= 900
-  __cluster_barrier_arrive();
-#endif
-}
+  __device__ static uint32_t address_of(const void *shared) { return __cvta_generic_to_shared(shared); }
 
-__device__ inline void cluster_announce_start() {
-#if __CUDA_ARCH__ >= 900
-  __cluster_barrier_arrive_relaxed();
-#endif
-}
+  __device__ static uint32_t barrier(int exchange) {
+    __shared__ uint64_t barriers[2];
+    return address_of(&barriers[exchange % 2]);
+  }
 
-__device__ inline void cluster_wait() {
-#if __CUDA_ARCH__ >= 900
-  __cluster_barrier_wait();
-#endif
-}
+  __device__ static uint32_t in_block(uint32_t own, int block) {
+    asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(own) : "r"(block));
+    return own;
+  }
 
-__device__ inline cell *in_block_of_cluster(cell *own, [[maybe_unused]] unsigned block) {
-#if __CUDA_ARCH__ >= 900
-  return static_cast<cell *>(__cluster_map_shared_rank(own, block));
+  __device__ static void open() {
+    if (threadIdx.x < 2) {
+      asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(barrier(threadIdx.x)) : "memory");
+      asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+    }
+    __cluster_barrier_arrive_relaxed();
+  }
+
+  __device__ static void expect(int exchange, int cells) {
+    if (exchange == 0) __cluster_barrier_wait();  // until every block has opened its barriers
+    if (threadIdx.x != 0) return;
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier(exchange)), "r"(cells * int{sizeof(cell)}) : "memory");
+  }
+
+  // `to` is where the cell would be in this block.
+  __device__ static void send(int exchange, int block, cell *to, cell sent) {
+    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.b64 [%0], {%1, %2}, [%3];" ::"r"(in_block(address_of(to), block)),
+                 "l"(sent.words[0]), "l"(sent.words[1]), "r"(in_block(barrier(exchange), block)) : "memory");
+  }
+
+  __device__ static void wait(int exchange) {
+    for (uint32_t has_arrived = 0; !has_arrived;) {
+      asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                   : "=r"(has_arrived) : "r"(barrier(exchange)), "r"(exchange / 2 % 2) : "memory");
+    }
+  }
 #else
-  return own;
+  __device__ static void open() {}
+  __device__ static void expect(int, int) {}
+  __device__ static void send(int, int, cell *, cell) {}
+  __device__ static void wait(int) {}
 #endif
-}
+};
 
 }  // namespace ext::rows
 
