@@ -1,7 +1,7 @@
 # The Makefile's checks that look for faults. docs/reliability.md says what each needs and finds.
 
 FUZZ_SECONDS ?=
-fuzzers = declarations dlpack saved
+fuzzers = declarations dlpack formulas saved
 
 # Forced inlining would make these take minutes to compile. Without it, warnings are mostly false.
 instrumented = -O1 -g -fno-inline -w -fno-omit-frame-pointer -fno-sanitize-recover=all
@@ -36,8 +36,9 @@ fuzz: $(call needs,cmake)
 	for name in $(fuzzers); do \
 	  corpus="$(BUILD)/fuzz/corpus/$$name"; $(if $(FUZZ_SECONDS),,rm -rf "$$corpus";) mkdir -p "$$corpus"; \
 	  OMP_NUM_THREADS=1 EXT_TENSOR_ISA=baseline "$(BUILD)/fuzz/tests/fuzz/fuzz_$$name" "$$corpus" tests/fuzz/seeds/$$name $$([ $$name != saved ] || echo tests/python/saved) \
-	    $(if $(FUZZ_SECONDS),-max_total_time=$(FUZZ_SECONDS),-seed=1 -runs=50000) \
-	    -dict=tests/fuzz/words.dict -max_len=1024 -timeout=20 -malloc_limit_mb=-1 -verbosity=0 -print_funcs=0 \
+	    $(if $(FUZZ_SECONDS),-max_total_time=$(FUZZ_SECONDS),-seed=1 -runs=$$([ $$name = formulas ] && echo 15000 || echo 50000)) \
+	    -dict=tests/fuzz/$$([ $$name = formulas ] && echo formulas || echo words).dict \
+	    -max_len=1024 -timeout=20 -malloc_limit_mb=-1 -verbosity=0 -print_funcs=0 \
 	    -print_final_stats=1 -artifact_prefix="$(BUILD)/fuzz/$$name-" || exit; \
 	done
 
