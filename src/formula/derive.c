@@ -1,5 +1,7 @@
 /* Works out the two directions of an op: what each computes, and what the gradient takes from the
  * forward in place of computing it again. */
+#include <math.h>
+
 #include "program.h"
 
 bool *needed_by(const graph *g, const direction *d, int only) {
@@ -27,9 +29,29 @@ static direction rewritten(graph *g, direction d, replacer *replace, void *conte
   return d;
 }
 
-/* Once the gradient is known, stop_gradient(x) is x, and so can share terms with it. */
-static node *without_stops(graph *g, node *n, void *context) {
-  return n->op == STOP_GRADIENT ? rewrite(g, n->operands[0], without_stops, context) : NULL;
+/* What would have been in the way of finding the gradient. stop_gradient(x) is now x, and so can
+ * share terms with it. And `column < t` takes 32 bits, as a mask or a target has it for every
+ * element. */
+static node *simplified(graph *g, node *n, void *context) {
+  if (n->op == STOP_GRADIENT) return rewrite(g, n->operands[0], simplified, context);
+  if (primitives[n->op].typing != COMPARES || !(primitives[n->op].flags & JUMPS)) return NULL;
+  for (int side = 0; side < 2; side++) {
+    node *other = n->operands[!side], *zero = integer_literal(g, 0);
+    if (n->operands[side]->op != COLUMN || other->level == PER_ELEMENT) continue;
+    node *sign = apply(g, COLUMN_AGAINST, rewrite(g, other, simplified, context), NULL, NULL);
+    return apply(g, n->op, side ? zero : sign, side ? sign : zero, NULL);
+  }
+  return NULL;
+}
+
+/* A GPU's conversion to float8 clamps as it goes. If it need not also tell overflows, it takes
+ * three instructions fewer, of the 17 that memory leaves time for. */
+static node *stored_in(graph *g, const param *output, node *n) {
+  const dtype_set dtypes = dtypes_of(g->op, output);
+  const double largest = dtypes == FLOAT8_E4M3FN ? 448 : dtypes == FLOAT8_E5M2 ? 57344 : NAN;
+  bool saturates = same(primitives[n->op].name, "clamp") && n->level == PER_ELEMENT &&
+                   is_literal(n->operands[1], -largest) && is_literal(n->operands[2], largest);
+  return saturates ? apply(g, SATURATED, n->operands[0], n->operands[2], NULL) : n;
 }
 
 /* Finds where a last bit matters: before a comparison, an integer, or the coarse steps of a float8.
@@ -149,8 +171,11 @@ bool derive(graph *g, node **results, direction *forward, direction *backward) {
                         .checks = forward->checks,
                         .check_count = forward->check_count};
   if (outputs_with_gradients(op) > 0) differentiate(g, results, gradient.results);
-  *forward = rewritten(g, *forward, without_stops, NULL);
-  gradient = rewritten(g, gradient, without_stops, NULL);
+  *forward = rewritten(g, *forward, simplified, NULL);
+  gradient = rewritten(g, gradient, simplified, NULL);
+  for (int i = 0; i < op->param_count; i++) {
+    if (results[i]) forward->results[i] = stored_in(g, &op->params[i], forward->results[i]);
+  }
   mark_exact(g, forward, &gradient);
 
   bool has_any = false;

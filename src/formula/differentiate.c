@@ -47,6 +47,17 @@ static void hand_on(graph *g, adjoint *adjoints, node *to, bool is_per_element, 
   add_share(g, spreads ? &adjoints[to->id].along_row : &adjoints[to->id].own, s);
 }
 
+/* A sum of two shares, for a place where `condition` holds, and so need not be tested again. */
+static node *given(graph *g, node *sum, const node *condition) {
+  if (sum->op != ADD) return sum;
+  node *terms[2];
+  for (int i = 0; i < 2; i++) {
+    node *term = sum->operands[i];
+    terms[i] = term->op == SELECT && term->operands[0] == condition ? term->operands[1] : term;
+  }
+  return apply(g, ADD, terms[0], terms[1], NULL);
+}
+
 static void hand_to_operands(graph *g, adjoint *adjoints, node *n, share s) {
   const primitive *p = &primitives[n->op];
   if (p->flags & UNDERIVED)
@@ -75,6 +86,7 @@ static void hand_to_operands(graph *g, adjoint *adjoints, node *n, share s) {
     share part = {lower_rule(g, d->term, n, s.value), s.when, false};
     part.is_settled = s.is_settled && part.value == s.value && !d->when;
     if (d->when) part.when = apply(g, AND, s.when, lower_rule(g, d->when, n, NULL), NULL);
+    if (d->when) part.value = given(g, part.value, part.when);
     hand_on(g, adjoints, n->operands[i], n->level == PER_ELEMENT || is_reduction(n), part);
   }
 }

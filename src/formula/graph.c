@@ -78,6 +78,13 @@ static bool passes_gradient(const node *n, int operand) {
 }
 
 /* A node with operands, made as it is asked for. */
+/* Whether a node is `x - logsumexp(x)`, as simplify_subtraction leaves that. It is never above 0. */
+static bool is_log_of_share(const node *n) {
+  if (n->op != SUBTRACT || n->operands[1]->op != LOG_OF_SUM || n->operands[0]->op != SUBTRACT) return false;
+  const node *largest = n->operands[0]->operands[1];
+  return largest->op == LOGSUMEXP && largest->operands[0] == n->operands[0]->operands[0];
+}
+
 static node *inner(graph *g, int op, value_type type, node *a, node *b, node *c) {
   node made = {.op = op, .operands = {a, b, c}, .type = type};
   for (int i = 0; i < 3 && made.operands[i]; i++) {
@@ -88,7 +95,9 @@ static node *inner(graph *g, int op, value_type type, node *a, node *b, node *c)
     made.may_overflow |= operand->may_overflow;
   }
   made.may_overflow = type == TYPE_REAL && (made.may_overflow || primitives[op].flags & GROWS_FAST);
+  if (op == EXP && is_log_of_share(a)) made.may_overflow = false;
   if (is_reduction(&made) || op == ENTRY) made.level = PER_ROW;
+  if (op == COLUMN_AGAINST) made.level = PER_ELEMENT;
   made.passes_before += is_reduction(&made);
   return leaf(g, made);
 }

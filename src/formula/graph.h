@@ -37,8 +37,10 @@ typedef enum opcode {
   SECOND_RESULT,
   LOG_OF_SUM, /* logsumexp is LOGSUMEXP + LOG_OF_SUM, of which only this has a gradient */
 
-  ENTRY,     /* of a LOAD or a UNIFORM, at a column */
-  IS_COLUMN, /* whether an index is in range; where it is used and is not, the call fails */
+  ENTRY,          /* of a LOAD or a UNIFORM, at a column */
+  SATURATED,      /* a clamp to the range of the float8 output that it is stored in */
+  COLUMN_AGAINST, /* has the sign of `column` less its operand */
+  IS_COLUMN,      /* whether an index is in range; where it is used and is not, the call fails */
 
   STOP_GRADIENT,
   SELECT,

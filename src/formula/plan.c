@@ -105,6 +105,7 @@ static void add_output(program *p, int index) {
   v->name = is_gradient ? text_of(p->g->source, "%s_grad", to->name) : to->name;
   v->is_output = true;
   v->param = is_per_row ? NULL : to;
+  v->entry = v->node->op == SATURATED;
   if (!is_per_row && v->node->passes_before >= p->pass_count)
     p->pass_count = v->node->passes_before + 1;
 }

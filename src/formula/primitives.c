@@ -26,6 +26,8 @@ const primitive primitives[] = {
   [SECOND_RESULT] = {"", 1, TYPED_APART, INTERNAL},
   [LOG_OF_SUM] = {"", 1, TYPED_APART, INTERNAL, .text = "log($0)"},
   [ENTRY] = {"", 2, TYPED_APART, INTERNAL},
+  [SATURATED] = {"", 2, ON_REALS, INTERNAL, .text = "EXT_SATURATED($0, $1)"},
+  [COLUMN_AGAINST] = {"", 1, TYPED_APART, INTERNAL, .text = "EXT_COLUMN_AGAINST($0)"},
   [IS_COLUMN] = {"", 2, COMPARES, INTERNAL, .text = "(uint64_t)$0 < (uint64_t)$1"},
 
   [STOP_GRADIENT] = {"stop_gradient", 1, TYPED_APART},
@@ -50,7 +52,7 @@ const primitive primitives[] = {
   [POW] = {"pow", 2, ON_REALS, FROM_LIBM | GROWS_FAST, {{"times(g, b * pow(a, b - 1))", "b != 0"}, {"times(g, y * log(a))", "a != 0"}}},
   [SQRT] = {"sqrt", 1, ON_REALS, 0, {{"times(g, 0.5 / y)"}}},
   [RSQRT] = {"rsqrt", 1, ON_REALS, 0, {{"-0.5 * times(times(times(g, y), y), y)"}}, "ext_rsqrt($0)"},
-  [EXP] = {"exp", 1, ON_REALS, FROM_LIBM | GROWS_FAST, {{"times(g, y)"}}, "ext_exp($0)", .quick = "ext_quick_exp($0)"},
+  [EXP] = {"exp", 1, ON_REALS, FROM_LIBM | GROWS_FAST, {{"scaled(g, y)"}}, "ext_exp($0)", .quick = "ext_quick_exp($0)"},
   [TIMES] = {"times", 2, ON_REALS, INTERNAL, .text = "ext_times($0, $1)"},
   [SCALED] = {"scaled", 2, ON_REALS, INTERNAL},
 

@@ -75,6 +75,8 @@ static field readers_of(const program *p, int tensor, bool *const *needs) {
   return readers;
 }
 
+/* It takes every input of the forward, so that it sees the same shapes and dtypes. One whose values
+ * it does not read is declared `shape`, and so no host keeps it. */
 static void describe_gradient(const program *p, field *inputs, field *outputs) {
   const graph *g = p->g;
   const signature *op = g->op;
@@ -105,7 +107,8 @@ static void describe_gradient(const program *p, field *inputs, field *outputs) {
   }
 }
 
-/* Anything but plain characters is escaped, so that a comment stays text. */
+/* Anything but plain characters is escaped, so that a comment stays text. Two of ? would start a
+ * trigraph, and the builders look for @ in the preprocessor's output. */
 static void print_field(FILE *to, const char *name, const char *text) {
   if (!*text) return;
   fprintf(to, "    .%s = \"", name);
@@ -114,26 +117,23 @@ static void print_field(FILE *to, const char *name, const char *text) {
   fputs("\",\n", to);
 }
 
-static void print_kernel_functions(FILE *to, const char *name, int kernel_count) {
-  fprintf(to,
-          "static ext_status op_%s_on_cpu(ext_call *call) {\n"
-          "  if (ext_rows_need_double(call)) return EXT_ROWS_CPU(call, op_%s, double, "
-          "op_%s_constants);\n"
-          "  return EXT_ROWS_CPU(call, op_%s, float, op_%s_constants);\n"
-          "}\n\n#ifdef EXT_WITH_CUDA\n",
-          name, name, name, name, name);
+static void print_kernel_functions(FILE *to, source *s, const char *name, int kernel_count) {
+  const char *id = text_of(s, "op_%s", name);
+  fprintf(to, "static ext_status %s_on_cpu(ext_call *call) {\n", id);
+  fputs("  if (ext_rows_need_double(call))\n", to);
+  fprintf(to, "    return EXT_ROWS_CPU(call, %s, double, %s_constants);\n", id, id);
+  fprintf(to, "  return EXT_ROWS_CPU(call, %s, float, %s_constants);\n", id, id);
+  fputs("}\n\n#ifdef EXT_WITH_CUDA\n", to);
   for (int i = 0; i < kernel_count; i++)
-    fprintf(to, "extern const ext_row_kernel op_%s_kernel_%d;\n", name, i);
-  fprintf(to,
-          "\nstatic ext_status op_%s_on_gpu(ext_call *call) {\n  return EXT_ROWS_GPU(call, op_%s, "
-          "op_%s_constants",
-          name, name, name);
+    fprintf(to, "extern const ext_row_kernel %s_kernel_%d;\n", id, i);
+  fprintf(to, "\nstatic ext_status %s_on_gpu(ext_call *call) {\n", id);
+  fprintf(to, "  return EXT_ROWS_GPU(call, %s, %s_constants", id, id);
   for (int i = 0; i < kernel_count; i++)
-    fprintf(to, ",\n                      &op_%s_kernel_%d", name, i);
+    fprintf(to, ",\n                      &%s_kernel_%d", id, i);
   fputs(");\n}\n#endif\n\n", to);
 }
 
-static bool draws(const program *p) {
+static bool draws_random_numbers(const program *p) {
   for (int id = 0; id < p->g->count; id++) {
     if (p->g->nodes[id]->op == UNIFORM) return true;
   }
@@ -158,7 +158,7 @@ void print_declaration(FILE *to, const program *p, int kernel_count) {
          "several ops",
          name, count, MAX_PARAMS);
 
-  print_kernel_functions(to, name, kernel_count);
+  print_kernel_functions(to, s, name, kernel_count);
   fprintf(to, "EXT_OP(%s) = {\n", name);
   print_field(to, "doc",
               p->direction->is_gradient ? text_of(s, "The gradient of %s.", op->name) : op->doc);
@@ -166,9 +166,8 @@ void print_declaration(FILE *to, const program *p, int kernel_count) {
   print_field(to, "attrs", attributes.text);
   print_field(to, "outputs", outputs.text);
   print_field(to, "types", types.text);
-  fprintf(to,
-          "    .cpu = op_%s_on_cpu,\n    .gpu = EXT_GPU(op_%s_on_gpu),\n    .flags = "
-          "EXT_OP_ROWWISE%s%s,\n};\n\n",
-          name, name, op->is_pointwise ? " | EXT_OP_POINTWISE" : "",
-          draws(p) ? " | EXT_OP_POSITIONAL" : "");
+  fprintf(to, "    .cpu = op_%s_on_cpu,\n    .gpu = EXT_GPU(op_%s_on_gpu),\n", name, name);
+  fprintf(to, "    .flags = EXT_OP_ROWWISE%s%s,\n};\n\n",
+          op->is_pointwise ? " | EXT_OP_POINTWISE" : "",
+          draws_random_numbers(p) ? " | EXT_OP_POSITIONAL" : "");
 }

@@ -88,6 +88,8 @@ static const char *pattern_of(const printer *pr, const node *n) {
                  "$0, $1, $2");
 }
 
+/* A pattern is an ATOM if it is one call: not `(real)$0`, `$0 ? f($1) : g($2)` or `f($0) + g($0)`.
+ */
 static binding binding_of(const char *pattern) {
   if (same(pattern, "$0 + $1") || same(pattern, "$0 - $1")) return A_SUM;
   if (same(pattern, "$0 * $1") || same(pattern, "$0 / $1")) return A_PRODUCT;
@@ -96,6 +98,7 @@ static binding binding_of(const char *pattern) {
   return is_call && pattern[strlen(pattern) - 1] == ')' ? ATOM : LOOSE;
 }
 
+/* What replaces the $0, $1 or $2 at a place in the pattern: in parentheses, if it needs them. */
 static const char *operand_text(const printer *pr, const node *n, const char *pattern,
                                 const char *place) {
   const int index = place[1] - '0';
@@ -103,9 +106,10 @@ static const char *operand_text(const printer *pr, const node *n, const char *pa
   const binding around = binding_of(pattern);
   bool is_argument = place > pattern && place[2] && strchr(",)", place[2]) &&
                      (place[-1] == '(' || place[-1] == ' ') && around == ATOM;
-  bool holds =
-      operand.binding == ATOM || is_argument ||
-      ((around == A_SUM || around == A_PRODUCT) && operand.binding >= around + (index > 0));
+  /* a + b + c needs none on the left, but a + (b + c) rounds differently. */
+  bool binds_first =
+      (around == A_SUM || around == A_PRODUCT) && operand.binding >= around + (index > 0);
+  bool holds = operand.binding == ATOM || is_argument || binds_first;
   return holds ? operand.text : text_of(pr->p->g->source, "(%s)", operand.text);
 }
 

@@ -58,7 +58,9 @@ enum {
   BOOLS = 1 << DTYPE_BOOL,
   INTEGERS = 0x1fc,
   LONG_INTEGERS = 0x130, /* those that a float32 can't hold */
-  FLOAT8S = 0xc00,
+  FLOAT8_E4M3FN = 0x400,
+  FLOAT8_E5M2 = 0x800,
+  FLOAT8S = FLOAT8_E4M3FN | FLOAT8_E5M2,
   FLOATS = 0xf000,
 };
 

@@ -3,7 +3,9 @@
 import io
 import pickle
 
+import command_line
 import ext_tensor as et
+import ext_tensor.torch
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +13,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from builds import OPS
-from command_line import ext_tensor
 from formulas import build_formulas, gradients_of
 from jax_support import default_device  # noqa: F401
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -198,5 +199,5 @@ def test_a_bound_op_keeps_its_weight_and_its_attribute(lib, restored, device):
 
 @pytest.mark.slow
 def test_check_finds_nothing(lib):
-    printed = ext_tensor("check", lib.path, "--calls", 15)
+    printed = command_line.ext_tensor("check", lib.path, "--calls", 15)
     assert all(name in printed for name in lib.__all__)

@@ -99,7 +99,8 @@ op sample(x: float32[..., H], w: float32[H], seed: int64[])
 
 
 def test_a_draw_is_the_same_in_each_pass_and_as_an_entry(device):
-    x, w, seed = torch.ones(6, 9, device=device), torch.ones(9, device=device), torch.tensor(3)
+    x, w = torch.ones(6, 9, device=device), torch.ones(9, device=device)
+    seed = torch.tensor(3, device=device)
     want = draws(3, 0, 6, 9)
     choice, drawn = sample(x, w, seed)
     assert_same(choice, want.argmax(-1))
