@@ -34,7 +34,10 @@
 #define EXT_ROW_INT(k) ext_values_.row_integers[k]
 #define EXT_ELEMENT(k) ext_values_.element_reals[k]
 #define EXT_ELEMENT_INT(k) ext_values_.element_integers[k]
-#define EXT_COLUMN ext_values_.column
+#define EXT_COLUMN (ext_values_.origin + ext_values_.column)
+#define EXT_COLUMN_AGAINST(t) (ext_values_.column - ext_distance_(ext_values_.origin, t))
+#define EXT_SATURATED(x, largest) /* a float is clamped as it is stored */ \
+  (sizeof(real) == 4 ? (x) : ext_minimum(ext_maximum(x, -(largest)), largest))
 #define EXT_ENTRY(k, t) ext_values_.template entry<k>(t)
 #define EXT_ENTRY_INT(k, t) EXT_ENTRY(k, t)
 #define EXT_CHECK_INDEX(k, is_used, t) ext_values_.check_index(k, is_used, t)

@@ -20,8 +20,11 @@
  *   EXT_ROW(k), EXT_ROW_INT(k)              value k of this row, as a real or an int64_t
  *   EXT_ELEMENT(k), EXT_ELEMENT_INT(k)      in a pass: value k of this element
  *   EXT_COLUMN                              in a pass: the element's position in its row
+ *   EXT_COLUMN_AGAINST(t)                   an int with the sign of that less t, which is quicker
  *   EXT_ENTRY(k, t), EXT_ENTRY_INT(k, t)    in a row stage: element t of input k; 0 if there is
  * none EXT_CHECK_INDEX(k, is_used, t)          in a row stage: fails the call if t is no column
+ *   EXT_SATURATED(x, largest)               x clamped to a float8's range, to be stored at once in
+ *                                           an output of that dtype whose `entry` is 1
  *
  * A pass may also run on padding, whose results are dropped, and a row stage may run more than once
  * for a row. A pass reads all its inputs before it writes, as an output may be one of them.

@@ -44,6 +44,8 @@
 #define EXT_ELEMENT(k) EXT_OF_ELEMENT_(real, k)
 #define EXT_ELEMENT_INT(k) EXT_OF_ELEMENT_(int64_t, k)
 #define EXT_COLUMN (ext_first_column_ + ext_i_)
+#define EXT_COLUMN_AGAINST(t) ((int)ext_i_ - ext_distance_(ext_first_column_, t))
+#define EXT_SATURATED(x, largest) ext_minimum(ext_maximum(x, -(largest)), largest)
 #define EXT_ENTRY(k, t) ((real)ext_tile_->entry(ext_tile_, k, (int)ext_r_, t).floating)
 #define EXT_ENTRY_INT(k, t) (ext_tile_->entry(ext_tile_, k, (int)ext_r_, t).integer)
 #define EXT_CHECK_INDEX(k, is_used, t)                                                           \

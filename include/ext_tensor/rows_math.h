@@ -56,6 +56,11 @@ EXT_INLINE int64_t ext_shift_right(int64_t a, int64_t b) {
   return a >> ((uint64_t)b < 64 ? b : 63);
 }
 
+/* Internal: from one column to another, cut off well past the length of any tile. */
+EXT_INLINE int ext_distance_(int64_t from, int64_t to) {
+  return (int)(ext_min(ext_max(to, from - (1 << 30)), from + (1 << 30)) - from);
+}
+
 #ifdef __CUDACC__
 
 #include <ext_tensor/cuda.cuh>
@@ -151,9 +156,9 @@ __device__ __forceinline__ Real quick_tanh(Real x) {
 #define ext_minimum(a, b) EXT_JOIN(ext_minimum_of, real)(a, b)
 #define ext_divide_by_row(a, b) ((real)(a) / (b))
 #define ext_round_to(x, dtype) EXT_JOIN(ext_rounded, real)(x, &ext_float_formats_[dtype])
-#define ext_scalar(name)                                    \
-  _Generic((real)0,                                         \
-      float: (__typeof__(&name##f) volatile){name##f},      \
+#define ext_scalar(name)                               \
+  _Generic((real)0,                                    \
+      float: (__typeof__(&name##f) volatile){name##f}, \
       double: (__typeof__(&name) volatile){name})
 #define ext_quick_exp(x) ext_exp(x)
 #define ext_quick_tanh(x) tanh((real)(x))

@@ -78,9 +78,11 @@ static bool passes_gradient(const node *n, int operand) {
 }
 
 /* A node with operands, made as it is asked for. */
-/* Whether a node is `x - logsumexp(x)`, as simplify_subtraction leaves that. It is never above 0. */
+/* Whether a node is `x - logsumexp(x)`, as simplify_subtraction leaves that. It is never above 0.
+ */
 static bool is_log_of_share(const node *n) {
-  if (n->op != SUBTRACT || n->operands[1]->op != LOG_OF_SUM || n->operands[0]->op != SUBTRACT) return false;
+  if (n->op != SUBTRACT || n->operands[1]->op != LOG_OF_SUM || n->operands[0]->op != SUBTRACT)
+    return false;
   const node *largest = n->operands[0]->operands[1];
   return largest->op == LOGSUMEXP && largest->operands[0] == n->operands[0]->operands[0];
 }

@@ -1,5 +1,6 @@
-/* Adds up the rows of partial sums that a GPU's blocks leave for a weight's gradient. The general sum
- * of loop/gradient.h would take two launches for each gradient, which is a tenth of a norm's time. */
+/* Adds up the rows of partial sums that a GPU's blocks leave for a weight's gradient. The general
+ * sum of loop/gradient.h would take two launches for each gradient, which is a tenth of a norm's
+ * time. */
 #pragma once
 
 #include <ext_tensor.h>

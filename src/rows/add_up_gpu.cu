@@ -17,7 +17,8 @@ __global__ void __launch_bounds__(threads) add_up(const __grid_constant__ add_up
   const int64_t column = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
   const T *partial = static_cast<const T *>(target.partial) + column;
   T sum = 0;
-  for (int64_t row = threadIdx.y; column < job.columns && row < job.rows; row += in_flight * blockDim.y) {
+  for (int64_t row = threadIdx.y; column < job.columns && row < job.rows;
+       row += in_flight * blockDim.y) {
     T some = 0;
 #pragma unroll
     for (int i = 0; i < in_flight; i++) {

@@ -136,8 +136,8 @@ static void merge_dims(row_loop *loop, int first) {
   loop->ndim = kept ? kept : 1;
 }
 
-/* Whether every summed output stays put along a dim, so that a kernel can keep its sums in registers
- * while it goes that way. */
+/* Whether every summed output stays put along a dim, so that a kernel can keep its sums in
+ * registers while it goes that way. */
 static bool keeps_sums(const row_loop *loop, int dim) {
   for (int k = 0; k < loop->program.value_count; k++) {
     if (role_is_per_element(loop->program.values[k].role) && row_output_is_summed(loop, k) &&
@@ -148,7 +148,8 @@ static bool keeps_sums(const row_loop *loop, int dim) {
 }
 
 /* Makes dim 1 the segment: the innermost dim that keeps the sums and is long enough to share a
- * kernel's start-up among its rows, or else the longest that keeps them, or else a new one of size 1. */
+ * kernel's start-up among its rows, or else the longest that keeps them, or else a new one of
+ * size 1. */
 static void choose_segment(row_loop *loop) {
   enum { LONG_ENOUGH = 128 };
   int chosen = loop->ndim;

@@ -90,7 +90,15 @@ __device__ typename Slot::carrier unpack(const pack<typename Slot::element, N> &
 template <class Slot, int N>
 __device__ pack<typename Slot::element, N> packed(const typename Slot::carrier (&values)[N]) {
   using T = typename Slot::element;
-  if constexpr (std::is_same_v<computing<T>, typename Slot::carrier>) {
+  if constexpr (is_float8<T> && Slot::entry && sizeof values[0] == 4) {  // see EXT_SATURATED
+    uint16_t pairs[(N + 1) / 2];
+#pragma unroll
+    for (int i = 0; i < N; i += 2)
+      pairs[i / 2] = ext_saturated_float8s_(Slot::dtype, values[i], values[(i + 1) % N]);
+    pack<T, N> codes;
+    memcpy(&codes, pairs, sizeof codes);
+    return codes;
+  } else if constexpr (std::is_same_v<computing<T>, typename Slot::carrier>) {
     return pack<T, N>::from(values);
   } else {
     T elements[N];
@@ -101,8 +109,8 @@ __device__ pack<typename Slot::element, N> packed(const typename Slot::carrier (
   }
 }
 
-// For a pack that is misaligned, or may reach out of its tensor. The row's elements are from `begin`
-// to `end`, counted from the pack's first.
+// For a pack that is misaligned, or may reach out of its tensor. The row's elements are from
+// `begin` to `end`, counted from the pack's first.
 template <class T, int N>
 __device__ __noinline__ pack<T, N> load_carefully(const T *first, int begin, int end) {
   const int skip = elements_before<T>(reinterpret_cast<const char *>(first)) % N;
@@ -122,24 +130,11 @@ __device__ pack<T, N> load_constant(const T *from) {
   using piece = std::conditional_t<alignof(pack<T, N>) == 16, uint4, word_of<alignof(pack<T, N>)>>;
   piece pieces[sizeof(pack<T, N>) / sizeof(piece)];
 #pragma unroll
-  for (int i = 0; i < sizeof pieces / sizeof(piece); i++) pieces[i] = __ldg(reinterpret_cast<const piece *>(from) + i);
+  for (int i = 0; i < sizeof pieces / sizeof(piece); i++)
+    pieces[i] = __ldg(reinterpret_cast<const piece *>(from) + i);
   pack<T, N> loaded;
   memcpy(&loaded, pieces, sizeof loaded);
   return loaded;
-}
-
-// Past L1, which is left to the weights.
-template <class T, int N>
-__device__ pack<T, N> load_once(const T *from) {
-#ifdef TUNE_NA
-  if constexpr (sizeof(pack<T, N>) == 16 && N > 1) {
-    pack<T, N> loaded;
-    asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(loaded.words[0]), "=r"(loaded.words[1]), "=r"(loaded.words[2]), "=r"(loaded.words[3]) : "l"(from) : "memory");
-    return loaded;
-  } else
-#endif
-  return pack<T, N>::load(from);
 }
 
 __device__ inline void prefetch(const void *address) {

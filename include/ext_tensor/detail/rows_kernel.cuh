@@ -2,8 +2,8 @@
 //
 // A row's inputs are loaded once, into registers, where they stay packed through all passes. Narrow
 // rows share a warp, and wide ones take a block or a cluster of blocks. What is wider still goes in
-// tiles: every other pass takes them backwards, so it starts on the tile that is still in registers,
-// and finds the next ones in L2.
+// tiles: every other pass takes them backwards, so it starts on the tile that is still in
+// registers, and finds the next ones in L2.
 //
 // To sum columns, a thread stays on the same ones for many rows, and keeps their sums in registers.
 #ifndef EXT_TENSOR_DETAIL_ROWS_KERNEL_CUH
@@ -26,7 +26,8 @@ struct kept {
 template <class C, int K, class Indices>
 struct all_kept;
 template <class C, int K, int... Indices>
-struct all_kept<C, K, std::integer_sequence<int, Indices...>> : kept<slot<C, Indices>, C::N, K>... {};
+struct all_kept<C, K, std::integer_sequence<int, Indices...>> : kept<slot<C, Indices>, C::N, K>... {
+};
 
 #define EXT_SLOT_ [&](auto value) __attribute__((always_inline))
 
@@ -38,7 +39,9 @@ struct thread {
   static constexpr bool is_ragged = !Plain && N > 1;
 
   template <class Slot>
-  static constexpr bool is_held = Slot::passes && (Slot::role == EXT_ELEMENT_INPUT || (Slot::role == EXT_COLUMN_INPUT && shape::takes_many_rows));
+  static constexpr bool is_held =
+      Slot::passes && (Slot::role == EXT_ELEMENT_INPUT ||
+                       (Slot::role == EXT_COLUMN_INPUT && shape::takes_many_rows));
 
   const arguments<C::count> &args;
   cell *shared;
@@ -55,18 +58,20 @@ struct thread {
   int exchanges = 0;
 
   template <class Slot>
-  __device__ kept<Slot, N, K> &of(Slot) { return registers; }
+  __device__ kept<Slot, N, K> &of(Slot) {
+    return registers;
+  }
 
   __device__ int column_of(int pack) const { return tile_start + pack * N * blockDim.x; }
-  __device__ int tiles() const { return Sums || !C::reducing_passes ? 1 : args.tiles; }
+  __device__ int tiles() const { return shape::takes_tiles ? args.tiles : 1; }
   __device__ int only_pass() const { return shape::splits_launches ? args.only_pass : -1; }
   __device__ auto segment_rows() const {
     if constexpr (Plain) {
- return args.short_rows;
- } else {
- return args.shape[0];
- }
- }
+      return args.short_rows;
+    } else {
+      return args.shape[0];
+    }
+  }
 
   __device__ void go_to_tile(int pass, int step) {
     tile_start = (pass % 2 ? tiles() - 1 - step : step) * K * N * blockDim.x;
@@ -77,7 +82,9 @@ struct thread {
     return reinterpret_cast<typename Slot::element *>(v.addresses[Slot::index]) + column;
   }
 
-  __device__ bool is_edge(int column) const { return is_ragged && (column < begin || column + N > part_end); }
+  __device__ bool is_edge(int column) const {
+    return is_ragged && (column < begin || column + N > part_end);
+  }
 
   // The elements of a pack that lie in the row, a bit for each.
   __device__ uint32_t mask_of(int column) const {
@@ -94,10 +101,11 @@ struct thread {
       const auto same = v.exists ? spread<T, N>(o, v.addresses[Slot::index]) : pack<T, N>{};
 #pragma unroll
       for (int j = 0; j < K; j++) of(value).packs[j] = same;
-    } else if (!is_ragged || (elements_before<T>(first) % N == 0 && first >= o.lowest && first <= o.highest)) {
+    } else if (!is_ragged ||
+               (elements_before<T>(first) % N == 0 && first >= o.lowest && first <= o.highest)) {
 #pragma unroll
       for (int j = 0; j < K; j++) {
-        if (column_of(j) < end) of(value).packs[j] = load_once<T, N>(pointer(value, column_of(j)));
+        if (column_of(j) < end) of(value).packs[j] = pack<T, N>::load(pointer(value, column_of(j)));
       }
     } else {
 #pragma unroll
@@ -107,7 +115,9 @@ struct thread {
 #pragma unroll
       for (int j = 0; j < K; j++) {
         const int column = column_of(j);
-        if (column < end) of(value).packs[j] = load_carefully<T, N>(pointer(value, column), begin - column, row_end - column);
+        if (column < end)
+          of(value).packs[j] =
+              load_carefully<T, N>(pointer(value, column), begin - column, row_end - column);
       }
     }
   }
@@ -116,12 +126,14 @@ struct thread {
   __device__ __forceinline__ void load(uint32_t passes, bool is_new_tile) {
     each<C>(EXT_SLOT_ {
       if constexpr (is_held<decltype(value)> && !decltype(value)::is_column) {
-        if (passes & value.passes && (is_new_tile || args.operands[value.index].moves)) load_input(value);
+        if (passes & value.passes && (is_new_tile || args.operands[value.index].moves))
+          load_input(value);
       }
     });
     each<C>(EXT_SLOT_ {  // last, as a weight's packs often must be waited for
       if constexpr (is_held<decltype(value)> && decltype(value)::is_column) {
-        if (passes & value.passes && (is_new_tile || args.operands[value.index].moves)) load_input(value);
+        if (passes & value.passes && (is_new_tile || args.operands[value.index].moves))
+          load_input(value);
       }
     });
   }
@@ -137,7 +149,9 @@ struct thread {
         if (!o.moves || o.is_spread) return;
 #pragma unroll
         for (int j = 0; j < K; j++) {
-          if (column_of(j) < end) prefetch(reinterpret_cast<typename S::element *>(v.addresses[S::index] + o.jump) + column_of(j));
+          if (column_of(j) < end)
+            prefetch(reinterpret_cast<typename S::element *>(v.addresses[S::index] + o.jump) +
+                     column_of(j));
         }
       }
     });
@@ -152,7 +166,8 @@ struct thread {
       if (__builtin_expect(is_edge(column), 0)) {
         const uint32_t mask = mask_of(column);
 #pragma unroll
-        for (int i = 0; i < N; i++) own.terms[i] = mask >> i & 1 ? own.terms[i] : own.running.nothing();
+        for (int i = 0; i < N; i++)
+          own.terms[i] = mask >> i & 1 ? own.terms[i] : own.running.nothing();
       }
       own.running.take(own.terms, v.origin + column);
     } else if (Slot::is_column || (Sums && Slot::may_sum && o.sums)) {
@@ -176,9 +191,12 @@ struct thread {
       using S = decltype(value);
       [[maybe_unused]] const operand &o = args.operands[S::index];
       if constexpr (S::role == EXT_COLUMN_INPUT && !is_held<S> && S::passes >> Pass & 1) {
-        of(value).packs[j] = o.is_present ? load_constant<typename S::element, N>(pointer(value, column)) : pack<typename S::element, N>{};
+        of(value).packs[j] = o.is_present
+                                 ? load_constant<typename S::element, N>(pointer(value, column))
+                                 : pack<typename S::element, N>{};
       } else if constexpr (S::role == EXT_ELEMENT_UNIFORM && S::passes >> Pass & 1) {
-        draw(of(value).terms, of(value).seed, v.indices[S::index] + column * o.step, o.step, S::entry);
+        draw(of(value).terms, of(value).seed, v.indices[S::index] + column * o.step, o.step,
+             S::entry);
       }
     });
 #pragma unroll
@@ -187,11 +205,12 @@ struct thread {
         using S = decltype(value);
         if constexpr (S::role == EXT_ELEMENT_UNIFORM && S::passes >> Pass & 1) {
           v.of_element(value) = of(value).terms[i];
-        } else if constexpr ((S::role == EXT_ELEMENT_INPUT || S::role == EXT_COLUMN_INPUT) && S::passes >> Pass & 1) {
+        } else if constexpr ((S::role == EXT_ELEMENT_INPUT || S::role == EXT_COLUMN_INPUT) &&
+                             S::passes >> Pass & 1) {
           v.of_element(value) = unpack<S>(of(value).packs[j], i);
         }
       });
-      v.column = v.origin + column + i;
+      v.column = column + i;
       run_stage(typename C::program{}, pass<Pass>{}, real{}, v);
       each_result<Pass>(EXT_SLOT_ { of(value).terms[i] = v.of_element(value); });
     }
@@ -202,7 +221,8 @@ struct thread {
   __device__ __forceinline__ void each_result(F f) {
     each<C>(EXT_SLOT_ {
       using S = decltype(value);
-      if constexpr ((S::reduces || S::role >= EXT_ELEMENT_OUTPUT) && S::passes >> Pass & 1) f(value);
+      if constexpr ((S::reduces || S::role >= EXT_ELEMENT_OUTPUT) && S::passes >> Pass & 1)
+        f(value);
     });
   }
 
@@ -263,7 +283,9 @@ struct thread {
       each_total<Pass>([&](auto, auto &) { reductions++; });
       cluster_link::expect(exchanges, reductions * args.cells);
       each_total<Pass>([&](auto value, auto &running) {
-        if (lane < args.cluster) cluster_link::send(exchanges, lane, own + value.cell * args.cells + part * args.warps, running.as_cell());
+        if (lane < args.cluster)
+          cluster_link::send(exchanges, lane, own + value.cell * args.cells + part * args.warps,
+                             running.as_cell());
       });
       cluster_link::wait(exchanges);
     }
@@ -280,7 +302,9 @@ struct thread {
     });
 #pragma unroll 1
     for (at += 32; at < count; at += 32)
-      each_total<Pass>([&](auto value, auto &running) { running.merge(running.from(cells + value.cell * count + at)); });
+      each_total<Pass>([&](auto value, auto &running) {
+        running.merge(running.from(cells + value.cell * count + at));
+      });
     merge_lanes<Pass>(lanes);
   }
 
@@ -294,7 +318,9 @@ struct thread {
       const bool runs = Pass >= only_pass();
       if (runs) run_tiles<Pass>();
       if constexpr (C::reducing_passes >> Pass & 1) {
-        const auto of_parts = [&] { return args.totals + (segment * args.shape[0] + row) * C::reduction_count * args.parts; };
+        const auto of_parts = [&] {
+          return args.totals + (segment * args.shape[0] + row) * C::reduction_count * args.parts;
+        };
         if (!runs) {
           gather<Pass>(of_parts(), args.parts, 32);
         } else {
@@ -311,7 +337,8 @@ struct thread {
           using S = decltype(value);
           v.of_row(value) = running.value;
           if constexpr (S::role == EXT_ROW_ARGMAX) running.extra = args.width ? running.extra : 0;
-          if constexpr (S::role >= EXT_ROW_ARGMAX) v.of_row(slot<C, S::index + 1>{}) = running.extra;
+          if constexpr (S::role >= EXT_ROW_ARGMAX)
+            v.of_row(slot<C, S::index + 1>{}) = running.extra;
         });
       }
       return run_from<Pass + 1>();
@@ -328,20 +355,25 @@ struct thread {
       asm("" : "+l"(v.origin) : "r"(int(row)));
     go_to_tile(max(only_pass(), 0), 0);
     // The first pass loads its own inputs, whatever else it does.
-    const uint32_t loaded = !C::reducing_passes ? ~0U : args.loaded_first | (shape::splits_launches ? 0 : 1);
+    const uint32_t loaded =
+        !C::reducing_passes ? ~0U : args.loaded_first | (shape::splits_launches ? 0 : 1);
     load(loaded, is_first || tiles() > 1);
     each<C>(EXT_SLOT_ {
       using S = decltype(value);
       if constexpr (S::role == EXT_ROW_INPUT)
-        v.of_row(value) = v.exists ? load_one<typename S::carrier>(args.operands[S::index], v.addresses[S::index]) : 0;
+        v.of_row(value) =
+            v.exists ? load_one<typename S::carrier>(args.operands[S::index], v.addresses[S::index])
+                     : 0;
     });
-    if (shape::takes_many_rows && args.prefetch && rows_left > decltype(row)(args.row_step)) prefetch_next_row();
+    if (shape::takes_many_rows && args.prefetches && rows_left > decltype(row)(args.row_step))
+      prefetch_next_row();
 
     if (!run_from<0>() || !v.exists || threadIdx.x != 0 || part != 0) return;
     each<C>(EXT_SLOT_ {
       using S = decltype(value);
       if constexpr (S::role == EXT_ROW_OUTPUT) {
-        if (args.operands[S::index].is_present) store_one(args.operands[S::index], v.addresses[S::index], v.of_row(value));
+        if (args.operands[S::index].is_present)
+          store_one(args.operands[S::index], v.addresses[S::index], v.of_row(value));
       }
     });
   }
@@ -385,12 +417,15 @@ struct thread {
     const int own_end = ext_max(ext_min(args.width - start, args.part_length - shifts[0]), -N);
     for (int column = id - (part ? shifts[0] : 0); column < own_end; column += threads) {
       real sum = 0;
-      for (int group = 0; group < blockDim.y; group++) sum += staged[group * span + column + (is_ragged ? shifts[group] : 0)];
+      for (int group = 0; group < blockDim.y; group++)
+        sum += staged[group * span + column + (is_ragged ? shifts[group] : 0)];
       to[block_row * args.width + start + column] = sum;
     }
   }
 
-  __device__ static uint32_t divide(uint32_t n, ext_loop_divisor by) { return __umulhi(2 * n, by.multiplier) >> by.shift; }
+  __device__ static uint32_t divide(uint32_t n, ext_loop_divisor by) {
+    return __umulhi(2 * n, by.multiplier) >> by.shift;
+  }
 
   __device__ __forceinline__ void find_plain_columns() {
     chunk = divide(blockIdx.x, args.by_parts);
@@ -413,7 +448,8 @@ struct thread {
     each<C>(EXT_SLOT_ {
       using S = decltype(value);
       if constexpr (is_ragged && S::role >= EXT_ELEMENT_INPUT) {
-        if (args.leader == S::index) shift = elements_before<typename S::element>(v.addresses[S::index]) % N;
+        if (args.leader == S::index)
+          shift = elements_before<typename S::element>(v.addresses[S::index]) % N;
       }
     });
     const int first = threadIdx.x * N - shift;  // in the part
@@ -431,7 +467,8 @@ struct thread {
       using S = decltype(value);
       using carrier = typename S::carrier;
       [[maybe_unused]] const operand &o = args.operands[S::index];
-      if constexpr (S::role == EXT_ROW_CONSTANT) v.of_row(value) = S::dtype ? carrier(S::dtype) : from_bits<carrier>(o.bits);
+      if constexpr (S::role == EXT_ROW_CONSTANT)
+        v.of_row(value) = S::dtype ? carrier(S::dtype) : from_bits<carrier>(o.bits);
       if constexpr (S::role == EXT_ELEMENT_UNIFORM) of(value).seed = seed_of(o);
       if constexpr (Sums && S::may_sum) {
 #pragma unroll
@@ -456,7 +493,8 @@ struct thread {
 #undef EXT_SLOT_
 
 template <class C, bool Plain, bool Sums>
-__global__ void __maxnreg__((variant<C, Plain, Sums>::registers)) kernel(const __grid_constant__ arguments<C::count> args) {
+__global__ void __maxnreg__((variant<C, Plain, Sums>::registers))
+    kernel(const __grid_constant__ arguments<C::count> args) {
   extern __shared__ cell shared[];
   thread<C, Plain, Sums> own{args, shared, stage_values<C>(args)};
   own.run();

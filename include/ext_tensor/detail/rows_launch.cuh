@@ -1,24 +1,18 @@
-// Internal: chooses a row kernel and how its threads share the rows (see `geometry`), and launches it.
+// Internal: chooses a row kernel and how its threads share the rows (see `geometry`), and launches
+// it.
 #ifndef EXT_TENSOR_DETAIL_ROWS_LAUNCH_CUH
 #define EXT_TENSOR_DETAIL_ROWS_LAUNCH_CUH
-
-#include <stdlib.h>
 
 #include <ext_tensor/detail/rows_kernel.cuh>
 
 namespace ext::rows {
-
-inline int tuned(const char *name, int usual) {
-  const char *given = getenv(name);
-  return given ? atoi(given) : usual;
-}
 
 // All that a launch needs to know of its kernel, so that what follows is compiled once.
 struct traits {
   const void *function;
   int N, K, max_lanes, registers, real_size, pass_count, reduction_count;
   uint32_t reducing_passes;
-  bool is_plain, keeps_sums, takes_many_rows, splits_launches;
+  bool is_plain, keeps_sums, takes_many_rows, takes_tiles, splits_launches;
 };
 
 class launcher {
@@ -35,7 +29,8 @@ class launcher {
     g_.short_width = plan.width;
     g_.short_rows = plan.shape[0];
     cut_rows();
-    g_.prefetch = tuned("T_PREFETCH", lanes_ >= 32 && g_.tiles == 1);
+    // Narrower rows leave enough warps to hide the wait, and a prefetch then only crowds the cache.
+    g_.prefetches = lanes_ >= 32 && g_.tiles == 1 && !splits_launches();
   }
 
   bool suits_kernel() const { return kernel_.splits_launches || !splits_launches(); }
@@ -58,10 +53,12 @@ class launcher {
   // `args` is the start of the kernel's arguments.
   ext_status launch(geometry &args) const {
     if (plan_.segments > max_blocks / g_.parts / g_.chunks)
-      return ext_fail(EXT_INVALID_ARGUMENT, "its tensors are broadcast or sliced into too many pieces for one launch");
+      return ext_fail(EXT_INVALID_ARGUMENT,
+                      "its tensors are broadcast or sliced into too many pieces for one launch");
     cudaLaunchAttribute cluster;
     const unsigned second = plan_.ndim > 1 ? plan_.shape[1] : 1, third = plan_.segments / second;
-    const dim3 grid = kernel_.is_plain ? dim3(g_.chunks * g_.parts, second, third) : dim3(plan_.segments * g_.chunks * g_.parts);
+    const dim3 grid = kernel_.is_plain ? dim3(g_.chunks * g_.parts, second, third)
+                                       : dim3(plan_.segments * g_.chunks * g_.parts);
     const cudaLaunchConfig_t config = configuration(grid, cluster);
     void *argument = &args;
     if (!splits_launches()) {
@@ -82,7 +79,10 @@ class launcher {
   }
 
  private:
-  static constexpr int max_cluster = 8;                // that every GPU with clusters takes
+  static constexpr int registers_per_multiprocessor = 64 << 10;
+  static constexpr int small_block = 128;   // threads; it holds on to few registers while it ends
+  static constexpr int blocks_to_fill = 4;  // a multiprocessor
+  static constexpr int max_cluster = 8;     // that every GPU with clusters takes
   static constexpr int max_shared_bytes = 48 << 10;    // that a kernel gets without asking
   static constexpr int64_t max_part_length = 1 << 22;  // which bounds the terms in a thread's sum
   static constexpr int64_t max_rows_in_sum = 1024;     // likewise
@@ -108,34 +108,69 @@ class launcher {
     g_.part_length = part_packs * kernel_.N;
     g_.tiles = ext_ceil_div(part_packs, most_lanes * kernel_.K);
     const int64_t lanes = ext_ceil_div(part_packs, g_.tiles * kernel_.K);
-    // Two lanes' packs make a sector, which is the least that memory moves.
-    lanes_ = lanes > 32 || parts > 1 ? ext_ceil_div(lanes, 32) * 32 : power_of_two_from(ext_max(lanes, ext_min(packs, 2)));
+    // Two lanes' packs make a sector, which is the least that memory moves, and four are quicker.
+    const int64_t fewest = packs >= 16 ? 4 : ext_min(packs, 2);
+    lanes_ = lanes > 32 || parts > 1 ? ext_ceil_div(lanes, 32) * 32
+                                     : power_of_two_from(ext_max(lanes, fewest));
+  }
+
+  int64_t parts_of(int64_t packs, int lanes) const {
+    return ext_ceil_div(packs, lanes * kernel_.K);
+  }
+
+  // The most lanes with which a block leaves room for another, to work while it waits.
+  int lanes_for_two_blocks() const {
+    return ext_min(registers_per_multiprocessor / 2 / kernel_.registers / 32 * 32,
+                   kernel_.max_lanes);
   }
 
   void cut_rows() {
     const int64_t width = kernel_.pass_count ? plan_.width : 0;
-    const int64_t packs = ext_max(ext_ceil_div(width + (kernel_.is_plain ? 0 : kernel_.N - 1), kernel_.N), 1);
-    const auto parts_for = [&](int lanes) { return ext_ceil_div(packs, lanes * kernel_.K); };
-    const int most = kernel_.max_lanes, usual = ext_min(tuned("T_LANES", 256), most);
-    if (!kernel_.reducing_passes) return cut_into(parts_for(usual), packs, usual);
-    if (parts_for(most) == 1) return cut_into(1, packs, most);
-
-    // With one pass there is no need to hold a row, so it is shared only to fill the GPU.
-    const bool rereads = kernel_.pass_count > 1 || kernel_.keeps_sums;
-    const int64_t to_fill = ext_min(ext_ceil_div(tuned("T_FILL", 4) * multiprocessors_, rows()), parts_for(usual));
-    const int64_t wanted = ext_max(rereads ? parts_for(usual) : to_fill, ext_ceil_div(width, max_part_length));
-    const int cluster = ext_min(power_of_two_from(wanted), tuned("T_CLUSTER", max_cluster));
-    const bool is_enough = kernel_.keeps_sums ? parts_for(most) <= cluster : to_fill <= tuned("T_ENOUGH", 4) * cluster && width <= cluster * max_part_length;
-    if (wanted > 1 && is_enough && has_clusters()) {
-      g_.cluster = cluster;
-      return cut_into(cluster, packs, parts_for(most) <= cluster ? most : usual);
+    const int64_t packs =
+        ext_max(ext_ceil_div(width + (kernel_.is_plain ? 0 : kernel_.N - 1), kernel_.N), 1);
+    if (!kernel_.reducing_passes) {  // two tiles halve the cost of reading a row's own values
+      cut_into(parts_of(packs, small_block * (kernel_.takes_tiles ? 2 : 1)), packs, small_block);
+    } else if (parts_of(packs, lanes_for_two_blocks()) == 1) {
+      cut_into(1, packs, kernel_.max_lanes);
+    } else {
+      cut_wide_rows(packs);
     }
-    if (kernel_.keeps_sums) return cut_into(parts_for(most), packs, most);
-    cut_into(ext_max(to_fill, ext_ceil_div(width, max_part_length)), packs, usual);
+  }
+
+  // For rows with reductions that are too much for one block. Several share each: so that it stays
+  // in registers if it is read again, and otherwise only if there are too few rows to fill the GPU.
+  void cut_wide_rows(int64_t packs) {
+    const bool rereads = kernel_.pass_count > 1 || kernel_.keeps_sums;
+    const bool suits_small = kernel_.is_plain ? kernel_.K == 8 && rereads && !kernel_.keeps_sums
+                                              : !rereads && rows() >= 8 * multiprocessors_;
+    const int most = kernel_.max_lanes, usual = suits_small ? small_block : 2 * small_block;
+    const int64_t to_fill =
+        ext_min(ext_ceil_div(blocks_to_fill * multiprocessors_, rows()), parts_of(packs, usual));
+    const int64_t to_hold = parts_of(packs, ext_min(usual, lanes_for_two_blocks()));
+    const int64_t fewest = ext_ceil_div(plan_.width, max_part_length);
+    const int cluster =
+        ext_min(power_of_two_from(ext_max(rereads ? to_hold : to_fill, fewest)), max_cluster);
+
+    // A cluster that fills a quarter of the GPU still beats a launch for each pass.
+    const bool holds = parts_of(packs, most) <= cluster;
+    const bool is_enough = kernel_.keeps_sums ? holds : to_fill <= 4 * cluster && fewest <= cluster;
+    if (cluster > 1 && is_enough && has_clusters()) {
+      g_.cluster = cluster;
+      cut_into(cluster, packs,
+               !rereads            ? usual
+               : holds             ? most
+               : to_fill > cluster ? lanes_for_two_blocks()
+                                   : 2 * small_block);
+    } else if (kernel_.keeps_sums || parts_of(packs, most) == 1) {
+      cut_into(parts_of(packs, most), packs, most);
+    } else {
+      cut_into(ext_max(to_fill, fewest), packs, usual);
+    }
   }
 
   void choose_groups() {
-    const int threads = tuned("T_THREADS", has_sums_ && kernel_.registers <= 128 ? 256 : 128);
+    // Larger blocks leave fewer partial sums, but two must still fit.
+    const int threads = has_sums_ && kernel_.registers <= 128 ? 2 * small_block : small_block;
     const int per_warp = ext_max(32 / lanes_, 1);
     groups_ = g_.parts > 1 ? 1 : ext_max(threads / lanes_, 1);
     groups_ = ext_min(groups_, ext_ceil_div(plan_.shape[0], per_warp) * per_warp);
@@ -147,13 +182,15 @@ class launcher {
   cudaLaunchConfig_t configuration(dim3 grid, cudaLaunchAttribute &cluster) const {
     cluster.id = cudaLaunchAttributeClusterDimension;
     cluster.val.clusterDim = {unsigned(g_.cluster), 1, 1};
-    return {grid, dim3(lanes_, groups_), shared_bytes_, static_cast<cudaStream_t>(plan_.stream), &cluster, g_.cluster > 1};
+    return {grid,     dim3(lanes_, groups_), shared_bytes_, static_cast<cudaStream_t>(plan_.stream),
+            &cluster, g_.cluster > 1};
   }
 
   int64_t resident_blocks() const {
     int count = 0;
     if (g_.cluster == 1) {
-      cudaOccupancyMaxActiveBlocksPerMultiprocessor(&count, kernel_.function, lanes_ * groups_, shared_bytes_);
+      cudaOccupancyMaxActiveBlocksPerMultiprocessor(&count, kernel_.function, lanes_ * groups_,
+                                                    shared_bytes_);
       return int64_t{count} * multiprocessors_;
     }
     cudaLaunchAttribute cluster;
@@ -167,7 +204,7 @@ class launcher {
     int64_t chunks = steps;
     if (has_sums_ || (kernel_.takes_many_rows && !kernel_.keeps_sums && g_.tiles == 1)) {
       // Only as many as run at once, as each pays to shift its weights, or leaves a row of sums.
-      chunks = ext_max(resident_blocks() * tuned("T_WAVES", 1) / others, ext_ceil_div(steps, max_rows_in_sum));
+      chunks = ext_max(resident_blocks() / others, ext_ceil_div(steps, max_rows_in_sum));
       // Rows that are a multiple of N apart have the same shift.
       const int unit = kernel_.is_plain ? 1 : kernel_.N / ext_min(kernel_.N, groups_ & -groups_);
       chunks = ext_min(ext_max(chunks / unit, 1) * unit, steps);
@@ -184,7 +221,8 @@ class launcher {
 };
 
 // The operand in bytes. Sets `is_plain` to false if a plain kernel can't take it.
-inline operand operand_of(const ext_row_plan &plan, int k, ext_row_role role, int N, bool &is_plain) {
+inline operand operand_of(const ext_row_plan &plan, int k, ext_row_role role, int N,
+                          bool &is_plain) {
   const ext_row_operand &given = plan.operands[k];
   const int size = role == EXT_ELEMENT_UNIFORM ? 1 : size_of(given.dtype);
   const char *origin = static_cast<const char *>(given.data);
@@ -192,7 +230,8 @@ inline operand operand_of(const ext_row_plan &plan, int k, ext_row_role role, in
   o.step *= size;
   const int64_t unit = o.step ? o.step * N : size;
   int64_t units = o.step ? plan.width / N : 0;
-  bool fits = unit <= UINT32_MAX && (role == EXT_ELEMENT_UNIFORM || reinterpret_cast<uintptr_t>(origin) % unit == 0);
+  bool fits = unit <= UINT32_MAX &&
+              (role == EXT_ELEMENT_UNIFORM || reinterpret_cast<uintptr_t>(origin) % unit == 0);
   for (int d = 0; d < plan.ndim; d++) {
     o.strides[d] *= size;
     (o.strides[d] < 0 ? o.lowest : o.highest) += (plan.shape[d] - 1) * o.strides[d];
@@ -202,7 +241,8 @@ inline operand operand_of(const ext_row_plan &plan, int k, ext_row_role role, in
   }
   o.unit = unit;
   o.pack_step = o.step != 0;
-  is_plain &= o.sums || (fits && units <= UINT32_MAX && !(role == EXT_COLUMN_INPUT && o.is_present && o.is_spread));
+  is_plain &= o.sums || (fits && units <= UINT32_MAX &&
+                         !(role == EXT_COLUMN_INPUT && o.is_present && o.is_spread));
   return o;
 }
 
@@ -214,7 +254,8 @@ inline bool is_plain_shape(const ext_row_plan &plan, int N) {
   return fits;
 }
 
-// The value in which to align the packs: an output if there is one, as its misaligned packs cost most.
+// The value in which to align the packs: an output if there is one, as its misaligned packs cost
+// most.
 inline int leader_of(const ext_row_plan &plan, const ext_row_value *values, int count) {
   int leader = -1;
   for (int k = 0; k < count; k++) {
@@ -228,17 +269,32 @@ inline int leader_of(const ext_row_plan &plan, const ext_row_value *values, int 
 template <class C, bool Plain, bool Sums>
 traits traits_of() {
   using shape = variant<C, Plain, Sums>;
-  return {reinterpret_cast<const void *>(kernel<C, Plain, Sums>), C::N, shape::K, shape::max_lanes, shape::registers, sizeof(typename C::real),
-          C::pass_count, C::reduction_count, C::reducing_passes, Plain, Sums, shape::takes_many_rows, shape::splits_launches};
+  return {reinterpret_cast<const void *>(kernel<C, Plain, Sums>),
+          C::N,
+          shape::K,
+          shape::max_lanes,
+          shape::registers,
+          sizeof(typename C::real),
+          C::pass_count,
+          C::reduction_count,
+          C::reducing_passes,
+          Plain,
+          Sums,
+          shape::takes_many_rows,
+          shape::takes_tiles,
+          shape::splits_launches};
 }
 
-// Each kernel takes nvcc time, so the general one serves with sums and without, and alone for doubles.
+// Each kernel takes nvcc time, so the general one serves with sums and without, and alone for
+// doubles.
 template <class C>
 launcher choose_kernel(const ext_row_plan &plan, bool is_plain, bool has_sums) {
   constexpr bool may_sum = C::sum_count > 0;
   if constexpr (C::N > 1) {
     if (is_plain) {
-      const launcher plain(plan, has_sums ? traits_of<C, true, may_sum>() : traits_of<C, true, C::always_sums>(), has_sums);
+      const launcher plain(
+          plan, has_sums ? traits_of<C, true, may_sum>() : traits_of<C, true, C::always_sums>(),
+          has_sums);
       if (plain.suits_kernel()) return plain;
     }
   }
@@ -262,7 +318,8 @@ ext_status launch(const ext_row_plan *plan) {
     o.jump = args.row_step * o.strides[0];
     o.moves = o.jump != 0;
     o.highest -= chosen.reach() * size_of(o.dtype);
-    if (o.sums && !(o.data = plan->partial_sums(plan, k, args.chunks, o.step ? plan->width : args.parts)))
+    if (o.sums &&
+        !(o.data = plan->partial_sums(plan, k, args.chunks, o.step ? plan->width : args.parts)))
       return ext_last_status();
   }
   return chosen.launch(args);

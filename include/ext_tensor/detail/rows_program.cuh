@@ -51,7 +51,7 @@ struct survey {
   uint32_t passes = 0, reducing_passes = 0;
   int widest = 2;  // bytes in an element of a tensor that is read or written once
   int element_bytes = 0, column_bytes = 0;  // of one element of each input of those two kinds
-  int column_sums = 0, broadcast_sums = 0, reductions = 0, draws = 0;
+  int column_sums = 0, broadcast_sums = 0, reductions = 0, draws = 0, row_inputs = 0;
 
   template <size_t Count>
   constexpr survey(const ext_row_value (&values)[Count], const ext_dtype *dtypes) {
@@ -61,12 +61,14 @@ struct survey {
       passes |= values[k].passes;
       reducing_passes |= is_reduction(role) ? values[k].passes : 0;
       reductions += is_reduction(role);
+      row_inputs += role == EXT_ROW_INPUT;
       draws += role == EXT_ELEMENT_UNIFORM;
       column_sums += role == EXT_COLUMN_OUTPUT;
       broadcast_sums += role == EXT_BROADCAST_OUTPUT;
       element_bytes += role == EXT_ELEMENT_INPUT ? size : 0;
       column_bytes += role == EXT_COLUMN_INPUT ? size : 0;
-      const bool streams = role == EXT_ELEMENT_INPUT || role == EXT_ELEMENT_OUTPUT || role == EXT_BROADCAST_OUTPUT;
+      const bool streams =
+          role == EXT_ELEMENT_INPUT || role == EXT_ELEMENT_OUTPUT || role == EXT_BROADCAST_OUTPUT;
       if (streams && size > widest) widest = size;
     }
   }
@@ -93,16 +95,6 @@ struct compiled {
   static constexpr int N = sizeof(Real) == 8 || facts.widest == 8 ? 1 : 16 / facts.widest;
 };
 
-#ifndef TUNE_SPARE
-#define TUNE_SPARE 36
-#endif
-#ifndef TUNE_PACKS
-#define TUNE_PACKS 4
-#endif
-#ifndef TUNE_RAGGED
-#define TUNE_RAGGED 0
-#endif
-
 // One of a compiled program's kernels. A *plain* one takes rows of whole, aligned packs, which it
 // finds with 32-bit arithmetic; the other takes any. With `Sums` it keeps the sums of columns.
 template <class C, bool Plain, bool Sums>
@@ -110,28 +102,33 @@ struct variant {
   // In a block. Each lane may then have 255 registers, or 128.
   static constexpr int max_lanes = Sums ? 256 : 512;
 
-  // Memory is quickest when blocks are short-lived, and so sweep it in order. So a thread takes many
-  // rows only to keep their sums, or to keep the packs of a weight that it had to shift.
+  // Memory is quickest when blocks are short-lived, and so sweep it in order. So a thread takes
+  // many rows only to keep their sums, or to keep the packs of a weight that it had to shift.
   static constexpr bool takes_many_rows = Sums || (!Plain && C::facts.column_bytes > 0);
+  static constexpr bool takes_tiles = !Sums && (C::reducing_passes || C::facts.row_inputs > 1);
   static constexpr bool splits_launches = C::reducing_passes && (Sums || !Plain);
 
   static constexpr int words_per_pack =
       (C::N * (C::facts.element_bytes + (takes_many_rows ? C::facts.column_bytes : 0) +
-               (Sums ? C::sum_count * int{sizeof(typename C::real)} : 0)) + 3) / 4;
+               (Sums ? C::sum_count * int{sizeof(typename C::real)} : 0)) +
+       3) /
+      4;
 
   // Packs that a thread holds. A row costs each thread some 200 instructions whatever it holds, and
-  // there is time for only about 25 for each element before a kernel falls behind memory. So a thread
-  // holds 32 elements of a row that has reductions, where its registers allow.
+  // there is time for only about 25 for each element before a kernel falls behind memory. So a
+  // thread holds 32 elements of a row that has reductions, or 64 if they are its one input.
   static constexpr int K = [] {
-    int packs = C::reducing_passes ? (Sums || TUNE_PACKS == 8 ? 32 / C::N : 4) : Sums ? 16 / C::N : 4;
+    int packs = C::reducing_passes ? 32 / C::N : Sums ? 16 / C::N : 4;
+    if (C::reducing_passes && Plain && !Sums && words_per_pack <= 4) packs = 8;
     while (packs > 8 || (packs > 1 && packs * words_per_pack > (Sums ? 176 : 64))) packs /= 2;
-    return packs + (TUNE_RAGGED && !Plain && C::reducing_passes && packs == 4 && C::N == 8);
+    return packs;
   }();
 
   // Left alone, ptxas takes so many more that few threads fit on a multiprocessor. Each step is the
   // most with which one more block of 128 threads does.
   static constexpr int registers = [] {
-    const int others = TUNE_SPARE + (takes_many_rows ? 10 : 0) + (Plain ? 0 : 10) + 2 * C::facts.draws * C::N;
+    const int others =
+        36 + (takes_many_rows ? 10 : 0) + (Plain ? 0 : 10) + 2 * C::facts.draws * C::N;
     const int wanted = K * words_per_pack + others * int{sizeof(typename C::real) / 4};
     for (int step : {56, 64, 72, 80, 96, 128, 168}) {
       if (wanted <= step && (Sums || step <= 128)) return step;
@@ -178,9 +175,11 @@ __device__ __forceinline__ void each(F &&f) {
 struct operand : ext_row_operand {
   int64_t jump;                  // from one of a thread's rows to its next
   const char *lowest, *highest;  // a thread's packs lie in the tensor if the first is between these
-  int is_present, is_spread, moves;  // whether `data`, no `step` and `jump`; quicker to test as ints
+  int is_present, is_spread,
+      moves;  // whether `data`, no `step` and `jump`; quicker to test as ints
 
-  // For a plain kernel: the strides, and the step from pack to pack, in a unit that divides them all.
+  // For a plain kernel: the strides, and the step from pack to pack, in a unit that divides them
+  // all.
   uint32_t unit, pack_step, short_strides[3];
 };
 
@@ -190,7 +189,8 @@ struct alignas(16) cell {
 };
 
 // How a launch deals out its work. A block has `blockDim.y` groups of `blockDim.x` lanes. A group
-// takes one part of a row, and the same part of every (chunks * groups)-th row after it in its segment.
+// takes one part of a row, and the same part of every (chunks * groups)-th row after it in its
+// segment.
 //
 //   a part:  | tile 0                            | tile 1                            |
 //   a tile:  | pack 0 of each lane | pack 1 of each lane | ... K of those
@@ -202,7 +202,7 @@ struct geometry {
   int64_t row_step;  // chunks * groups
   int part_length, tiles;
   int short_width, short_rows;  // for a plain kernel: the width, and shape[0]
-  int leader;  // the value whose packs are to be aligned, where rows are not
+  int leader;                   // the value whose packs are to be aligned, where rows are not
 
   int cluster;            // blocks that share a row through shared memory; else 1
   int warps;              // on a part
@@ -211,7 +211,7 @@ struct geometry {
   int only_pass;          // if parts meet in `totals`, between launches; else -1
   uint32_t loaded_first;  // the passes whose inputs are loaded at the start
   cell *totals;           // [row, reduction, part]
-  int prefetch;
+  bool prefetches;        // a thread asks L2 for its next row
 };
 
 template <int Count>

@@ -70,7 +70,8 @@ struct total {
     }
   }
 
-  // Takes a pack's terms, of which the first is at `column`. Any that lie outside the row are `nothing()`.
+  // Takes a pack's terms, of which the first is at `column`. Any that lie outside the row are
+  // `nothing()`.
   template <int N>
   __device__ void take(const T (&terms)[N], int64_t column) {
     T all = terms[0];
@@ -139,7 +140,9 @@ struct total {
 // kernel that was compiled for less.
 struct cluster_link {
 #if __CUDA_ARCH__ >= 900
-  __device__ static uint32_t address_of(const void *shared) { return __cvta_generic_to_shared(shared); }
+  __device__ static uint32_t address_of(const void *shared) {
+    return __cvta_generic_to_shared(shared);
+  }
 
   __device__ static uint32_t barrier(int exchange) {
     __shared__ uint64_t barriers[2];
@@ -162,19 +165,28 @@ struct cluster_link {
   __device__ static void expect(int exchange, int cells) {
     if (exchange == 0) __cluster_barrier_wait();  // until every block has opened its barriers
     if (threadIdx.x != 0) return;
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier(exchange)), "r"(cells * int{sizeof(cell)}) : "memory");
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier(exchange)),
+                 "r"(cells * int{sizeof(cell)})
+                 : "memory");
   }
 
   // `to` is where the cell would be in this block.
   __device__ static void send(int exchange, int block, cell *to, cell sent) {
-    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.b64 [%0], {%1, %2}, [%3];" ::"r"(in_block(address_of(to), block)),
-                 "l"(sent.words[0]), "l"(sent.words[1]), "r"(in_block(barrier(exchange), block)) : "memory");
+    asm volatile(
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.b64 [%0], {%1, %2}, [%3];" ::
+            "r"(in_block(address_of(to), block)),
+        "l"(sent.words[0]), "l"(sent.words[1]), "r"(in_block(barrier(exchange), block))
+        : "memory");
   }
 
   __device__ static void wait(int exchange) {
     for (uint32_t has_arrived = 0; !has_arrived;) {
-      asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-                   : "=r"(has_arrived) : "r"(barrier(exchange)), "r"(exchange / 2 % 2) : "memory");
+      asm volatile(
+          "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, "
+          "0, p; }"
+          : "=r"(has_arrived)
+          : "r"(barrier(exchange)), "r"(exchange / 2 % 2)
+          : "memory");
     }
   }
 #else

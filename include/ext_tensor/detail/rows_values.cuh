@@ -13,8 +13,8 @@ struct stage_values {
   static constexpr bool is_coarse = C::is_coarse;
 
   const arguments<C::count> &args;
-  int64_t origin;  // the column of this thread's first pack
-  int64_t column;
+  int64_t origin;             // the column of this thread's first pack
+  int column;                 // of the element, counted from there
   bool exists;                // false past a segment's last row
   char *addresses[C::count];  // of that pack in this row, or of the row's one value
   int64_t indices[C::count];  // the same for a uniform
@@ -48,7 +48,8 @@ struct stage_values {
       using S = decltype(value);
       if constexpr (S::role == EXT_ELEMENT_UNIFORM) {
         indices[S::index] += amount(value, args.operands[S::index]);
-      } else if constexpr (S::role >= EXT_ELEMENT_INPUT || S::role == EXT_ROW_INPUT || S::role == EXT_ROW_OUTPUT) {
+      } else if constexpr (S::role >= EXT_ELEMENT_INPUT || S::role == EXT_ROW_INPUT ||
+                           S::role == EXT_ROW_OUTPUT) {
         addresses[S::index] += amount(value, args.operands[S::index]);
       }
     });
@@ -56,7 +57,8 @@ struct stage_values {
 
   __device__ __forceinline__ void go_to_origin() {
 #pragma unroll
-    for (int k = 0; k < C::count; k++) addresses[k] = static_cast<char *>(args.operands[k].data), indices[k] = 0;
+    for (int k = 0; k < C::count; k++)
+      addresses[k] = static_cast<char *>(args.operands[k].data), indices[k] = 0;
     origin = 0;
   }
 
@@ -66,7 +68,9 @@ struct stage_values {
     origin = pack * C::N;
     advance([&](auto value, const operand &o) {
       uint32_t units = value.role >= EXT_ELEMENT_INPUT ? pack * o.pack_step : 0;
-      if (!value.is_column) units += row * o.short_strides[0] + blockIdx.y * o.short_strides[1] + blockIdx.z * o.short_strides[2];
+      if (!value.is_column)
+        units += row * o.short_strides[0] + blockIdx.y * o.short_strides[1] +
+                 blockIdx.z * o.short_strides[2];
       return uint64_t{units} * o.unit;
     });
   }
@@ -76,15 +80,19 @@ struct stage_values {
     advance([&](auto value, const operand &o) { return value.is_column ? 0 : row * o.strides[0]; });
 #pragma unroll 1
     for (int d = 1; d < args.ndim; d++) {
-      const uint32_t outer = segment / uint32_t(args.shape[d]), inner = segment - outer * uint32_t(args.shape[d]);
-      advance([&](auto value, const operand &o) { return value.is_column ? 0 : inner * o.strides[d]; });
+      const uint32_t outer = segment / uint32_t(args.shape[d]),
+                     inner = segment - outer * uint32_t(args.shape[d]);
+      advance(
+          [&](auto value, const operand &o) { return value.is_column ? 0 : inner * o.strides[d]; });
       segment = outer;
     }
   }
 
   __device__ __forceinline__ void go_along(int64_t columns) {
     origin += columns;
-    advance([&](auto value, const operand &o) { return value.role >= EXT_ELEMENT_INPUT ? columns * o.step : 0; });
+    advance([&](auto value, const operand &o) {
+      return value.role >= EXT_ELEMENT_INPUT ? columns * o.step : 0;
+    });
   }
 
   __device__ __forceinline__ void go_to_next_row() {
