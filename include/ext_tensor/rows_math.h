@@ -2,6 +2,7 @@
  * arguments there, as with <tgmath.h>. The macros below compute in `real`.
  *
  *   ext_exp(x), ext_rsqrt(x)      as C's, but quicker
+ *   ext_select(c, a, b)           c ? a : b, but with no branch, which could keep a loop scalar
  *   ext_maximum(a, b), ext_minimum(a, b)   NaN if either is
  *   ext_divide_by_row(a, b)       a / b, for a b that is the same along the row
  *   ext_times(a, b)               a * b, but 0 if a is 0, even where b has overflowed
@@ -19,7 +20,7 @@
 
 #include <ext_tensor/convert.h>
 
-#define ext_times(a, b) ((a) == 0 ? 0 : (a) * (b))
+#define ext_times(a, b) ext_select((a) == 0, 0, (a) * (b))
 
 EXT_INLINE int64_t ext_wrap_to(int64_t value, int64_t dtype) {
   return dtype == EXT_BOOL     ? value != 0
@@ -65,6 +66,7 @@ EXT_INLINE int ext_distance_(int64_t from, int64_t to) {
 
 #include <ext_tensor/cuda.cuh>
 
+#define ext_select(c, a, b) ((c) ? (real)(a) : (real)(b))
 #define ext_exp(x) exp((real)(x))
 #define ext_rsqrt(x) rsqrt((real)(x))
 #define ext_maximum(a, b) ext::maximum<real>(a, b)
@@ -150,6 +152,7 @@ __device__ __forceinline__ Real quick_tanh(Real x) {
 #include <tgmath.h>
 #undef I /* <complex.h> would take this name */
 
+#define ext_select(c, a, b) EXT_JOIN(ext_select, real)(c, a, b)
 #define ext_exp(x) EXT_JOIN(ext_exp_of, real)(x, ext_fuses_)
 #define ext_rsqrt(x) (1 / sqrt((real)(x)))
 #define ext_maximum(a, b) EXT_JOIN(ext_maximum_of, real)(a, b)
@@ -178,25 +181,46 @@ EXT_INLINE float ext_multiply_add_(float a, float b, float c, bool fuses) {
   return fuses ? __builtin_fmaf(a, b, c) : a * b + c;
 }
 
-/* Within 2 units. Unlike a call, it vectorises anywhere, and leaves the loop's registers alone. It
- * splits x into n ln 2 + r, takes exp(r) from its series, and multiplies by 2^n in two halves, each
- * of which a float can hold. */
-EXT_INLINE float ext_exp_of_float(float x, bool fuses) {
-  const float rounder = 0x1.8p23F, ln2_high = 0x1.62e4p-1F, ln2_low = 0x1.7f7d1cp-20F;
-  const bool vanishes = x < -104; /* kept out, as subnormal products are slow */
-  x = vanishes ? 0 : x > 89 ? 89 : x;
+#define EXT_SELECT_FUNCTION_(type, word)                               \
+  EXT_INLINE type ext_select_##type(bool condition, type a, type b) { \
+    word of_a, of_b;                                                   \
+    memcpy(&of_a, &a, sizeof a);                                       \
+    memcpy(&of_b, &b, sizeof b);                                       \
+    of_a = (of_a & -(word)condition) | (of_b & ~-(word)condition);     \
+    memcpy(&a, &of_a, sizeof a);                                       \
+    return a;                                                          \
+  }
+EXT_SELECT_FUNCTION_(float, uint32_t)
+EXT_SELECT_FUNCTION_(double, uint64_t)
+
+/* exp(x) is (1 + rest) * 2^n, where the low bits of `exponent` hold n + 2 * 127. */
+typedef struct ext_exp_parts_ {
+  float rest;
+  uint32_t exponent;
+} ext_exp_parts_;
+
+/* It splits x into n ln 2 + r, and takes exp(r) from a polynomial whose factors minimise the largest
+ * relative error. That is summed in pairs (Estrin's scheme), so that fewer steps wait on each other. */
+EXT_INLINE ext_exp_parts_ ext_split_exp_(float x, bool fuses) {
+  const float rounder = 0x1.8p23F + 2 * 127, ln2_high = 0x1.62e4p-1F, ln2_low = 0x1.7f7d1cp-20F;
   const float shifted = ext_multiply_add_(x, 1.44269504F, rounder, fuses), n = shifted - rounder;
   const float r = ext_multiply_add_(n, -ln2_low, ext_multiply_add_(n, -ln2_high, x, fuses), fuses);
-  float series = ext_multiply_add_(r, 1.0F / 5040, 1.0F / 720, fuses);
-  series = ext_multiply_add_(series, r, 1.0F / 120, fuses);
-  series = ext_multiply_add_(series, r, 1.0F / 24, fuses);
-  series = ext_multiply_add_(series, r, 1.0F / 6, fuses);
-  series = ext_multiply_add_(series, r, 0.5F, fuses);
-  series = ext_multiply_add_(ext_multiply_add_(series, r, 1, fuses), r, 1, fuses);
-  const uint32_t both = ext_float_to_bits(shifted) + 2 * 127, half = both >> 1;
-  const float result =
-      series * ext_float_from_bits(half << 23) * ext_float_from_bits((both - half) << 23);
-  return vanishes ? 0 : result;
+  const float square = r * r, low = ext_multiply_add_(r, 0.166665211F, 0.49999994F, fuses);
+  const float high = ext_multiply_add_(square, 0.00138145604F, ext_multiply_add_(r, 0.0083687352F, 0.041668389F, fuses), fuses);
+  ext_exp_parts_ parts = {ext_multiply_add_(square, ext_multiply_add_(square, high, low, fuses), r, fuses), ext_float_to_bits(shifted)};
+  return parts;
+}
+
+/* Within 2 units. Unlike a call, it vectorises anywhere, and leaves the loop's registers alone. 2^n
+ * comes in two factors, each of which a float can hold. Past the range the first is 0, as a product
+ * that is subnormal would be slow. */
+EXT_INLINE float ext_exp_of_float(float x, bool fuses) {
+  const ext_exp_parts_ parts = ext_split_exp_(x, fuses);
+  const uint32_t half = parts.exponent >> 1;
+  const bool is_outside = (x < -104) | (x > 89);
+  const float first = ext_select_float(is_outside, 0, ext_float_from_bits(half << 23));
+  const float second = ext_float_from_bits((parts.exponent - half) << 23);
+  return ext_select_float(is_outside, ext_select_float(x > 0, INFINITY, 0), ext_multiply_add_(parts.rest, first, first, fuses) * second);
 }
 
 EXT_INLINE double ext_exp_of_double(double x, bool fuses) {
@@ -222,8 +246,8 @@ static const ext_float_format_ ext_float_formats_[] = {
 /* Rounding takes no branch on the format, so that one vector loop serves them all. A normal number
  * is rounded in its bits, and a subnormal one by adding a number whose last place is its own. */
 #define EXT_REAL_FUNCTIONS_(type, word, digits)                                                  \
-  EXT_INLINE type ext_maximum_of_##type(type a, type b) { return a != a ? a : a > b ? a : b; }   \
-  EXT_INLINE type ext_minimum_of_##type(type a, type b) { return a != a ? a : a < b ? a : b; }   \
+  EXT_INLINE type ext_maximum_of_##type(type a, type b) { return ext_select_##type((a != a) | (a > b), a, b); }   \
+  EXT_INLINE type ext_minimum_of_##type(type a, type b) { return ext_select_##type((a != a) | (a < b), a, b); }   \
   EXT_INLINE type ext_rounded_##type(type x, const ext_float_format_ *format) {                  \
     const int spare = digits - format->mantissa_bits, dropped = spare < 0 ? 0 : spare;           \
     const word low = ((word)1 << dropped) - 1;                                                   \

@@ -71,6 +71,7 @@ static const char *pattern_of(const printer *pr, const node *n) {
   const primitive *p = &primitives[n->op];
   const node *a = n->operands[0];
   source *s = pr->p->g->source;
+  if (n->op == SELECT && n->type == TYPE_REAL) return "ext_select($0, $1, $2)";
   if (n->op == TO_REAL) return a->type == TYPE_BOOL ? "$0 ? (real)1 : (real)0" : "(real)$0";
   if (n->op == TO_INTEGER)
     return a->type == TYPE_BOOL ? "$0 ? INT64_C(1) : INT64_C(0)" : "(int64_t)(int32_t)$0";

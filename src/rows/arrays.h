@@ -6,6 +6,7 @@
 #include "rows/rows.h"
 
 #define row_convert EXT_ISA_NAME(row_convert)
+#define row_convert_rows EXT_ISA_NAME(row_convert_rows)
 #define row_spread EXT_ISA_NAME(row_spread)
 #define row_draw EXT_ISA_NAME(row_draw)
 #define row_add EXT_ISA_NAME(row_add)
@@ -16,6 +17,16 @@
 
 /* Casts `count` neighbouring elements, and touches no others. */
 void row_convert(ext_dtype to, void *out, ext_dtype from, const void *in, int64_t count);
+
+typedef struct row_block {
+  void *data;
+  ext_dtype dtype;
+  int64_t pitch;  /* from row to row, in elements */
+  bool is_padded; /* to EXT_ROW_LANES, so that zeros may be written after a row */
+} row_block;
+
+/* The same for several rows. */
+void row_convert_rows(row_block out, row_block in, int rows, int64_t count);
 
 /* Sets `count` elements of a computing type to one that has any dtype. */
 void row_spread(ext_dtype to, void *out, ext_dtype from, const void *element, int64_t count);

@@ -10,42 +10,52 @@
 
 cast_body_finder EXT_ISA_NAME(find_cast_body);
 
-/* Bytes. The hardware's own prefetching stops at each page, and while a stage runs. */
+/* Bytes. The hardware's own prefetching stops at each page, and while a stage runs. Asking for a line
+ * beside each one that is moved paces the requests, which a burst of them would overrun. */
 enum { PREFETCH_DISTANCE = 4096 };
 
-EXT_INLINE void widen(ext_dtype half, float *out, const uint16_t *in, int64_t count) {
+EXT_INLINE void widen(ext_dtype half, row_block out, row_block in, int rows, int64_t count) {
   const int lanes = EXT_F32_LANES;
-  int64_t i = 0;
-  for (; i + 32 <= count; i += 32) {
-    __builtin_prefetch((const char *)(in + i) + PREFETCH_DISTANCE);
+  for (int64_t r = 0; r < rows; r++) {
+    float *to = (float *)out.data + r * out.pitch;
+    const uint16_t *from = (const uint16_t *)in.data + r * in.pitch;
+    int64_t i = 0;
+    for (; i + 32 <= count; i += 32) {
+      __builtin_prefetch((const char *)(from + i) + PREFETCH_DISTANCE);
 #pragma GCC unroll 8
-    for (int64_t at = i; at < i + 32; at += lanes)
-      ext_f32v_store(out, EXT_FLOAT32, at, lanes, ext_f32v_load(in, half, at, lanes));
-  }
-  for (; i < count; i += lanes) {
-    int64_t some = ext_min(lanes, count - i);
-    ext_f32v_store(out, EXT_FLOAT32, i, some, ext_f32v_load(in, half, i, some));
+      for (int64_t at = i; at < i + 32; at += lanes)
+        ext_f32v_store(to, EXT_FLOAT32, at, lanes, ext_f32v_load(from, half, at, lanes));
+    }
+    for (; i < count; i += lanes) {
+      /* A whole vector, where there is padding, is quicker for a stage to read back. */
+      int64_t some = ext_min(lanes, count - i), stored = out.is_padded ? lanes : some;
+      ext_f32v_store(to, EXT_FLOAT32, i, stored, ext_f32v_load(from, half, i, some));
+    }
   }
 }
 
-EXT_INLINE void narrow(ext_dtype half, uint16_t *out, const float *in, int64_t count) {
+EXT_INLINE void narrow(ext_dtype half, row_block out, row_block in, int rows, int64_t count) {
   const int64_t lanes = EXT_F32_LANES;
-  int64_t i = 0;
-  for (; i + 2 * lanes <= count; i += 2 * lanes) {
-    __builtin_prefetch((char *)(out + i) + PREFETCH_DISTANCE, 1);
-    ext_u32v both = ext_f32v_narrow_pair(half, ext_f32v_load(in, EXT_FLOAT32, i, lanes),
-                                         ext_f32v_load(in, EXT_FLOAT32, i + lanes, lanes));
-    memcpy(out + i, &both, sizeof both);
-  }
-  for (; i < count; i += lanes) {
-    int64_t some = ext_min(lanes, count - i);
-    ext_f32v_store(out, half, i, some, ext_f32v_load(in, EXT_FLOAT32, i, some));
+  for (int64_t r = 0; r < rows; r++) {
+    uint16_t *to = (uint16_t *)out.data + r * out.pitch;
+    const float *from = (const float *)in.data + r * in.pitch;
+    int64_t i = 0;
+    for (; i + 2 * lanes <= count; i += 2 * lanes) {
+      __builtin_prefetch((char *)(to + i) + PREFETCH_DISTANCE, 1);
+      ext_u32v both = ext_f32v_narrow_pair(half, ext_f32v_load(from, EXT_FLOAT32, i, lanes),
+                                           ext_f32v_load(from, EXT_FLOAT32, i + lanes, lanes));
+      memcpy(to + i, &both, sizeof both);
+    }
+    for (; i < count; i += lanes) {
+      int64_t some = ext_min(lanes, count - i);
+      ext_f32v_store(to, half, i, some, ext_f32v_load(from, EXT_FLOAT32, i, some));
+    }
   }
 }
 
 /* A cast's body takes whole groups, and floats in place of halves. So this moves a group at a time
  * through buffers, where either gets in the way. */
-static void convert_by_cast(ext_dtype to, char *out, ext_dtype from, const char *in,
+OUT_OF_LINE static void convert_by_cast(ext_dtype to, char *out, ext_dtype from, const char *in,
                             int64_t count) {
   enum { GROUP = EXT_POINTWISE_LANES };
   ext_pointwise_body *body = EXT_ISA_NAME(find_cast_body)(from, to);
@@ -62,21 +72,45 @@ static void convert_by_cast(ext_dtype to, char *out, ext_dtype from, const char 
   }
 }
 
-void row_convert(ext_dtype to, void *out, ext_dtype from, const void *in, int64_t count) {
-  if (to == EXT_FLOAT32 && from == EXT_BFLOAT16) {
-    widen(EXT_BFLOAT16, out, in, count);
-  } else if (to == EXT_FLOAT32 && from == EXT_FLOAT16) {
-    widen(EXT_FLOAT16, out, in, count);
-  } else if (from == EXT_FLOAT32 && to == EXT_BFLOAT16) {
-    narrow(EXT_BFLOAT16, out, in, count);
-  } else if (from == EXT_FLOAT32 && to == EXT_FLOAT16) {
-    narrow(EXT_FLOAT16, out, in, count);
+OUT_OF_LINE static void convert_one(ext_dtype to, void *out, ext_dtype from, const void *in) {
+  ext_cast_element_(to, out, from, in);
+}
+
+static void convert_row(ext_dtype to, char *out, ext_dtype from, const char *in, int64_t count) {
+  if (to == from && count == 1 && to == EXT_FLOAT32) { /* as a row's statistics are */
+    memcpy(out, in, sizeof(float));
   } else if (to == from) {
     memcpy(out, in, (size_t)(count * dtype_table[to].size));
   } else if (count == 1) {
-    ext_cast_element_(to, out, from, in);
+    convert_one(to, out, from, in);
   } else {
     convert_by_cast(to, out, from, in, count);
+  }
+}
+
+void row_convert_rows(row_block out, row_block in, int rows, int64_t count) {
+  if (out.pitch == count && in.pitch == count) count *= rows, rows = 1;
+  if (out.dtype == EXT_FLOAT32 && in.dtype == EXT_BFLOAT16) {
+    widen(EXT_BFLOAT16, out, in, rows, count);
+  } else if (out.dtype == EXT_FLOAT32 && in.dtype == EXT_FLOAT16) {
+    widen(EXT_FLOAT16, out, in, rows, count);
+  } else if (in.dtype == EXT_FLOAT32 && out.dtype == EXT_BFLOAT16) {
+    narrow(EXT_BFLOAT16, out, in, rows, count);
+  } else if (in.dtype == EXT_FLOAT32 && out.dtype == EXT_FLOAT16) {
+    narrow(EXT_FLOAT16, out, in, rows, count);
+  } else {
+    for (int64_t r = 0; r < rows; r++) {
+      convert_row(out.dtype, (char *)out.data + r * out.pitch * dtype_table[out.dtype].size, in.dtype,
+                  (const char *)in.data + r * in.pitch * dtype_table[in.dtype].size, count);
+    }
+  }
+}
+
+void row_convert(ext_dtype to, void *out, ext_dtype from, const void *in, int64_t count) {
+  if (count == 1) {
+    convert_one(to, out, from, in);
+  } else {
+    row_convert_rows((row_block){out, to, 0, false}, (row_block){(void *)in, from, 0, false}, 1, count);
   }
 }
 

@@ -9,7 +9,10 @@
 #define SELECT(mask, a, b) \
   ((__typeof__(a))(((mask) & (__typeof__(mask))(a)) | (~(mask) & (__typeof__(mask))(b))))
 
+static bool quick_logsumexp(const float *terms, int padded, row_total *total);
+
 #define term float
+#define QUICK_LOGSUMEXP quick_logsumexp
 #define field floating
 #define PLUS(a, b) ((a) + (b))
 #define LOWEST (-INFINITY)
@@ -32,6 +35,51 @@
 #define LOWEST INT64_MIN
 #define HIGHEST INT64_MAX
 #include "rows/reduce_cpu.inc"
+
+/* For each lane, `a` if it is larger and else `b`, which so gets through if it is NaN. */
+EXT_INLINE ext_f32v larger(ext_f32v a, ext_f32v b) {
+#if defined(__AVX512F__)
+  return _mm512_max_ps(a, b);
+#elif defined(__AVX2__)
+  return _mm256_max_ps(a, b);
+#else
+  return SELECT(a > b, a, b);
+#endif
+}
+
+/* exp of what is at most 0. It stops at exp(-87), which is lost in a sum that has exp(0) in it. With
+ * no range to mind, it takes half the instructions of ext_exp. */
+EXT_INLINE ext_f32v exp_of_negative(ext_f32v x) {
+  x = larger((ext_f32v){0} - 87, x);
+  ext_f32v powers;
+#pragma omp simd
+  for (int i = 0; i < EXT_F32_LANES; i++) {
+    const ext_exp_parts_ parts = ext_split_exp_(x[i], FUSES);
+    const float scale = ext_float_from_bits((parts.exponent - 127) << 23);
+    powers[i] = ext_multiply_add_(parts.rest, scale, scale, FUSES);
+  }
+  return powers;
+}
+
+/* A logsumexp is most of a softmax's time, so the usual one, whose largest term is finite, has a loop
+ * of its own. False for any other. */
+static bool quick_logsumexp(const float *terms, int padded, row_total *total) {
+  const ext_f32v *first = (const ext_f32v *)terms, *end = (const ext_f32v *)(terms + padded), *next;
+  ext_f32v a = (ext_f32v){0} - INFINITY, b = a;
+  for (next = first; end - next >= 2; next += 2) a = larger(next[0], a), b = larger(next[1], b);
+  a = larger(next < end ? *next : a, larger(a, b));
+  const float largest = fold_lanes_float(EXT_ROW_MAX, a);
+  if (!isfinite(largest)) return false;
+
+  a = b = (ext_f32v){0};
+  for (next = first; end - next >= 2; next += 2) {
+    a += exp_of_negative(next[0] - largest);
+    b += exp_of_negative(next[1] - largest);
+  }
+  if (next < end) a += exp_of_negative(*next - largest);
+  *total = (row_total){{largest}, {fold_lanes_float(EXT_ROW_SUM, a + b)}};
+  return true;
+}
 
 void row_reduce(ext_row_role role, ext_dtype dtype, void *terms, int rows, int pitch, int count,
                 int64_t first_column, row_total *totals) {

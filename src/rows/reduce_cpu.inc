@@ -11,6 +11,19 @@ typedef term OWN(quad) __attribute__((vector_size(16)));
    : (role) == EXT_ROW_MAX ? SELECT(((a) > (b)) | ((a) != (a)), a, b) \
                            : SELECT(((a) < (b)) | ((a) != (a)), a, b))
 
+EXT_INLINE term OWN(fold_lanes)(ext_row_role role, OWN(vector) a) {
+  OWN(quad) quads[EXT_VECTOR_BYTES / 16];
+  memcpy(quads, &a, sizeof a);
+  OWN(quad) all = quads[0];
+  for (int i = 1; i < EXT_VECTOR_BYTES / 16; i++) all = COMBINE(role, all, quads[i]);
+  for (int half = 8 / sizeof(term); half > 0; half /= 2) {
+    OWN(quad) upper = all;
+    for (int i = 0; i < half; i++) upper[i] = all[half + i];
+    all = COMBINE(role, all, upper);
+  }
+  return all[0];
+}
+
 /* The sum, the largest or the smallest of `padded` terms. Four running results keep the processor's
  * units busy, and each sums fewer terms. */
 EXT_INLINE term OWN(fold)(ext_row_role role, term nothing, const term *terms, int padded) {
@@ -27,17 +40,18 @@ EXT_INLINE term OWN(fold)(ext_row_role role, term nothing, const term *terms, in
   a = COMBINE(role, a, b);
   c = COMBINE(role, c, d);
   a = COMBINE(role, a, c);
+  return OWN(fold_lanes)(role, a);
+}
 
-  OWN(quad) quads[EXT_VECTOR_BYTES / 16];
-  memcpy(quads, &a, sizeof a);
-  OWN(quad) all = quads[0];
-  for (int i = 1; i < EXT_VECTOR_BYTES / 16; i++) all = COMBINE(role, all, quads[i]);
-  for (int half = 8 / sizeof(term); half > 0; half /= 2) {
-    OWN(quad) upper = all;
-    for (int i = 0; i < half; i++) upper[i] = all[half + i];
-    all = COMBINE(role, all, upper);
+/* In whole vectors: one that was stored in pieces could not be loaded until they reach the cache. */
+EXT_INLINE void OWN(pad)(term *terms, int count, int padded, term nothing) {
+  enum { LANES = EXT_VECTOR_BYTES / sizeof(term) };
+  OWN(vector) lanes, fill = nothing + (OWN(vector)){0};
+  for (int i = 0; i < LANES; i++) lanes[i] = (term)i;
+  for (int at = count & -LANES; at < padded; at += LANES) {
+    OWN(vector) *last = (OWN(vector) *)(terms + at);
+    *last = SELECT(lanes < (term)(count - at), *last, fill);
   }
-  return all[0];
 }
 
 EXT_INLINE int OWN(position_of)(term wanted, const term *terms, int count) {
@@ -50,22 +64,21 @@ EXT_INLINE int OWN(position_of)(term wanted, const term *terms, int count) {
   return first;
 }
 
-EXT_INLINE row_total OWN(reduce_row)(ext_row_role role, term *terms, int count,
-                                     int64_t first_column) {
+EXT_INLINE row_total OWN(reduce_row)(ext_row_role role, term *terms, int count, int64_t first_column) {
   const int padded = (count + EXT_ROW_LANES - 1) & -EXT_ROW_LANES;
   const ext_row_role first = role == EXT_ROW_SUM || role == EXT_ROW_MIN ? role : EXT_ROW_MAX;
   const term nothing = first == EXT_ROW_SUM ? 0 : first == EXT_ROW_MIN ? HIGHEST : LOWEST;
-  for (int i = count; i < padded; i++) terms[i] = nothing;
-  term result = OWN(fold)(first, nothing, terms, padded);
+  OWN(pad)(terms, count, padded, nothing);
   row_total total = {{0}, {0}};
-  if (role == EXT_ROW_ARGMAX)
-    total.extra.integer = first_column + OWN(position_of)(result, terms, count);
+#ifdef QUICK_LOGSUMEXP
+  if (role == EXT_ROW_LOGSUMEXP && QUICK_LOGSUMEXP(terms, padded, &total)) return total;
+#endif
+  term result = OWN(fold)(first, nothing, terms, padded);
+  if (role == EXT_ROW_ARGMAX) total.extra.integer = first_column + OWN(position_of)(result, terms, count);
 #ifdef LARGEST_FINITE
   if (role == EXT_ROW_LOGSUMEXP) {
     /* With a finite m, no term - m is infinity less infinity. */
-    result = result < -LARGEST_FINITE  ? -LARGEST_FINITE
-             : result < LARGEST_FINITE ? result
-                                       : LARGEST_FINITE;
+    result = result < -LARGEST_FINITE ? -LARGEST_FINITE : result < LARGEST_FINITE ? result : LARGEST_FINITE;
 #pragma omp simd
     for (int i = 0; i < padded; i++) terms[i] = OWN(ext_exp_of)(terms[i] - result, FUSES);
     total.extra.floating = OWN(fold)(EXT_ROW_SUM, 0, terms, padded);
@@ -98,3 +111,4 @@ static void OWN(reduce)(ext_row_role role, term *terms, int rows, int pitch, int
 #undef LOWEST
 #undef HIGHEST
 #undef LARGEST_FINITE
+#undef QUICK_LOGSUMEXP

@@ -5,8 +5,8 @@
 #include "rows/tiles.h"
 
 enum {
-  TILE_BYTES = 24 << 10, /* over all of a tile's arrays, which leaves room in L1 for what streams */
-  MAX_TILE = 2048,       /* elements; a longer sum in floats would lose digits */
+  TILE_BYTES = 48 << 10, /* over all arrays, of which a pass uses some; each tile costs 50 ns a pass */
+  MAX_TILE = 4096,       /* elements; a longer sum in floats would lose digits */
   MAX_TILE_ROWS = 64,
   ITEM_ELEMENTS = 1 << 14,   /* a few microseconds' work */
   THREAD_ELEMENTS = 1 << 15, /* less is not worth waking a thread */
@@ -15,6 +15,8 @@ enum {
   ENOUGH_ITEMS = 64,    /* to keep a large machine's threads even */
   MIN_CHUNK_ROWS = 32,  /* so that those rows are a small share of the traffic */
   MAX_CHUNK_ROWS = 512, /* so that no sum adds more terms in a row */
+
+  UNCACHED_ELEMENTS = 1 << 19, /* fewer may be in L2 already, and prefetching would only cost */
 
   FEW_ITEMS = 16,     /* fewer, and rows are shared between threads */
   WIDE_ROW = 1 << 16, /* if they are at least this wide */
@@ -72,6 +74,8 @@ ext_status EXT_ISA_NAME(row_run_on_cpu)(const row_loop *loop, ext_row_stage *con
   for (int i = 0; i <= 2 * job.passes; i++) job.stages[i] = stages[i][ext_cpu_isa()];
   choose_tile(&job);
   choose_items(&job, has_sums, reducing_passes != 0);
+  job.prefetches = plan->segments * plan->shape[0] * plan->width >= UNCACHED_ELEMENTS;
+  job.prefetches_rows = job.tile_width >= plan->width || (job.parts == 1 && job.passes > 1 && plan->width <= WIDE_ROW);
   for (int k = 0; k < count; k++) {
     if (!plan->operands[k].sums) continue;
     int64_t columns = plan->operands[k].step ? plan->width : job.parts;

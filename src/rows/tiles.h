@@ -13,6 +13,7 @@ typedef struct row_job {
   int passes;
   int64_t chunks, chunk_rows, parts, part_width;
   int tile_rows, tile_width;
+  bool prefetches, prefetches_rows;
   char *partial_sums[EXT_ROW_MAX_VALUES];
 
   /* Where threads share rows that have reductions, each pass is a parallel loop of its own. It

@@ -74,10 +74,12 @@ static bool is_used_in_place(const worker *w, const cursor *c) {
          c->value->role != EXT_ELEMENT_UNIFORM;
 }
 
-/* Whether the tile is one stretch of the tensor, as it is of the buffer. */
-static bool is_one_stretch(const worker *w, const cursor *c) {
-  return c->operand->step == 1 && c->operand->strides[0] == w->tile.columns &&
-         w->count == w->tile.columns;
+static row_block buffer_of(const worker *w, const cursor *c) {
+  return (row_block){c->buffer, c->carrier, w->tile.columns, true};
+}
+
+static row_block tensor_of(const cursor *c, int64_t column) {
+  return (row_block){address_of(c, 0, column), c->operand->dtype, c->operand->strides[0], false};
 }
 
 static void fill_buffer(const worker *w, cursor *c, int rows) {
@@ -87,18 +89,17 @@ static void fill_buffer(const worker *w, cursor *c, int rows) {
   c->held_offset = offset;
   c->held_count = rows * w->count;
 
-  const bool at_once = is_one_stretch(w, c);
-  const int count = at_once ? rows * w->count : w->count, padding = w->tile.columns - w->count;
-  for (int64_t r = 0; r < (at_once ? 1 : rows); r++) {
+  const bool is_drawn = c->value->role == EXT_ELEMENT_UNIFORM;
+  if (!is_drawn && o->step != 0) {
+    row_convert_rows(buffer_of(w, c), tensor_of(c, first), rows, w->count);
+    return;
+  }
+  for (int64_t r = 0; r < rows; r++) {
     char *to = c->buffer + r * w->tile.columns * c->carrier_size;
-    if (padding) memset(to + count * c->carrier_size, 0, (size_t)(padding * c->carrier_size));
-    if (c->value->role == EXT_ELEMENT_UNIFORM) {
-      row_draw(c->carrier, to, seed_of(o), c->value->entry, offset + r * o->strides[0], o->step,
-               count);
-    } else if (o->step == 0) {
-      row_spread(c->carrier, to, o->dtype, address_of(c, r, 0), count);
+    if (is_drawn) {
+      row_draw(c->carrier, to, seed_of(o), c->value->entry, offset + r * o->strides[0], o->step, w->count);
     } else {
-      row_convert(c->carrier, to, o->dtype, address_of(c, r, first), count);
+      row_spread(c->carrier, to, o->dtype, address_of(c, r, 0), w->count);
     }
   }
 }
@@ -145,11 +146,22 @@ static void close_elements(const worker *w, const cursor *c, bool is_first_tile)
   } else if (o->sums) {
     add_to_sums(w, c);
   } else if (role_is_output(role) && o->data && !is_used_in_place(w, c)) {
-    const bool at_once = is_one_stretch(w, c);
-    for (int64_t r = 0; r < (at_once ? 1 : t->rows); r++) {
-      row_convert(o->dtype, address_of(c, r, t->first_column), c->carrier,
-                  c->buffer + r * t->columns * c->carrier_size,
-                  (at_once ? t->rows : 1) * (int64_t)w->count);
+    row_convert_rows(tensor_of(c, t->first_column), buffer_of(w, c), t->rows, w->count);
+  }
+}
+
+/* Converting a tensor prefetches it. For one that stages use in place, this asks for a share of the
+ * thread's next rows before each pass, or for the next tile of a row that is too long for L2. */
+static void prefetch(const worker *w, const cursor *c, int pass) {
+  const bool by_rows = w->job->prefetches_rows;
+  if (by_rows ? c->operand->strides[0] == 0 : !(c->value->passes >> pass & 1)) return;
+  const int64_t bytes = w->count * c->size, shares = by_rows ? w->job->passes : 1;
+  const int64_t begin = by_rows ? bytes * pass / shares : 0;
+  for (int64_t r = 0; r < w->tile.rows; r++) {
+    const char *ahead = by_rows ? address_of(c, r + w->tile.rows, w->tile.first_column) : address_of(c, r, w->tile.first_column + w->count);
+    for (int64_t at = begin; at < begin + bytes / shares; at += CACHE_LINE) {
+      __builtin_prefetch(ahead + at, 0, 2);
+      __asm__ volatile(""); /* or GCC would drop a function that does nothing else */
     }
   }
 }
@@ -163,6 +175,9 @@ static void run_pass(worker *w, int pass, int64_t begin, int64_t end) {
     w->tile.columns = (w->count + EXT_ROW_LANES - 1) & -EXT_ROW_LANES;
     for (int k = 0; k < w->value_count; k++) {
       if (w->cursors[k].value->passes >> pass & 1) open_elements(w, &w->cursors[k], &w->arrays[k]);
+    }
+    for (int k = 0; w->job->prefetches && k < w->value_count; k++) {
+      if (is_used_in_place(w, &w->cursors[k])) prefetch(w, &w->cursors[k], pass);
     }
     if (stage) stage(&w->tile);
     for (int k = 0; k < w->value_count; k++) {
@@ -180,14 +195,8 @@ static void move_row_values(const worker *w, ext_row_role role) {
     const cursor *c = &w->cursors[k];
     const ext_row_operand *o = c->operand;
     if (c->value->role != role || (role == EXT_ROW_OUTPUT && !o->data)) continue;
-    const int count = o->strides[0] == 1 ? w->tile.rows : 1;
-    for (int64_t r = 0; r < w->tile.rows; r += count) {
-      char *ours = (char *)w->arrays[k].of_rows + r * c->carrier_size;
-      if (role == EXT_ROW_INPUT)
-        row_convert(c->carrier, ours, o->dtype, address_of(c, r, 0), count);
-      if (role == EXT_ROW_OUTPUT)
-        row_convert(o->dtype, address_of(c, r, 0), c->carrier, ours, count);
-    }
+    const row_block ours = {w->arrays[k].of_rows, c->carrier, 1, false}, theirs = tensor_of(c, 0);
+    row_convert_rows(role == EXT_ROW_INPUT ? ours : theirs, role == EXT_ROW_INPUT ? theirs : ours, w->tile.rows, 1);
   }
 }
 
@@ -310,6 +319,7 @@ ext_status row_run_items(int64_t begin, int64_t end, void *context) {
     bytes += loop->program.values[k].passes ? tile * ext_dtype_size(row_carrier(loop, k)) : 0;
   char *memory = cpu_allocate(bytes), *rest = memory;
   if (!memory) return EXT_OUT_OF_MEMORY;
+  if (loop->plan.width % EXT_ROW_LANES) memset(memory, 0, bytes); /* stages run on the padding too */
 
   worker w = {.job = job, .value_count = (int)count, .cursors = take(&rest, tables)};
   w.arrays = (ext_row_arrays *)(w.cursors + count);
