@@ -51,7 +51,7 @@ test-gpu-sanitizers: $(call needs,test) test-programs
 	  CK_EXCLUDE_TAGS="test_queueing.c test_memory.c $$([ $$tool != racecheck ] || echo test_sharing.c)" \
 	    $(gpu_sanitizer) "$(BUILD)/cmake/tests/c/ext_tensor_tests" gpu && \
 	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
-	    $(gpu_sanitizer) $(python) -m pytest -m gpu tests/python/test_properties.py || exit; \
+	    $(gpu_sanitizer) $(python) -m pytest -m gpu tests/python/test_properties.py tests/python/test_rows.py || exit; \
 	done
 
 # With each line counted, the tests past 2^32 elements would take longer than all the rest.

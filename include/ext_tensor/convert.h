@@ -70,15 +70,15 @@ EXT_INLINE void ext_store_wrapped_(ext_dtype dtype, void *out, int64_t value) {
 }
 
 /* Truncates and saturates. `limit` is the power of two just past the type's largest value. */
-#define EXT_STORE_SATURATED_(real, type, low, high, limit)  \
-  *(type *)out = value >= (real)(limit) ? (type)(high) \
-                 : value > (real)(low)  ? (type)value  \
-                 : value == value       ? (type)(low)  \
+#define EXT_STORE_SATURATED_(real, type, low, high, limit) \
+  *(type *)out = value >= (real)(limit) ? (type)(high)     \
+                 : value > (real)(low)  ? (type)value      \
+                 : value == value       ? (type)(low)      \
                                         : 0
 
 #define EXT_STORE_TRUNCATED_(real)                                                            \
-  switch (dtype) {                                                                       \
-    case EXT_BOOL: *(uint8_t *)out = value != 0; break;                                  \
+  switch (dtype) {                                                                            \
+    case EXT_BOOL: *(uint8_t *)out = value != 0; break;                                       \
     case EXT_INT8: EXT_STORE_SATURATED_(real, int8_t, INT8_MIN, INT8_MAX, 0x1p7); break;      \
     case EXT_INT16: EXT_STORE_SATURATED_(real, int16_t, INT16_MIN, INT16_MAX, 0x1p15); break; \
     case EXT_INT32: EXT_STORE_SATURATED_(real, int32_t, INT32_MIN, INT32_MAX, 0x1p31); break; \
@@ -143,7 +143,7 @@ EXT_INLINE void ext_store_double_(ext_dtype dtype, void *out, double value, doub
 }
 
 EXT_INLINE void ext_store_integer_as_float_(ext_dtype dtype, void *out, int64_t value,
-                                       bool is_unsigned) {
+                                            bool is_unsigned) {
   if (dtype == EXT_FLOAT32 || dtype == EXT_COMPLEX64) {
     ext_store_float_(dtype, out, is_unsigned ? (float)(uint64_t)value : (float)value);
   } else if (dtype == EXT_FLOAT64 || dtype == EXT_COMPLEX128) {
@@ -162,16 +162,16 @@ EXT_INLINE void ext_cast_element_(ext_dtype to, void *out, ext_dtype from, const
     ext_store_integer_as_float_(to, out, ext_load_integer_(from, in), from == EXT_UINT64);
   } else if (from == EXT_FLOAT64 || from == EXT_COMPLEX128) {
     ext_store_double_(to, out, ((const double *)in)[0],
-                 from == EXT_FLOAT64 ? 0 : ((const double *)in)[1]);
+                      from == EXT_FLOAT64 ? 0 : ((const double *)in)[1]);
   } else if (from == EXT_COMPLEX64) {
     ext_store_double_(to, out, ((const float *)in)[0], ((const float *)in)[1]);
   } else { /* what is left fits a float32 exactly */
     ext_store_float_(to, out,
-                ext_is_integral_(from)      ? (float)(int32_t)ext_load_integer_(from, in)
-                : from == EXT_FLOAT32  ? *(const float *)in
-                : from == EXT_FLOAT16  ? ext_float16_to_float(*(const ext_float16 *)in)
-                : from == EXT_BFLOAT16 ? ext_bfloat16_to_float(*(const ext_bfloat16 *)in)
-                                       : ext_float8_to_float(from, *(const uint8_t *)in));
+                     ext_is_integral_(from) ? (float)(int32_t)ext_load_integer_(from, in)
+                     : from == EXT_FLOAT32  ? *(const float *)in
+                     : from == EXT_FLOAT16  ? ext_float16_to_float(*(const ext_float16 *)in)
+                     : from == EXT_BFLOAT16 ? ext_bfloat16_to_float(*(const ext_bfloat16 *)in)
+                                            : ext_float8_to_float(from, *(const uint8_t *)in));
   }
 }
 

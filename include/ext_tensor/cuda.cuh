@@ -28,18 +28,18 @@ using half_pair = std::conditional_t<std::is_same_v<T, ext_float16>, __half2, __
 // The dtype of a C type.
 template <class T>
 constexpr ext_dtype dtype_of =
-    std::is_same_v<T, bool>             ? EXT_BOOL
+    std::is_same_v<T, bool>                ? EXT_BOOL
     : std::is_same_v<T, ext_float8_e4m3fn> ? EXT_FLOAT8_E4M3FN
-    : std::is_same_v<T, ext_float8_e5m2> ? EXT_FLOAT8_E5M2
-    : std::is_same_v<T, ext_float16>    ? EXT_FLOAT16
-    : std::is_same_v<T, ext_bfloat16>   ? EXT_BFLOAT16
-    : std::is_same_v<T, float>          ? EXT_FLOAT32
-    : std::is_same_v<T, double>         ? EXT_FLOAT64
-    : std::is_same_v<T, ext_complex64>  ? EXT_COMPLEX64
-    : std::is_same_v<T, ext_complex128> ? EXT_COMPLEX128
-    : std::is_integral_v<T>             ? ext_dtype((std::is_signed_v<T> ? EXT_INT8 : EXT_UINT8) +
-                                                    (sizeof(T) == 8 ? 3 : sizeof(T) / 2))
-                                        : EXT_NO_DTYPE;
+    : std::is_same_v<T, ext_float8_e5m2>   ? EXT_FLOAT8_E5M2
+    : std::is_same_v<T, ext_float16>       ? EXT_FLOAT16
+    : std::is_same_v<T, ext_bfloat16>      ? EXT_BFLOAT16
+    : std::is_same_v<T, float>             ? EXT_FLOAT32
+    : std::is_same_v<T, double>            ? EXT_FLOAT64
+    : std::is_same_v<T, ext_complex64>     ? EXT_COMPLEX64
+    : std::is_same_v<T, ext_complex128>    ? EXT_COMPLEX128
+    : std::is_integral_v<T> ? ext_dtype((std::is_signed_v<T> ? EXT_INT8 : EXT_UINT8) +
+                                        (sizeof(T) == 8 ? 3 : sizeof(T) / 2))
+                            : EXT_NO_DTYPE;
 
 // A tensor's first element, or NULL for an absent tensor or one of another dtype.
 template <class T>

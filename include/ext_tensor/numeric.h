@@ -183,7 +183,8 @@ EXT_INLINE uint16_t ext_saturated_float8s_(ext_dtype dtype, float low, float hig
 #else
   ext_minifloat_ format = ext_float8_format_(dtype);
   return (uint16_t)((ext_minifloat_encode_(format, low) - ext_overflows_float8_(dtype, low)) |
-                    (ext_minifloat_encode_(format, high) - ext_overflows_float8_(dtype, high)) << 8);
+                    (ext_minifloat_encode_(format, high) - ext_overflows_float8_(dtype, high))
+                        << 8);
 #endif
 }
 

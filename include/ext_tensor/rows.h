@@ -21,8 +21,8 @@
  *   EXT_ELEMENT(k), EXT_ELEMENT_INT(k)      in a pass: value k of this element
  *   EXT_COLUMN                              in a pass: the element's position in its row
  *   EXT_COLUMN_AGAINST(t)                   an int with the sign of that less t, which is quicker
- *   EXT_ENTRY(k, t), EXT_ENTRY_INT(k, t)    in a row stage: element t of input k; 0 if there is
- * none EXT_CHECK_INDEX(k, is_used, t)          in a row stage: fails the call if t is no column
+ *   EXT_ENTRY(k, t), EXT_ENTRY_INT(k, t)    in a row stage: element t of input k, or else 0
+ *   EXT_CHECK_INDEX(k, is_used, t)          in a row stage: fails the call if t is no column
  *   EXT_SATURATED(x, largest)               x clamped to a float8's range, to be stored at once in
  *                                           an output of that dtype whose `entry` is 1
  *
@@ -95,8 +95,7 @@ typedef struct ext_row_program {
   ext_row_constants *constants; /* may be NULL */
 } ext_row_program;
 
-/* A CPU's stage works on arrays of the computing types. Columns are padded to a multiple of this.
- */
+/* A CPU's stage works on arrays of the computing types, padded to a multiple of this. */
 #define EXT_ROW_LANES 16
 
 /* Frozen. */

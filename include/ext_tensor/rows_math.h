@@ -181,14 +181,14 @@ EXT_INLINE float ext_multiply_add_(float a, float b, float c, bool fuses) {
   return fuses ? __builtin_fmaf(a, b, c) : a * b + c;
 }
 
-#define EXT_SELECT_FUNCTION_(type, word)                               \
+#define EXT_SELECT_FUNCTION_(type, word)                              \
   EXT_INLINE type ext_select_##type(bool condition, type a, type b) { \
-    word of_a, of_b;                                                   \
-    memcpy(&of_a, &a, sizeof a);                                       \
-    memcpy(&of_b, &b, sizeof b);                                       \
-    of_a = (of_a & -(word)condition) | (of_b & ~-(word)condition);     \
-    memcpy(&a, &of_a, sizeof a);                                       \
-    return a;                                                          \
+    word of_a, of_b;                                                  \
+    memcpy(&of_a, &a, sizeof a);                                      \
+    memcpy(&of_b, &b, sizeof b);                                      \
+    of_a = (of_a & -(word)condition) | (of_b & ~-(word)condition);    \
+    memcpy(&a, &of_a, sizeof a);                                      \
+    return a;                                                         \
   }
 EXT_SELECT_FUNCTION_(float, uint32_t)
 EXT_SELECT_FUNCTION_(double, uint64_t)
@@ -199,15 +199,19 @@ typedef struct ext_exp_parts_ {
   uint32_t exponent;
 } ext_exp_parts_;
 
-/* It splits x into n ln 2 + r, and takes exp(r) from a polynomial whose factors minimise the largest
- * relative error. That is summed in pairs (Estrin's scheme), so that fewer steps wait on each other. */
+/* It splits x into n ln 2 + r, and takes exp(r) from a polynomial whose factors minimise the
+ * largest relative error. That is summed in pairs (Estrin's scheme), so that fewer steps wait on
+ * each other. */
 EXT_INLINE ext_exp_parts_ ext_split_exp_(float x, bool fuses) {
   const float rounder = 0x1.8p23F + 2 * 127, ln2_high = 0x1.62e4p-1F, ln2_low = 0x1.7f7d1cp-20F;
   const float shifted = ext_multiply_add_(x, 1.44269504F, rounder, fuses), n = shifted - rounder;
   const float r = ext_multiply_add_(n, -ln2_low, ext_multiply_add_(n, -ln2_high, x, fuses), fuses);
   const float square = r * r, low = ext_multiply_add_(r, 0.166665211F, 0.49999994F, fuses);
-  const float high = ext_multiply_add_(square, 0.00138145604F, ext_multiply_add_(r, 0.0083687352F, 0.041668389F, fuses), fuses);
-  ext_exp_parts_ parts = {ext_multiply_add_(square, ext_multiply_add_(square, high, low, fuses), r, fuses), ext_float_to_bits(shifted)};
+  const float high = ext_multiply_add_(
+      square, 0.00138145604F, ext_multiply_add_(r, 0.0083687352F, 0.041668389F, fuses), fuses);
+  ext_exp_parts_ parts = {
+      ext_multiply_add_(square, ext_multiply_add_(square, high, low, fuses), r, fuses),
+      ext_float_to_bits(shifted)};
   return parts;
 }
 
@@ -220,7 +224,8 @@ EXT_INLINE float ext_exp_of_float(float x, bool fuses) {
   const bool is_outside = (x < -104) | (x > 89);
   const float first = ext_select_float(is_outside, 0, ext_float_from_bits(half << 23));
   const float second = ext_float_from_bits((parts.exponent - half) << 23);
-  return ext_select_float(is_outside, ext_select_float(x > 0, INFINITY, 0), ext_multiply_add_(parts.rest, first, first, fuses) * second);
+  return ext_select_float(is_outside, ext_select_float(x > 0, INFINITY, 0),
+                          ext_multiply_add_(parts.rest, first, first, fuses) * second);
 }
 
 EXT_INLINE double ext_exp_of_double(double x, bool fuses) {
@@ -246,8 +251,12 @@ static const ext_float_format_ ext_float_formats_[] = {
 /* Rounding takes no branch on the format, so that one vector loop serves them all. A normal number
  * is rounded in its bits, and a subnormal one by adding a number whose last place is its own. */
 #define EXT_REAL_FUNCTIONS_(type, word, digits)                                                  \
-  EXT_INLINE type ext_maximum_of_##type(type a, type b) { return ext_select_##type((a != a) | (a > b), a, b); }   \
-  EXT_INLINE type ext_minimum_of_##type(type a, type b) { return ext_select_##type((a != a) | (a < b), a, b); }   \
+  EXT_INLINE type ext_maximum_of_##type(type a, type b) {                                        \
+    return ext_select_##type((a != a) | (a > b), a, b);                                          \
+  }                                                                                              \
+  EXT_INLINE type ext_minimum_of_##type(type a, type b) {                                        \
+    return ext_select_##type((a != a) | (a < b), a, b);                                          \
+  }                                                                                              \
   EXT_INLINE type ext_rounded_##type(type x, const ext_float_format_ *format) {                  \
     const int spare = digits - format->mantissa_bits, dropped = spare < 0 ? 0 : spare;           \
     const word low = ((word)1 << dropped) - 1;                                                   \

@@ -68,7 +68,7 @@ static void hand_to_operands(graph *g, adjoint *adjoints, node *n, share s) {
     s.when = apply(g, AND, s.when, apply(g, EQUAL, column_node(g), n->operands[1], NULL), NULL);
     s.is_settled = false;
     hand_on(g, adjoints, n->operands[0], true, s);
-  } else if (n->op == LOG_OF_SUM) { /* the derivative of logsumexp is the softmax of its terms */
+  } else if (n->op == LOG_OF_SUM) { /* each term's share is exp(term - logsumexp) */
     node *largest = n->operands[0]->operands[0], *term = largest->operands[0];
     node *exponent = apply(g, SUBTRACT, term, apply(g, ADD, largest, n, NULL), NULL);
     s.value = apply(g, MULTIPLY, s.value, apply(g, EXP, exponent, NULL, NULL), NULL);

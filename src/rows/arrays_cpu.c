@@ -10,8 +10,8 @@
 
 cast_body_finder EXT_ISA_NAME(find_cast_body);
 
-/* Bytes. The hardware's own prefetching stops at each page, and while a stage runs. Asking for a line
- * beside each one that is moved paces the requests, which a burst of them would overrun. */
+/* Bytes. The hardware's own prefetching stops at each page, and while a stage runs. Asking for a
+ * line beside each one that is moved paces the requests, which a burst of them would overrun. */
 enum { PREFETCH_DISTANCE = 4096 };
 
 EXT_INLINE void widen(ext_dtype half, row_block out, row_block in, int rows, int64_t count) {
@@ -56,7 +56,7 @@ EXT_INLINE void narrow(ext_dtype half, row_block out, row_block in, int rows, in
 /* A cast's body takes whole groups, and floats in place of halves. So this moves a group at a time
  * through buffers, where either gets in the way. */
 OUT_OF_LINE static void convert_by_cast(ext_dtype to, char *out, ext_dtype from, const char *in,
-                            int64_t count) {
+                                        int64_t count) {
   enum { GROUP = EXT_POINTWISE_LANES };
   ext_pointwise_body *body = EXT_ISA_NAME(find_cast_body)(from, to);
   const cast_pair pair = {from, to};
@@ -100,8 +100,9 @@ void row_convert_rows(row_block out, row_block in, int rows, int64_t count) {
     narrow(EXT_FLOAT16, out, in, rows, count);
   } else {
     for (int64_t r = 0; r < rows; r++) {
-      convert_row(out.dtype, (char *)out.data + r * out.pitch * dtype_table[out.dtype].size, in.dtype,
-                  (const char *)in.data + r * in.pitch * dtype_table[in.dtype].size, count);
+      convert_row(out.dtype, (char *)out.data + r * out.pitch * dtype_table[out.dtype].size,
+                  in.dtype, (const char *)in.data + r * in.pitch * dtype_table[in.dtype].size,
+                  count);
     }
   }
 }
@@ -110,7 +111,8 @@ void row_convert(ext_dtype to, void *out, ext_dtype from, const void *in, int64_
   if (count == 1) {
     convert_one(to, out, from, in);
   } else {
-    row_convert_rows((row_block){out, to, 0, false}, (row_block){(void *)in, from, 0, false}, 1, count);
+    row_convert_rows((row_block){out, to, 0, false}, (row_block){(void *)in, from, 0, false}, 1,
+                     count);
   }
 }
 

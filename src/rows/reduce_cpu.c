@@ -47,8 +47,8 @@ EXT_INLINE ext_f32v larger(ext_f32v a, ext_f32v b) {
 #endif
 }
 
-/* exp of what is at most 0. It stops at exp(-87), which is lost in a sum that has exp(0) in it. With
- * no range to mind, it takes half the instructions of ext_exp. */
+/* exp of what is at most 0. It stops at exp(-87), which is lost in a sum that has exp(0) in it.
+ * With no range to mind, it takes half the instructions of ext_exp. */
 EXT_INLINE ext_f32v exp_of_negative(ext_f32v x) {
   x = larger((ext_f32v){0} - 87, x);
   ext_f32v powers;
@@ -61,8 +61,8 @@ EXT_INLINE ext_f32v exp_of_negative(ext_f32v x) {
   return powers;
 }
 
-/* A logsumexp is most of a softmax's time, so the usual one, whose largest term is finite, has a loop
- * of its own. False for any other. */
+/* A logsumexp is most of a softmax's time, so the usual one, whose largest term is finite, has a
+ * loop of its own. False for any other. */
 static bool quick_logsumexp(const float *terms, int padded, row_total *total) {
   const ext_f32v *first = (const ext_f32v *)terms, *end = (const ext_f32v *)(terms + padded), *next;
   ext_f32v a = (ext_f32v){0} - INFINITY, b = a;

@@ -43,7 +43,7 @@ EXT_INLINE term OWN(fold)(ext_row_role role, term nothing, const term *terms, in
   return OWN(fold_lanes)(role, a);
 }
 
-/* In whole vectors: one that was stored in pieces could not be loaded until they reach the cache. */
+/* In whole vectors, as one that is stored in pieces can't be loaded until they reach the cache. */
 EXT_INLINE void OWN(pad)(term *terms, int count, int padded, term nothing) {
   enum { LANES = EXT_VECTOR_BYTES / sizeof(term) };
   OWN(vector) lanes, fill = nothing + (OWN(vector)){0};
@@ -64,7 +64,8 @@ EXT_INLINE int OWN(position_of)(term wanted, const term *terms, int count) {
   return first;
 }
 
-EXT_INLINE row_total OWN(reduce_row)(ext_row_role role, term *terms, int count, int64_t first_column) {
+EXT_INLINE row_total OWN(reduce_row)(ext_row_role role, term *terms, int count,
+                                     int64_t first_column) {
   const int padded = (count + EXT_ROW_LANES - 1) & -EXT_ROW_LANES;
   const ext_row_role first = role == EXT_ROW_SUM || role == EXT_ROW_MIN ? role : EXT_ROW_MAX;
   const term nothing = first == EXT_ROW_SUM ? 0 : first == EXT_ROW_MIN ? HIGHEST : LOWEST;
@@ -74,11 +75,14 @@ EXT_INLINE row_total OWN(reduce_row)(ext_row_role role, term *terms, int count, 
   if (role == EXT_ROW_LOGSUMEXP && QUICK_LOGSUMEXP(terms, padded, &total)) return total;
 #endif
   term result = OWN(fold)(first, nothing, terms, padded);
-  if (role == EXT_ROW_ARGMAX) total.extra.integer = first_column + OWN(position_of)(result, terms, count);
+  if (role == EXT_ROW_ARGMAX)
+    total.extra.integer = first_column + OWN(position_of)(result, terms, count);
 #ifdef LARGEST_FINITE
   if (role == EXT_ROW_LOGSUMEXP) {
     /* With a finite m, no term - m is infinity less infinity. */
-    result = result < -LARGEST_FINITE ? -LARGEST_FINITE : result < LARGEST_FINITE ? result : LARGEST_FINITE;
+    result = result < -LARGEST_FINITE  ? -LARGEST_FINITE
+             : result < LARGEST_FINITE ? result
+                                       : LARGEST_FINITE;
 #pragma omp simd
     for (int i = 0; i < padded; i++) terms[i] = OWN(ext_exp_of)(terms[i] - result, FUSES);
     total.extra.floating = OWN(fold)(EXT_ROW_SUM, 0, terms, padded);

@@ -5,8 +5,9 @@
 #include "rows/tiles.h"
 
 enum {
-  TILE_BYTES = 48 << 10, /* over all arrays, of which a pass uses some; each tile costs 50 ns a pass */
-  MAX_TILE = 4096,       /* elements; a longer sum in floats would lose digits */
+  TILE_BYTES = 48
+      << 10,       /* over all arrays, of which a pass uses some; each tile costs 50 ns a pass */
+  MAX_TILE = 4096, /* elements; a longer sum in floats would lose digits */
   MAX_TILE_ROWS = 64,
   ITEM_ELEMENTS = 1 << 14,   /* a few microseconds' work */
   THREAD_ELEMENTS = 1 << 15, /* less is not worth waking a thread */
@@ -75,7 +76,8 @@ ext_status EXT_ISA_NAME(row_run_on_cpu)(const row_loop *loop, ext_row_stage *con
   choose_tile(&job);
   choose_items(&job, has_sums, reducing_passes != 0);
   job.prefetches = plan->segments * plan->shape[0] * plan->width >= UNCACHED_ELEMENTS;
-  job.prefetches_rows = job.tile_width >= plan->width || (job.parts == 1 && job.passes > 1 && plan->width <= WIDE_ROW);
+  job.prefetches_rows = job.tile_width >= plan->width ||
+                        (job.parts == 1 && job.passes > 1 && plan->width <= WIDE_ROW);
   for (int k = 0; k < count; k++) {
     if (!plan->operands[k].sums) continue;
     int64_t columns = plan->operands[k].step ? plan->width : job.parts;

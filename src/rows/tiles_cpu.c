@@ -97,7 +97,8 @@ static void fill_buffer(const worker *w, cursor *c, int rows) {
   for (int64_t r = 0; r < rows; r++) {
     char *to = c->buffer + r * w->tile.columns * c->carrier_size;
     if (is_drawn) {
-      row_draw(c->carrier, to, seed_of(o), c->value->entry, offset + r * o->strides[0], o->step, w->count);
+      row_draw(c->carrier, to, seed_of(o), c->value->entry, offset + r * o->strides[0], o->step,
+               w->count);
     } else {
       row_spread(c->carrier, to, o->dtype, address_of(c, r, 0), w->count);
     }
@@ -158,7 +159,8 @@ static void prefetch(const worker *w, const cursor *c, int pass) {
   const int64_t bytes = w->count * c->size, shares = by_rows ? w->job->passes : 1;
   const int64_t begin = by_rows ? bytes * pass / shares : 0;
   for (int64_t r = 0; r < w->tile.rows; r++) {
-    const char *ahead = by_rows ? address_of(c, r + w->tile.rows, w->tile.first_column) : address_of(c, r, w->tile.first_column + w->count);
+    const char *ahead = by_rows ? address_of(c, r + w->tile.rows, w->tile.first_column)
+                                : address_of(c, r, w->tile.first_column + w->count);
     for (int64_t at = begin; at < begin + bytes / shares; at += CACHE_LINE) {
       __builtin_prefetch(ahead + at, 0, 2);
       __asm__ volatile(""); /* or GCC would drop a function that does nothing else */
@@ -196,7 +198,8 @@ static void move_row_values(const worker *w, ext_row_role role) {
     const ext_row_operand *o = c->operand;
     if (c->value->role != role || (role == EXT_ROW_OUTPUT && !o->data)) continue;
     const row_block ours = {w->arrays[k].of_rows, c->carrier, 1, false}, theirs = tensor_of(c, 0);
-    row_convert_rows(role == EXT_ROW_INPUT ? ours : theirs, role == EXT_ROW_INPUT ? theirs : ours, w->tile.rows, 1);
+    row_convert_rows(role == EXT_ROW_INPUT ? ours : theirs, role == EXT_ROW_INPUT ? theirs : ours,
+                     w->tile.rows, 1);
   }
 }
 
@@ -319,7 +322,8 @@ ext_status row_run_items(int64_t begin, int64_t end, void *context) {
     bytes += loop->program.values[k].passes ? tile * ext_dtype_size(row_carrier(loop, k)) : 0;
   char *memory = cpu_allocate(bytes), *rest = memory;
   if (!memory) return EXT_OUT_OF_MEMORY;
-  if (loop->plan.width % EXT_ROW_LANES) memset(memory, 0, bytes); /* stages run on the padding too */
+  if (loop->plan.width % EXT_ROW_LANES)
+    memset(memory, 0, bytes); /* stages run on the padding too */
 
   worker w = {.job = job, .value_count = (int)count, .cursors = take(&rest, tables)};
   w.arrays = (ext_row_arrays *)(w.cursors + count);
