@@ -52,19 +52,23 @@ def assert_rounded(got, want, note=""):
 
 
 def assert_like(op, reference, *inputs):
-    """The first result, and the gradient of each float input."""
+    """The first result, and the gradient of each float input.
 
-    def run(function, widen):
-        args = [widen(x).detach().requires_grad_() if x.is_floating_point() else x for x in inputs]
+    The reference runs on the CPU, as initcheck finds fault with PyTorch's own column sums.
+    """
+
+    def run(function, args):
+        args = [x.detach().requires_grad_(x.is_floating_point()) for x in args]
         y = function(*args)
         y = y[0] if isinstance(y, tuple) else y
         incoming = torch.randn(y.shape, generator=torch.Generator().manual_seed(1)).to(BF16)
         leaves = [x for x in args if x.requires_grad]
         return [y, *torch.autograd.grad(y, leaves, incoming.to(y))]
 
-    pairs = zip(run(op, lambda x: x), run(reference, torch.Tensor.double), strict=True)
+    exact = [x.cpu().double() if x.is_floating_point() else x.cpu() for x in inputs]
+    pairs = zip(run(op, inputs), run(reference, exact), strict=True)
     for number, (got, want) in enumerate(pairs):
-        assert_rounded(got, want, f"result or gradient {number}")
+        assert_rounded(got, want.to(got.device), f"result or gradient {number}")
 
 
 def norm(x, weight, bias=None):
@@ -84,8 +88,8 @@ def assert_noisy(lib, x, bias):
     slope = torch.tensor(0.5, dtype=x.dtype, device=x.device)
     shape = torch.broadcast_shapes(x.shape, bias.shape)
     flat = torch.zeros(shape.numel())
-    drawn = lib.noisy(flat, flat, torch.tensor(0.0), seed.cpu())[1].view(shape).to(x.device)
-    assert torch.equal(lib.noisy(x, bias, slope, seed)[1], drawn)
+    drawn = lib.noisy(flat, flat, torch.tensor(0.0), seed.cpu())[1].view(shape)
+    assert torch.equal(lib.noisy(x, bias, slope, seed)[1].cpu(), drawn)
     assert_like(lib.noisy, lambda x, b, a, _: (x * a + b) * x * drawn, x, bias, slope, seed)
 
 
@@ -191,7 +195,7 @@ def test_long_sums_keep_their_digits(lib, device, shape):
     bias = torch.zeros(shape[1], device=device, requires_grad=True)
     y = lib.norm(x, torch.ones_like(bias), bias)
     y.backward(x.detach())
-    torch.testing.assert_close(bias.grad.double(), x.double().sum(0), rtol=2e-6, atol=0)
+    torch.testing.assert_close(bias.grad.cpu().double(), x.cpu().double().sum(0), rtol=2e-6, atol=0)
     t = torch.zeros(shape[0], dtype=torch.int32, device=device)
     torch.testing.assert_close(lib.summary(x, t)[0].double(), loss(x.double(), t), rtol=1e-6, atol=0)
 

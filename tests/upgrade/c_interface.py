@@ -15,6 +15,7 @@ _PROTOTYPE = re.compile(
 )
 _LINE_MARK_OR_MACRO = re.compile(r'^# \d+ "(.*)"|^#define (EXT_\w+)(\(.*?\))? ?(.*)', re.M)
 _ARITHMETIC = re.compile(r"(\b(\d|EXT_|ext_)\w*|[-+*/<>|&~() ])+")
+_STAGE_VARIABLE = re.compile(r"\bext_\w+_\b")  # which only the body of a row stage has
 _COMMENTED_STRUCT = re.compile(r"(/\*(?:(?!\*/).)*\*/\n)?typedef struct (\w+) \{", re.S)
 
 
@@ -91,7 +92,7 @@ def _macros(preprocessed, public):
         file = mark or file
         if file not in public or not _is_ours(name) or name.endswith("_H"):
             continue
-        if not parameters and _ARITHMETIC.fullmatch(body):
+        if not parameters and _ARITHMETIC.fullmatch(body) and not _STAGE_VARIABLE.search(body):
             constants.append(name)
         else:
             entries[f"macro {name}"] = re.sub(r"\w+", "_", parameters) or "no arguments"

@@ -175,8 +175,9 @@ class launcher {
     groups_ = g_.parts > 1 ? 1 : ext_max(threads / lanes_, 1);
     groups_ = ext_min(groups_, ext_ceil_div(plan_.shape[0], per_warp) * per_warp);
     const int cells = g_.cells > 1 ? 2 * groups_ * g_.cells * kernel_.reduction_count : 0;
-    const int staged = groups_ * (lanes_ * kernel_.K * kernel_.N * kernel_.real_size + sizeof(int));
-    shared_bytes_ = ext_max(cells * sizeof(cell), has_sums_ ? staged : 0);
+    const int staged = groups_ * lanes_ * kernel_.K * kernel_.N * kernel_.real_size;
+    const int shifts = ext_ceil_div(groups_, 4) * sizeof(int4);  // nvcc reads them four at a time
+    shared_bytes_ = ext_max(cells * sizeof(cell), has_sums_ ? staged + shifts : 0);
   }
 
   cudaLaunchConfig_t configuration(dim3 grid, cudaLaunchAttribute &cluster) const {
