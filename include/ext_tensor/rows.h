@@ -95,13 +95,23 @@ typedef struct ext_row_program {
   ext_row_constants *constants; /* may be NULL */
 } ext_row_program;
 
-/* A CPU's stage works on arrays of the computing types, padded to a multiple of this. */
-#define EXT_ROW_LANES 16
+/* A CPU's pass takes this many columns at a time, so its arrays are padded to a multiple. */
+#define EXT_ROW_LANES_(vector_bytes) ((vector_bytes) < 64 ? 16 : 32)
+#define EXT_ROW_MOST_LANES_ 32
+
+/* What an array of elements holds. */
+typedef enum ext_row_use {
+  EXT_ROW_AS_IS_,      /* the computing type */
+  EXT_ROW_AS_FLOAT16_, /* these two are only for a float stage, with AVX2 or more */
+  EXT_ROW_AS_BFLOAT16_,
+  EXT_ROW_AS_SUMS_, /* the computing type, to which a pass adds its terms */
+} ext_row_use;
 
 /* Frozen. */
 typedef struct ext_row_arrays {
   void *of_rows, *of_elements;
   int pitch; /* from one row of elements to the next */
+  ext_row_use use;
 } ext_row_arrays;
 
 /* Some narrow rows, or a piece of a wide one. It may grow at its end. */

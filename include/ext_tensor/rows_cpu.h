@@ -14,7 +14,7 @@
 #ifndef EXT_TENSOR_ROWS_CPU_H
 #define EXT_TENSOR_ROWS_CPU_H
 
-#include <ext_tensor/rows.h>
+#include <ext_tensor/detail/rows_stages.h>
 #include <ext_tensor/rows_math.h>
 
 #define EXT_ROW_CONSTANTS(function)                                            \
@@ -34,17 +34,16 @@
                 (const ext_row_kernel *const[]){__VA_ARGS__, NULL})
 
 #define EXT_ROW_PROGRAM(name, width, ...) EXT_PROGRAM_(EXT_JOIN(name, real), width, __VA_ARGS__)
-#define EXT_ROW_STAGE(name, number) EXT_STAGE_(EXT_JOIN(EXT_JOIN(name, real), row_##number), 1)
-#define EXT_ROW_PASS(name, number)                          \
-  EXT_STAGE_(EXT_JOIN(EXT_JOIN(name, real), pass_##number), \
-             (int64_t)(ext_tile_->columns & -EXT_ROW_LANES))
+#define EXT_ROW_STAGE(name, number) EXT_STAGE_(EXT_ROW_LOOP_, EXT_JOIN(name, real), row, number)
+#define EXT_ROW_PASS(name, number) EXT_STAGE_(EXT_PASS_LOOP_, EXT_JOIN(name, real), pass, number)
 
-#define EXT_ROW(k) EXT_OF_ROW_(real, k)
-#define EXT_ROW_INT(k) EXT_OF_ROW_(int64_t, k)
-#define EXT_ELEMENT(k) EXT_OF_ELEMENT_(real, k)
-#define EXT_ELEMENT_INT(k) EXT_OF_ELEMENT_(int64_t, k)
-#define EXT_COLUMN (ext_first_column_ + ext_i_)
-#define EXT_COLUMN_AGAINST(t) ((int)ext_i_ - ext_distance_(ext_first_column_, t))
+#define EXT_ROW(k) EXT_OF_ROW_(real, ext_row_reals_, k)
+#define EXT_ROW_INT(k) EXT_OF_ROW_(int64_t, ext_row_integers_, k)
+#define EXT_ELEMENT(k) ext_lanes_[k][ext_lane_]
+#define EXT_ELEMENT_INT(k) \
+  ((int64_t *)ext_arrays_[k].of_elements)[ext_r_ * ext_arrays_[k].pitch + ext_i_ + ext_lane_]
+#define EXT_COLUMN (ext_first_column_ + ext_i_ + ext_lane_)
+#define EXT_COLUMN_AGAINST(t) ((int)ext_i_ + ext_lane_ - ext_distance_(ext_first_column_, t))
 #define EXT_SATURATED(x, largest) ext_minimum(ext_maximum(x, -(largest)), largest)
 #define EXT_ENTRY(k, t) ((real)ext_tile_->entry(ext_tile_, k, (int)ext_r_, t).floating)
 #define EXT_ENTRY_INT(k, t) (ext_tile_->entry(ext_tile_, k, (int)ext_r_, t).integer)
@@ -54,9 +53,9 @@
 
 /* ---- Internal ------------------------------------------------------------------------------- */
 
-#define EXT_OF_ROW_(type, k) ((type *)ext_arrays_[k].of_rows)[ext_r_]
-#define EXT_OF_ELEMENT_(type, k) \
-  ((type *)ext_arrays_[k].of_elements)[ext_r_ * ext_arrays_[k].pitch + ext_i_]
+/* A pass has copies of its row's values, and a row stage works on the arrays themselves. */
+#define EXT_OF_ROW_(type, copies, k) \
+  (*((copies) ? &(copies)[k] : &((type *)ext_arrays_[k].of_rows)[ext_r_]))
 
 #define EXT_PROGRAM_OF_(id, constants) \
   ((ext_row_program){id##_values, sizeof id##_values / sizeof *id##_values, id##_width, constants})
@@ -76,50 +75,6 @@
   EXT_EACH_STAGE_(EXT_DECLARE_STAGE_, id)                             \
   __attribute__((unused)) static ext_row_stage *const *const id##_stages[] = { \
       EXT_EACH_STAGE_(EXT_LIST_STAGE_, id)};
-
-#define EXT_UNUSED_ __attribute__((unused))
-#define EXT_STAGE_BODY_(stage)                                                                    \
-  static inline __attribute__((always_inline)) void stage##_body(                                 \
-      EXT_UNUSED_ const ext_row_tile *ext_tile_, EXT_UNUSED_ const ext_row_arrays *ext_arrays_,   \
-      EXT_UNUSED_ int64_t ext_first_column_, EXT_UNUSED_ int64_t ext_r_,                          \
-      EXT_UNUSED_ int64_t ext_i_, EXT_UNUSED_ bool ext_fuses_)
-
-#ifdef __clang__
-#define EXT_INDEPENDENT_ _Pragma("clang loop vectorize(assume_safety)")
-#define EXT_FOR_AVX512_ __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,fma")))
-#pragma clang diagnostic ignored "-Wpass-failed" /* Clang has no vector math, and would say so */
-#else
-#define EXT_INDEPENDENT_ _Pragma("GCC ivdep")
-#define EXT_FOR_AVX512_ \
-  __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,fma,prefer-vector-width=512")))
-#endif
-
-#define EXT_STAGE_LOOP_(stage, isa, target, fuses, columns)                           \
-  target static void stage##_##isa(const ext_row_tile *ext_tile_) {                   \
-    const ext_row_arrays *arrays = ext_tile_->arrays;                                 \
-    const int64_t rows = ext_tile_->rows, count = columns, first = ext_tile_->first_column; \
-    for (int64_t r = 0; r < rows; r++) {                                              \
-      EXT_INDEPENDENT_                                                                \
-      for (int64_t i = 0; i < count; i++) stage##_body(ext_tile_, arrays, first, r, i, fuses); \
-    }                                                                                 \
-  }
-
-#define EXT_STAGE_(...) EXT_STAGE_WITH_ID_(__VA_ARGS__)
-#ifdef __x86_64__
-#define EXT_STAGE_WITH_ID_(stage, columns)                                                   \
-  EXT_STAGE_BODY_(stage);                                                                    \
-  EXT_STAGE_LOOP_(stage, baseline, , false, columns)                                         \
-  EXT_STAGE_LOOP_(stage, avx2, __attribute__((target("avx2,fma"))), true, columns)           \
-  EXT_STAGE_LOOP_(stage, avx512, EXT_FOR_AVX512_, true, columns)                             \
-  static ext_row_stage *stage[3] = {stage##_baseline, stage##_avx2, stage##_avx512};         \
-  EXT_STAGE_BODY_(stage)
-#else
-#define EXT_STAGE_WITH_ID_(stage, columns)             \
-  EXT_STAGE_BODY_(stage);                              \
-  EXT_STAGE_LOOP_(stage, baseline, , false, columns)   \
-  static ext_row_stage *stage[3] = {stage##_baseline}; \
-  EXT_STAGE_BODY_(stage)
-#endif
 /* clang-format on */
 
 #endif

@@ -152,13 +152,13 @@ __device__ __forceinline__ Real quick_tanh(Real x) {
 #include <tgmath.h>
 #undef I /* <complex.h> would take this name */
 
-#define ext_select(c, a, b) EXT_JOIN(ext_select, real)(c, a, b)
-#define ext_exp(x) EXT_JOIN(ext_exp_of, real)(x, ext_fuses_)
+#define ext_select(c, a, b) EXT_FOR_TYPE_(ext_select, real)(c, a, b)
+#define ext_exp(x) EXT_FOR_TYPE_(ext_exp_of, real)(x, ext_fuses_)
 #define ext_rsqrt(x) (1 / sqrt((real)(x)))
-#define ext_maximum(a, b) EXT_JOIN(ext_maximum_of, real)(a, b)
-#define ext_minimum(a, b) EXT_JOIN(ext_minimum_of, real)(a, b)
+#define ext_maximum(a, b) EXT_FOR_TYPE_(ext_maximum_of, real)(a, b)
+#define ext_minimum(a, b) EXT_FOR_TYPE_(ext_minimum_of, real)(a, b)
 #define ext_divide_by_row(a, b) ((real)(a) / (b))
-#define ext_round_to(x, dtype) EXT_JOIN(ext_rounded, real)(x, &ext_float_formats_[dtype])
+#define ext_round_to(x, dtype) EXT_FOR_TYPE_(ext_rounded, real)(x, &ext_float_formats_[dtype])
 #define ext_scalar(name)                               \
   _Generic((real)0,                                    \
       float: (__typeof__(&name##f) volatile){name##f}, \
@@ -168,6 +168,8 @@ __device__ __forceinline__ Real quick_tanh(Real x) {
 #define ext_quick_divide(a, b) ((real)(a) / (b))
 
 /* The rest is internal. */
+
+#define EXT_FOR_TYPE_(name, type) EXT_JOIN(EXT_JOIN(name, type), )
 
 /* GCC would join the sin and cos of one value into a scalar call, unless one has another name. */
 #ifdef EXT_DECLARE_VECTOR_
@@ -181,14 +183,14 @@ EXT_INLINE float ext_multiply_add_(float a, float b, float c, bool fuses) {
   return fuses ? __builtin_fmaf(a, b, c) : a * b + c;
 }
 
-#define EXT_SELECT_FUNCTION_(type, word)                              \
-  EXT_INLINE type ext_select_##type(bool condition, type a, type b) { \
-    word of_a, of_b;                                                  \
-    memcpy(&of_a, &a, sizeof a);                                      \
-    memcpy(&of_b, &b, sizeof b);                                      \
-    of_a = (of_a & -(word)condition) | (of_b & ~-(word)condition);    \
-    memcpy(&a, &of_a, sizeof a);                                      \
-    return a;                                                         \
+#define EXT_SELECT_FUNCTION_(type, word)                                 \
+  EXT_INLINE type ext_select_##type##_(bool condition, type a, type b) { \
+    word of_a, of_b;                                                     \
+    memcpy(&of_a, &a, sizeof a);                                         \
+    memcpy(&of_b, &b, sizeof b);                                         \
+    of_a = (of_a & -(word)condition) | (of_b & ~-(word)condition);       \
+    memcpy(&a, &of_a, sizeof a);                                         \
+    return a;                                                            \
   }
 EXT_SELECT_FUNCTION_(float, uint32_t)
 EXT_SELECT_FUNCTION_(double, uint64_t)
@@ -201,10 +203,11 @@ typedef struct ext_exp_parts_ {
 
 /* It splits x into n ln 2 + r, and takes exp(r) from a polynomial whose factors minimise the
  * largest relative error. That is summed in pairs (Estrin's scheme), so that fewer steps wait on
- * each other. */
-EXT_INLINE ext_exp_parts_ ext_split_exp_(float x, bool fuses) {
+ * each other. n is taken from `bounded`, so that an x above that gives a large r. */
+EXT_INLINE ext_exp_parts_ ext_split_exp_(float x, float bounded, bool fuses) {
   const float rounder = 0x1.8p23F + 2 * 127, ln2_high = 0x1.62e4p-1F, ln2_low = 0x1.7f7d1cp-20F;
-  const float shifted = ext_multiply_add_(x, 1.44269504F, rounder, fuses), n = shifted - rounder;
+  const float shifted = ext_multiply_add_(bounded, 1.44269504F, rounder, fuses);
+  const float n = shifted - rounder;
   const float r = ext_multiply_add_(n, -ln2_low, ext_multiply_add_(n, -ln2_high, x, fuses), fuses);
   const float square = r * r, low = ext_multiply_add_(r, 0.166665211F, 0.49999994F, fuses);
   const float high = ext_multiply_add_(
@@ -216,19 +219,21 @@ EXT_INLINE ext_exp_parts_ ext_split_exp_(float x, bool fuses) {
 }
 
 /* Within 2 units. Unlike a call, it vectorises anywhere, and leaves the loop's registers alone. 2^n
- * comes in two factors, each of which a float can hold. Past the range the first is 0, as a product
- * that is subnormal would be slow. */
-EXT_INLINE float ext_exp_of_float(float x, bool fuses) {
-  const ext_exp_parts_ parts = ext_split_exp_(x, fuses);
+ * comes in two factors, each of which a float can hold. Below the range the first is 0, as a
+ * product that is subnormal would be slow. */
+EXT_INLINE float ext_exp_of_float_(float x, bool fuses) {
+  /* A minimum of the bits is one instruction, and positive floats are in the order of theirs. */
+  const int32_t bits = (int32_t)ext_float_to_bits(x), most = (int32_t)ext_float_to_bits(89);
+  const float bounded = ext_float_from_bits((uint32_t)(bits < most ? bits : most));
+  const ext_exp_parts_ parts = ext_split_exp_(x, bounded, fuses);
   const uint32_t half = parts.exponent >> 1;
-  const bool is_outside = (x < -104) | (x > 89);
-  const float first = ext_select_float(is_outside, 0, ext_float_from_bits(half << 23));
+  const bool is_zero = x < -104;
+  const float first = ext_select_float_(is_zero, 0, ext_float_from_bits(half << 23));
   const float second = ext_float_from_bits((parts.exponent - half) << 23);
-  return ext_select_float(is_outside, ext_select_float(x > 0, INFINITY, 0),
-                          ext_multiply_add_(parts.rest, first, first, fuses) * second);
+  return ext_select_float_(is_zero, 0, ext_multiply_add_(parts.rest, first, first, fuses) * second);
 }
 
-EXT_INLINE double ext_exp_of_double(double x, bool fuses) {
+EXT_INLINE double ext_exp_of_double_(double x, bool fuses) {
   (void)fuses;
   return exp(x);
 }
@@ -251,13 +256,13 @@ static const ext_float_format_ ext_float_formats_[] = {
 /* Rounding takes no branch on the format, so that one vector loop serves them all. A normal number
  * is rounded in its bits, and a subnormal one by adding a number whose last place is its own. */
 #define EXT_REAL_FUNCTIONS_(type, word, digits)                                                  \
-  EXT_INLINE type ext_maximum_of_##type(type a, type b) {                                        \
-    return ext_select_##type((a != a) | (a > b), a, b);                                          \
+  EXT_INLINE type ext_maximum_of_##type##_(type a, type b) {                                     \
+    return ext_select_##type##_((b == b) & !(a <= b), a, b);                                     \
   }                                                                                              \
-  EXT_INLINE type ext_minimum_of_##type(type a, type b) {                                        \
-    return ext_select_##type((a != a) | (a < b), a, b);                                          \
+  EXT_INLINE type ext_minimum_of_##type##_(type a, type b) {                                     \
+    return ext_select_##type##_((b == b) & !(a >= b), a, b);                                     \
   }                                                                                              \
-  EXT_INLINE type ext_rounded_##type(type x, const ext_float_format_ *format) {                  \
+  EXT_INLINE type ext_rounded_##type##_(type x, const ext_float_format_ *format) {               \
     const int spare = digits - format->mantissa_bits, dropped = spare < 0 ? 0 : spare;           \
     const word low = ((word)1 << dropped) - 1;                                                   \
     const type anchor = (type)(format->smallest * 0x1p##digits), size = fabs(x);                 \

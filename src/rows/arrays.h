@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ext_tensor/isa.h>
+#include <ext_tensor/simd.h>
 
 #include "rows/rows.h"
 
@@ -13,6 +14,8 @@
 #define row_reduce EXT_ISA_NAME(row_reduce)
 #define row_merge EXT_ISA_NAME(row_merge)
 
+enum { ROW_LANES = EXT_ROW_LANES_(EXT_VECTOR_BYTES) };
+
 /* ---- arrays_cpu.c ---- */
 
 /* Casts `count` neighbouring elements, and touches no others. */
@@ -22,7 +25,7 @@ typedef struct row_block {
   void *data;
   ext_dtype dtype;
   int64_t pitch;  /* from row to row, in elements */
-  bool is_padded; /* to EXT_ROW_LANES, so that zeros may be written after a row */
+  bool is_padded; /* to ROW_LANES, so that zeros may be written after a row */
 } row_block;
 
 /* The same for several rows. */

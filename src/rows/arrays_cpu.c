@@ -10,22 +10,14 @@
 
 cast_body_finder EXT_ISA_NAME(find_cast_body);
 
-/* Bytes. The hardware's own prefetching stops at each page, and while a stage runs. Asking for a
- * line beside each one that is moved paces the requests, which a burst of them would overrun. */
-enum { PREFETCH_DISTANCE = 4096 };
-
 EXT_INLINE void widen(ext_dtype half, row_block out, row_block in, int rows, int64_t count) {
   const int lanes = EXT_F32_LANES;
   for (int64_t r = 0; r < rows; r++) {
     float *to = (float *)out.data + r * out.pitch;
     const uint16_t *from = (const uint16_t *)in.data + r * in.pitch;
     int64_t i = 0;
-    for (; i + 32 <= count; i += 32) {
-      __builtin_prefetch((const char *)(from + i) + PREFETCH_DISTANCE);
-#pragma GCC unroll 8
-      for (int64_t at = i; at < i + 32; at += lanes)
-        ext_f32v_store(to, EXT_FLOAT32, at, lanes, ext_f32v_load(from, half, at, lanes));
-    }
+    for (; i + lanes <= count; i += lanes)
+      ext_f32v_store(to, EXT_FLOAT32, i, lanes, ext_f32v_load(from, half, i, lanes));
     for (; i < count; i += lanes) {
       /* A whole vector, where there is padding, is quicker for a stage to read back. */
       int64_t some = ext_min(lanes, count - i), stored = out.is_padded ? lanes : some;
@@ -41,7 +33,6 @@ EXT_INLINE void narrow(ext_dtype half, row_block out, row_block in, int rows, in
     const float *from = (const float *)in.data + r * in.pitch;
     int64_t i = 0;
     for (; i + 2 * lanes <= count; i += 2 * lanes) {
-      __builtin_prefetch((char *)(to + i) + PREFETCH_DISTANCE, 1);
       ext_u32v both = ext_f32v_narrow_pair(half, ext_f32v_load(from, EXT_FLOAT32, i, lanes),
                                            ext_f32v_load(from, EXT_FLOAT32, i + lanes, lanes));
       memcpy(to + i, &both, sizeof both);

@@ -54,7 +54,7 @@ EXT_INLINE ext_f32v exp_of_negative(ext_f32v x) {
   ext_f32v powers;
 #pragma omp simd
   for (int i = 0; i < EXT_F32_LANES; i++) {
-    const ext_exp_parts_ parts = ext_split_exp_(x[i], FUSES);
+    const ext_exp_parts_ parts = ext_split_exp_(x[i], x[i], FUSES);
     const float scale = ext_float_from_bits((parts.exponent - 127) << 23);
     powers[i] = ext_multiply_add_(parts.rest, scale, scale, FUSES);
   }

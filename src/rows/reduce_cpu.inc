@@ -66,7 +66,7 @@ EXT_INLINE int OWN(position_of)(term wanted, const term *terms, int count) {
 
 EXT_INLINE row_total OWN(reduce_row)(ext_row_role role, term *terms, int count,
                                      int64_t first_column) {
-  const int padded = (count + EXT_ROW_LANES - 1) & -EXT_ROW_LANES;
+  const int padded = (count + ROW_LANES - 1) & -ROW_LANES;
   const ext_row_role first = role == EXT_ROW_SUM || role == EXT_ROW_MIN ? role : EXT_ROW_MAX;
   const term nothing = first == EXT_ROW_SUM ? 0 : first == EXT_ROW_MIN ? HIGHEST : LOWEST;
   OWN(pad)(terms, count, padded, nothing);
@@ -84,7 +84,8 @@ EXT_INLINE row_total OWN(reduce_row)(ext_row_role role, term *terms, int count,
              : result < LARGEST_FINITE ? result
                                        : LARGEST_FINITE;
 #pragma omp simd
-    for (int i = 0; i < padded; i++) terms[i] = OWN(ext_exp_of)(terms[i] - result, FUSES);
+    for (int i = 0; i < padded; i++)
+      terms[i] = EXT_FOR_TYPE_(ext_exp_of, term)(terms[i] - result, FUSES);
     total.extra.floating = OWN(fold)(EXT_ROW_SUM, 0, terms, padded);
   }
 #endif

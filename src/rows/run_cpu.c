@@ -5,10 +5,8 @@
 #include "rows/tiles.h"
 
 enum {
-  TILE_BYTES = 48
-      << 10,       /* over all arrays, of which a pass uses some; each tile costs 50 ns a pass */
-  MAX_TILE = 4096, /* elements; a longer sum in floats would lose digits */
-  MAX_TILE_ROWS = 64,
+  TILE_BYTES = 96 << 10,     /* if every value had a buffer; few do, and a pass uses only some */
+  MAX_TILE = 4096,           /* elements; a longer sum in floats would lose digits */
   ITEM_ELEMENTS = 1 << 14,   /* a few microseconds' work */
   THREAD_ELEMENTS = 1 << 15, /* less is not worth waking a thread */
 
@@ -16,8 +14,6 @@ enum {
   ENOUGH_ITEMS = 64,    /* to keep a large machine's threads even */
   MIN_CHUNK_ROWS = 32,  /* so that those rows are a small share of the traffic */
   MAX_CHUNK_ROWS = 512, /* so that no sum adds more terms in a row */
-
-  UNCACHED_ELEMENTS = 1 << 19, /* fewer may be in L2 already, and prefetching would only cost */
 
   FEW_ITEMS = 16,     /* fewer, and rows are shared between threads */
   WIDE_ROW = 1 << 16, /* if they are at least this wide */
@@ -33,7 +29,7 @@ static void choose_tile(row_job *job) {
   }
   int64_t elements = ext_min(ext_max(TILE_BYTES / ext_max(bytes, 1), 256), MAX_TILE);
   int64_t width = ext_max(loop->plan.width, 1), tiles = ext_ceil_div(width, elements);
-  job->tile_width = (int)round_up(ext_ceil_div(width, tiles), tiles > 1 ? 64 : EXT_ROW_LANES);
+  job->tile_width = (int)round_up(ext_ceil_div(width, tiles), tiles > 1 ? 64 : ROW_LANES);
   job->tile_rows =
       (int)ext_min(ext_min(elements / job->tile_width, MAX_TILE_ROWS), loop->plan.shape[0]);
   if (tiles > 1 || job->tile_rows == 0) job->tile_rows = 1;
@@ -75,9 +71,6 @@ ext_status EXT_ISA_NAME(row_run_on_cpu)(const row_loop *loop, ext_row_stage *con
   for (int i = 0; i <= 2 * job.passes; i++) job.stages[i] = stages[i][ext_cpu_isa()];
   choose_tile(&job);
   choose_items(&job, has_sums, reducing_passes != 0);
-  job.prefetches = plan->segments * plan->shape[0] * plan->width >= UNCACHED_ELEMENTS;
-  job.prefetches_rows = job.tile_width >= plan->width ||
-                        (job.parts == 1 && job.passes > 1 && plan->width <= WIDE_ROW);
   for (int k = 0; k < count; k++) {
     if (!plan->operands[k].sums) continue;
     int64_t columns = plan->operands[k].step ? plan->width : job.parts;

@@ -1,11 +1,13 @@
 /* How the CPU goes through a call. It is cut into items, by its shape alone, so that sums come out
  * the same on any number of threads. An item is a chunk of a segment's rows, and a part of their
- * columns. A thread takes an item in tiles that stay in its L1 cache. */
+ * columns. A thread takes an item in tiles that stay in its caches from pass to pass. */
 #pragma once
 
 #include "rows/arrays.h"
 
 #define row_run_items EXT_ISA_NAME(row_run_items)
+
+enum { MAX_TILE_ROWS = 64 };
 
 typedef struct row_job {
   const row_loop *loop;
@@ -13,7 +15,6 @@ typedef struct row_job {
   int passes;
   int64_t chunks, chunk_rows, parts, part_width;
   int tile_rows, tile_width;
-  bool prefetches, prefetches_rows;
   char *partial_sums[EXT_ROW_MAX_VALUES];
 
   /* Where threads share rows that have reductions, each pass is a parallel loop of its own. It

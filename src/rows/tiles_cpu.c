@@ -1,5 +1,6 @@
-/* One thread's way through its items. For each pass over a tile it widens the inputs into arrays,
- * runs the stage, and then reduces or stores the arrays that the stage wrote. */
+/* One thread's way through its items. For each pass over a tile it points the stage at the tensors,
+ * or at buffers where the stage can't take a tensor as it is. It then runs the stage, and reduces
+ * or stores what that left in buffers. */
 #include "rows/tiles.h"
 
 #include <ext_tensor/convert.h>
@@ -16,6 +17,8 @@ typedef struct cursor {
   ext_dtype carrier;
   int64_t carrier_size, size; /* of an element in an array, and in the tensor */
   int64_t offset;             /* of the tile's first row in the tensor */
+  bool is_reachable;          /* a stage can work on the tensor's own memory, by `use` */
+  ext_row_use use;
   char *buffer;
   int64_t held_offset; /* where the buffer was filled from, if `held_count` is not 0 */
   int held_count;
@@ -27,7 +30,7 @@ typedef struct worker {
   ext_row_tile tile; /* first, so that its callbacks can find the rest */
   const row_job *job;
   int value_count;
-  int count; /* the tile's columns, less the padding */
+  int pitch; /* of the buffers: the tile's columns, with their padding */
   ext_row_arrays *arrays;
   cursor *cursors;
   ext_status status;
@@ -66,16 +69,26 @@ static void report(const ext_row_tile *tile, int value, int64_t index) {
 
 /* ---- The arrays of elements ---- */
 
-/* Whether a stage can work on the tensor's own memory. */
-static bool is_used_in_place(const worker *w, const cursor *c) {
+static void choose_use(cursor *c) {
   const ext_row_operand *o = c->operand;
-  return o->data && !o->sums && o->dtype == c->carrier && o->step == 1 &&
-         w->count == w->tile.columns && llabs(o->strides[0]) <= INT32_MAX &&
-         c->value->role != EXT_ELEMENT_UNIFORM;
+  const bool takes_halves = c->carrier == EXT_FLOAT32 && ext_cpu_isa() != EXT_ISA_BASELINE;
+  c->use = o->sums                                    ? EXT_ROW_AS_SUMS_
+           : takes_halves && o->dtype == EXT_FLOAT16  ? EXT_ROW_AS_FLOAT16_
+           : takes_halves && o->dtype == EXT_BFLOAT16 ? EXT_ROW_AS_BFLOAT16_
+                                                      : EXT_ROW_AS_IS_;
+  const ext_row_role role = c->value->role;
+  const bool fits = o->data && llabs(o->strides[0]) <= INT32_MAX && role != EXT_COLUMN_OUTPUT &&
+                    (c->use != EXT_ROW_AS_IS_ || o->dtype == c->carrier);
+  c->is_reachable = o->step == 1 && role != EXT_ELEMENT_UNIFORM && (o->sums || fits);
+}
+
+/* A stage takes whole groups of lanes, so a tile that ends within one goes through buffers. */
+static bool is_used_in_place(const worker *w, const cursor *c) {
+  return c->is_reachable && w->tile.columns == w->pitch;
 }
 
 static row_block buffer_of(const worker *w, const cursor *c) {
-  return (row_block){c->buffer, c->carrier, w->tile.columns, true};
+  return (row_block){c->buffer, c->carrier, w->pitch, true};
 }
 
 static row_block tensor_of(const cursor *c, int64_t column) {
@@ -85,22 +98,22 @@ static row_block tensor_of(const cursor *c, int64_t column) {
 static void fill_buffer(const worker *w, cursor *c, int rows) {
   const ext_row_operand *o = c->operand;
   const int64_t first = w->tile.first_column, offset = c->offset + first * o->step;
-  if (c->held_offset == offset && c->held_count == rows * w->count) return;
+  if (c->held_offset == offset && c->held_count == rows * w->tile.columns) return;
   c->held_offset = offset;
-  c->held_count = rows * w->count;
+  c->held_count = rows * w->tile.columns;
 
   const bool is_drawn = c->value->role == EXT_ELEMENT_UNIFORM;
   if (!is_drawn && o->step != 0) {
-    row_convert_rows(buffer_of(w, c), tensor_of(c, first), rows, w->count);
+    row_convert_rows(buffer_of(w, c), tensor_of(c, first), rows, w->tile.columns);
     return;
   }
   for (int64_t r = 0; r < rows; r++) {
-    char *to = c->buffer + r * w->tile.columns * c->carrier_size;
+    char *to = c->buffer + r * w->pitch * c->carrier_size;
     if (is_drawn) {
       row_draw(c->carrier, to, seed_of(o), c->value->entry, offset + r * o->strides[0], o->step,
-               w->count);
+               w->tile.columns);
     } else {
-      row_spread(c->carrier, to, o->dtype, address_of(c, r, 0), w->count);
+      row_spread(c->carrier, to, o->dtype, address_of(c, r, 0), w->tile.columns);
     }
   }
 }
@@ -108,25 +121,29 @@ static void fill_buffer(const worker *w, cursor *c, int rows) {
 static void open_elements(const worker *w, cursor *c, ext_row_arrays *arrays) {
   const ext_row_role role = c->value->role;
   if (is_used_in_place(w, c)) {
-    arrays->of_elements = address_of(c, 0, w->tile.first_column);
-    arrays->pitch = (int)c->operand->strides[0];
+    const int64_t first = w->tile.first_column;
+    const bool sums = c->operand->sums;
+    arrays->of_elements = sums ? c->sums + first * c->carrier_size : address_of(c, 0, first);
+    arrays->pitch = sums ? 0 : (int)c->operand->strides[0];
+    arrays->use = c->use;
     return;
   }
+  arrays->use = EXT_ROW_AS_IS_;
   const bool is_read = role_is_input(role) || role == EXT_ELEMENT_UNIFORM;
   arrays->of_elements = c->buffer;
-  arrays->pitch = is_read && c->operand->strides[0] == 0 ? 0 : w->tile.columns;
+  arrays->pitch = is_read && c->operand->strides[0] == 0 ? 0 : w->pitch;
   if (is_read) fill_buffer(w, c, arrays->pitch ? w->tile.rows : 1);
 }
 
 static void add_to_sums(const worker *w, const cursor *c) {
   const ext_row_tile *t = &w->tile;
   if (c->operand->step) {
-    row_add(c->carrier, c->sums + t->first_column * c->carrier_size, c->buffer, t->rows, t->columns,
-            w->count);
+    row_add(c->carrier, c->sums + t->first_column * c->carrier_size, c->buffer, t->rows, w->pitch,
+            w->tile.columns);
     return;
   }
   double sum = 0;
-  row_reduce(EXT_ROW_SUM, c->carrier, c->buffer, t->rows, t->columns, w->count, 0, c->totals);
+  row_reduce(EXT_ROW_SUM, c->carrier, c->buffer, t->rows, w->pitch, w->tile.columns, 0, c->totals);
   for (int r = 0; r < t->rows; r++) sum += c->totals[r].value.floating;
   if (c->carrier == EXT_FLOAT32) {
     *(float *)c->sums += (float)sum;
@@ -135,58 +152,61 @@ static void add_to_sums(const worker *w, const cursor *c) {
   }
 }
 
-static void close_elements(const worker *w, const cursor *c, bool is_first_tile) {
+/* Adds a tile's totals to those of the tiles before it. A stage sums reals by itself. */
+static void reduce_tile(const worker *w, const cursor *c, const void *sums, bool is_first_tile) {
   const ext_row_tile *t = &w->tile;
-  const ext_row_operand *o = c->operand;
   const ext_row_role role = c->value->role;
-  if (role_is_reduction(role)) {
-    row_total later; /* a row that takes several tiles is alone in each */
-    row_reduce(role, c->carrier, c->buffer, t->rows, t->columns, w->count, t->first_column,
-               is_first_tile ? c->totals : &later);
-    if (!is_first_tile) row_merge(role, c->value->is_integer, c->totals, later);
-  } else if (o->sums) {
+  if (role == EXT_ROW_SUM && !c->value->is_integer) {
+    for (int r = 0; r < t->rows; r++) {
+      double sum = c->carrier == EXT_FLOAT32 ? ((const float *)sums)[r] : ((const double *)sums)[r];
+      c->totals[r].value.floating = is_first_tile ? sum : c->totals[r].value.floating + sum;
+    }
+    return;
+  }
+  row_total later[MAX_TILE_ROWS];
+  row_reduce(role, c->carrier, c->buffer, t->rows, w->pitch, t->columns, t->first_column,
+             is_first_tile ? c->totals : later);
+  for (int r = 0; !is_first_tile && r < t->rows; r++)
+    row_merge(role, c->value->is_integer, &c->totals[r], later[r]);
+}
+
+static void close_elements(const worker *w, int value, bool is_first_tile) {
+  const ext_row_tile *t = &w->tile;
+  const cursor *c = &w->cursors[value];
+  if (role_is_reduction(c->value->role)) {
+    reduce_tile(w, c, w->arrays[value].of_rows, is_first_tile);
+  } else if (is_used_in_place(w, c)) {
+    return;
+  } else if (c->operand->sums) {
     add_to_sums(w, c);
-  } else if (role_is_output(role) && o->data && !is_used_in_place(w, c)) {
-    row_convert_rows(tensor_of(c, t->first_column), buffer_of(w, c), t->rows, w->count);
+  } else if (role_is_output(c->value->role) && c->operand->data) {
+    row_convert_rows(tensor_of(c, t->first_column), buffer_of(w, c), t->rows, t->columns);
   }
 }
 
-/* Converting a tensor prefetches it. For one that stages use in place, this asks for a share of the
- * thread's next rows before each pass, or for the next tile of a row that is too long for L2. */
-static void prefetch(const worker *w, const cursor *c, int pass) {
-  const bool by_rows = w->job->prefetches_rows;
-  if (by_rows ? c->operand->strides[0] == 0 : !(c->value->passes >> pass & 1)) return;
-  const int64_t bytes = w->count * c->size, shares = by_rows ? w->job->passes : 1;
-  const int64_t begin = by_rows ? bytes * pass / shares : 0;
-  for (int64_t r = 0; r < w->tile.rows; r++) {
-    const char *ahead = by_rows ? address_of(c, r + w->tile.rows, w->tile.first_column)
-                                : address_of(c, r, w->tile.first_column + w->count);
-    for (int64_t at = begin; at < begin + bytes / shares; at += CACHE_LINE) {
-      __builtin_prefetch(ahead + at, 0, 2);
-      __asm__ volatile(""); /* or GCC would drop a function that does nothing else */
-    }
-  }
+/* The few columns past the last whole group of lanes get a tile of their own, so that the others
+ * need no buffers. In a narrow row, that tile would cost more than it saves. */
+static int tile_columns(const row_job *job, int64_t columns_left) {
+  enum { NARROW_ROW = 96 };
+  const int columns = (int)ext_min(columns_left, job->tile_width);
+  return columns < NARROW_ROW ? columns : columns & -ROW_LANES;
 }
 
 static void run_pass(worker *w, int pass, int64_t begin, int64_t end) {
   ext_row_stage *stage = w->job->stages[2 * pass + 1];
   int64_t column = begin;
   do { /* at least once, so that an empty row's reductions get their starting values */
-    w->count = (int)ext_min(end - column, w->job->tile_width);
     w->tile.first_column = column;
-    w->tile.columns = (w->count + EXT_ROW_LANES - 1) & -EXT_ROW_LANES;
+    w->tile.columns = tile_columns(w->job, end - column);
+    w->pitch = (w->tile.columns + ROW_LANES - 1) & -ROW_LANES;
     for (int k = 0; k < w->value_count; k++) {
       if (w->cursors[k].value->passes >> pass & 1) open_elements(w, &w->cursors[k], &w->arrays[k]);
     }
-    for (int k = 0; w->job->prefetches && k < w->value_count; k++) {
-      if (is_used_in_place(w, &w->cursors[k])) prefetch(w, &w->cursors[k], pass);
-    }
     if (stage) stage(&w->tile);
     for (int k = 0; k < w->value_count; k++) {
-      if (w->cursors[k].value->passes >> pass & 1)
-        close_elements(w, &w->cursors[k], column == begin);
+      if (w->cursors[k].value->passes >> pass & 1) close_elements(w, k, column == begin);
     }
-    column += w->job->tile_width;
+    column += w->tile.columns;
   } while (column < end);
 }
 
@@ -322,8 +342,7 @@ ext_status row_run_items(int64_t begin, int64_t end, void *context) {
     bytes += loop->program.values[k].passes ? tile * ext_dtype_size(row_carrier(loop, k)) : 0;
   char *memory = cpu_allocate(bytes), *rest = memory;
   if (!memory) return EXT_OUT_OF_MEMORY;
-  if (loop->plan.width % EXT_ROW_LANES)
-    memset(memory, 0, bytes); /* stages run on the padding too */
+  if (loop->plan.width % ROW_LANES) memset(memory, 0, bytes); /* stages run on the padding too */
 
   worker w = {.job = job, .value_count = (int)count, .cursors = take(&rest, tables)};
   w.arrays = (ext_row_arrays *)(w.cursors + count);
@@ -336,6 +355,7 @@ ext_status row_run_items(int64_t begin, int64_t end, void *context) {
                   .carrier = row_carrier(loop, k)};
     c->carrier_size = dtype_table[c->carrier].size;
     c->size = dtype_table[c->operand->dtype].size;
+    choose_use(c);
     w.arrays[k].of_rows = take(&rest, of_rows);
     c->totals = take(&rest, totals);
     c->buffer = take(&rest, c->value->passes ? tile * (size_t)c->carrier_size : 0);

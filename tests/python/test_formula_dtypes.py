@@ -24,7 +24,7 @@ def awkward_reals(dtype):
     values.append([2.0**power - less for power in (7, 8, 15, 16, 31, 32, 63) for less in (0, 0.5)])
     x = torch.from_numpy(np.concatenate(values)).to(getattr(torch, dtype))
     x = torch.cat([x, x.nextafter(x * 2), x.nextafter(x / 2)])
-    return torch.cat([x, -x])
+    return torch.cat([x, -x]).repeat(2)  # as a CPU stores the last few by another path
 
 
 def awkward_integers():

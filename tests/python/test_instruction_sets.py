@@ -18,12 +18,14 @@ KERNEL_TOPICS = [
     "elementwise_grad",
     "emb_layernorm",
     "emb_layernorm_grad",
+    "formula_dtypes",
     "layouts",
     "random_views",
     "prelu",
     "prelu_grad",
     "properties",
     "quantized",
+    "rows",
     "sequence_pool",
     "sequence_pool_grad",
 ]
@@ -37,7 +39,7 @@ def test_the_kernel_tests_pass_on_another_instruction_set(isa):
     files = [Path(__file__).with_name(f"test_{topic}.py") for topic in KERNEL_TOPICS]
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "not gpu", *files],
-        env=os.environ | {"EXT_TENSOR_ISA": isa},
+        env=os.environ | {"EXT_TENSOR_ISA": isa, "CUDA_VISIBLE_DEVICES": ""},  # so no nvcc runs
         capture_output=True,
         text=True,
         check=False,
