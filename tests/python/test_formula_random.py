@@ -1,6 +1,6 @@
 """Holds made-up formulas, and the gradients derived for them, against PyTorch's autograd.
 
-Each seed of EXT_TEST_SEEDS is another file of formulas.
+Each seed of EXT_TEST_SEEDS is another set of formulas.
 """
 
 import functools
@@ -13,19 +13,20 @@ from formulas import build_formulas
 from random_formulas import HELPERS, Evaluation, random_formula
 from support import assert_within
 
-OPS_IN_A_FILE = 12
+OPS_IN_A_SET = 12
+OPS_IN_A_FILE = 3  # each takes nvcc some ten seconds, so several workers build a set
 SHAPES = [(2, 3, 5), (4, 37), (1, 2, 130)]
 
 # The twin is disturbed by this many roundings at each step, and results may then be twice as far
 # off as any of the twin's. The C library's vector functions are within 4 units.
 ROUNDINGS = 8
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("random_formulas")]
+pytestmark = pytest.mark.slow
 
 
 @functools.cache
-def built(seed):
-    formulas = [random_formula(seed * OPS_IN_A_FILE + i) for i in range(OPS_IN_A_FILE)]
+def built(first):
+    formulas = [random_formula(first + i) for i in range(OPS_IN_A_FILE)]
     text = HELPERS + "\n".join(each.text for each in formulas)
     return build_formulas(text, optimised=True), formulas
 
@@ -120,11 +121,18 @@ def hold_against_twin(op, formula, shape, dtype, device, choices):
         assert_within(got.detach().double(), want, bound.numpy(), note=note)
 
 
-@pytest.mark.parametrize("number", range(OPS_IN_A_FILE))
+@pytest.mark.parametrize(
+    "number",
+    [
+        pytest.param(n, marks=pytest.mark.xdist_group(f"random_formulas_{n // OPS_IN_A_FILE}"))
+        for n in range(OPS_IN_A_SET)
+    ],
+)
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_random_formula_and_its_gradient_agree_with_autograd(seed, number, device):
-    library, formulas = built(seed)
-    formula, choices = formulas[number], random.Random(number)
+    place = number % OPS_IN_A_FILE
+    library, formulas = built(seed * OPS_IN_A_SET + number - place)
+    formula, choices = formulas[place], random.Random(number)
     for dtype in (torch.float64, getattr(torch, formula.narrow)):
         for shape in SHAPES:
             hold_against_twin(
