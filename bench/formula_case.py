@@ -24,7 +24,7 @@ def run(function: Function, inputs: Sequence[Tensor], incoming: Sequence[Tensor]
     leaves = [each.detach().requires_grad_() for each in inputs]
     outputs = listed(function(*leaves))
     gradients = torch.autograd.grad(outputs, leaves, incoming)
-    return [*(each.detach() for each in outputs), *gradients]
+    return [each.detach() for each in (*outputs, *gradients)]
 
 
 class FormulaCase(Case):

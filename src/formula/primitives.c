@@ -101,7 +101,9 @@ const primitive primitives[] = {
   {"atanh", 1, ON_REALS, FROM_LIBM, {{"g / ((1 - a) * (1 + a))"}}},
   {"erf", 1, ON_REALS, FROM_LIBM, {{"g * (2 / sqrt(pi)) * exp(-a * a)"}}},
   {"erfc", 1, ON_REALS, FROM_LIBM, {{"g * (-2 / sqrt(pi)) * exp(-a * a)"}}},
-  {"lgamma", 1, ON_REALS, UNDERIVED}, {"tgamma", 1, ON_REALS, UNDERIVED},
+  /* CUDA's lgamma of a float loses digits near its zeros. */
+  {"lgamma", 1, ON_REALS, UNDERIVED, .text = "(real)lgamma((double)($0))"},
+  {"tgamma", 1, ON_REALS, UNDERIVED},
 };
 /* clang-format on */
 
