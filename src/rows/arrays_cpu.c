@@ -10,37 +10,21 @@
 
 cast_body_finder EXT_ISA_NAME(find_cast_body);
 
-EXT_INLINE void widen(ext_dtype half, row_block out, row_block in, int rows, int64_t count) {
+/* Between any two of float32 and the halves. */
+EXT_INLINE void move_floats(ext_dtype to_dtype, ext_dtype from_dtype, row_block out, row_block in,
+                            int rows, int64_t count) {
   const int lanes = EXT_F32_LANES;
   for (int64_t r = 0; r < rows; r++) {
-    float *to = (float *)out.data + r * out.pitch;
-    const uint16_t *from = (const uint16_t *)in.data + r * in.pitch;
+    const int64_t to = r * out.pitch, from = r * in.pitch;
     int64_t i = 0;
-    for (; i + lanes <= count; i += lanes)
-      ext_f32v_store(to, EXT_FLOAT32, i, lanes, ext_f32v_load(from, half, i, lanes));
-    for (; i < count; i += lanes) {
-      /* A whole vector, where there is padding, is quicker for a stage to read back. */
-      int64_t some = ext_min(lanes, count - i), stored = out.is_padded ? lanes : some;
-      ext_f32v_store(to, EXT_FLOAT32, i, stored, ext_f32v_load(from, half, i, some));
+    for (; i + lanes <= count; i += lanes) {
+      const ext_f32v floats = ext_f32v_load(in.data, from_dtype, from + i, lanes);
+      ext_f32v_store(out.data, to_dtype, to + i, lanes, floats);
     }
-  }
-}
-
-EXT_INLINE void narrow(ext_dtype half, row_block out, row_block in, int rows, int64_t count) {
-  const int64_t lanes = EXT_F32_LANES;
-  for (int64_t r = 0; r < rows; r++) {
-    uint16_t *to = (uint16_t *)out.data + r * out.pitch;
-    const float *from = (const float *)in.data + r * in.pitch;
-    int64_t i = 0;
-    for (; i + 2 * lanes <= count; i += 2 * lanes) {
-      ext_u32v both = ext_f32v_narrow_pair(half, ext_f32v_load(from, EXT_FLOAT32, i, lanes),
-                                           ext_f32v_load(from, EXT_FLOAT32, i + lanes, lanes));
-      memcpy(to + i, &both, sizeof both);
-    }
-    for (; i < count; i += lanes) {
-      int64_t some = ext_min(lanes, count - i);
-      ext_f32v_store(to, half, i, some, ext_f32v_load(from, EXT_FLOAT32, i, some));
-    }
+    if (i == count) continue;
+    /* A whole vector, where there is padding, is quicker for a stage to read back. */
+    const ext_f32v rest = ext_f32v_load(in.data, from_dtype, from + i, count - i);
+    ext_f32v_store(out.data, to_dtype, to + i, out.is_padded ? lanes : count - i, rest);
   }
 }
 
@@ -82,13 +66,15 @@ static void convert_row(ext_dtype to, char *out, ext_dtype from, const char *in,
 void row_convert_rows(row_block out, row_block in, int rows, int64_t count) {
   if (out.pitch == count && in.pitch == count) count *= rows, rows = 1;
   if (out.dtype == EXT_FLOAT32 && in.dtype == EXT_BFLOAT16) {
-    widen(EXT_BFLOAT16, out, in, rows, count);
+    move_floats(EXT_FLOAT32, EXT_BFLOAT16, out, in, rows, count);
   } else if (out.dtype == EXT_FLOAT32 && in.dtype == EXT_FLOAT16) {
-    widen(EXT_FLOAT16, out, in, rows, count);
+    move_floats(EXT_FLOAT32, EXT_FLOAT16, out, in, rows, count);
   } else if (in.dtype == EXT_FLOAT32 && out.dtype == EXT_BFLOAT16) {
-    narrow(EXT_BFLOAT16, out, in, rows, count);
+    move_floats(EXT_BFLOAT16, EXT_FLOAT32, out, in, rows, count);
   } else if (in.dtype == EXT_FLOAT32 && out.dtype == EXT_FLOAT16) {
-    narrow(EXT_FLOAT16, out, in, rows, count);
+    move_floats(EXT_FLOAT16, EXT_FLOAT32, out, in, rows, count);
+  } else if (in.dtype == EXT_FLOAT32 && out.dtype == EXT_FLOAT32 && count > 1) {
+    move_floats(EXT_FLOAT32, EXT_FLOAT32, out, in, rows, count);
   } else {
     for (int64_t r = 0; r < rows; r++) {
       convert_row(out.dtype, (char *)out.data + r * out.pitch * dtype_table[out.dtype].size,
@@ -108,7 +94,7 @@ void row_convert(ext_dtype to, void *out, ext_dtype from, const void *in, int64_
 }
 
 void row_spread(ext_dtype to, void *out, ext_dtype from, const void *element, int64_t count) {
-  _Alignas(8) char value[sizeof(ext_complex128)];
+  _Alignas(8) char value[sizeof(ext_complex128)] = {0};
   row_convert(to, value, from, element, 1);
   if (to == EXT_FLOAT32) {
     for (int64_t i = 0; i < count; i++) memcpy((char *)out + 4 * i, value, 4);
@@ -125,7 +111,6 @@ void row_draw(ext_dtype to, void *out, uint64_t seed, int stream, int64_t first,
     const uint64_t index = (uint64_t)(first + done * step), skipped = step == 1 ? index % 4 : 0;
     some = ext_min(count - done, 4 * (int64_t)BLOCKS - (int64_t)skipped);
     if (step == 1) {
-#pragma GCC ivdep
       for (uint64_t block = 0; block < BLOCKS; block++) {
         ext_random_bits bits = ext_philox(seed, index / 4 + block, (uint64_t)stream);
         for (int i = 0; i < 4; i++) drawn[4 * block + i] = ext_uniform_of(bits.words[i]);

@@ -12,7 +12,7 @@ static ext_status view_of(const row_loop *loop, int value, const loop_operand *o
                           bool spreads, ext_tensor *view) {
   int64_t shape[LOOP_MAX_NDIM], strides[LOOP_MAX_NDIM];
   int ndim = 0, first = !role_is_per_element(loop->program.values[value].role);
-  for (int d = loop->ndim - 1; d >= first; d--) {
+  for (int d = (int)ext_min(loop->ndim, LOOP_MAX_NDIM); d-- > first;) {
     if (!spreads && loop->tensors[value].given.strides[d] == 0) continue;
     shape[ndim] = loop->shape[d];
     strides[ndim++] = operand->strides[d];

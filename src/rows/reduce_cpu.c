@@ -9,10 +9,7 @@
 #define SELECT(mask, a, b) \
   ((__typeof__(a))(((mask) & (__typeof__(mask))(a)) | (~(mask) & (__typeof__(mask))(b))))
 
-static bool quick_logsumexp(const float *terms, int padded, row_total *total);
-
 #define term float
-#define QUICK_LOGSUMEXP quick_logsumexp
 #define field floating
 #define PLUS(a, b) ((a) + (b))
 #define LOWEST (-INFINITY)
@@ -61,29 +58,50 @@ EXT_INLINE ext_f32v exp_of_negative(ext_f32v x) {
   return powers;
 }
 
-/* A logsumexp is most of a softmax's time, so the usual one, whose largest term is finite, has a
- * loop of its own. False for any other. */
-static bool quick_logsumexp(const float *terms, int padded, row_total *total) {
-  const ext_f32v *first = (const ext_f32v *)terms, *end = (const ext_f32v *)(terms + padded), *next;
+/* It may pass over a NaN, which the sum then meets. */
+EXT_INLINE float largest_of(const ext_f32v *next, const ext_f32v *end) {
   ext_f32v a = (ext_f32v){0} - INFINITY, b = a;
-  for (next = first; end - next >= 2; next += 2) a = larger(next[0], a), b = larger(next[1], b);
-  a = larger(next < end ? *next : a, larger(a, b));
-  const float largest = fold_lanes_float(EXT_ROW_MAX, a);
-  if (!isfinite(largest)) return false;
+  for (; end - next >= 2; next += 2) a = larger(next[0], a), b = larger(next[1], b);
+  return fold_lanes_float(EXT_ROW_MAX, larger(next < end ? *next : a, larger(a, b)));
+}
 
-  a = b = (ext_f32v){0};
-  for (next = first; end - next >= 2; next += 2) {
+EXT_INLINE float sum_of_powers(const ext_f32v *next, const ext_f32v *end, float largest) {
+  ext_f32v a = {0}, b = a;
+  for (; end - next >= 2; next += 2) {
     a += exp_of_negative(next[0] - largest);
     b += exp_of_negative(next[1] - largest);
   }
   if (next < end) a += exp_of_negative(*next - largest);
-  *total = (row_total){{largest}, {fold_lanes_float(EXT_ROW_SUM, a + b)}};
-  return true;
+  return fold_lanes_float(EXT_ROW_SUM, a + b);
+}
+
+/* A logsumexp is most of the time of an op that has one, so the usual kind, whose largest term is
+ * finite, has loops of its own. All rows' largest terms come first, so that the processor can work
+ * on several narrow rows at once. */
+static void logsumexp_of_floats(float *terms, int rows, int64_t pitch, int count,
+                                row_total *totals) {
+  const int vectors = (count + EXT_F32_LANES - 1) / EXT_F32_LANES;
+  for (int r = 0; r < rows; r++) {
+    const ext_f32v *row = (const ext_f32v *)(terms + r * pitch);
+    pad_float(terms + r * pitch, count, -INFINITY);
+    totals[r].value.floating = largest_of(row, row + vectors);
+  }
+  for (int r = 0; r < rows; r++) {
+    const ext_f32v *row = (const ext_f32v *)(terms + r * pitch);
+    const float largest = (float)totals[r].value.floating;
+    if (isfinite(largest)) {
+      totals[r].extra.floating = sum_of_powers(row, row + vectors, largest);
+    } else {
+      reduce_float(EXT_ROW_LOGSUMEXP, terms + r * pitch, 1, 0, count, 0, &totals[r]);
+    }
+  }
 }
 
 void row_reduce(ext_row_role role, ext_dtype dtype, void *terms, int rows, int pitch, int count,
                 int64_t first_column, row_total *totals) {
-  if (dtype == EXT_FLOAT32) {
+  if (dtype == EXT_FLOAT32 && role == EXT_ROW_LOGSUMEXP) {
+    logsumexp_of_floats(terms, rows, pitch, count, totals);
+  } else if (dtype == EXT_FLOAT32) {
     reduce_float(role, terms, rows, pitch, count, first_column, totals);
   } else if (dtype == EXT_FLOAT64) {
     reduce_double(role, terms, rows, pitch, count, first_column, totals);

@@ -3,6 +3,7 @@
 #define OWN(name) EXT_JOIN(name, term)
 
 typedef term OWN(vector) __attribute__((vector_size(EXT_VECTOR_BYTES), aligned(sizeof(term))));
+enum { OWN(LANES) = EXT_VECTOR_BYTES / sizeof(term) };
 typedef term OWN(quad) __attribute__((vector_size(16)));
 
 /* Serves vectors of any length. A sum of integers wraps. */
@@ -14,8 +15,10 @@ typedef term OWN(quad) __attribute__((vector_size(16)));
 EXT_INLINE term OWN(fold_lanes)(ext_row_role role, OWN(vector) a) {
   OWN(quad) quads[EXT_VECTOR_BYTES / 16];
   memcpy(quads, &a, sizeof a);
+  for (int half = EXT_VECTOR_BYTES / 32; half > 0; half /= 2) {
+    for (int i = 0; i < half; i++) quads[i] = COMBINE(role, quads[i], quads[half + i]);
+  }
   OWN(quad) all = quads[0];
-  for (int i = 1; i < EXT_VECTOR_BYTES / 16; i++) all = COMBINE(role, all, quads[i]);
   for (int half = 8 / sizeof(term); half > 0; half /= 2) {
     OWN(quad) upper = all;
     for (int i = 0; i < half; i++) upper[i] = all[half + i];
@@ -44,14 +47,11 @@ EXT_INLINE term OWN(fold)(ext_row_role role, term nothing, const term *terms, in
 }
 
 /* In whole vectors, as one that is stored in pieces can't be loaded until they reach the cache. */
-EXT_INLINE void OWN(pad)(term *terms, int count, int padded, term nothing) {
-  enum { LANES = EXT_VECTOR_BYTES / sizeof(term) };
-  OWN(vector) lanes, fill = nothing + (OWN(vector)){0};
-  for (int i = 0; i < LANES; i++) lanes[i] = (term)i;
-  for (int at = count & -LANES; at < padded; at += LANES) {
-    OWN(vector) *last = (OWN(vector) *)(terms + at);
-    *last = SELECT(lanes < (term)(count - at), *last, fill);
-  }
+EXT_INLINE void OWN(pad)(term *terms, int count, term nothing) {
+  if (count % OWN(LANES) == 0) return;
+  OWN(vector) lanes, *last = (OWN(vector) *)(terms + (count & -OWN(LANES)));
+  for (int i = 0; i < OWN(LANES); i++) lanes[i] = (term)i;
+  *last = SELECT(lanes < (term)(count % OWN(LANES)), *last, nothing + (OWN(vector)){0});
 }
 
 EXT_INLINE int OWN(position_of)(term wanted, const term *terms, int count) {
@@ -66,14 +66,11 @@ EXT_INLINE int OWN(position_of)(term wanted, const term *terms, int count) {
 
 EXT_INLINE row_total OWN(reduce_row)(ext_row_role role, term *terms, int count,
                                      int64_t first_column) {
-  const int padded = (count + ROW_LANES - 1) & -ROW_LANES;
+  const int padded = (count + OWN(LANES) - 1) & -OWN(LANES);
   const ext_row_role first = role == EXT_ROW_SUM || role == EXT_ROW_MIN ? role : EXT_ROW_MAX;
   const term nothing = first == EXT_ROW_SUM ? 0 : first == EXT_ROW_MIN ? HIGHEST : LOWEST;
-  OWN(pad)(terms, count, padded, nothing);
+  OWN(pad)(terms, count, nothing);
   row_total total = {{0}, {0}};
-#ifdef QUICK_LOGSUMEXP
-  if (role == EXT_ROW_LOGSUMEXP && QUICK_LOGSUMEXP(terms, padded, &total)) return total;
-#endif
   term result = OWN(fold)(first, nothing, terms, padded);
   if (role == EXT_ROW_ARGMAX)
     total.extra.integer = first_column + OWN(position_of)(result, terms, count);
@@ -116,4 +113,3 @@ static void OWN(reduce)(ext_row_role role, term *terms, int rows, int pitch, int
 #undef LOWEST
 #undef HIGHEST
 #undef LARGEST_FINITE
-#undef QUICK_LOGSUMEXP

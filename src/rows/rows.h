@@ -46,7 +46,8 @@ typedef struct row_loop {
 
 /* The dtype in which stages see a value. */
 static inline ext_dtype row_carrier(const row_loop *loop, int value) {
-  return loop->program.values[value].is_integer ? EXT_INT64 : loop->computing;
+  if (loop->program.values[value].is_integer) return EXT_INT64;
+  return loop->computing;
 }
 
 /* ---- layout.c ---- */

@@ -43,6 +43,7 @@ static void choose_items(row_job *job, bool has_sums, bool has_reductions) {
     rows = ext_min(ext_max(ext_max(rows, even_share), MIN_CHUNK_ROWS), MAX_CHUNK_ROWS);
   }
   job->chunk_rows = ext_min(round_up(rows, job->tile_rows), plan->shape[0]);
+  if (job->chunk_rows < 1) __builtin_unreachable(); /* a plan has at least one row */
   job->chunks = ext_ceil_div(plan->shape[0], job->chunk_rows);
   bool splits = (!has_reductions && job->passes > 0) ||
                 (has_reductions && plan->segments * job->chunks < FEW_ITEMS && width >= WIDE_ROW);

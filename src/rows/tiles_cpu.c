@@ -30,7 +30,8 @@ typedef struct worker {
   ext_row_tile tile; /* first, so that its callbacks can find the rest */
   const row_job *job;
   int value_count;
-  int pitch; /* of the buffers: the tile's columns, with their padding */
+  int64_t elements_after; /* in the segment's rows that follow the tile */
+  int pitch;              /* of the buffers: the tile's columns, with their padding */
   ext_row_arrays *arrays;
   cursor *cursors;
   ext_status status;
@@ -82,9 +83,13 @@ static void choose_use(cursor *c) {
   c->is_reachable = o->step == 1 && role != EXT_ELEMENT_UNIFORM && (o->sums || fits);
 }
 
-/* A stage takes whole groups of lanes, so a tile that ends within one goes through buffers. */
+/* A stage takes whole groups of lanes, so a tile that ends within one goes through buffers. But it
+ * may read on into the next rows of an input, as it drops what it makes of them. */
 static bool is_used_in_place(const worker *w, const cursor *c) {
-  return c->is_reachable && w->tile.columns == w->pitch;
+  const int padding = w->pitch - w->tile.columns;
+  if (!c->is_reachable || padding == 0) return c->is_reachable;
+  const bool is_dense = c->operand->strides[0] == w->tile.width;
+  return role_is_input(c->value->role) && is_dense && w->elements_after >= padding;
 }
 
 static row_block buffer_of(const worker *w, const cursor *c) {
@@ -315,6 +320,7 @@ static void run_item(worker *w, int64_t item) {
   clear_sums(w, chunk, part);
   for (; row < end && w->status == EXT_OK; row += w->tile.rows) {
     w->tile.rows = (int)ext_min(end - row, job->tile_rows);
+    w->elements_after = (segment_rows - row - w->tile.rows) * w->tile.width;
     seek(w, segment, row);
     run_rows(w, segment * segment_rows + row, part);
   }

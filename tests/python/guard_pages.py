@@ -10,6 +10,7 @@ import mmap
 import resource
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import capsules
 import ext_tensor as et
@@ -62,6 +63,11 @@ def beside_guard(operand, number, edge, overhang=0):
     return view(operand.shape)
 
 
+@functools.cache
+def row_ops():
+    return et.build(Path(__file__).with_name("ops") / "rows.op", cuda=False)
+
+
 def run(case, edge):
     print(f"{case.seed}, with guards at the {edge}: {case}", flush=True)
     numbers = itertools.count()
@@ -69,7 +75,8 @@ def run(case, edge):
     def place(operand):
         return beside_guard(operand, next(numbers), edge)
 
-    getattr(et.ops, case.op)(**case.arguments(place), out=case.out(place))
+    op = getattr(et.ops, case.op, None) or getattr(row_ops(), case.op)
+    op(**case.arguments(place), out=case.out(place))
 
 
 def dense(dtype, *shape):
@@ -98,6 +105,15 @@ def streamed_cases():
             yield Case(inputs, attributes, outputs, op, "streamed")
 
 
+def row_cases():
+    """A pass takes whole groups of columns, and reads on past a row where another follows."""
+    shapes = [(1, 7), (65, 1), (66, 5), (3, 33), (130, 47), (9, 128), (5, 203), (2, 5001)]
+    for dtype, shape in itertools.product(["bfloat16", "float32", "float64"], shapes):
+        x, row = dense(dtype, *shape), dense(dtype, shape[1])
+        inputs = {"x": x, "weight": row, "bias": row}
+        yield Case(inputs, {}, [replace(x, stored=None)], "norm", "rows")
+
+
 def overhang(kind, edge):
     """A cast whose input or output has one element in the guard."""
     x = dense("float32", 37)
@@ -112,7 +128,7 @@ if __name__ == "__main__":
         sys.exit(overhang(*sys.argv[1:]))
     et.set_num_threads(3)
     random_cases = (case for seed in SEEDS for op in OPS for case in cases_of(op, seed, COUNTS))
-    for case in itertools.chain(random_cases, streamed_cases()):
+    for case in itertools.chain(random_cases, streamed_cases(), row_cases()):
         run(case, "end")
         run(case, "start")
     print("finished on", et.cpu_isa())

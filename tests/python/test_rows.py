@@ -197,7 +197,9 @@ def test_long_sums_keep_their_digits(lib, device, shape):
     y.backward(x.detach())
     torch.testing.assert_close(bias.grad.cpu().double(), x.cpu().double().sum(0), rtol=2e-6, atol=0)
     t = torch.zeros(shape[0], dtype=torch.int32, device=device)
-    torch.testing.assert_close(lib.summary(x, t)[0].double(), loss(x.double(), t), rtol=1e-6, atol=0)
+    torch.testing.assert_close(
+        lib.summary(x, t)[0].double(), loss(x.double(), t), rtol=1e-6, atol=0
+    )
 
 
 @cases([(3000, 100), (40, 5000), (2, 200_000)], [(3000, 1001), (600, 40001)])
