@@ -139,6 +139,7 @@ static void follow_inputs(const ext_op *op, const ext_tensor *const *given, int 
                           ext_tensor *output) {
   for (int n = 0; n < op->input_count; n++) {
     int i = first + n < op->input_count ? first + n : first + n - op->input_count;
+    /* NOLINTNEXTLINE(clang-analyzer-core.uninitialized.Branch): it has one for each input */
     if (given[i] && !op->params[i].shape_only && layout_follow(output, given[i])) return;
   }
 }
@@ -160,6 +161,7 @@ OUT_OF_LINE static ext_status check_mutated_inputs(const ext_call *call, int ndi
     const ext_tensor *input = call->arguments[i].single.tensor;
     if (!input || !call->op->params[i].mutated) continue;
     bool is_whole = input->ndim == ndim;
+    /* NOLINTNEXTLINE(clang-analyzer-core.CallAndMessage): broadcast_inputs has set `ndim` sizes */
     for (int d = 0; is_whole && d < ndim; d++) is_whole = size_match(input->shape[d], shape[d]);
     if (is_whole) continue;
     return ext_fail(EXT_INVALID_ARGUMENT,

@@ -77,16 +77,16 @@ static bool passes_gradient(const node *n, int operand) {
   return n->type == TYPE_REAL && has_derivative && n->operands[operand]->is_active;
 }
 
-/* A node with operands, made as it is asked for. */
-/* Whether a node is `x - logsumexp(x)`, as simplify_subtraction leaves that. It is never above 0.
- */
+/* Whether a node is `x - logsumexp(x)`, as simplify_subtraction leaves it. That is at most 0. */
 static bool is_log_of_share(const node *n) {
+  /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): an exp has its operand */
   if (n->op != SUBTRACT || n->operands[1]->op != LOG_OF_SUM || n->operands[0]->op != SUBTRACT)
     return false;
   const node *largest = n->operands[0]->operands[1];
   return largest->op == LOGSUMEXP && largest->operands[0] == n->operands[0]->operands[0];
 }
 
+/* A node with operands, made as it is asked for. */
 static node *inner(graph *g, int op, value_type type, node *a, node *b, node *c) {
   node made = {.op = op, .operands = {a, b, c}, .type = type};
   for (int i = 0; i < 3 && made.operands[i]; i++) {
