@@ -36,10 +36,12 @@ def test_every_header_is_installed(root):
 
 
 def test_no_file_names_a_path_of_the_build(root, work):
-    for path in [*root.glob("lib/cmake/*/*"), root / "lib/pkgconfig/ext_tensor.pc"]:
+    for_cmake = [path for path in (root / "lib/cmake").rglob("*") if path.is_file()]
+    for path in [*for_cmake, root / "lib/pkgconfig/ext_tensor.pc"]:
         assert str(CHECKOUT) not in path.read_text()
         assert str(work) not in path.read_text()
-    assert dynamic_entries(root / "lib/libext_tensor.so.0", "RPATH|RUNPATH") == []
+    for binary in ("libext_tensor.so.0", "ext_tensor/ext_formula"):
+        assert dynamic_entries(root / "lib" / binary, "RPATH|RUNPATH") == []
 
 
 def test_the_library_exports_only_ext_names(root):

@@ -54,6 +54,7 @@ def test_the_wheel_bundles_no_other_library(unpacked):
     binaries = {name for name, head in heads.items() if head == b"\x7fELF"}
     assert binaries - {"lib/libext_tensor_onnx.so"} == {
         "_core.abi3.so",
+        "lib/ext_tensor/ext_formula",
         "lib/libext_tensor.so.0",
         "lib/libext_tensor_xla.so",
     }
