@@ -1,7 +1,5 @@
 """`nograd`, `saved`, absent and equal gradients in PyTorch, eager and compiled."""
 
-import io
-
 import ext_tensor as et
 import ext_tensor.torch
 import numpy as np
@@ -9,26 +7,9 @@ import pytest
 import torch
 from support import refused
 from torch.library import opcheck
+from torch_exports import exported
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
-
-
-class Model(torch.nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *inputs):
-        return self.function(*inputs)
-
-
-def exported(function):
-    def run(*inputs):
-        file = io.BytesIO()
-        torch.export.save(torch.export.export(Model(function), inputs), file)
-        return torch.export.load(file).module()(*inputs)
-
-    return run
 
 
 WAYS = {

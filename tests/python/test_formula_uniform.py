@@ -1,11 +1,13 @@
 """`uniform(seed)`, and the generator of ext_tensor/random.h behind it."""
 
+import math
 import subprocess
 
 import ext_tensor as et
 import pytest
 import torch
 from formulas import FormulaFile, gradients_of
+from philox import philox, uniform
 from support import assert_same
 
 formulas = FormulaFile()
@@ -22,29 +24,14 @@ KNOWN_ANSWERS = [
 ]
 
 
-def philox(counter, key):
-    (a, b, c, d), (low, high) = counter, key
-    for _ in range(10):
-        (a_high, a_low), (c_high, c_low) = (
-            divmod(a * 0xD2511F53, 2**32),
-            divmod(c * 0xCD9E8D57, 2**32),
-        )
-        a, b, c, d = c_high ^ b ^ low, c_low, a_high ^ d ^ high, a_low
-        low, high = (low + 0x9E3779B9) % 2**32, (high + 0xBB67AE85) % 2**32
-    return [a, b, c, d]
-
-
 def draws(seed, stream, *shape):
-    key = [seed % 2**32, seed % 2**64 >> 32]
-    count = torch.Size(shape).numel()
-    words = [word for block in range(count // 4 + 1) for word in philox([block, 0, stream, 0], key)]
-    return (torch.tensor(words[:count]) >> 8).view(shape) / 2**24
+    return torch.from_numpy(uniform(seed, math.prod(shape), stream)).view(shape)
 
 
 def test_the_generator_gives_the_published_answers(tmp_path):
     lines = ""
     for counter, key, answer in KNOWN_ANSWERS:
-        assert philox(counter, key) == answer
+        assert philox(key[0] + (key[1] << 32), counter).tolist() == answer
         words = [*key, *counter]
         wide = ", ".join(f"{words[i] + (words[i + 1] << 32)}U" for i in (0, 2, 4))
         lines += "".join(f'printf("%u ", ext_philox({wide}).words[{i}]);\n' for i in range(4))

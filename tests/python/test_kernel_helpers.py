@@ -1,14 +1,11 @@
 """Float8, random numbers and maxima, as a hand-written kernel uses them."""
 
-from pathlib import Path
-
 import ext_tensor as et
 import pytest
 import torch
+from builds import OPS
 from philox import philox, uniform
 from support import assert_same
-
-OPS = Path(__file__).with_name("ops")
 
 
 @pytest.fixture(scope="module")

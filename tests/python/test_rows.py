@@ -1,12 +1,12 @@
 """The row layer, on every way in which it cuts rows up, and on every layout."""
 
 import itertools
-from pathlib import Path
 
 import ext_tensor as et
 import pytest
 import torch
 import torch.nn.functional as F
+from builds import OPS
 from support import LAYOUTS, LaidOut, assert_same, blank, bytes_of, on_host
 
 BF16, F16, F32, F64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
@@ -35,7 +35,7 @@ def cases(shapes=SHAPES, more=ON_GPU_ALONE):
 
 @pytest.fixture(scope="module")
 def lib(build_cache):
-    return et.build(Path(__file__).with_name("ops") / "rows.op")
+    return et.build(OPS / "rows.op")
 
 
 def normal(shape, dtype, device):

@@ -1,6 +1,5 @@
 """Row ops and the wider pointwise ops in PyTorch."""
 
-import io
 import itertools
 
 import ext_tensor.torch  # noqa: F401
@@ -23,28 +22,10 @@ from torch import vmap
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
+from torch_exports import Model, exported
 
 # ruff: noqa: F811
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
-
-
-class Model(torch.nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-        self.eval()
-
-    def forward(self, *inputs):
-        return self.function(*inputs)
-
-
-def exported(function):
-    def run(*inputs):
-        file = io.BytesIO()
-        torch.export.save(torch.export.export(Model(function), inputs), file)
-        return torch.export.load(file).module()(*inputs)
-
-    return run
 
 
 def compiled(function, backend="aot_eager"):
