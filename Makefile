@@ -47,7 +47,7 @@ run_model = $(BUILD)/cmake/examples/example_run_model
 
 # Op libraries that users copy from. CMake does not build them, so tidy.sh does not see them. The
 # tests' ops are only formatted, as some hold bugs on purpose.
-model_ops = $(wildcard examples/ops/*.c python/ext_tensor/_template/src/*.c)
+model_ops = $(wildcard examples/ops/*.c)
 
 .PHONY: demo test test-quick test-packaging bench minilm llama hosts lint package test-programs clean
 .PHONY: suite-python suite-c suite-paddle suite-upgrade alone-c alone-python

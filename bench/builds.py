@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import ext_tensor as et
 import torch
 
-from .formulas import OPS
 from .third_party import EXAMPLES
 
 THREE_FLOATS = """
@@ -37,10 +36,10 @@ BUILDS = {
     ),
     "build swiglu, CUDA": Build("cuda", "swiglu", [EXAMPLES / "swiglu.c"], "swiglu.cu"),
     "build rms_norm formula with gradient, CPU": Build(
-        "cpu", "rms_norm", [OPS / "rms_norm.op"], has_gradient=True
+        "cpu", "rms_norm", [EXAMPLES / "norms.op"], has_gradient=True
     ),
     "build rms_norm formula with gradient, CUDA": Build(
-        "cuda", "rms_norm", [OPS / "rms_norm.op"], has_gradient=True
+        "cuda", "rms_norm", [EXAMPLES / "norms.op"], has_gradient=True
     ),
 }
 

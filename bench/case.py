@@ -13,6 +13,7 @@ Shape = tuple[int, ...]
 F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
 SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 COMPARED_AT_ONCE = 2**27  # elements, so that checking 10 GB needs little more
+FLOAT32_ERROR = 1e-5  # what float32 arithmetic may lose over a long sum
 
 
 def listed(outputs: Outputs) -> list[Tensor]:

@@ -7,10 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .case import Call, Case, Data, Outputs, Overwriter, count_wrong, listed, nbytes
+from .case import FLOAT32_ERROR, Call, Case, Data, Outputs, Overwriter, count_wrong, listed, nbytes
 from .formulas import Formula, Function
-
-FLOAT32_ERROR = 1e-5  # what float32 arithmetic may lose over a long sum, as in gradients.py
 
 
 def run(function: Function, inputs: Sequence[Tensor], incoming: Sequence[Tensor]) -> Outputs:

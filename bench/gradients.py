@@ -9,7 +9,7 @@ import torch
 import torch._functorch.config
 from torch import Tensor
 
-from .case import Call, Case, Data, Outputs, Row, listed, nbytes
+from .case import FLOAT32_ERROR, Call, Case, Data, Outputs, Row, listed, nbytes
 from .embeddings import embed
 from .pointwise import torch_binary, torch_prelu
 from .pools import Pool, Sequences, side_by_side
@@ -58,7 +58,7 @@ class Gradient(Case):
             {name: backward_of(formula, inputs, y_grad) for name, formula in formulas.items()},
             bytes_read + y_grad.nbytes,
             reference,
-            rtol=max(2 * torch.finfo(inputs[0].dtype).eps, 1e-5),
+            rtol=max(2 * torch.finfo(inputs[0].dtype).eps, FLOAT32_ERROR),
             compilable=bool(to_compile),
         )
         self.formulas, self.to_compile = formulas, to_compile
@@ -70,7 +70,7 @@ class Gradient(Case):
 
     def absolute_tolerance(self, want: Tensor) -> float:
         # A float32 sum that cancels to near zero keeps the rounding error of a typical one.
-        return 1e-5 * float(want.square().mean().sqrt())
+        return FLOAT32_ERROR * float(want.square().mean().sqrt())
 
 
 def embedding(forward: Case, y_grad: Tensor) -> Case:
