@@ -118,7 +118,7 @@ typedef struct ext_row_arrays {
 typedef struct ext_row_tile {
   int rows, columns;
   int64_t first_column, width;
-  const ext_row_arrays *arrays; /* by value */
+  const ext_row_arrays *arrays; /* one for each value */
   ext_row_number (*entry)(const struct ext_row_tile *tile, int value, int row, int64_t column);
   void (*report)(const struct ext_row_tile *tile, int value, int64_t index);
 } ext_row_tile;
@@ -149,7 +149,7 @@ typedef struct ext_row_operand {
  * the same sums. It may grow at its end. */
 typedef struct ext_row_plan {
   ext_call *call;
-  const ext_row_operand *operands; /* by value */
+  const ext_row_operand *operands; /* one for each value */
   int64_t width, segments;
   int ndim;                    /* 1 or more */
   int64_t shape[EXT_ROW_DIMS]; /* of the rows, innermost first */
@@ -165,7 +165,7 @@ typedef struct ext_row_plan {
 /* A program, compiled for the GPU for some dtypes. Frozen. */
 typedef struct ext_row_kernel {
   ext_dtype computing;
-  const ext_dtype *dtypes; /* by value. For a constant, the dtype that its integer must name */
+  const ext_dtype *dtypes; /* one for each value. A constant's is the dtype that it must name */
   ext_status (*launch)(const ext_row_plan *plan);
 } ext_row_kernel;
 

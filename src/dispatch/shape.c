@@ -17,7 +17,8 @@ static ext_status read_shape(const ext_call *call, const char *function, int ndi
   return EXT_OK;
 }
 
-/* An output of a type variable has it from an argument, so only those of one dtype are asked. */
+/* Whether an input, a dtype attribute or an output is float64. Of the outputs it looks only at
+ * those that are declared float64, as a type variable gets its dtype from an argument. */
 OUT_OF_LINE static bool has_float64(const ext_call *call) {
   for (int i = 0; i < call->op->param_count; i++) {
     const param *p = &call->op->params[i];

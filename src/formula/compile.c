@@ -70,7 +70,8 @@ static void compile(source *s, const char *text, size_t size, formula_outputs to
   }
 }
 
-/* Apart from its caller, whose variables a jump then can't leave half written. */
+/* A longjmp leaves the changed locals of the function that called setjmp undefined. So this is a
+ * function of its own, and `s` is its caller's. */
 static bool try_to_compile(source *s, const char *text, size_t size, formula_outputs to) {
   if (setjmp(s->on_mistake)) return false;
   compile(s, text, size, to);

@@ -29,9 +29,9 @@ static direction rewritten(graph *g, direction d, replacer *replace, void *conte
   return d;
 }
 
-/* What would have been in the way of finding the gradient. stop_gradient(x) is now x, and so can
- * share terms with it. And `column < t` takes 32 bits, as a mask or a target has it for every
- * element. */
+/* Two rewrites that must wait until the gradient has been found. stop_gradient(x) becomes x, so
+ * that the two share their terms. And `column < t`, which a mask or a target tests for every
+ * element, becomes a comparison of 32-bit integers in place of 64-bit ones. */
 static node *simplified(graph *g, node *n, void *context) {
   if (n->op == STOP_GRADIENT) return rewrite(g, n->operands[0], simplified, context);
   if (primitives[n->op].typing != COMPARES || !(primitives[n->op].flags & JUMPS)) return NULL;

@@ -28,8 +28,9 @@ static void add_share(graph *g, share *sum, share more) {
                  sum->is_settled && more.is_settled};
 }
 
-/* A value that spreads along a row gets the sum of its elements' gradients. If no element took its
- * branch then that sum is 0, which so serves as the condition, and saves counting them. */
+/* A value that spreads along a row gets the sum of its elements' gradients. That sum is 0 if no
+ * element took the branch. So "the sum is not 0" serves as the new share's condition, and no second
+ * reduction has to count the elements that took it. */
 static share sum_along_row(graph *g, share terms) {
   if (terms.when->level != PER_ELEMENT)
     return (share){apply(g, SUM, terms.value, NULL, NULL), terms.when, terms.is_settled};

@@ -33,7 +33,7 @@
 #define HIGHEST INT64_MAX
 #include "rows/reduce_cpu.inc"
 
-/* For each lane, `a` if it is larger and else `b`, which so gets through if it is NaN. */
+/* For each lane, `a` if it is larger, and else `b`. So only a NaN in `b` is kept. */
 EXT_INLINE ext_f32v larger(ext_f32v a, ext_f32v b) {
 #if defined(__AVX512F__)
   return _mm512_max_ps(a, b);

@@ -40,7 +40,7 @@ typedef struct row_loop {
   int ndim;
   int64_t shape[LOOP_MAX_NDIM];
   bool is_dense;       /* it has too many dims for a kernel, so every tensor gets a dense copy */
-  row_tensor *tensors; /* by value */
+  row_tensor *tensors; /* one for each value */
   ext_row_operand *operands;
 } row_loop;
 

@@ -351,8 +351,9 @@ struct thread {
     const auto rows_left = segment_rows() - row - int(threadIdx.y);
     v.exists = rows_left > 0;
     end = v.exists ? part_end : INT32_MIN;
-    if (shape::takes_many_rows)  // or every element's column would be kept from row to row
-      asm("" : "+l"(v.origin) : "r"(int(row)));
+    // The empty asm says that `origin` changes with the row. Otherwise the compiler would work out
+    // every element's column once, and spend registers to keep them all.
+    if (shape::takes_many_rows) asm("" : "+l"(v.origin) : "r"(int(row)));
     go_to_tile(max(only_pass(), 0), 0);
     // The first pass loads its own inputs, whatever else it does.
     const uint32_t loaded =

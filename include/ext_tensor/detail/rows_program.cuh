@@ -171,12 +171,14 @@ __device__ __forceinline__ void each(F &&f) {
   each_of<C>(f, std::make_integer_sequence<int, C::count>{});
 }
 
-// An ext_row_operand with its step and strides in bytes, but for a uniform, whose count its index.
+// An ext_row_operand with its step and strides in bytes. A uniform's still count its index.
 struct operand : ext_row_operand {
   int64_t jump;                  // from one of a thread's rows to its next
   const char *lowest, *highest;  // a thread's packs lie in the tensor if the first is between these
-  int is_present, is_spread,
-      moves;  // whether `data`, no `step` and `jump`; quicker to test as ints
+
+  // Whether it has data, has one value along the whole row, and has a jump. A kernel tests these
+  // ints more quickly than the 64-bit fields that they stand for.
+  int is_present, is_spread, moves;
 
   // For a plain kernel: the strides, and the step from pack to pack, in a unit that divides them
   // all.

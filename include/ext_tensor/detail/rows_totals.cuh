@@ -36,7 +36,7 @@ struct total {
       return {Role == EXT_ROW_LOGSUMEXP ? -largest_finite : nothing(), 0};
   }
 
-  // The terms that it is off by are too small to count in the sum.
+  // The hardware's quick exp. It is least exact far below 0, where a term is too small to count.
   __device__ static T exp_of(T difference) {
     if constexpr (sizeof(T) == 4)
       return power_of_two(difference * log2_e);

@@ -6,7 +6,7 @@
 
 namespace ext::rows {
 
-// The arrays go by value. Only the entries that are used take registers.
+// Each array has an entry for each value of the program. Only those that are used take registers.
 template <class C>
 struct stage_values {
   using real = typename C::real;
