@@ -226,30 +226,6 @@ __device__ pack<T, N> splice(pack<T, N> low, const pack<T, N> &high, uint32_t co
   return low;
 }
 
-// The sum over each group of `lanes` neighbouring lanes, a power of two, given to all of them.
-// The whole warp must call it.
-template <class T>
-__device__ T lane_sum(T value, int lanes = 32) {
-#pragma unroll
-  for (int distance = 16; distance > 0; distance /= 2) {
-    T other = __shfl_xor_sync(~0U, value, distance);  // on every lane, so that there is no branch
-    if (distance < lanes) value += other;
-  }
-  return value;
-}
-
-// The sum over a block, given to all its threads, in a fixed order. They must all call it, and be
-// whole warps along x.
-template <class T>
-__device__ T block_sum(T value) {
-  __shared__ T of_warp[32];
-  value = lane_sum(value);
-  __syncthreads();  // an earlier sum may still be being read
-  if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = value;
-  __syncthreads();
-  return lane_sum(threadIdx.x % 32 < blockDim.x / 32 ? of_warp[threadIdx.x % 32] : T{});
-}
-
 // The larger of two values, or NaN if either is.
 template <class T>
 __device__ T maximum(T a, T b) {
@@ -273,25 +249,55 @@ __device__ T minimum(T a, T b) {
   return a < b || a != a ? a : b;
 }
 
-// As lane_sum and block_sum, for the largest value. It is NaN if any is.
-template <class T>
-__device__ T lane_max(T value, int lanes = 32) {
+namespace detail {
+
+template <class T, class F>
+__device__ T over_lanes(T value, int lanes, F combine) {
 #pragma unroll
   for (int distance = 16; distance > 0; distance /= 2) {
-    T other = __shfl_xor_sync(~0U, value, distance);
-    if (distance < lanes) value = maximum(value, other);
+    T other = __shfl_xor_sync(~0U, value, distance);  // on every lane, so that there is no branch
+    if (distance < lanes) value = combine(value, other);
   }
   return value;
 }
 
-template <class T>
-__device__ T block_max(T value) {
+// Combining with `neutral` must leave the result as it is.
+template <class T, class F>
+__device__ T over_block(T value, T neutral, F combine) {
   __shared__ T of_warp[32];
-  value = lane_max(value);
-  __syncthreads();  // an earlier maximum may still be being read
+  value = over_lanes(value, 32, combine);
+  __syncthreads();  // an earlier result may still be being read
   if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = value;
   __syncthreads();
-  return lane_max(of_warp[threadIdx.x % 32 < blockDim.x / 32 ? threadIdx.x % 32 : 0]);
+  const int lane = threadIdx.x % 32;
+  return over_lanes(lane < blockDim.x / 32 ? of_warp[lane] : neutral, 32, combine);
+}
+
+}  // namespace detail
+
+// The sum over each group of `lanes` neighbouring lanes, a power of two, given to all of them.
+// The whole warp must call it.
+template <class T>
+__device__ T lane_sum(T value, int lanes = 32) {
+  return detail::over_lanes(value, lanes, [](T a, T b) -> T { return a + b; });
+}
+
+// The sum over a block, given to all its threads, in a fixed order. They must all call it, and be
+// whole warps along x.
+template <class T>
+__device__ T block_sum(T value) {
+  return detail::over_block(value, T{}, [](T a, T b) -> T { return a + b; });
+}
+
+// As those two, for the largest value. It is NaN if any is.
+template <class T>
+__device__ T lane_max(T value, int lanes = 32) {
+  return detail::over_lanes(value, lanes, [](T a, T b) { return maximum(a, b); });
+}
+
+template <class T>
+__device__ T block_max(T value) {
+  return detail::over_block(value, value, [](T a, T b) { return maximum(a, b); });
 }
 
 // Gives the status of `f`, called with a zero of whichever of the types `dtype` names.
