@@ -175,4 +175,18 @@ EXT_INLINE void ext_cast_element_(ext_dtype to, void *out, ext_dtype from, const
   }
 }
 
+#ifdef __CUDACC__
+/* The same by value, for C types that need only be as wide as their dtypes. */
+template <class To, class From>
+__device__ To ext_cast_bits_(ext_dtype to, ext_dtype from, From element) {
+  alignas(From) char before[sizeof(From)];
+  alignas(To) char after[sizeof(To)];
+  memcpy(before, &element, sizeof element);
+  ext_cast_element_(to, after, from, before);
+  To result;
+  memcpy(&result, after, sizeof result);
+  return result;
+}
+#endif
+
 #endif

@@ -23,23 +23,12 @@ void with_family(ext_dtype dtype, F f) {
   }
 }
 
-template <ext_dtype From, ext_dtype To, class Out, class In>
-__device__ Out converted(In bits) {
-  alignas(In) char from[sizeof(In)];
-  alignas(Out) char to[sizeof(Out)];
-  memcpy(from, &bits, sizeof bits);
-  ext_cast_element_(To, to, From, from);
-  Out result;
-  memcpy(&result, to, sizeof result);
-  return result;
-}
-
 // In pairs, which takes a third of the instructions.
 template <ext_dtype From, class Float8, class In, int N>
 __device__ void to_float8s(const ext::pack<In, N> &in, ext::pack<uint8_t, N> &out) {
   float values[N];
 #pragma unroll
-  for (int i = 0; i < N; i++) values[i] = converted<From, EXT_FLOAT32, float>(in.raw(i));
+  for (int i = 0; i < N; i++) values[i] = ext_cast_bits_<float>(EXT_FLOAT32, From, in.raw(i));
   const auto codes = ext::pack<Float8, N>::from(values);
   memcpy(&out, &codes, sizeof out);
 }
@@ -62,7 +51,7 @@ struct convert<family<In, Sources...>, family<Out, Targets...>> {
     } else {
       Out results[N];
 #pragma unroll
-      for (int i = 0; i < N; i++) results[i] = converted<From, To, Out>(in.raw(i));
+      for (int i = 0; i < N; i++) results[i] = ext_cast_bits_<Out>(To, From, in.raw(i));
       out = out.from_raw(results);
     }
     return true;

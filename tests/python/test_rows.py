@@ -23,7 +23,11 @@ SHAPES = [
     (3, 70000),
     (1, 300001),
 ]
-ON_GPU_ALONE = [(70000, 33), (3000, 1001), (600, 8200), (600, 40001), (40, 200000), (2, 3000017)]
+# With enough rows to fill a GPU, narrow ones go in tiles too.
+ON_GPU_ALONE = [
+    *[(70000, 33), (24000, 198), (3000, 1001), (600, 8200)],
+    *[(600, 40001), (40, 200000), (2, 3000017)],
+]
 
 
 def cases(shapes=SHAPES, more=ON_GPU_ALONE):

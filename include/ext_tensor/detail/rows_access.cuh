@@ -6,8 +6,9 @@
 //
 //   memory   |. . . x x x x x|x x x x x x x x|x x x . . . . .|      shift 3, width 16
 //
-// Those two are loaded whole, and their spare elements ignored, but stored element by element. A
-// tensor that is aligned otherwise gets each pack from two aligned loads.
+// Those two are loaded whole, and their spare elements ignored, but only their own are stored. A
+// tensor that is aligned otherwise gets each pack from two aligned loads. A weight nearly always
+// is, but it stays in the cache, so it is cheaper to load it in words.
 #ifndef EXT_TENSOR_DETAIL_ROWS_ACCESS_CUH
 #define EXT_TENSOR_DETAIL_ROWS_ACCESS_CUH
 
@@ -27,16 +28,6 @@ __device__ T from_bits(uint64_t bits) {
   T element;
   memcpy(&element, &bits, sizeof element);
   return element;
-}
-
-template <class To, class From>
-__device__ To cast(ext_dtype to, ext_dtype from, From element) {
-  alignas(8) char before[8] = {}, after[8] = {};
-  memcpy(before, &element, sizeof element);
-  ext_cast_element_(to, after, from, before);
-  To result;
-  memcpy(&result, after, sizeof result);
-  return result;
 }
 
 // A row's own values are few, so their dtypes are not compiled in.
@@ -83,7 +74,7 @@ __device__ typename Slot::carrier unpack(const pack<typename Slot::element, N> &
   if constexpr (std::is_floating_point_v<computing<typename Slot::element>>) {
     return from.get(i);
   } else {
-    return cast<carrier>(dtype_of<carrier>, Slot::dtype, from.raw(i));
+    return ext_cast_bits_<carrier>(dtype_of<carrier>, Slot::dtype, from.raw(i));
   }
 }
 
@@ -104,7 +95,7 @@ __device__ pack<typename Slot::element, N> packed(const typename Slot::carrier (
     T elements[N];
 #pragma unroll
     for (int i = 0; i < N; i++)
-      elements[i] = cast<T>(Slot::dtype, dtype_of<typename Slot::carrier>, values[i]);
+      elements[i] = ext_cast_bits_<T>(Slot::dtype, dtype_of<typename Slot::carrier>, values[i]);
     return pack<T, N>::from_raw(elements);
   }
 }
@@ -137,6 +128,40 @@ __device__ pack<T, N> load_constant(const T *from) {
   return loaded;
 }
 
+template <class T>
+constexpr int word_margin = sizeof(T) < 4 ? 4 / sizeof(T) : 0;
+
+// The same for a misaligned pack, in words. It may read `word_margin` more elements on each side.
+template <class T, int N>
+__device__ pack<T, N> load_constant_words(const T *from) {
+  const uintptr_t address = reinterpret_cast<uintptr_t>(from);
+  const uint32_t *words = reinterpret_cast<const uint32_t *>(address & ~uintptr_t{3});
+  pack<T, N> loaded;
+#pragma unroll
+  for (int i = 0; i < loaded.word_count; i++) {
+    loaded.words[i] = __ldg(words + i);
+    if constexpr (sizeof(T) < 4)
+      loaded.words[i] = __funnelshift_r(loaded.words[i], __ldg(words + i + 1), address * 8);
+  }
+  return loaded;
+}
+
+// The elements that have a bit in `mask`. The rest are `other`.
+template <class T, int N>
+__device__ pack<T, N> load_constant_singly(const T *from, uint32_t mask, T other) {
+  using bits = word_of<sizeof(T)>;
+  asm("" : "+l"(from));  // or nvcc works the address out again for each element
+  T elements[N];
+#pragma unroll
+  for (int i = 0; i < N; i++) {
+    word_of<sizeof(T) < 4 ? 4 : sizeof(T)> loaded = 0;  // a whole register is quicker to set
+    memcpy(&loaded, &other, sizeof other);
+    if (mask >> i & 1) loaded = __ldg(reinterpret_cast<const bits *>(from) + i);
+    elements[i] = from_bits<T>(loaded);
+  }
+  return pack<T, N>::from_raw(elements);
+}
+
 __device__ inline void prefetch(const void *address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
@@ -157,6 +182,21 @@ __device__ void store_singly(T *to, const pack<T, N> &values, uint32_t mask) {
   for (int i = 0; i < N; i++) {
     if (mask >> i & 1) to[i] = values.raw(i);
   }
+}
+
+// The same to an aligned address, in pieces of Size elements where they are whole, and else in
+// smaller ones. Each store is a request to L2, and narrow rows wait on the number of those.
+template <int Size, class T, int N>
+__device__ void store_in_pieces(T *to, const pack<T, N> &values, uint32_t mask) {
+  constexpr uint32_t piece = (1U << Size) - 1, starts = ((1U << N) - 1) / piece;
+  const uint32_t whole = mask & mask >> (Size - 1) & starts;  // as a mask has no gaps
+#pragma unroll
+  for (int i = 0; i < N; i += Size) {
+    pack<T, Size> some;
+    memcpy(&some, reinterpret_cast<const T *>(&values) + i, sizeof some);
+    if (whole >> i & 1) some.store(to + i);
+  }
+  if constexpr (Size > 1) store_in_pieces<Size / 2>(to, values, mask & ~(whole * piece));
 }
 
 static __device__ __noinline__ float draw_one(uint64_t seed, int64_t index, int stream) {

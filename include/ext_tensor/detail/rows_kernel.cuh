@@ -5,12 +5,15 @@
 // tiles: every other pass takes them backwards, so it starts on the tile that is still in
 // registers, and finds the next ones in L2.
 //
-// To sum columns, a thread stays on the same ones for many rows, and keeps their sums in registers.
+// Memory is quickest when blocks are short-lived, and so sweep it in order. So a thread takes one
+// row, unless it sums columns. Then it stays on the same ones for many rows, with their sums and
+// their weights in registers.
 #ifndef EXT_TENSOR_DETAIL_ROWS_KERNEL_CUH
 #define EXT_TENSOR_DETAIL_ROWS_KERNEL_CUH
 
 #include <ext_tensor/detail/rows_totals.cuh>
 #include <ext_tensor/detail/rows_values.cuh>
+#include <ext_tensor/pointwise_access.cuh>
 
 namespace ext::rows {
 
@@ -40,8 +43,7 @@ struct thread {
 
   template <class Slot>
   static constexpr bool is_held =
-      Slot::passes && (Slot::role == EXT_ELEMENT_INPUT ||
-                       (Slot::role == EXT_COLUMN_INPUT && shape::takes_many_rows));
+      Slot::passes && (Slot::role == EXT_ELEMENT_INPUT || (Slot::role == EXT_COLUMN_INPUT && Sums));
 
   const arguments<C::count> &args;
   cell *shared;
@@ -93,6 +95,24 @@ struct thread {
   }
 
   template <class Slot>
+  __device__ __forceinline__ pack<typename Slot::element, N> load_weight(Slot value, int column) {
+    using T = typename Slot::element;
+    const operand &o = args.operands[Slot::index];
+    const T *first = pointer(value, column);
+    if constexpr (Plain) {
+      return o.is_present ? load_constant<T, N>(first) : pack<T, N>{};
+    } else if constexpr (!is_ragged) {
+      return o.is_spread ? spread<T, N>(o, v.addresses[Slot::index]) : load_constant<T, N>(first);
+    } else {
+      const bool is_inside =
+          column - word_margin<T> >= begin && column + N + word_margin<T> <= row_end;
+      if (__builtin_expect(is_inside && !o.is_spread, 1)) return load_constant_words<T, N>(first);
+      const T same = o.is_spread ? load_as_is<T>(o, v.addresses[Slot::index]) : T{};
+      return load_constant_singly<T, N>(first, o.is_spread ? 0 : mask_of(column), same);
+    }
+  }
+
+  template <class Slot>
   __device__ __forceinline__ void load_input(Slot value) {
     using T = typename Slot::element;
     const operand &o = args.operands[Slot::index];
@@ -101,6 +121,11 @@ struct thread {
       const auto same = v.exists ? spread<T, N>(o, v.addresses[Slot::index]) : pack<T, N>{};
 #pragma unroll
       for (int j = 0; j < K; j++) of(value).packs[j] = same;
+    } else if constexpr (is_ragged && Slot::is_column) {
+#pragma unroll
+      for (int j = 0; j < K; j++) {
+        if (column_of(j) < end) of(value).packs[j] = load_weight(value, column_of(j));
+      }
     } else if (!is_ragged ||
                (elements_before<T>(first) % N == 0 && first >= o.lowest && first <= o.highest)) {
 #pragma unroll
@@ -157,6 +182,20 @@ struct thread {
     });
   }
 
+  // A pass waits for each pack of a weight in turn, which is slow if they come from memory. So the
+  // first row asks L2 for them all. More rows would only queue up for the same lines.
+  __device__ __forceinline__ void prefetch_weights() {
+    if (chunk != 0 || segment != 0 || threadIdx.y != 0) return;
+#pragma unroll 1
+    for (int column = 0; column < end; column += N * blockDim.x) {
+      each<C>(EXT_SLOT_ {
+        if constexpr (decltype(value)::role == EXT_COLUMN_INPUT) {
+          if (!args.operands[value.index].is_spread) prefetch(pointer(value, column));
+        }
+      });
+    }
+  }
+
   template <class Slot>
   __device__ __forceinline__ void finish_pack(Slot value, int j) {
     const operand &o = args.operands[Slot::index];
@@ -176,10 +215,12 @@ struct thread {
     } else if (o.is_present) {
       auto *to = pointer(value, column);
       const auto values = packed<Slot>(own.terms);
-      if (__builtin_expect(is_ragged && (is_edge(column) || !values.is_aligned(to)), 0)) {
-        store_singly(to, values, mask_of(column));
-      } else {
+      if (__builtin_expect(!is_ragged || (!is_edge(column) && values.is_aligned(to)), 1)) {
         values.store(to);
+      } else if (N > 4 && blockDim.x <= 4 && values.is_aligned(to)) {  // edges are most of the row
+        store_in_pieces<(N + 1) / 2>(to, values, mask_of(column));
+      } else {
+        store_singly(to, values, mask_of(column));
       }
     }
   }
@@ -191,9 +232,7 @@ struct thread {
       using S = decltype(value);
       [[maybe_unused]] const operand &o = args.operands[S::index];
       if constexpr (S::role == EXT_COLUMN_INPUT && !is_held<S> && S::passes >> Pass & 1) {
-        of(value).packs[j] = o.is_present
-                                 ? load_constant<typename S::element, N>(pointer(value, column))
-                                 : pack<typename S::element, N>{};
+        of(value).packs[j] = load_weight(value, column);
       } else if constexpr (S::role == EXT_ELEMENT_UNIFORM && S::passes >> Pass & 1) {
         draw(of(value).terms, of(value).seed, v.indices[S::index] + column * o.step, o.step,
              S::entry);
@@ -293,18 +332,23 @@ struct thread {
     return cells;
   }
 
-  // Gives every lane the totals of `count` cells for each reduction.
-  template <int Pass>
+  // Gives every lane the totals of `count` cells for each reduction. It loads `AtOnce` of them
+  // before it waits.
+  template <int Pass, int AtOnce = 1>
   __device__ __forceinline__ void gather(const cell *cells, int count, int lanes) {
+    const auto cell_at = [&](auto value, auto &running, int at) {
+      return at < count ? running.from(cells + value.cell * count + at) : running.empty();
+    };
     int at = threadIdx.x & (lanes - 1);
-    each_total<Pass>([&](auto value, auto &running) {
-      running = at < count ? running.from(cells + value.cell * count + at) : running.empty();
-    });
+    each_total<Pass>([&](auto value, auto &running) { running = cell_at(value, running, at); });
 #pragma unroll 1
-    for (at += 32; at < count; at += 32)
-      each_total<Pass>([&](auto value, auto &running) {
-        running.merge(running.from(cells + value.cell * count + at));
-      });
+    for (at += 32; at < count; at += 32 * AtOnce) {
+#pragma unroll
+      for (int i = 0; i < AtOnce; i++)
+        each_total<Pass>([&](auto value, auto &running) {
+          running.merge(cell_at(value, running, at + 32 * i));
+        });
+    }
     merge_lanes<Pass>(lanes);
   }
 
@@ -322,7 +366,7 @@ struct thread {
           return args.totals + (segment * args.shape[0] + row) * C::reduction_count * args.parts;
         };
         if (!runs) {
-          gather<Pass>(of_parts(), args.parts, 32);
+          gather<Pass, Sums ? 4 : 1>(of_parts(), args.parts, 32);
         } else {
           merge_lanes<Pass>(blockDim.x);
           if (args.cells > 1) gather<Pass>(publish<Pass>(), args.cells, args.cell_lanes);
@@ -353,7 +397,7 @@ struct thread {
     end = v.exists ? part_end : INT32_MIN;
     // The empty asm says that `origin` changes with the row. Otherwise the compiler would work out
     // every element's column once, and spend registers to keep them all.
-    if (shape::takes_many_rows) asm("" : "+l"(v.origin) : "r"(int(row)));
+    if (Sums) asm("" : "+l"(v.origin) : "r"(int(row)));
     go_to_tile(max(only_pass(), 0), 0);
     // The first pass loads its own inputs, whatever else it does.
     const uint32_t loaded =
@@ -366,8 +410,8 @@ struct thread {
             v.exists ? load_one<typename S::carrier>(args.operands[S::index], v.addresses[S::index])
                      : 0;
     });
-    if (shape::takes_many_rows && args.prefetches && rows_left > decltype(row)(args.row_step))
-      prefetch_next_row();
+    if (!Sums && C::facts.column_bytes > 0) prefetch_weights();
+    if (Sums && args.prefetches && rows_left > decltype(row)(args.row_step)) prefetch_next_row();
 
     if (!run_from<0>() || !v.exists || threadIdx.x != 0 || part != 0) return;
     each<C>(EXT_SLOT_ {
@@ -424,12 +468,8 @@ struct thread {
     }
   }
 
-  __device__ static uint32_t divide(uint32_t n, ext_loop_divisor by) {
-    return __umulhi(2 * n, by.multiplier) >> by.shift;
-  }
-
   __device__ __forceinline__ void find_plain_columns() {
-    chunk = divide(blockIdx.x, args.by_parts);
+    chunk = loop::divide(blockIdx.x, args.by_parts);
     part = blockIdx.x - chunk * args.parts;
     segment = blockIdx.z * gridDim.y + blockIdx.y;
     row = chunk * blockDim.y;
@@ -440,9 +480,9 @@ struct thread {
   }
 
   __device__ __forceinline__ void find_columns() {
-    const uint32_t block = divide(blockIdx.x, args.by_parts);
+    const uint32_t block = loop::divide(blockIdx.x, args.by_parts);
     part = blockIdx.x - block * args.parts;
-    segment = divide(block, args.by_chunks);
+    segment = loop::divide(block, args.by_chunks);
     chunk = block - segment * args.chunks;
     row = int64_t{chunk} * blockDim.y;
     v.locate_row(segment, row + threadIdx.y);
@@ -479,7 +519,7 @@ struct thread {
 #pragma unroll 1
     for (bool is_first = true;; is_first = false) {
       run_row(is_first);
-      if (!shape::takes_many_rows || (row += args.row_step) >= segment_rows()) break;
+      if (!Sums || (row += args.row_step) >= segment_rows()) break;
       v.go_to_next_row();
     }
     if (only_pass() >= 0 && only_pass() != C::pass_count - 1) return;

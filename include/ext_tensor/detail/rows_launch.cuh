@@ -1,19 +1,12 @@
-// Internal: chooses a row kernel and how its threads share the rows (see `geometry`), and launches
+// Internal: chooses a row kernel, deals out the rows to its blocks (see `geometry`), and launches
 // it.
 #ifndef EXT_TENSOR_DETAIL_ROWS_LAUNCH_CUH
 #define EXT_TENSOR_DETAIL_ROWS_LAUNCH_CUH
 
+#include <ext_tensor/detail/rows_cut.cuh>
 #include <ext_tensor/detail/rows_kernel.cuh>
 
 namespace ext::rows {
-
-// All that a launch needs to know of its kernel, so that what follows is compiled once.
-struct traits {
-  const void *function;
-  int N, K, max_lanes, registers, real_size, pass_count, reduction_count;
-  uint32_t reducing_passes;
-  bool is_plain, keeps_sums, takes_many_rows, takes_tiles, splits_launches;
-};
 
 class launcher {
  public:
@@ -25,12 +18,16 @@ class launcher {
     g_.width = plan.width;
     g_.ndim = plan.ndim;
     memcpy(g_.shape, plan.shape, sizeof g_.shape);
-    g_.cluster = g_.tiles = g_.parts = 1;
     g_.short_width = plan.width;
     g_.short_rows = plan.shape[0];
-    cut_rows();
+    const cut chosen = cutter(kernel, rows(), plan.width, multiprocessors_).choose();
+    g_.parts = chosen.parts;
+    g_.cluster = chosen.cluster;
+    g_.part_length = chosen.part_length;
+    g_.tiles = chosen.tiles;
+    lanes_ = chosen.lanes;
     // Narrower rows leave enough warps to hide the wait, and a prefetch then only crowds the cache.
-    g_.prefetches = lanes_ >= 32 && g_.tiles == 1 && !splits_launches();
+    g_.prefetches = lanes_ >= 32 && !splits_launches();
   }
 
   bool suits_kernel() const { return kernel_.splits_launches || !splits_launches(); }
@@ -79,94 +76,11 @@ class launcher {
   }
 
  private:
-  static constexpr int registers_per_multiprocessor = 64 << 10;
-  static constexpr int small_block = 128;   // threads; it holds on to few registers while it ends
-  static constexpr int blocks_to_fill = 4;  // a multiprocessor
-  static constexpr int max_cluster = 8;     // that every GPU with clusters takes
-  static constexpr int max_shared_bytes = 48 << 10;    // that a kernel gets without asking
-  static constexpr int64_t max_part_length = 1 << 22;  // which bounds the terms in a thread's sum
-  static constexpr int64_t max_rows_in_sum = 1024;     // likewise
+  static constexpr int64_t max_rows_in_sum = 1024;  // which bounds the terms in a thread's sum
   static constexpr int64_t max_blocks = INT32_MAX;
 
   int64_t rows() const { return plan_.segments * plan_.shape[0]; }
   bool splits_launches() const { return kernel_.reducing_passes && int(g_.parts) != g_.cluster; }
-
-  static int power_of_two_from(int64_t n) { return n > 1 ? 1 << (64 - __builtin_clzll(n - 1)) : 1; }
-
-  bool has_clusters() const {
-    cudaFuncAttributes attributes{};
-    cudaFuncGetAttributes(&attributes, kernel_.function);
-    const int64_t cells = 2 * max_cluster * (kernel_.max_lanes / 32) * kernel_.reduction_count;
-    return attributes.ptxVersion >= 90 && cells * sizeof(cell) < max_shared_bytes;
-  }
-
-  // Sets the parts, and the fewest lanes and tiles that cover one.
-  void cut_into(int64_t parts, int64_t packs, int most_lanes) {
-    constexpr int line = 8;  // packs; parts start on a cache line where their row does
-    const int64_t part_packs = parts > 1 ? ext_ceil_div(packs, parts * line) * line : packs;
-    g_.parts = g_.cluster > 1 ? parts : ext_ceil_div(packs, part_packs);
-    g_.part_length = part_packs * kernel_.N;
-    g_.tiles = ext_ceil_div(part_packs, most_lanes * kernel_.K);
-    const int64_t lanes = ext_ceil_div(part_packs, g_.tiles * kernel_.K);
-    // Two lanes' packs make a sector, which is the least that memory moves, and four are quicker.
-    const int64_t fewest = packs >= 16 ? 4 : ext_min(packs, 2);
-    lanes_ = lanes > 32 || parts > 1 ? ext_ceil_div(lanes, 32) * 32
-                                     : power_of_two_from(ext_max(lanes, fewest));
-  }
-
-  int64_t parts_of(int64_t packs, int lanes) const {
-    return ext_ceil_div(packs, lanes * kernel_.K);
-  }
-
-  // The most lanes with which a block leaves room for another, to work while it waits.
-  int lanes_for_two_blocks() const {
-    return ext_min(registers_per_multiprocessor / 2 / kernel_.registers / 32 * 32,
-                   kernel_.max_lanes);
-  }
-
-  void cut_rows() {
-    const int64_t width = kernel_.pass_count ? plan_.width : 0;
-    const int64_t packs =
-        ext_max(ext_ceil_div(width + (kernel_.is_plain ? 0 : kernel_.N - 1), kernel_.N), 1);
-    if (!kernel_.reducing_passes) {  // two tiles halve the cost of reading a row's own values
-      cut_into(parts_of(packs, small_block * (kernel_.takes_tiles ? 2 : 1)), packs, small_block);
-    } else if (parts_of(packs, lanes_for_two_blocks()) == 1) {
-      cut_into(1, packs, kernel_.max_lanes);
-    } else {
-      cut_wide_rows(packs);
-    }
-  }
-
-  // For rows with reductions that are too much for one block. Several share each: so that it stays
-  // in registers if it is read again, and otherwise only if there are too few rows to fill the GPU.
-  void cut_wide_rows(int64_t packs) {
-    const bool rereads = kernel_.pass_count > 1 || kernel_.keeps_sums;
-    const bool suits_small = kernel_.is_plain ? kernel_.K == 8 && rereads && !kernel_.keeps_sums
-                                              : !rereads && rows() >= 8 * multiprocessors_;
-    const int most = kernel_.max_lanes, usual = suits_small ? small_block : 2 * small_block;
-    const int64_t to_fill =
-        ext_min(ext_ceil_div(blocks_to_fill * multiprocessors_, rows()), parts_of(packs, usual));
-    const int64_t to_hold = parts_of(packs, ext_min(usual, lanes_for_two_blocks()));
-    const int64_t fewest = ext_ceil_div(plan_.width, max_part_length);
-    const int cluster =
-        ext_min(power_of_two_from(ext_max(rereads ? to_hold : to_fill, fewest)), max_cluster);
-
-    // A cluster that fills a quarter of the GPU still beats a launch for each pass.
-    const bool holds = parts_of(packs, most) <= cluster;
-    const bool is_enough = kernel_.keeps_sums ? holds : to_fill <= 4 * cluster && fewest <= cluster;
-    if (cluster > 1 && is_enough && has_clusters()) {
-      g_.cluster = cluster;
-      cut_into(cluster, packs,
-               !rereads            ? usual
-               : holds             ? most
-               : to_fill > cluster ? lanes_for_two_blocks()
-                                   : 2 * small_block);
-    } else if (kernel_.keeps_sums || parts_of(packs, most) == 1) {
-      cut_into(parts_of(packs, most), packs, most);
-    } else {
-      cut_into(ext_max(to_fill, fewest), packs, usual);
-    }
-  }
 
   void choose_groups() {
     // Larger blocks leave fewer partial sums, but two must still fit.
@@ -200,14 +114,24 @@ class launcher {
     return int64_t{count} * g_.cluster;
   }
 
+  // Rows that are a multiple of this many apart are aligned alike, in every tensor.
+  int shift_period() const {
+    int64_t strides = kernel_.N;
+    for (int k = 0; k < kernel_.value_count; k++) {
+      const ext_row_operand &o = plan_.operands[k];
+      if (o.step != 0 && !o.sums) strides |= o.strides[0];
+    }
+    return kernel_.is_plain ? 1 : kernel_.N / (strides & -strides);
+  }
+
   void choose_chunks() {
     const int64_t steps = ext_ceil_div(plan_.shape[0], groups_), others = plan_.segments * g_.parts;
     int64_t chunks = steps;
-    if (has_sums_ || (kernel_.takes_many_rows && !kernel_.keeps_sums && g_.tiles == 1)) {
-      // Only as many as run at once, as each pays to shift its weights, or leaves a row of sums.
+    if (has_sums_) {
+      // Only as many as run at once, as each leaves a row of sums.
       chunks = ext_max(resident_blocks() / others, ext_ceil_div(steps, max_rows_in_sum));
-      // Rows that are a multiple of N apart have the same shift.
-      const int unit = kernel_.is_plain ? 1 : kernel_.N / ext_min(kernel_.N, groups_ & -groups_);
+      // A thread's rows must have the same shift, to keep its columns.
+      const int unit = shift_period() / ext_min(shift_period(), groups_ & -groups_);
       chunks = ext_min(ext_max(chunks / unit, 1) * unit, steps);
     }
     g_.chunks = ext_min(chunks, max_blocks + 1);
@@ -273,15 +197,17 @@ traits traits_of() {
   return {reinterpret_cast<const void *>(kernel<C, Plain, Sums>),
           C::N,
           shape::K,
+          shape::usual_tiles,
           shape::max_lanes,
           shape::registers,
           sizeof(typename C::real),
+          C::count,
           C::pass_count,
           C::reduction_count,
           C::reducing_passes,
           Plain,
+          C::facts.stores_elements,
           Sums,
-          shape::takes_many_rows,
           shape::takes_tiles,
           shape::splits_launches};
 }

@@ -49,6 +49,7 @@ constexpr bool is_reduction(ext_row_role role) {
 // The sums and bit sets over a program's values from which its kernels take their shape.
 struct survey {
   uint32_t passes = 0, reducing_passes = 0;
+  bool stores_elements = false;
   int widest = 2;  // bytes in an element of a tensor that is read or written once
   int element_bytes = 0, column_bytes = 0;  // of one element of each input of those two kinds
   int column_sums = 0, broadcast_sums = 0, reductions = 0, draws = 0, row_inputs = 0;
@@ -60,6 +61,7 @@ struct survey {
       const int size = values[k].passes ? size_of(dtypes[k]) : 0;
       passes |= values[k].passes;
       reducing_passes |= is_reduction(role) ? values[k].passes : 0;
+      stores_elements |= role == EXT_ELEMENT_OUTPUT || role == EXT_BROADCAST_OUTPUT;
       reductions += is_reduction(role);
       row_inputs += role == EXT_ROW_INPUT;
       draws += role == EXT_ELEMENT_UNIFORM;
@@ -102,33 +104,35 @@ struct variant {
   // In a block. Each lane may then have 255 registers, or 128.
   static constexpr int max_lanes = Sums ? 256 : 512;
 
-  // Memory is quickest when blocks are short-lived, and so sweep it in order. So a thread takes
-  // many rows only to keep their sums, or to keep the packs of a weight that it had to shift.
-  static constexpr bool takes_many_rows = Sums || (!Plain && C::facts.column_bytes > 0);
   static constexpr bool takes_tiles = !Sums && (C::reducing_passes || C::facts.row_inputs > 1);
   static constexpr bool splits_launches = C::reducing_passes && (Sums || !Plain);
 
-  static constexpr int words_per_pack =
-      (C::N * (C::facts.element_bytes + (takes_many_rows ? C::facts.column_bytes : 0) +
-               (Sums ? C::sum_count * int{sizeof(typename C::real)} : 0)) +
-       3) /
-      4;
+  static constexpr int column_bytes =
+      Sums ? C::facts.column_bytes + C::sum_count * int{sizeof(typename C::real)} : 0;
+  static constexpr int words_per_pack = (C::N * (C::facts.element_bytes + column_bytes) + 3) / 4;
 
-  // Packs that a thread holds. A row costs each thread some 200 instructions whatever it holds, and
-  // there is time for only about 25 for each element before a kernel falls behind memory. So a
-  // thread holds 32 elements of a row that has reductions, or 64 if they are its one input.
+  // A row costs each thread 200 instructions or more whatever it takes of it, and there is time for
+  // only about 25 for each element before a kernel falls behind memory. So a thread takes 32
+  // elements of a row that has reductions, or eight packs if they are its one input.
+  static constexpr bool takes_eight = C::reducing_passes && !Sums && words_per_pack <= 4;
+
+  // Packs that a thread holds at once. A ragged pack is long code, so eight of those go in two
+  // tiles.
   static constexpr int K = [] {
-    int packs = C::reducing_passes ? 32 / C::N : Sums ? 16 / C::N : 4;
-    if (C::reducing_passes && Plain && !Sums && words_per_pack <= 4) packs = 8;
-    while (packs > 8 || (packs > 1 && packs * words_per_pack > (Sums ? 176 : 64))) packs /= 2;
+    const int most = Plain || C::N == 1 ? 8 : 4, most_words = Sums ? 176 : 48;
+    int packs = takes_eight ? 8 : C::reducing_passes ? 32 / C::N : Sums ? 16 / C::N : 4;
+    while (packs > most || (packs > 1 && packs * words_per_pack > most_words)) packs /= 2;
     return packs;
   }();
+  static constexpr int usual_tiles = takes_eight ? 8 / K : 1;
 
   // Left alone, ptxas takes so many more that few threads fit on a multiprocessor. Each step is the
   // most with which one more block of 128 threads does.
   static constexpr int registers = [] {
-    const int others =
-        36 + (takes_many_rows ? 10 : 0) + (Plain ? 0 : 10) + 2 * C::facts.draws * C::N;
+    const int of_weights = C::N * C::facts.column_bytes / 4;  // a pack of each
+    const int base = Sums ? 46 : Plain && C::reducing_passes ? 28 + of_weights : 36;
+    const int of_totals = C::reduction_count > 2 ? 4 * (C::reduction_count - 2) : 0;
+    const int others = base + of_totals + (Plain ? 0 : 10) + 2 * C::facts.draws * C::N;
     const int wanted = K * words_per_pack + others * int{sizeof(typename C::real) / 4};
     for (int step : {56, 64, 72, 80, 96, 128, 168}) {
       if (wanted <= step && (Sums || step <= 128)) return step;
