@@ -6,9 +6,9 @@
 //
 //   memory   |. . . x x x x x|x x x x x x x x|x x x . . . . .|      shift 3, width 16
 //
-// Those two are loaded whole, and their spare elements ignored, but only their own are stored. A
-// tensor that is aligned otherwise gets each pack from two aligned loads. A weight nearly always
-// is, but it stays in the cache, so it is cheaper to load it in words.
+// Those two are loaded whole, but only the row's elements in them are used and stored. A tensor
+// that is aligned otherwise gets each pack from two aligned loads. A weight is loaded in 4-byte
+// words, which takes fewer instructions and is cheap because it stays in the cache.
 #ifndef EXT_TENSOR_DETAIL_ROWS_ACCESS_CUH
 #define EXT_TENSOR_DETAIL_ROWS_ACCESS_CUH
 

@@ -1,5 +1,6 @@
-// Internal: cuts a row into parts, tiles and lanes (see `geometry`). The rules come from timing
-// every cut of norms, softmaxes and losses on an H100 and an H200, at widths from 32 to a million.
+// Internal: cuts a row into parts, tiles and lanes (see `geometry`). The rules and their numbers
+// were fitted to timings of norms, softmaxes and losses on an H100 and an H200, at widths from 32
+// to a million.
 #ifndef EXT_TENSOR_DETAIL_ROWS_CUT_CUH
 #define EXT_TENSOR_DETAIL_ROWS_CUT_CUH
 
@@ -15,11 +16,14 @@ struct traits {
   bool is_plain, stores_elements, keeps_sums, takes_tiles, splits_launches;
 };
 
-constexpr int small_block = 128;  // threads; it holds on to few registers while it ends
+// In threads. A block keeps all its registers until its last thread ends, so a small one wastes
+// few.
+constexpr int small_block = 128;
 
 inline int power_of_two_from(int64_t n) { return n > 1 ? 1 << (64 - __builtin_clzll(n - 1)) : 1; }
 
-// A row has a block for each part. Parts that are not all one cluster meet between launches.
+// A row has a block for each part. If those blocks are one cluster, they exchange their totals
+// through shared memory. Otherwise each pass is a launch, which leaves its totals for the next.
 struct cut {
   int64_t parts;
   int cluster, part_length, tiles, lanes;
@@ -29,7 +33,7 @@ class cutter {
  public:
   cutter(const traits &kernel, int64_t rows, int64_t width, int multiprocessors)
       : kernel_(kernel), rows_(rows), width_(width), multiprocessors_(multiprocessors) {
-    const int spare = kernel.is_plain ? 0 : kernel.N - 1;  // for a shift
+    const int spare = kernel.is_plain ? 0 : kernel.N - 1;  // a shifted row may span one more pack
     packs_ = ext_max(ext_ceil_div((kernel.pass_count ? width : 0) + spare, kernel.N), 1);
   }
 
@@ -45,8 +49,8 @@ class cutter {
   static constexpr int max_shared_bytes = 48 << 10;    // that a kernel gets without asking
   static constexpr int64_t max_part_length = 1 << 22;  // which bounds the terms in a thread's sum
 
-  // A thread's sums stay on its columns, so it takes no tiles. Rows that no cluster holds take a
-  // launch for each pass.
+  // For kernels that sum columns. A thread keeps the sums of the columns that it holds, so it can't
+  // move on to another tile. A row too wide for a cluster to hold takes a launch for each pass.
   cut of_summed_rows() const {
     const int most = kernel_.max_lanes;
     const int64_t parts = parts_of(lanes_for_two_blocks());
@@ -71,8 +75,9 @@ class cutter {
     return cluster_or_more(cluster, ext_min(whole_lanes(ext_ceil_div(lanes, cluster)), most));
   }
 
-  // Rows that are read once need no holding, so a thread takes many tiles. Few rows get more lanes,
-  // but only as many as all run at once: a second, smaller wave would leave most of the GPU idle.
+  // Rows that are read once need not stay in registers, so a thread takes many tiles. If rows are
+  // few, each gets more lanes, but no more than the GPU runs at once. Blocks that had to wait for
+  // room would run last, with most of the GPU idle.
   cut of_streamed_rows() const {
     constexpr int usual_packs = 32;
     const int64_t to_fill = ext_min(resident_lanes() * 3 / 4 / rows_, lanes_to_hold());
@@ -82,7 +87,8 @@ class cutter {
     return cluster_or_more(cluster, ext_min(whole_lanes(lanes / cluster), kernel_.max_lanes));
   }
 
-  // A cluster that fills a quarter of the GPU still beats a launch for each pass.
+  // Gives each row one cluster, unless its parts would be too long, or the clusters would fill less
+  // than a quarter of the GPU. Then a row gets more blocks, at the price of a launch for each pass.
   cut cluster_or_more(int cluster, int most_lanes) const {
     constexpr int lanes = 2 * small_block, blocks_to_fill = 4;  // a multiprocessor
     const int64_t to_fill =
@@ -109,8 +115,9 @@ class cutter {
     return made;
   }
 
-  // A row's lanes share each request to L2, and a short request takes as long as a full one. Loads
-  // mind that least, as L1 keeps the rest of the line. Sums pay for each pack, even an unused one.
+  // Neighbouring lanes' packs go to L2 in one request, so too few lanes make many small requests.
+  // That slows stores most: after a load, L1 has the neighbouring packs for a while. A kernel that
+  // sums columns gets fewer lanes, as it pays for all K packs even when a lane uses only some.
   int fewest_lanes() const {
     if (!kernel_.stores_elements) return ext_min(ext_ceil_div(packs_, 12), 4);
     if (kernel_.keeps_sums) return packs_ >= 16 ? 4 : ext_min(packs_, 2);
@@ -122,13 +129,15 @@ class cutter {
     return lanes > 32 ? ext_ceil_div(lanes, 32) * 32 : power_of_two_from(lanes);
   }
 
-  // Small blocks, as long as eight are enough: larger clusters leave more of a GPU unused.
+  // The blocks for that many lanes. They are small while eight of them are enough, and then grow to
+  // twice that size before the cluster does, as large clusters leave more of a GPU unused.
   static int64_t cluster_for(int64_t lanes) {
     return ext_max(ext_min(ext_ceil_div(lanes, small_block), 8),
                    ext_ceil_div(lanes, 2 * small_block));
   }
 
-  // It is 1 if the kernel was compiled for a GPU without clusters.
+  // The most blocks that the GPU allows in a cluster and whose totals fit in shared memory. It is 1
+  // if the kernel was compiled for a GPU without clusters.
   int largest_cluster() const {
     cudaFuncAttributes attributes{};
     cudaFuncGetAttributes(&attributes, kernel_.function);

@@ -111,13 +111,13 @@ struct variant {
       Sums ? C::facts.column_bytes + C::sum_count * int{sizeof(typename C::real)} : 0;
   static constexpr int words_per_pack = (C::N * (C::facts.element_bytes + column_bytes) + 3) / 4;
 
-  // A row costs each thread 200 instructions or more whatever it takes of it, and there is time for
-  // only about 25 for each element before a kernel falls behind memory. So a thread takes 32
-  // elements of a row that has reductions, or eight packs if they are its one input.
+  // Starting and ending a row costs a thread 200 instructions or more, and a kernel falls behind
+  // memory above about 25 for each element. To spread that cost, a thread takes up to 32 elements
+  // of a row that has reductions, or eight packs if it has only one input to hold.
   static constexpr bool takes_eight = C::reducing_passes && !Sums && words_per_pack <= 4;
 
-  // Packs that a thread holds at once. A ragged pack is long code, so eight of those go in two
-  // tiles.
+  // Packs that a thread holds at once. The code for each is written out, and is long in a ragged
+  // kernel. So that holds four at most, and takes eight as two tiles.
   static constexpr int K = [] {
     const int most = Plain || C::N == 1 ? 8 : 4, most_words = Sums ? 176 : 48;
     int packs = takes_eight ? 8 : C::reducing_passes ? 32 / C::N : Sums ? 16 / C::N : 4;
