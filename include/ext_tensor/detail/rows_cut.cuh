@@ -14,6 +14,9 @@ struct traits {
   int N, K, usual_tiles, max_lanes, registers, real_size, value_count, pass_count, reduction_count;
   uint32_t reducing_passes;
   bool is_plain, stores_elements, keeps_sums, takes_tiles, splits_launches;
+
+  // The shared memory in which that many warps leave their totals. Two sets of cells take turns.
+  int cell_bytes(int warps) const { return 2 * warps * reduction_count * int{sizeof(cell)}; }
 };
 
 // In threads. A block keeps all its registers until its last thread ends, so a small one wastes
@@ -147,8 +150,7 @@ class cutter {
     const cudaLaunchConfig_t config = {dim3(1), dim3(kernel_.max_lanes), size_t(bytes)};
     int blocks = 1;
     cudaOccupancyMaxPotentialClusterSize(&blocks, kernel_.function, &config);
-    const int cells_of_block = 2 * (kernel_.max_lanes / 32) * kernel_.reduction_count;
-    return ext_max(ext_min(blocks, bytes / sizeof(cell) / cells_of_block), 1);
+    return ext_max(ext_min(blocks, bytes / kernel_.cell_bytes(kernel_.max_lanes / 32)), 1);
   }
 
   int64_t lanes_to_hold() const { return ext_ceil_div(packs_, kernel_.K); }

@@ -88,10 +88,10 @@ class launcher {
     const int per_warp = ext_max(32 / lanes_, 1);
     groups_ = g_.parts > 1 ? 1 : ext_max(threads / lanes_, 1);
     groups_ = ext_min(groups_, ext_ceil_div(plan_.shape[0], per_warp) * per_warp);
-    const int cells = g_.cells > 1 ? 2 * groups_ * g_.cells * kernel_.reduction_count : 0;
+    const int totals = g_.cells > 1 ? kernel_.cell_bytes(groups_ * g_.cells) : 0;
     const int staged = groups_ * lanes_ * kernel_.K * kernel_.N * kernel_.real_size;
     const int shifts = ext_ceil_div(groups_, 4) * sizeof(int4);  // nvcc reads them four at a time
-    shared_bytes_ = ext_max(cells * sizeof(cell), has_sums_ ? staged + shifts : 0);
+    shared_bytes_ = ext_max(totals, has_sums_ ? staged + shifts : 0);
   }
 
   cudaLaunchConfig_t configuration(dim3 grid, cudaLaunchAttribute &cluster) const {
@@ -116,12 +116,13 @@ class launcher {
 
   // Rows that are a multiple of this many apart are aligned alike, in every tensor.
   int shift_period() const {
+    if (kernel_.is_plain) return 1;
     int64_t strides = kernel_.N;
     for (int k = 0; k < kernel_.value_count; k++) {
       const ext_row_operand &o = plan_.operands[k];
       if (o.step != 0 && !o.sums) strides |= o.strides[0];
     }
-    return kernel_.is_plain ? 1 : kernel_.N / (strides & -strides);
+    return kernel_.N / (strides & -strides);
   }
 
   void choose_chunks() {
@@ -131,7 +132,7 @@ class launcher {
       // Only as many as run at once, as each leaves a row of sums.
       chunks = ext_max(resident_blocks() / others, ext_ceil_div(steps, max_rows_in_sum));
       // A thread's rows must have the same shift, to keep its columns.
-      const int unit = shift_period() / ext_min(shift_period(), groups_ & -groups_);
+      const int period = shift_period(), unit = period / ext_min(period, groups_ & -groups_);
       chunks = ext_min(ext_max(chunks / unit, 1) * unit, steps);
     }
     g_.chunks = ext_min(chunks, max_blocks + 1);

@@ -107,9 +107,10 @@ struct variant {
   static constexpr bool takes_tiles = !Sums && (C::reducing_passes || C::facts.row_inputs > 1);
   static constexpr bool splits_launches = C::reducing_passes && (Sums || !Plain);
 
-  static constexpr int column_bytes =
+  // What a thread keeps for a column from one row to the next: its weights and its sums.
+  static constexpr int kept_bytes =
       Sums ? C::facts.column_bytes + C::sum_count * int{sizeof(typename C::real)} : 0;
-  static constexpr int words_per_pack = (C::N * (C::facts.element_bytes + column_bytes) + 3) / 4;
+  static constexpr int words_per_pack = (C::N * (C::facts.element_bytes + kept_bytes) + 3) / 4;
 
   // Starting and ending a row costs a thread 200 instructions or more, and a kernel falls behind
   // memory above about 25 for each element. To spread that cost, a thread takes up to 32 elements
