@@ -111,7 +111,7 @@ def test_each_reduction_at_any_width(lib, device, shape, dtype):
     x[::2, shape[1] // 3] = x[::2, -1] = 9  # a tie, which the first column wins
     t = torch.randint(shape[1], shape[:1], dtype=torch.int32).to(device)
     assert_like(lib.summary, loss, x, t)
-    _, low, top, count = (each.cpu() for each in lib.summary(x, t))
+    _, low, top, count = lib.summary(x, t)
     x = x.cpu()  # racecheck finds fault with PyTorch's own reductions of very wide rows
     assert_same(low, x.amin(-1))
     assert_same(top, x.argmax(-1))
