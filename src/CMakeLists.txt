@@ -65,14 +65,14 @@ ext_add_part(ext_runtime
     dispatch/infer.c dispatch/load.c dispatch/memory.c dispatch/outputs.c dispatch/overlap.c
     dispatch/parse_dims.c dispatch/pointwise.c dispatch/reading.c dispatch/registry.c
     dispatch/scanner.c dispatch/shape.c dispatch/state.c
-    rows/call.c rows/layout.c rows/operands.c
+    rows/call.c rows/gather.c rows/layout.c rows/operands.c
     bound/bind.c bound/call.c bound/expressions.c bound/infer.c bound/restore.c bound/save.c
     bound/weights.c
   PER_ISA
     cast/cast_cpu.c
     loop/move_cpu.c loop/short_cpu.c loop/sum_cpu.c loop/track_cpu.c loop/transpose_cpu.c
     loop/walk_cpu.c
-    rows/arrays_cpu.c rows/reduce_cpu.c rows/run_cpu.c rows/tiles_cpu.c
+    rows/arrays_cpu.c rows/gather_cpu.c rows/reduce_cpu.c rows/run_cpu.c rows/tiles_cpu.c
   CUDA
     cuda/capture.c cuda/copy.c cuda/device.c cuda/fault.c cuda/memory.c cuda/pinned.c cuda/ranges.c
     cuda/retire.c cuda/stream.c

@@ -32,7 +32,7 @@
 #ifndef EXT_TENSOR_ROWS_H
 #define EXT_TENSOR_ROWS_H
 
-#include <ext_tensor/fault.h>
+#include <ext_tensor/gather.h>
 
 EXT_BEGIN_C
 
@@ -57,6 +57,7 @@ typedef enum ext_row_role {
   /* One value for each element. */
   EXT_ELEMENT_INPUT,    /* from a tensor that broadcasts to `[..., H]` */
   EXT_COLUMN_INPUT,     /* the same, but it is `[H]`, so that it need not be held between passes */
+  EXT_GATHERED_INPUT,   /* from the call's gather; see ext_row_extras. EXT_ENTRY can't read it */
   EXT_ELEMENT_UNIFORM,  /* ext_uniform of the named seed and the element's row-major index */
   EXT_ELEMENT_OUTPUT,   /* to a tensor of the whole shape */
   EXT_BROADCAST_OUTPUT, /* to one that may be smaller, and then gets sums */
@@ -82,6 +83,15 @@ typedef union ext_row_number {
 /* Sets the constants, by their numbers among the values. The last argument is internal. */
 typedef void ext_row_constants(ext_call *call, ext_row_number *constants, bool fuses);
 
+/* What a program may use besides the declared tensors. Either may be NULL. Frozen. */
+typedef struct ext_row_extras {
+  /* For its one EXT_GATHERED_INPUT, and it then has no output that is summed. The gather gives the
+   * shape of the rows, so the op needs no `...`. A bad id fails the call; on a GPU its row is NaN.
+   */
+  const ext_gather *gather;
+  ext_tensor *unnamed; /* of the inputs and outputs that have no name, such as one in scratch */
+} ext_row_extras;
+
 /* Whether any tensor of the call is float64, so that `real` should be double. */
 EXT_API bool ext_rows_need_double(ext_call *call);
 
@@ -93,6 +103,7 @@ typedef struct ext_row_program {
   int value_count;
   const char *width;
   ext_row_constants *constants; /* may be NULL */
+  ext_row_extras extras;
 } ext_row_program;
 
 /* A CPU's pass takes this many columns at a time, so its arrays are padded to a multiple. */
@@ -160,6 +171,7 @@ typedef struct ext_row_plan {
    * library then adds up. `columns` is the width, or any number if the operand's step is 0. */
   void *(*partial_sums)(const struct ext_row_plan *plan, int value, int64_t chunks,
                         int64_t columns);
+  const ext_gather *gather; /* or NULL. Its value's operand has the strides of a row's number */
 } ext_row_plan;
 
 /* A program, compiled for the GPU for some dtypes. Frozen. */

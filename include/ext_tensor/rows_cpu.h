@@ -26,11 +26,17 @@
 
 /* These two give the call's status. `constants` may be NULL. The kernels are the addresses of those
  * that a .cu file defines; see rows.cuh. */
-#define EXT_ROWS_CPU(call, name, type, constants)                \
-  ext_rows_cpu_(call, EXT_PROGRAM_OF_(name##_##type, constants), \
+#define EXT_ROWS_CPU(call, name, type, constants) \
+  EXT_ROWS_CPU_WITH(call, name, type, constants, EXT_NO_EXTRAS_)
+#define EXT_ROWS_GPU(call, name, constants, ...) \
+  EXT_ROWS_GPU_WITH(call, name, constants, EXT_NO_EXTRAS_, __VA_ARGS__)
+
+/* The same, with an ext_row_extras. */
+#define EXT_ROWS_CPU_WITH(call, name, type, constants, extras)           \
+  ext_rows_cpu_(call, EXT_PROGRAM_OF_(name##_##type, constants, extras), \
                 sizeof(type) == 4 ? EXT_FLOAT32 : EXT_FLOAT64, name##_##type##_stages)
-#define EXT_ROWS_GPU(call, name, constants, ...)                \
-  ext_rows_gpu_(call, EXT_PROGRAM_OF_(name##_float, constants), \
+#define EXT_ROWS_GPU_WITH(call, name, constants, extras, ...)           \
+  ext_rows_gpu_(call, EXT_PROGRAM_OF_(name##_float, constants, extras), \
                 (const ext_row_kernel *const[]){__VA_ARGS__, NULL})
 
 #define EXT_ROW_PROGRAM(name, width, ...) EXT_PROGRAM_(EXT_JOIN(name, real), width, __VA_ARGS__)
@@ -57,8 +63,10 @@
 #define EXT_OF_ROW_(type, copies, k) \
   (*((copies) ? &(copies)[k] : &((type *)ext_arrays_[k].of_rows)[ext_r_]))
 
-#define EXT_PROGRAM_OF_(id, constants) \
-  ((ext_row_program){id##_values, sizeof id##_values / sizeof *id##_values, id##_width, constants})
+#define EXT_NO_EXTRAS_ ((ext_row_extras){NULL, NULL})
+#define EXT_PROGRAM_OF_(id, constants, extras)                                                     \
+  ((ext_row_program){id##_values, sizeof id##_values / sizeof *id##_values, id##_width, constants, \
+                     extras})
 
 /* Every stage is declared here, so one that the program does not go on to define is all NULL. */
 /* clang-format off */
@@ -71,7 +79,10 @@
 #define EXT_PROGRAM_(...) EXT_PROGRAM_WITH_ID_(__VA_ARGS__)
 #define EXT_PROGRAM_WITH_ID_(id, width, ...)                          \
   static const char *const id##_width = width;                        \
+  _Pragma("GCC diagnostic push")                                      \
+  _Pragma("GCC diagnostic ignored \"-Wmissing-field-initializers\"")  \
   static const ext_row_value id##_values[] = {__VA_ARGS__};           \
+  _Pragma("GCC diagnostic pop")                                       \
   EXT_EACH_STAGE_(EXT_DECLARE_STAGE_, id)                             \
   __attribute__((unused)) static ext_row_stage *const *const id##_stages[] = { \
       EXT_EACH_STAGE_(EXT_LIST_STAGE_, id)};

@@ -2,6 +2,7 @@
  * arguments there, as with <tgmath.h>. The macros below compute in `real`.
  *
  *   ext_exp(x), ext_rsqrt(x)      as C's, but quicker
+ *   ext_multiply_add(a, b, c)     a * b + c, in one instruction where there is one
  *   ext_select(c, a, b)           c ? a : b, but with no branch, which could keep a loop scalar
  *   ext_maximum(a, b), ext_minimum(a, b)   NaN if either is
  *   ext_divide_by_row(a, b)       a / b, for a b that is the same along the row
@@ -67,6 +68,7 @@ EXT_INLINE int ext_distance_(int64_t from, int64_t to) {
 #include <ext_tensor/cuda.cuh>
 
 #define ext_select(c, a, b) ((c) ? (real)(a) : (real)(b))
+#define ext_multiply_add(a, b, c) fma((real)(a), (real)(b), (real)(c))
 #define ext_exp(x) exp((real)(x))
 #define ext_rsqrt(x) rsqrt((real)(x))
 #define ext_maximum(a, b) ext::maximum<real>(a, b)
@@ -153,6 +155,9 @@ __device__ __forceinline__ Real quick_tanh(Real x) {
 #undef I /* <complex.h> would take this name */
 
 #define ext_select(c, a, b) EXT_FOR_TYPE_(ext_select, real)(c, a, b)
+#define ext_multiply_add(a, b, c)                                                              \
+  (sizeof(real) == 4 ? (real)ext_multiply_add_((float)(a), (float)(b), (float)(c), ext_fuses_) \
+                     : (a) * (b) + (c))
 #define ext_exp(x) EXT_FOR_TYPE_(ext_exp_of, real)(x, ext_fuses_)
 #define ext_rsqrt(x) (1 / sqrt((real)(x)))
 #define ext_maximum(a, b) EXT_FOR_TYPE_(ext_maximum_of, real)(a, b)

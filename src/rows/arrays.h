@@ -11,6 +11,7 @@
 #define row_spread EXT_ISA_NAME(row_spread)
 #define row_draw EXT_ISA_NAME(row_draw)
 #define row_add EXT_ISA_NAME(row_add)
+#define row_gather EXT_ISA_NAME(row_gather)
 #define row_reduce EXT_ISA_NAME(row_reduce)
 #define row_merge EXT_ISA_NAME(row_merge)
 
@@ -40,6 +41,13 @@ void row_draw(ext_dtype to, void *out, uint64_t seed, int stream, int64_t first,
 
 /* Adds `rows` rows of terms, which are `pitch` apart, to one row of sums. */
 void row_add(ext_dtype dtype, void *sums, const void *terms, int rows, int pitch, int count);
+
+/* ---- gather_cpu.c ---- */
+
+/* Some columns of `rows` neighbouring rows of a gather. `out` is padded, and of its computing type.
+ */
+ext_status row_gather(const ext_gather *gather, row_block out, int64_t first_row, int rows,
+                      int64_t first_column, int64_t columns);
 
 /* ---- reduce_cpu.c ---- */
 

@@ -23,6 +23,21 @@ ext_status row_describe_bad_index(ext_fault fault) {
                   fault.values[1], fault.values[2]);
 }
 
+/* Whether the program has a gathered value if and only if it has a gather, and can run with that.
+ */
+static bool suits_gather(ext_call *call, ext_row_program program, ext_dtype computing) {
+  int gathered = 0, summed = 0;
+  for (const ext_row_value *v = program.values; v < program.values + program.value_count; v++) {
+    gathered += v->role == EXT_GATHERED_INPUT;
+    summed += v->role == EXT_BROADCAST_OUTPUT || v->role == EXT_COLUMN_OUTPUT;
+  }
+  const ext_gather *gather = program.extras.gather;
+  if (!gather) return gathered == 0;
+  return gathered == 1 && summed == 0 && program.width &&
+         ext_dim(call, program.width) == gather->width &&
+         ext_computing_dtype(gather->dtype) == computing;
+}
+
 static ext_status check_program(const ext_call *call, ext_row_program program,
                                 ext_place_kind device) {
   const char *mistake = NULL;
@@ -31,7 +46,8 @@ static ext_status check_program(const ext_call *call, ext_row_program program,
   } else if (program.value_count > EXT_ROW_MAX_VALUES) {
     mistake = "no more values than EXT_ROW_MAX_VALUES";
   } else if (op_is_pointwise(call->op) ? program.width != NULL
-                                       : !call->op->has_dims || !call->shared_dims.from.param) {
+                                       : !call->op->has_dims || !(call->shared_dims.from.param ||
+                                                                  program.extras.gather)) {
     mistake = "an op with '...' in its inputs, or else a pointwise op and no dim for its rows";
   }
   if (!mistake) return EXT_OK;
@@ -57,7 +73,13 @@ static void set_constants(const row_loop *loop) {
 
 static ext_status start(ext_call *call, ext_row_program program, ext_dtype computing,
                         row_loop *loop) {
-  loop->plan = (ext_row_plan){.call = call};
+  if (!suits_gather(call, program, computing)) {
+    ext_fail(EXT_RUNTIME_ERROR,
+             "a gather needs a row program of its width and computing type, with one gathered "
+             "value and no summed output");
+    return EXT_RUNTIME_ERROR; /* spelt out for the static analyzer */
+  }
+  loop->plan = (ext_row_plan){.call = call, .gather = program.extras.gather};
   loop->program = program;
   loop->place = call->place;
   loop->computing = computing;
@@ -77,7 +99,9 @@ static ext_status settle_empty(row_loop *loop, bool *has_work) {
     const ext_row_value *value = &loop->program.values[k];
     if (*has_work && !role_is_per_element(value->role)) continue;
     if (role_is_output(value->role) && loop->tensors[k].given.data)
-      EXT_TRY(ext_tensor_fill(ext_output(loop->plan.call, value->name), 0));
+      EXT_TRY(ext_tensor_fill(
+          value->name ? ext_output(loop->plan.call, value->name) : loop->program.extras.unnamed,
+          0));
     loop->tensors[k].given.data = NULL;
   }
   return EXT_OK;
@@ -110,6 +134,7 @@ static bool takes_value(const row_loop *loop, int value, ext_dtype dtype) {
   ext_row_role role = loop->program.values[value].role;
   const loop_operand *given = &loop->tensors[value].given;
   if (role == EXT_ROW_CONSTANT) return !dtype || loop->operands[value].bits == dtype;
+  if (role == EXT_GATHERED_INPUT) return dtype == loop->plan.gather->dtype;
   if (!role_is_per_element(role) || role == EXT_ELEMENT_UNIFORM || !given->data) return true;
   if (row_output_is_summed(loop, value))
     return !loop->is_dense || role == EXT_COLUMN_OUTPUT || dtype == loop->computing;
@@ -118,8 +143,9 @@ static bool takes_value(const row_loop *loop, int value, ext_dtype dtype) {
 
 /* Whether a cast to `dtype`, or from it, gives what the tensor itself would. */
 static bool can_stand_in(const row_loop *loop, int value, ext_dtype dtype) {
-  return takes_value(loop, value, dtype) || (loop->program.values[value].role != EXT_ROW_CONSTANT &&
-                                             dtype == row_carrier(loop, value));
+  const ext_row_role role = loop->program.values[value].role;
+  const bool can_be_cast = role != EXT_ROW_CONSTANT && role != EXT_GATHERED_INPUT;
+  return takes_value(loop, value, dtype) || (can_be_cast && dtype == row_carrier(loop, value));
 }
 
 static const ext_row_kernel *find_kernel(const row_loop *loop, const ext_row_kernel *const *kernels,

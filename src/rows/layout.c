@@ -18,10 +18,17 @@ static void find_shape(row_loop *loop) {
   bool is_pointwise = op_is_pointwise(call->op);
   int ndim = is_pointwise ? call->broadcast->ndim : call->shared_dims.ndim;
   const int64_t *shape = is_pointwise ? call->broadcast->shape : call->shared_dims.shape;
+  const ext_gather *gather = loop->program.extras.gather;
+  const int64_t of_gather[] = {gather ? gather->outer_size : 0, gather ? gather->inner_size : 0};
+  if (gather) ndim = gather->ndim, shape = of_gather + 2 - ndim;
   loop->ndim = 0;
   if (loop->program.width) loop->shape[loop->ndim++] = ext_dim(call, loop->program.width);
   while (ndim > 0) loop->shape[loop->ndim++] = shape[--ndim];
   if (loop->ndim == 0) loop->shape[loop->ndim++] = 1;
+}
+
+static const char *name_of(const ext_row_value *value) {
+  return value->name ? value->name : "the unnamed tensor";
 }
 
 /* Lines a tensor's dims up with the loop's, from the last of each. */
@@ -30,14 +37,14 @@ static ext_status place_tensor(const row_loop *loop, const ext_row_value *value,
   int own = tensor->ndim - 1, first = !role_is_per_element(value->role);
   if (first && tensor->ndim == loop->ndim && loop->program.width) { /* it is [..., n] */
     if (value->entry < 0 || value->entry >= tensor->shape[own])
-      return ext_fail(EXT_INVALID_ARGUMENT, "%s has no entry %d", value->name, value->entry);
+      return ext_fail(EXT_INVALID_ARGUMENT, "%s has no entry %d", name_of(value), value->entry);
     to->data += value->entry * tensor->strides[own--] * dtype_table[tensor->dtype].size;
   }
   for (int d = first; own >= 0; d++, own--) {
     if (tensor->shape[own] == 1) continue;
     if (d >= loop->ndim || tensor->shape[own] != loop->shape[d]) {
       return ext_fail(EXT_RUNTIME_ERROR, "%s has shape %s, which does not suit its role in a row",
-                      value->name, ext_shape_text(tensor).chars);
+                      name_of(value), ext_shape_text(tensor).chars);
     }
     to->strides[d] = tensor->strides[own];
   }
@@ -49,10 +56,13 @@ static ext_status find_tensor(const row_loop *loop, const ext_row_value *value, 
   loop_operand *to = &found->given;
   to->data = found->stand_in = NULL;
   memset(to->strides, 0, (size_t)loop->ndim * sizeof *to->strides);
+  for (int d = 1; value->role == EXT_GATHERED_INPUT && d < loop->ndim; d++)
+    to->strides[d] = d == 1 ? 1 : loop->shape[1]; /* of the row's number */
   if (!has_tensor(value->role)) return EXT_OK;
   bool is_output = role_is_output(value->role);
-  const ext_tensor *tensor =
-      is_output ? ext_output(call, value->name) : ext_input(call, value->name);
+  const ext_tensor *tensor = !value->name ? loop->program.extras.unnamed
+                             : is_output  ? ext_output(call, value->name)
+                                          : ext_input(call, value->name);
   if (!tensor || !tensor->data || tensor->size == 0) return EXT_OK;
 
   to->data = tensor->data;

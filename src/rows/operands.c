@@ -158,6 +158,9 @@ ext_status row_open_operands(row_loop *loop, const ext_dtype *dtypes) {
   for (int k = 0; k < loop->program.value_count; k++) {
     ext_row_role role = loop->program.values[k].role;
     const loop_operand *given = &loop->tensors[k].given;
+    if (role == EXT_GATHERED_INPUT)
+      memcpy(loop->operands[k].strides, given->strides + 1,
+             (size_t)loop->plan.ndim * sizeof(int64_t));
     if (!given->data) continue;
     bool is_compiled_in = dtypes && role_is_per_element(role) && role != EXT_ELEMENT_UNIFORM;
     ext_dtype dtype = is_compiled_in ? dtypes[k] : given->dtype;

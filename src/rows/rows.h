@@ -75,3 +75,7 @@ typedef ext_status row_runner(const row_loop *loop, ext_row_stage *const *const 
 
 /* Its values are the index's name, the index and the width. */
 ext_fault_describer row_describe_bad_index;
+
+/* ---- gather.c ---- */
+
+ext_fault_describer row_describe_bad_id;

@@ -123,7 +123,19 @@ static void fill_buffer(const worker *w, cursor *c, int rows) {
   }
 }
 
-static void open_elements(const worker *w, cursor *c, ext_row_arrays *arrays) {
+/* A gathered value's offset is the number of its row. */
+static void gather_rows(worker *w, cursor *c) {
+  const ext_row_tile *t = &w->tile;
+  const int64_t offset = c->offset * t->width + t->first_column;
+  if (c->held_offset == offset && c->held_count == t->rows * t->columns) return;
+  c->held_offset = offset;
+  c->held_count = t->rows * t->columns;
+  if (w->status != EXT_OK) return;
+  w->status = row_gather(w->job->loop->plan.gather, buffer_of(w, c), c->offset, t->rows,
+                         t->first_column, t->columns);
+}
+
+static void open_elements(worker *w, cursor *c, ext_row_arrays *arrays) {
   const ext_row_role role = c->value->role;
   if (is_used_in_place(w, c)) {
     const int64_t first = w->tile.first_column;
@@ -137,6 +149,7 @@ static void open_elements(const worker *w, cursor *c, ext_row_arrays *arrays) {
   const bool is_read = role_is_input(role) || role == EXT_ELEMENT_UNIFORM;
   arrays->of_elements = c->buffer;
   arrays->pitch = is_read && c->operand->strides[0] == 0 ? 0 : w->pitch;
+  if (role == EXT_GATHERED_INPUT) gather_rows(w, c);
   if (is_read) fill_buffer(w, c, arrays->pitch ? w->tile.rows : 1);
 }
 

@@ -6,11 +6,12 @@
 // registers, and finds the next ones in L2.
 //
 // Memory is quickest when blocks are short-lived, and so sweep it in order. So a thread takes one
-// row, unless it sums columns. Then it stays on the same ones for many rows, with their sums and
-// their weights in registers.
+// row, unless it gathers or sums columns. To sum, it stays on the same ones for many rows, with
+// their sums and their weights in registers.
 #ifndef EXT_TENSOR_DETAIL_ROWS_KERNEL_CUH
 #define EXT_TENSOR_DETAIL_ROWS_KERNEL_CUH
 
+#include <ext_tensor/detail/rows_gather.cuh>
 #include <ext_tensor/detail/rows_totals.cuh>
 #include <ext_tensor/detail/rows_values.cuh>
 #include <ext_tensor/pointwise_access.cuh>
@@ -43,9 +44,10 @@ struct thread {
 
   template <class Slot>
   static constexpr bool is_held =
-      Slot::passes && (Slot::role == EXT_ELEMENT_INPUT || (Slot::role == EXT_COLUMN_INPUT && Sums));
+      Slot::passes && (Slot::role == EXT_ELEMENT_INPUT || Slot::role == EXT_GATHERED_INPUT ||
+                       (Slot::role == EXT_COLUMN_INPUT && Sums));
 
-  const arguments<C::count> &args;
+  const arguments<C> &args;
   cell *shared;
   stage_values<C> v;
   all_kept<C, K, std::make_integer_sequence<int, C::count>> registers;
@@ -58,6 +60,10 @@ struct thread {
   int part_end, end;   // the second is far below 0 past the last row
   int tile_start = 0;
   int exchanges = 0;
+
+  // With a gather: this row in the block's list, and how far `v` is from the block's first row.
+  int listed_at;
+  int64_t distance;
 
   template <class Slot>
   __device__ kept<Slot, N, K> &of(Slot) {
@@ -112,6 +118,78 @@ struct thread {
     }
   }
 
+  __device__ listed *list() const {
+    return reinterpret_cast<listed *>(reinterpret_cast<char *>(shared) + args.list_at);
+  }
+
+  // This thread's first pack of the tile, in the row of table `k` that the list has at `at`.
+  template <class T>
+  __device__ const T *picked(int at, int k) const {
+    return static_cast<const T *>(list()[at + 1 + k].row) + (v.origin + tile_start);
+  }
+
+  // Adds up the tables' rows, in their order.
+  template <class Slot>
+  __device__ __forceinline__ void load_gathered(Slot value) {
+    using T = element_of<Slot::dtype>;
+    if (tile_start >= end) return;
+    const int gap = N * blockDim.x;
+    real sums[K][N];
+    auto add_table = [&](int k, bool is_first) __attribute__((always_inline)) {
+      const T *first = picked<T>(listed_at, k);
+      pack<T, N> packs[K];
+      int count = 0;
+#pragma unroll
+      for (int j = 0; j < K; j++) {
+        if (!is_ragged && column_of(j) < end) packs[j] = pack<T, N>::load(first + j * gap);
+        count += column_of(j) < end;
+      }
+      if constexpr (is_ragged)
+        load_shifted(packs, args.gather.tables[k], first, gap, count, begin - tile_start,
+                     row_end - tile_start);
+#pragma unroll
+      for (int j = 0; j < K; j++) {
+        if (column_of(j) >= end) break;
+#pragma unroll
+        for (int i = 0; i < N; i++)
+          sums[j][i] = is_first ? packs[j].get(i) : sums[j][i] + packs[j].get(i);
+      }
+    };
+    if (list()[listed_at + 1].row) {
+      add_table(0, true);
+#pragma unroll 1
+      for (int k = 1; k < args.gather.count; k++) add_table(k, false);
+    } else {
+#pragma unroll
+      for (int i = 0; i < K * N; i++) sums[i / N][i % N] = NAN;
+    }
+#pragma unroll
+    for (int j = 0; j < K; j++) of(value).packs[j] = pack<real, N>::from(sums[j]);
+  }
+
+  // Goes to the row that the list has for this group, and asks L2 for rows that it would wait for:
+  // the next one of the largest table, and at first all the tables'.
+  __device__ __forceinline__ void go_to_listed_row(bool is_first, bool has_next) {
+    using T = element_of<C::dtypes[C::facts.gathered]>;
+    auto prefetch_row = [&](int at, int k) {
+      if (!list()[at + 1].row) return;
+#pragma unroll
+      for (int j = 0; j < K; j++) {
+        if (column_of(j) < end) prefetch(picked<T>(at, k) + j * N * blockDim.x);
+      }
+    };
+    const int size = 1 + args.gather.count, step = blockDim.y * size;
+    listed_at = is_first ? threadIdx.y * size : listed_at + step;
+    if (!v.exists) return;
+    const int64_t by = list()[listed_at].distance - distance;
+    distance += by;
+    v.advance(
+        [&](auto value, const operand &o) { return value.is_column ? 0 : by * o.strides[0]; });
+#pragma unroll 1
+    for (int k = 1; is_first && k < args.gather.count; k++) prefetch_row(listed_at, k);
+    if (has_next) prefetch_row(listed_at + step, args.gather.largest);
+  }
+
   template <class Slot>
   __device__ __forceinline__ void load_input(Slot value) {
     using T = typename Slot::element;
@@ -150,7 +228,9 @@ struct thread {
   // Loads the tile of the inputs that any of `passes` reads, but for those that are held already.
   __device__ __forceinline__ void load(uint32_t passes, bool is_new_tile) {
     each<C>(EXT_SLOT_ {
-      if constexpr (is_held<decltype(value)> && !decltype(value)::is_column) {
+      if constexpr (decltype(value)::role == EXT_GATHERED_INPUT) {
+        if (passes & value.passes) load_gathered(value);
+      } else if constexpr (is_held<decltype(value)> && !decltype(value)::is_column) {
         if (passes & value.passes && (is_new_tile || args.operands[value.index].moves))
           load_input(value);
       }
@@ -216,7 +296,8 @@ struct thread {
       auto *to = pointer(value, column);
       const auto values = packed<Slot>(own.terms);
       if (__builtin_expect(!is_ragged || (!is_edge(column) && values.is_aligned(to)), 1)) {
-        values.store(to);
+        C::gathers ? values.store_streaming(to)
+                   : values.store(to);  // which leaves L2 to the tables
       } else if (N > 4 && blockDim.x <= 4 && values.is_aligned(to)) {  // edges are most of the row
         store_in_pieces<(N + 1) / 2>(to, values, mask_of(column));
       } else {
@@ -244,7 +325,7 @@ struct thread {
         using S = decltype(value);
         if constexpr (S::role == EXT_ELEMENT_UNIFORM && S::passes >> Pass & 1) {
           v.of_element(value) = of(value).terms[i];
-        } else if constexpr ((S::role == EXT_ELEMENT_INPUT || S::role == EXT_COLUMN_INPUT) &&
+        } else if constexpr ((S::role >= EXT_ELEMENT_INPUT && S::role <= EXT_GATHERED_INPUT) &&
                              S::passes >> Pass & 1) {
           v.of_element(value) = unpack<S>(of(value).packs[j], i);
         }
@@ -312,7 +393,7 @@ struct thread {
       each_total<Pass>([&](auto value, auto &running) {
         if (lane == 0) running.put(own + value.cell * args.cells);
       });
-      if (Sums) {  // whose groups go through many rows, each at its own pace
+      if (shape::takes_many_rows) {  // whose groups go through many rows, each at its own pace
         asm volatile("barrier.sync %0, %1;" ::"r"(1 + threadIdx.y), "r"(blockDim.x) : "memory");
       } else {
         __syncthreads();
@@ -397,8 +478,10 @@ struct thread {
     end = v.exists ? part_end : INT32_MIN;
     // The empty asm says that `origin` changes with the row. Otherwise the compiler would work out
     // every element's column once, and spend registers to keep them all.
-    if (Sums) asm("" : "+l"(v.origin) : "r"(int(row)));
+    if (shape::takes_many_rows) asm("" : "+l"(v.origin) : "r"(int(row)));
     go_to_tile(max(only_pass(), 0), 0);
+    const bool has_next = rows_left > decltype(row)(args.row_step);
+    if constexpr (C::gathers) go_to_listed_row(is_first, has_next);
     // The first pass loads its own inputs, whatever else it does.
     const uint32_t loaded =
         !C::reducing_passes ? ~0U : args.loaded_first | (shape::splits_launches ? 0 : 1);
@@ -410,8 +493,8 @@ struct thread {
             v.exists ? load_one<typename S::carrier>(args.operands[S::index], v.addresses[S::index])
                      : 0;
     });
-    if (!Sums && C::facts.column_bytes > 0) prefetch_weights();
-    if (Sums && args.prefetches && rows_left > decltype(row)(args.row_step)) prefetch_next_row();
+    if (!Sums && C::facts.column_bytes > 0 && is_first) prefetch_weights();
+    if (Sums && args.prefetches && has_next) prefetch_next_row();
 
     if (!run_from<0>() || !v.exists || threadIdx.x != 0 || part != 0) return;
     each<C>(EXT_SLOT_ {
@@ -516,11 +599,18 @@ struct thread {
         for (int i = 0; i < K * N; i++) of(value).sums[i / N][i % N] = 0;
       }
     });
+    if constexpr (C::gathers) {
+      constexpr int k = C::facts.gathered;
+      distance = threadIdx.y;
+      row_lister<element_of<C::dtypes[k]>>{args, args.gather, v.indices[k] - distance,
+                                           segment_rows() - row}
+          .fill(list());
+    }
 #pragma unroll 1
     for (bool is_first = true;; is_first = false) {
       run_row(is_first);
-      if (!Sums || (row += args.row_step) >= segment_rows()) break;
-      v.go_to_next_row();
+      if (!shape::takes_many_rows || (row += args.row_step) >= segment_rows()) break;
+      if (!C::gathers) v.go_to_next_row();
     }
     if (only_pass() >= 0 && only_pass() != C::pass_count - 1) return;
     each<C>(EXT_SLOT_ {
@@ -535,7 +625,7 @@ struct thread {
 
 template <class C, bool Plain, bool Sums>
 __global__ void __maxnreg__((variant<C, Plain, Sums>::registers))
-    kernel(const __grid_constant__ arguments<C::count> args) {
+    kernel(const __grid_constant__ arguments<C> args) {
   extern __shared__ cell shared[];
   thread<C, Plain, Sums> own{args, shared, stage_values<C>(args)};
   own.run();

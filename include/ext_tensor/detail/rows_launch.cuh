@@ -5,16 +5,22 @@
 
 #include <ext_tensor/detail/rows_cut.cuh>
 #include <ext_tensor/detail/rows_kernel.cuh>
+#include <numeric>
 
 namespace ext::rows {
+
+inline int device_attribute(cudaDeviceAttr which) {
+  int device = 0, value = 1;
+  cudaGetDevice(&device);
+  cudaDeviceGetAttribute(&value, which, device);
+  return value;
+}
 
 class launcher {
  public:
   launcher(const ext_row_plan &plan, const traits &kernel, bool has_sums)
       : plan_(plan), kernel_(kernel), has_sums_(has_sums) {
-    int device = 0;
-    cudaGetDevice(&device);
-    cudaDeviceGetAttribute(&multiprocessors_, cudaDevAttrMultiProcessorCount, device);
+    multiprocessors_ = device_attribute(cudaDevAttrMultiProcessorCount);
     g_.width = plan.width;
     g_.ndim = plan.ndim;
     memcpy(g_.shape, plan.shape, sizeof g_.shape);
@@ -39,6 +45,7 @@ class launcher {
     choose_groups();
     choose_chunks();
     g_.row_step = int64_t{g_.chunks} * groups_;
+    if (plan_.gather) choose_list();
     g_.by_parts = ext_loop_divisor_of(g_.parts);
     g_.by_chunks = ext_loop_divisor_of(g_.chunks);
     return g_;
@@ -78,9 +85,12 @@ class launcher {
  private:
   static constexpr int64_t max_rows_in_sum = 1024;  // which bounds the terms in a thread's sum
   static constexpr int64_t max_blocks = INT32_MAX;
+  static constexpr int max_list_bytes = 17 << 10;  // holds a warp's rows with the most tables
 
   int64_t rows() const { return plan_.segments * plan_.shape[0]; }
   bool splits_launches() const { return kernel_.reducing_passes && int(g_.parts) != g_.cluster; }
+
+  int listed_row_bytes() const { return (1 + plan_.gather->count) * sizeof(listed); }
 
   void choose_groups() {
     // Larger blocks leave fewer partial sums, but two must still fit.
@@ -88,6 +98,8 @@ class launcher {
     const int per_warp = ext_max(32 / lanes_, 1);
     groups_ = g_.parts > 1 ? 1 : ext_max(threads / lanes_, 1);
     groups_ = ext_min(groups_, ext_ceil_div(plan_.shape[0], per_warp) * per_warp);
+    if (plan_.gather)
+      groups_ = ext_min(groups_, max_list_bytes / listed_row_bytes() / per_warp * per_warp);
     const int totals = g_.cells > 1 ? kernel_.cell_bytes(groups_ * g_.cells) : 0;
     const int staged = groups_ * lanes_ * kernel_.K * kernel_.N * kernel_.real_size;
     const int shifts = ext_ceil_div(groups_, 4) * sizeof(int4);  // nvcc reads them four at a time
@@ -125,17 +137,45 @@ class launcher {
     return kernel_.N / (strides & -strides);
   }
 
+  // The fewest chunks with which a thread's rows are a multiple of `period` apart.
+  int64_t chunks_for(int64_t period) const { return period / std::gcd<int64_t>(period, groups_); }
+
   void choose_chunks() {
     const int64_t steps = ext_ceil_div(plan_.shape[0], groups_), others = plan_.segments * g_.parts;
     int64_t chunks = steps;
-    if (has_sums_) {
-      // Only as many as run at once, as each leaves a row of sums.
-      chunks = ext_max(resident_blocks() / others, ext_ceil_div(steps, max_rows_in_sum));
+    if (has_sums_ || plan_.gather) {
+      // Only as many as run at once, as each leaves a row of sums, or makes a list.
+      const int64_t wave = ext_max(resident_blocks() / others, 1);
+      const int64_t most_steps =
+          has_sums_ ? max_rows_in_sum : max_list_bytes / listed_row_bytes() / groups_;
+      const int64_t fewest = ext_ceil_div(steps, most_steps);
       // A thread's rows must have the same shift, to keep its columns.
-      const int period = shift_period(), unit = period / ext_min(period, groups_ & -groups_);
-      chunks = ext_min(ext_max(chunks / unit, 1) * unit, steps);
+      int64_t unit = chunks_for(shift_period());
+      chunks = has_sums_ ? ext_max(wave, fewest) : ext_ceil_div(fewest, wave) * wave;
+      if (plan_.gather) {
+        // If few blocks are lost by it, a group stays at one place in the sequences of a batch. The
+        // row that it takes from a table of positions then stays in L1.
+        const int64_t staying =
+            chunks_for(std::lcm<int64_t>(plan_.gather->inner_size, shift_period()));
+        if (chunks % staying < chunks / 8) unit = staying;
+      }
+      chunks = ext_max(chunks / unit, has_sums_ ? 1 : ext_ceil_div(fewest, unit)) * unit;
     }
-    g_.chunks = ext_min(chunks, max_blocks + 1);
+    g_.chunks = ext_min(ext_min(chunks, steps), max_blocks + 1);
+  }
+
+  // A plain kernel's groups can take any of the block's rows, unless other blocks share them.
+  void choose_list() {
+    const ext_gather &gather = *plan_.gather;
+    const ext_gather_table &largest = gather.tables[gather.largest];
+    const int64_t steps = ext_ceil_div(plan_.shape[0], g_.row_step);
+    g_.listed_rows = steps * groups_;
+    g_.list_at = shared_bytes_;
+    shared_bytes_ += g_.listed_rows * listed_row_bytes();
+    // Half of L2 is about what a table can count on.
+    const int64_t table_bytes = largest.rows * gather.width * size_of(gather.dtype);
+    g_.orders_rows = (kernel_.is_plain || kernel_.N == 1) && g_.parts == 1 && steps > 2 &&
+                     table_bytes > device_attribute(cudaDevAttrL2CacheSize) / 2;
   }
 
   const ext_row_plan &plan_;
@@ -150,7 +190,8 @@ class launcher {
 inline operand operand_of(const ext_row_plan &plan, int k, ext_row_role role, int N,
                           bool &is_plain) {
   const ext_row_operand &given = plan.operands[k];
-  const int size = role == EXT_ELEMENT_UNIFORM ? 1 : size_of(given.dtype);
+  const int size =
+      role == EXT_ELEMENT_UNIFORM || role == EXT_GATHERED_INPUT ? 1 : size_of(given.dtype);
   const char *origin = static_cast<const char *>(given.data);
   operand o{given, 0, origin, origin + plan.width * size, given.data != nullptr, given.step == 0};
   o.step *= size;
@@ -231,11 +272,19 @@ launcher choose_kernel(const ext_row_plan &plan, bool is_plain, bool has_sums) {
 
 template <class C>
 ext_status launch(const ext_row_plan *plan) {
-  arguments<C::count> args{};
+  arguments<C> args{};
   bool has_sums = false, is_plain = is_plain_shape(*plan, C::N);
   for (int k = 0; k < C::count; k++) {
     args.operands[k] = operand_of(*plan, k, C::program::values[k].role, C::N, is_plain);
     has_sums |= args.operands[k].sums;
+  }
+  if constexpr (C::gathers) {
+    args.gather = *plan->gather;
+    for (int k = 0; k < args.gather.count; k++) {
+      const ext_gather_table &table = args.gather.tables[k];
+      is_plain &= table.row_stride % C::N == 0 &&
+                  pack<element_of<C::dtypes[C::facts.gathered]>, C::N>::is_aligned(table.data);
+    }
   }
   launcher chosen = choose_kernel<C>(*plan, is_plain, has_sums);
   static_cast<geometry &>(args) = chosen.deal_rows();

@@ -50,7 +50,8 @@ constexpr bool is_reduction(ext_row_role role) {
 struct survey {
   uint32_t passes = 0, reducing_passes = 0;
   bool stores_elements = false;
-  int widest = 2;  // bytes in an element of a tensor that is read or written once
+  int gathered = -1;  // the value that is, if any
+  int widest = 2;     // bytes in an element of a tensor that is read or written once
   int element_bytes = 0, column_bytes = 0;  // of one element of each input of those two kinds
   int column_sums = 0, broadcast_sums = 0, reductions = 0, draws = 0, row_inputs = 0;
 
@@ -68,9 +69,11 @@ struct survey {
       column_sums += role == EXT_COLUMN_OUTPUT;
       broadcast_sums += role == EXT_BROADCAST_OUTPUT;
       element_bytes += role == EXT_ELEMENT_INPUT ? size : 0;
+      if (role == EXT_GATHERED_INPUT)
+        gathered = k, element_bytes += size < 4 ? 4 : size;  // its sum
       column_bytes += role == EXT_COLUMN_INPUT ? size : 0;
-      const bool streams =
-          role == EXT_ELEMENT_INPUT || role == EXT_ELEMENT_OUTPUT || role == EXT_BROADCAST_OUTPUT;
+      const bool streams = role == EXT_ELEMENT_INPUT || role == EXT_GATHERED_INPUT ||
+                           role == EXT_ELEMENT_OUTPUT || role == EXT_BROADCAST_OUTPUT;
       if (streams && size > widest) widest = size;
     }
   }
@@ -88,6 +91,7 @@ struct compiled {
   static constexpr int pass_count = facts.passes ? 32 - __builtin_clz(facts.passes) : 0;
   static constexpr uint32_t reducing_passes = facts.reducing_passes;
   static constexpr int reduction_count = facts.reductions;
+  static constexpr bool gathers = facts.gathered >= 0;
   static constexpr bool always_sums = facts.column_sums > 0;
   static constexpr int sum_count = facts.column_sums + facts.broadcast_sums;
   static constexpr bool is_coarse = sizeof(Real) == 4 && facts.widest == 2;
@@ -104,6 +108,7 @@ struct variant {
   // In a block. Each lane may then have 255 registers, or 128.
   static constexpr int max_lanes = Sums ? 256 : 512;
 
+  static constexpr bool takes_many_rows = Sums || C::gathers;
   static constexpr bool takes_tiles = !Sums && (C::reducing_passes || C::facts.row_inputs > 1);
   static constexpr bool splits_launches = C::reducing_passes && (Sums || !Plain);
 
@@ -133,7 +138,8 @@ struct variant {
     const int of_weights = C::N * C::facts.column_bytes / 4;  // a pack of each
     const int base = Sums ? 46 : Plain && C::reducing_passes ? 28 + of_weights : 36;
     const int of_totals = C::reduction_count > 2 ? 4 * (C::reduction_count - 2) : 0;
-    const int others = base + of_totals + (Plain ? 0 : 10) + 2 * C::facts.draws * C::N;
+    const int others = base + of_totals + (Plain ? 0 : 10) + 2 * C::facts.draws * C::N +
+                       (C::gathers ? 4 * (K < 4 ? K : 4) : 0);
     const int wanted = K * words_per_pack + others * int{sizeof(typename C::real) / 4};
     for (int step : {56, 64, 72, 80, 96, 128, 168}) {
       if (wanted <= step && (Sums || step <= 128)) return step;
@@ -155,7 +161,8 @@ struct slot {
   static constexpr bool may_sum = role == EXT_BROADCAST_OUTPUT || role == EXT_COLUMN_OUTPUT;
   static constexpr bool is_column = role == EXT_COLUMN_INPUT || role == EXT_COLUMN_OUTPUT;
   using carrier = std::conditional_t<is_integer, int64_t, typename C::real>;
-  using element = element_of<dtype>;
+  using element =
+      std::conditional_t<role == EXT_GATHERED_INPUT, carrier, element_of<dtype>>;  // as it is held
 
   // Its place among the program's reductions.
   static constexpr int cell = [] {
@@ -219,12 +226,17 @@ struct geometry {
   uint32_t loaded_first;  // the passes whose inputs are loaded at the start
   cell *totals;           // [row, reduction, part]
   bool prefetches;        // a thread asks L2 for its next row
+
+  // With a gather; see rows_gather.cuh.
+  int listed_rows, list_at;  // a block's, at most, and where its shared memory has them
+  bool orders_rows;
 };
 
-template <int Count>
+template <class C>
 struct arguments : geometry {
   ext_fault_sink sink;
-  operand operands[Count];
+  operand operands[C::count];
+  std::conditional_t<C::gathers, ext_gather, bool> gather;
 };
 
 }  // namespace ext::rows

@@ -12,16 +12,16 @@ struct stage_values {
   using real = typename C::real;
   static constexpr bool is_coarse = C::is_coarse;
 
-  const arguments<C::count> &args;
+  const arguments<C> &args;
   int64_t origin;             // the column of this thread's first pack
   int column;                 // of the element, counted from there
   bool exists;                // false past a segment's last row
   char *addresses[C::count];  // of that pack in this row, or of the row's one value
-  int64_t indices[C::count];  // the same for a uniform
+  int64_t indices[C::count];  // the same for a uniform; for a gather, the row's number
   real row_reals[C::count], element_reals[C::count];
   int64_t row_integers[C::count], element_integers[C::count];
 
-  __device__ explicit stage_values(const arguments<C::count> &given) : args(given) {}
+  __device__ explicit stage_values(const arguments<C> &given) : args(given) {}
 
   template <class Slot>
   __device__ auto &of_row(Slot) {
@@ -46,7 +46,7 @@ struct stage_values {
   __device__ __forceinline__ void advance(F amount) {
     each<C>([&](auto value) {
       using S = decltype(value);
-      if constexpr (S::role == EXT_ELEMENT_UNIFORM) {
+      if constexpr (S::role == EXT_ELEMENT_UNIFORM || S::role == EXT_GATHERED_INPUT) {
         indices[S::index] += amount(value, args.operands[S::index]);
       } else if constexpr (S::role >= EXT_ELEMENT_INPUT || S::role == EXT_ROW_INPUT ||
                            S::role == EXT_ROW_OUTPUT) {

@@ -1,0 +1,97 @@
+/* Fills a tile's array with the sums of the rows that a gather picks. */
+#include "base/cpu.h"
+#include "rows/arrays.h"
+
+enum { STEP_VECTORS = 4 }; /* so many share the cost of going through the tables */
+
+/* The gathered row that is found next. */
+typedef struct position {
+  int64_t outer, inner;
+} position;
+
+static position position_of(const ext_gather *gather, int64_t number) {
+  number = ext_min(number, gather->outer_size * gather->inner_size - 1);
+  return (position){number / gather->inner_size, number % gather->inner_size};
+}
+
+/* It stays on the last row. */
+static void move_on(const ext_gather *gather, position *at) {
+  if (at->inner + 1 < gather->inner_size) {
+    at->inner++;
+  } else if (at->outer + 1 < gather->outer_size) {
+    *at = (position){at->outer + 1, 0};
+  }
+}
+
+/* Where a table's row starts. A bad id gives an address that may only be prefetched. */
+EXT_INLINE const char *row_at(const ext_gather_table *table, int64_t id, int64_t size) {
+  return (const char *)table->data +
+         (ext_gather_has_row(table, id) ? id : 0) * table->row_stride * size;
+}
+
+/* Sets some vectors of `out`, from column `c` on. */
+EXT_INLINE void add_floats(ext_dtype dtype, float *out, const char *const *rows, int tables,
+                           int64_t c, int vectors, int64_t lanes) {
+  ext_f32v sums[STEP_VECTORS];
+  for (int v = 0; v < vectors; v++)
+    sums[v] = ext_f32v_load(rows[0], dtype, c + v * EXT_F32_LANES, lanes);
+  for (int k = 1; k < tables; k++) {
+    for (int v = 0; v < vectors; v++)
+      sums[v] += ext_f32v_load(rows[k], dtype, c + v * EXT_F32_LANES, lanes);
+  }
+  memcpy(out + c, sums, (size_t)vectors * sizeof *sums);
+}
+
+EXT_INLINE ext_status add_float_rows(ext_dtype dtype, float *out, const char *const *rows,
+                                     int tables, const char *ahead, int64_t columns) {
+  const int64_t step = STEP_VECTORS * (int64_t)EXT_F32_LANES, size = dtype == EXT_FLOAT32 ? 4 : 2;
+  int64_t c = 0;
+  for (; c + step <= columns; c += step) {
+    for (int64_t byte = 0; byte < step * size; byte += CACHE_LINE)
+      __builtin_prefetch(ahead + c * size + byte);
+    add_floats(dtype, out, rows, tables, c, STEP_VECTORS, EXT_F32_LANES);
+  }
+  for (; c < columns; c += EXT_F32_LANES) {
+    __builtin_prefetch(ahead + c * size);
+    add_floats(dtype, out, rows, tables, c, 1, columns - c);
+  }
+  return EXT_OK;
+}
+
+static void add_double_rows(double *out, const char *const *rows, int tables, const char *ahead,
+                            int64_t columns) {
+  for (int64_t c = 0; c < columns; c += EXT_F64_LANES) {
+    __builtin_prefetch(ahead + c * (int64_t)sizeof(double));
+    ext_f64v sum = ext_f64v_load(rows[0], EXT_FLOAT64, c, columns - c);
+    for (int k = 1; k < tables; k++) sum += ext_f64v_load(rows[k], EXT_FLOAT64, c, columns - c);
+    memcpy(out + c, &sum, sizeof sum);
+  }
+}
+
+ext_status row_gather(const ext_gather *gather, row_block out, int64_t first_row, int rows,
+                      int64_t first_column, int64_t columns) {
+  const int64_t size = (int64_t)ext_dtype_size(gather->dtype);
+  const ext_gather_table *largest = &gather->tables[gather->largest];
+  /* The largest table's rows for the next tile are fetched meanwhile. */
+  position at = position_of(gather, first_row), later = position_of(gather, first_row + rows);
+  for (int64_t r = 0; r < rows; r++, move_on(gather, &at), move_on(gather, &later)) {
+    const char *picked[EXT_GATHER_MAX_TABLES];
+    int k = 0;
+    do {
+      const int64_t id = ext_gather_id(&gather->tables[k], at.outer, at.inner);
+      if (!ext_gather_has_row(&gather->tables[k], id))
+        return row_describe_bad_id(ext_gather_bad_id_(gather, k, at.outer, at.inner));
+      picked[k] = row_at(&gather->tables[k], id, size) + first_column * size;
+    } while (++k < gather->count);
+    const char *ahead = row_at(largest, ext_gather_id(largest, later.outer, later.inner), size) +
+                        first_column * size;
+    __builtin_prefetch(ahead + columns * size - 1);
+    if (gather->dtype == EXT_FLOAT64) {
+      add_double_rows((double *)out.data + r * out.pitch, picked, k, ahead, columns);
+    } else {
+      EXT_TRY(EXT_DISPATCH_FLOAT(gather->dtype, add_float_rows, (float *)out.data + r * out.pitch,
+                                 picked, k, ahead, columns));
+    }
+  }
+  return EXT_OK;
+}
