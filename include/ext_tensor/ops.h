@@ -69,6 +69,19 @@ EXT_API EXT_MUST_USE ext_status ext_sequence_pool_concat_into(ext_tensor *out, i
                                                               const char *const *pool_types,
                                                               double pad_value);
 
+/* `tables` has `table_count` entries, and each other array has `count`, one for each slot.
+ * `weights` may be NULL. So may `table_of`, which then gives each slot its own table. The tensors
+ * are only read. */
+EXT_API ext_tensor *ext_embedding_pool(int count, ext_tensor *const *ids,
+                                       ext_tensor *const *offsets, int table_count,
+                                       ext_tensor *const *tables, ext_tensor *const *weights,
+                                       const char *const *pool_types, const int64_t *table_of,
+                                       double pad_value);
+EXT_API EXT_MUST_USE ext_status ext_embedding_pool_into(
+    ext_tensor *out, int count, ext_tensor *const *ids, ext_tensor *const *offsets, int table_count,
+    ext_tensor *const *tables, ext_tensor *const *weights, const char *const *pool_types,
+    const int64_t *table_of, double pad_value);
+
 /* `ids` and `tables` have `count` entries each. The tensors are only read. */
 EXT_API ext_tensor *ext_emb_layernorm(int count, ext_tensor *const *ids, ext_tensor *const *tables,
                                       const ext_tensor *scale, const ext_tensor *bias, double eps);

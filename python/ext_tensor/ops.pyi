@@ -51,6 +51,39 @@ def emb_layernorm_grad(
     *,
     out: Any = None,
 ) -> tuple[list[Any], Any, Any]: ...
+def embedding_pool(
+    ids: Sequence[Any],
+    offsets: Sequence[Any],
+    tables: Sequence[Any],
+    weights: Sequence[Any] | None = None,
+    *,
+    pool_types: Sequence[str],
+    table_of: Sequence[int] = [],
+    pad_value: float = 0.0,
+    out: Any = None,
+) -> Any: ...
+def embedding_pool_grad(
+    ids: Sequence[Any],
+    offsets: Sequence[Any],
+    tables: Sequence[Any],
+    y_grad: Any,
+    weights: Sequence[Any] | None = None,
+    *,
+    pool_types: Sequence[str],
+    table_of: Sequence[int] = [],
+    out: Any = None,
+) -> tuple[list[Any], list[Any]]: ...
+def embedding_pool_sparse_grad(
+    ids: Sequence[Any],
+    offsets: Sequence[Any],
+    tables: Sequence[Any],
+    y_grad: Any,
+    weights: Sequence[Any] | None = None,
+    *,
+    pool_types: Sequence[str],
+    table_of: Sequence[int] = [],
+    out: Any = None,
+) -> tuple[list[Any], list[Any], Any]: ...
 def prelu(
     x: Any, alpha: Any, mode: str = "all", data_format: str = "NCHW", *, out: Any = None
 ) -> Any: ...

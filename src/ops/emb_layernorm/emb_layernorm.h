@@ -1,62 +1,66 @@
-/* What emb_layernorm's files share. */
+/* What emb_layernorm's files have in common.
+ *
+ * A token's v is the sum of the rows that it picks, which the row layer gathers. With x the
+ * normalised v, and g = y_grad * scale, the gradient of v is
+ *
+ *   (g - mean(g) - x * mean(g * x)) / sqrt(var + eps)
+ *
+ * That is each token's term for table_grad.h. It is not stored, as it would be twice the size of a
+ * half y_grad. Instead a row program records those means for each token, after which any column of
+ * a term can be worked out alone. */
 #pragma once
 
-#include <ext_tensor/fault.h>
-#include <ext_tensor/numeric.h>
+#include <ext_tensor/gather.h>
 #include <ext_tensor/shape.h>
 
+#include "../table_grad/table_grad.h"
+
 EXT_BEGIN_C
-
-enum { MAX_TABLES = 64 };
-
-/* One table and its ids, seen as [B, S]. */
-typedef struct lookup {
-  const void *table, *ids;
-  int64_t rows;
-  int64_t batch_stride, position_stride; /* 0 where the ids broadcast */
-  /* These share a word, so that MAX_TABLES fit the arguments of a launch. */
-  int64_t row_stride : 48, ids_dtype : 8, ids_ndim : 8;
-} lookup;
-
-typedef struct embedding_job {
-  void *out, *stream;
-  const void *scale, *bias;
-  ext_dtype dtype, scale_dtype, bias_dtype;
-  int table_count;
-  int64_t tokens, positions, hidden; /* B * S, S and H */
-  double eps;
-} embedding_job;
-
-typedef ext_status embedding_kernel(ext_call *call, const embedding_job *job,
-                                    const lookup *lookups);
-embedding_kernel emb_layernorm_gpu;
-
-ext_fault_describer describe_bad_id;
 
 /* Checks eps and the shapes of the ids, and gives the shape of the result. */
 ext_status embedding_result_shape(ext_call *call, int *ndim, ext_extent shape[3]);
 
-/* Fills `lookups`, and all of the job but `out` and `bias`. `y` is the result or its gradient. */
-ext_status embedding_job_init(ext_call *call, const ext_tensor *y, embedding_job *job,
-                              lookup *lookups);
+/* Writes the op's result. */
+ext_status normalise_tokens(ext_call *call, const ext_gather *gather);
+
+/* A token's record, in the computing type. With d = v - CENTRE, x is d * FACTOR + SHIFT, and the
+ * term is g * FACTOR + d * SLOPE + OFFSET. */
+enum { RECORD_CENTRE, RECORD_FACTOR, RECORD_SHIFT, RECORD_SLOPE, RECORD_OFFSET, RECORD_SIZE };
+
+/* Writes every token's record to `records`, which is `[..., RECORD_SIZE]`. */
+ext_status measure_tokens(ext_call *call, const ext_gather *gather, ext_tensor *records);
+
+/* The extra sums of the terms. A table of token types has two rows, and so needs no sort. */
+enum {
+  OF_SCALE,
+  OF_BIAS,
+  OF_SMALL_TABLE,
+  SMALL_ROWS = 2,
+  EXTRA_SUMS = OF_SMALL_TABLE + SMALL_ROWS
+};
+
+typedef struct token_terms {
+  const void *y_grad, *scale, *records;
+  ext_dtype scale_dtype;
+  int small_table; /* the one whose gradient is among the extra sums, or -1 */
+  ext_gather gather;
+} token_terms;
+
+/* For each summed table, the one of the gather whose ids it takes, or -1 to give each token a row.
+ */
+typedef struct id_sources {
+  int8_t of[EXT_GATHER_MAX_TABLES];
+} id_sources;
+
+ext_status write_token_keys_gpu(const table_grad *g, const ext_gather *gather, id_sources sources);
+ext_status sum_tokens_gpu(const table_grad *g, const token_terms *terms);
 
 EXT_END_C
 
-/* From the means of a row's values and of their squares. While the first is less than the standard
- * deviation, they give the variance to within a bit. Otherwise it must come off the row first. */
-#define IS_CENTRED(mean, square) (2 * (mean) * (mean) < (square) && (square) < INFINITY)
-
-EXT_INLINE int64_t id_at(const lookup *from, int64_t batch, int64_t position) {
-  return ext_index_at(from->ids, (ext_dtype)from->ids_dtype,
-                      batch * from->batch_stride + position * from->position_stride);
-}
-
-EXT_INLINE bool is_row(const lookup *from, int64_t id) {
-  return (uint64_t)id < (uint64_t)from->rows;
-}
-
-EXT_INLINE ext_fault bad_id(const lookup *from, int table, int64_t batch, int64_t position) {
-  ext_fault fault = {{table, id_at(from, batch, position), from->rows, from->ids_ndim,
-                      from->batch_stride ? batch : 0, from->position_stride ? position : 0}};
-  return fault;
+EXT_INLINE void write_token_key(const table_grad *g, const summed_table *t,
+                                const ext_gather *gather, int source, int64_t outer,
+                                int64_t inner) {
+  const int64_t token = outer * gather->inner_size + inner;
+  const int64_t id = source < 0 ? token : ext_gather_id(&gather->tables[source], outer, inner);
+  g->keys[t->first_key + token] = key_of(g, t, id, token);
 }

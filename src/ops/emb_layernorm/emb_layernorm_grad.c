@@ -1,10 +1,13 @@
-#include "emb_layernorm_grad.h"
+/* The gradient of emb_layernorm; see emb_layernorm.h. */
+#include "../on_gpu.h"
+#include "../table_grad/sum_cpu.h"
+#include "emb_layernorm.h"
 
-#include <ext_tensor/isa.h>
+/* Each table's sums gather v again. With more tables than this, it is cheaper to store the terms.
+ */
+enum { MAX_REGATHERED = 4 };
 
-enum { SCRATCH_ALIGNMENT = 256 }; /* bytes; whole cache lines on either device */
-
-gradient_kernel EXT_ISA_VARIANTS(emb_layernorm_grad_cpu);
+terms_adder EXT_ISA_VARIANTS(add_token_terms);
 
 static ext_status emb_layernorm_grad_shape(ext_call *call) {
   int ndim = 0;
@@ -21,85 +24,134 @@ static ext_status emb_layernorm_grad_shape(ext_call *call) {
                   ndim == 3 ? ext_extent_text(shape[2]).chars : "");
 }
 
-/* Gives where a part of the scratch memory starts, and moves `end` past it. */
-static size_t reserve(size_t *end, int64_t count, size_t size) {
-  size_t start = *end;
-  *end += ((size_t)count * size + SCRATCH_ALIGNMENT - 1) / SCRATCH_ALIGNMENT * SCRATCH_ALIGNMENT;
-  return start;
+/* Some tables to be summed. */
+typedef struct plan {
+  table_grad sums;
+  summed_table tables[EXT_GATHER_MAX_TABLES];
+  id_sources sources;
+} plan;
+
+static sum_target target_of(ext_tensor *output) {
+  if (!output) return (sum_target){NULL, EXT_NO_DTYPE};
+  return (sum_target){ext_tensor_mutable_data(output, ext_tensor_dtype(output)),
+                      ext_tensor_dtype(output)};
 }
 
-static int64_t padded(int64_t hidden) {
-  return ext_ceil_div(hidden, ROW_ALIGNMENT) * ROW_ALIGNMENT;
+static bool is_aligned(const void *address, int64_t bytes) {
+  return ((uintptr_t)address | (uint64_t)bytes) % 16 == 0;
 }
 
-size_t gradient_row_bytes(const embedding_job *forward) {
-  return (size_t)padded(forward->hidden) * ext_dtype_size(ext_computing_dtype(forward->dtype));
+static void add_table(plan *p, const token_terms *terms, int source, sum_target gradient) {
+  const ext_gather *gather = &terms->gather;
+  const int64_t size = (int64_t)ext_dtype_size(gather->dtype),
+                tokens = gather->outer_size * gather->inner_size;
+  bool is_packed = is_aligned(terms->y_grad, gather->width * size) && is_aligned(gradient.data, 0);
+  for (int k = 0; k < gather->count; k++)
+    is_packed &= is_aligned(gather->tables[k].data, gather->tables[k].row_stride * size);
+  p->sources.of[p->sums.table_count] = (int8_t)source;
+  p->tables[p->sums.table_count++] =
+      (summed_table){.gradient = gradient.data,
+                     .dtype = gradient.dtype,
+                     .is_packed = is_packed,
+                     .rows = source < 0 ? tokens : gather->tables[source].rows,
+                     .width = gather->width,
+                     .keys = tokens};
 }
 
-ext_status gradient_job_allocate(ext_call *call, gradient_job *job, int64_t chunk_length,
-                                 size_t record_bytes, size_t extra_bytes) {
-  const embedding_job *forward = &job->forward;
-  job->chunk_length = chunk_length;
-  job->chunks = ext_ceil_div(forward->tokens, chunk_length);
-  job->stride = padded(forward->hidden);
-  int64_t recorded = needs_records(job) ? forward->tokens : 0;
-  bool keeps_sums = recorded > 0 && forward->table_count > RECORDED_ROWS;
-  size_t row_bytes = gradient_row_bytes(forward);
-  int chunk_rows = 2 * job->sorted_lists + dense_count(job);
-
-  size_t end = 0;
-  size_t records = reserve(&end, recorded, record_bytes);
-  size_t keys = reserve(&end, job->sorted_lists * forward->tokens, sizeof(uint64_t));
-  size_t spare_keys = reserve(&end, job->sorted_lists * forward->tokens, sizeof(uint64_t));
-  size_t sums = reserve(&end, keeps_sums ? recorded : 0, row_bytes);
-  size_t partials = reserve(&end, job->chunks * chunk_rows, row_bytes);
-  size_t extra = reserve(&end, 1, extra_bytes);
-  char *memory = ext_scratch(call, end);
-  if (!memory) return ext_last_status();
-  job->records = memory + records;
-  job->keys = (void *)(memory + keys);
-  job->spare_keys = (void *)(memory + spare_keys);
-  job->sums = keeps_sums ? memory + sums : NULL;
-  job->partials = memory + partials;
-  job->extra = memory + extra;
-  return EXT_OK;
-}
-
-static void *data_if_wanted(ext_tensor *output) {
-  return output ? ext_tensor_mutable_data(output, ext_tensor_dtype(output)) : NULL;
-}
-
-static ext_status run(ext_call *call, gradient_kernel *kernel) {
-  if (ext_dim(call, "H") == 0) return EXT_OK;
-  const ext_tensor *y_grad = ext_input(call, "y_grad");
-  gradient_job job = {
-      .y_grad = ext_tensor_data(y_grad, ext_tensor_dtype(y_grad)),
-      .scale_grad = data_if_wanted(ext_output(call, "scale_grad")),
-      .bias_grad = data_if_wanted(ext_output(call, "bias_grad")),
-      .small_table = -1,
-  };
-  EXT_TRY(embedding_job_init(call, y_grad, &job.forward, job.lookups));
-  ext_tensor *const *tables_grad = ext_outputs(call, "tables_grad");
-  int64_t rows = 0;
-  for (int k = 0; k < job.forward.table_count; k++) {
-    if (!tables_grad[k]) continue;
-    job.table_grads[k] = data_if_wanted(tables_grad[k]);
-    if (job.small_table < 0 && job.lookups[k].rows <= SMALL_ROWS) {
-      job.small_table = k;
-    } else {
-      job.sorted_lists++;
-      rows = ext_max(rows, job.lookups[k].rows + 1);
+static ext_status write_and_sort_keys(ext_call *call, plan *p, const ext_gather *gather) {
+  table_grad *g = &p->sums;
+  EXT_TRY(table_grad_plan(call, g, gather->outer_size * gather->inner_size));
+  if (g->is_on_gpu) EXT_TRY(ON_GPU(write_token_keys_gpu, g, gather, p->sources));
+  for (int k = 0; !g->is_on_gpu && k < g->table_count; k++) {
+    for (int64_t outer = 0; outer < gather->outer_size; outer++) {
+      for (int64_t inner = 0; inner < gather->inner_size; inner++)
+        write_token_key(g, &g->tables[k], gather, p->sources.of[k], outer, inner);
     }
   }
-  job.token_bits = bits_to_number(job.forward.tokens);
-  job.row_bits = bits_to_number(rows);
-  if (job.token_bits + job.row_bits > 64)
-    return ext_fail(EXT_INVALID_ARGUMENT, "the tokens times a table's rows don't fit in 64 bits");
-  return job.sorted_lists > 0 || has_dense_sums(&job) ? kernel(call, &job) : EXT_OK;
+  return table_grad_sort(call, g);
 }
 
-static ext_status on_cpu(ext_call *call) { return run(call, EXT_ISA_PICK(emb_layernorm_grad_cpu)); }
-static inline ext_status on_gpu(ext_call *call) { return run(call, emb_layernorm_grad_gpu); }
+static ext_status record_tokens(ext_call *call, const ext_tensor *y_grad, token_terms *terms) {
+  const ext_gather *gather = &terms->gather;
+  const ext_dtype computing = ext_computing_dtype(gather->dtype);
+  const int64_t shape[] = {gather->outer_size, gather->inner_size, RECORD_SIZE};
+  void *data =
+      ext_scratch(call, (size_t)(shape[0] * shape[1] * shape[2]) * ext_dtype_size(computing));
+  ext_tensor *records = data
+                            ? ext_tensor_wrap(ext_tensor_place(y_grad), computing, gather->ndim + 1,
+                                              shape + 2 - gather->ndim, (ext_memory){.data = data})
+                            : NULL;
+  if (!records) return ext_last_status();
+  terms->records = data;
+  const ext_status status = measure_tokens(call, gather, records);
+  ext_tensor_release(records);
+  return status;
+}
+
+/* Sums the plan's tables, and the extra sums. */
+static ext_status sum_tokens(ext_call *call, plan *p, token_terms *terms) {
+  p->sums.extra_count = EXTRA_SUMS;
+  EXT_TRY(record_tokens(call, ext_input(call, "y_grad"), terms));
+  EXT_TRY(write_and_sort_keys(call, p, &terms->gather));
+  if (p->sums.is_on_gpu) return ON_GPU(sum_tokens_gpu, &p->sums, terms);
+  return EXT_ISA_PICK(table_grad_sum_cpu)(&p->sums, EXT_ISA_PICK(add_token_terms), terms);
+}
+
+/* The terms are stored as the gradient of a table that has a row for each token. */
+static ext_status sum_stored_terms(ext_call *call, plan *p, token_terms *terms) {
+  const ext_gather *gather = &terms->gather;
+  const ext_dtype computing = p->sums.computing;
+  const int64_t elements = gather->outer_size * gather->inner_size * gather->width;
+  void *stored = ext_scratch(call, (size_t)elements * ext_dtype_size(computing));
+  if (!stored) return ext_last_status();
+  plan storing = {.sums = p->sums};
+  storing.sums.tables = storing.tables;
+  storing.sums.table_count = 0;
+  add_table(&storing, terms, -1, (sum_target){stored, computing});
+  EXT_TRY(sum_tokens(call, &storing, terms));
+  EXT_TRY(write_and_sort_keys(call, p, gather));
+  return table_grad_sum_rows(&p->sums, (scaled_rows){computing, NULL, stored});
+}
+
+static ext_status run(ext_call *call) {
+  if (ext_dim(call, "H") == 0) return EXT_OK;
+  const ext_tensor *y_grad = ext_input(call, "y_grad"), *scale = ext_input(call, "scale");
+  const ext_dtype dtype = ext_tensor_dtype(y_grad);
+  token_terms terms = {.y_grad = ext_tensor_data(y_grad, dtype),
+                       .scale = ext_tensor_data(scale, ext_tensor_dtype(scale)),
+                       .scale_dtype = ext_tensor_dtype(scale),
+                       .small_table = -1};
+  EXT_TRY(ext_gather_open(call, "ids", "tables", y_grad, &terms.gather));
+  plan p = {.sums = {.stream = ext_tensor_stream(y_grad),
+                     .is_on_gpu = ext_tensor_place(y_grad).kind == EXT_PLACE_GPU,
+                     .computing = ext_computing_dtype(dtype),
+                     .tables = p.tables,
+                     .extras = {target_of(ext_output(call, "scale_grad")),
+                                target_of(ext_output(call, "bias_grad"))}}};
+  ext_tensor *const *tables_grad = ext_outputs(call, "tables_grad");
+  bool has_extras = p.sums.extras[OF_SCALE].data || p.sums.extras[OF_BIAS].data;
+  for (int k = 0; k < terms.gather.count; k++) {
+    const sum_target gradient = target_of(tables_grad[k]);
+    const int64_t rows = terms.gather.tables[k].rows,
+                  row_bytes = terms.gather.width * (int64_t)ext_dtype_size(dtype);
+    if (!gradient.data) continue;
+    if (terms.small_table >= 0 || rows > SMALL_ROWS) {
+      add_table(&p, &terms, k, gradient);
+      continue;
+    }
+    terms.small_table = k;
+    has_extras = true;
+    for (int64_t row = 0; row < rows; row++)
+      p.sums.extras[OF_SMALL_TABLE + row] =
+          (sum_target){(char *)gradient.data + row * row_bytes, dtype};
+  }
+  if (p.sums.table_count > 2 && terms.gather.count > MAX_REGATHERED)
+    return sum_stored_terms(call, &p, &terms);
+  /* The extra sums need some table to go with. */
+  if (p.sums.table_count == 0 && has_extras)
+    add_table(&p, &terms, terms.gather.largest, target_of(NULL));
+  return p.sums.table_count > 0 ? sum_tokens(call, &p, &terms) : EXT_OK;
+}
 
 EXT_OP(emb_layernorm_grad) = {
     .doc = "The gradients of emb_layernorm. Those of the tables are dense.",
@@ -111,7 +163,7 @@ EXT_OP(emb_layernorm_grad) = {
         "tables_grad: list(K <= 64) optional T[_, H], scale_grad: optional T | float32[H], "
         "bias_grad: optional T | float32[H]",
     .types = "T: float16 | bfloat16 | float32 | float64",
-    .cpu = on_cpu,
-    .gpu = EXT_GPU(on_gpu),
+    .cpu = run,
+    .gpu = EXT_GPU(run),
     .shape = emb_layernorm_grad_shape,
 };

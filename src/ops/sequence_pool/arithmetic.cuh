@@ -1,49 +1,15 @@
 // The arithmetic of the pools on a GPU, on the few columns that a thread has.
 #pragma once
 
-#include <ext_tensor/cuda.cuh>
-
+#include "../lanes.cuh"
 #include "pool.h"
-
-// One element in each register, with the interface of ext::pack.
-template <class T, int N>
-struct elements {
-  T at[N];
-
-  __device__ T raw(int k) const { return at[k]; }
-  __device__ ext::computing<T> get(int k) const { return ext::widen(at[k]); }
-  __device__ static elements from(const ext::computing<T> (&values)[N]) {
-    elements result;
-#pragma unroll
-    for (int k = 0; k < N; k++) result.at[k] = ext::narrow<T>(values[k]);
-    return result;
-  }
-};
-
-template <class Real, int N>
-struct alignas(N * sizeof(Real) < 16 ? N * sizeof(Real) : 16) values {
-  Real at[N];
-
-  __device__ static values all(Real value) {
-    values result;
-#pragma unroll
-    for (int k = 0; k < N; k++) result.at[k] = value;
-    return result;
-  }
-};
 
 template <pool_kind Type, class Real>
 __device__ Real combine(Real kept, Real next) {
   if constexpr (Type == POOL_SUM) {
     return kept + next;
-#if __CUDA_ARCH__ >= 800
-  } else if constexpr (std::is_same_v<Real, float>) {
-    if constexpr (Type == POOL_MAX) asm("max.NaN.f32 %0, %0, %1;" : "+f"(kept) : "f"(next));
-    if constexpr (Type == POOL_MIN) asm("min.NaN.f32 %0, %0, %1;" : "+f"(kept) : "f"(next));
-    return kept;
-#endif
   } else {
-    return (Type == POOL_MAX ? next > kept : next < kept) || next != next ? next : kept;
+    return Type == POOL_MAX ? ext::maximum(kept, next) : ext::minimum(kept, next);
   }
 }
 
@@ -108,18 +74,14 @@ __device__ void divide(Real (&values)[N], pool_kind type, Real length) {
   }
 }
 
-// One column of a sequence that is not empty, by one thread: the slow way, for among bad offsets.
 template <class T>
-__device__ ext::computing<T> pool_column(const pool_slot &s, int64_t column, int64_t begin,
-                                         int length) {
-  using Real = ext::computing<T>;
-  double total = neutral<double>(s.type);
-#pragma unroll 1
-  for (int row = 0; row < length; row++) {
-    T next = static_cast<const T *>(s.x)[(begin + row) * s.stride + column];
-    total = combine<double>(s.type, total, ext::widen(next));
-  }
-  Real result[] = {static_cast<Real>(total)};
-  divide(result, s.type, static_cast<Real>(length));
-  return result[0];
+__device__ ext::computing<T> weight_of(const pool_slot &s, int64_t row) {
+  return s.weights ? ext::widen(static_cast<const T *>(s.weights)[row]) : 1;
+}
+
+// One of a slot's rows, or null for a bad id.
+template <class T>
+__device__ const T *row_of(const pool_slot &s, int64_t row) {
+  if (s.ids && !is_valid_id(&s, row = id_at(&s, row))) return nullptr;
+  return static_cast<const T *>(s.x) + row * s.stride;
 }

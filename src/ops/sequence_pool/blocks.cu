@@ -1,4 +1,4 @@
-// Cuts slots into blocks.
+// Plans a launch: it cuts each slot into partitions and strips, and sizes its tiles.
 #include <algorithm>
 
 #include "blocks.cuh"
@@ -6,17 +6,28 @@
 namespace {
 
 constexpr int sequence_cost = 32;     // its offset and bookkeeping take as long as so many bytes
+constexpr int lookup_cost = 16;       // and so do reading and checking an id
 constexpr int min_block_cost = 8192;  // less would not end sooner
 constexpr int concat_waves = 3;       // slots differ in speed, so blocks must even it out
-constexpr int max_tiles = 128;        // of a stretch: bounds the length of a float32 sum
+constexpr int max_tiles = 128;        // of a partition: bounds the length of a float32 sum
 
-// Strips, in bytes. Wide ones stream best, but those that leave shares need long stretches too.
-constexpr int min_strip = 128, max_shared_strip = 512, max_strip = 1024;
+constexpr int checked_ids = 8192;  // by a block that only picks rows
+
+// Strips, in bytes. Wide ones stream best, but those that leave partials need long partitions too.
+constexpr int min_strip = 128, max_reduced_strip = 512, max_strip = 1024;
 
 constexpr int short_rows = 5;  // of a mean sequence: with more, stores no longer set the pace
 
 // The tile of y or y_grad. A slot that reads x has less room for it.
 constexpr int wide_y_bytes = 96 * line_bytes, narrow_y_bytes = 48 * line_bytes;
+
+// A concat's blocks come in rounds, each with a part of every slot. So the slots pass a row of y at
+// about the same time, and its cache lines are whole before they leave for memory.
+int64_t rounds_for(int slot_count, int64_t y_bytes) {
+  constexpr int round_bytes = 8 << 20;  // of y: stay in the L2 cache until every slot has come by
+  constexpr int max_rounds = 1024;  // bounds the idle blocks of slots that are too small for them
+  return slot_count > 1 ? ext_min(y_bytes / round_bytes + 1, max_rounds) : 1;
+}
 
 bool is_whole_chunks(const void *address, int64_t bytes) {
   return (reinterpret_cast<uintptr_t>(address) | bytes) % chunk_bytes == 0;
@@ -33,7 +44,7 @@ tiling tiling_of(int64_t row_bytes, int64_t stride_bytes, bool is_aligned, int b
 }
 
 // Cuts the columns into even strips of up to `widest` bytes, and lays threads across them.
-void plan_strips(slot &s, int size, int64_t widest) {
+void plan_strips(planned_slot &s, int size, int64_t widest) {
   bool is_packed = s.width > 0 && is_whole_chunks(s.x, s.width * size | s.stride * size) &&
                    is_whole_chunks(s.x_grad, 0);
   s.kind = is_packed                     ? lane_kind::packed
@@ -49,10 +60,10 @@ void plan_strips(slot &s, int size, int64_t widest) {
 
 int64_t cost_of(const pool_slot &s, int64_t sequences, int size) {
   int64_t rows = s.rows * (s.x && s.x_grad ? 2 : 1) + sequences;
-  return rows * s.width * size + sequences * sequence_cost;
+  return rows * s.width * size + sequences * sequence_cost + (s.ids ? s.rows * lookup_cost : 0);
 }
 
-void plan_tiles(slot &s, const launch_header &l, int size) {
+void plan_tiles(planned_slot &s, const launch_header &l, int size) {
   int64_t strip_bytes = s.strip_columns * size;
   bool is_packed = s.kind == lane_kind::packed;
   bool is_y_aligned = is_packed && is_whole_chunks(l.y, s.column * size | l.y_width * size);
@@ -62,7 +73,8 @@ void plan_tiles(slot &s, const launch_header &l, int size) {
                       size <= 4 && s.rows < short_rows * l.sequences;
   int y_bytes = !s.x ? wide_y_bytes : s.x_grad || is_scattered ? narrow_y_bytes : 0;
   s.tile_bytes = (all_tile_bytes - y_bytes) / (s.x ? 2 : 1);
-  s.x_tiles = tiling_of(strip_bytes, ext_max(s.stride, 1) * size, is_packed, s.tile_bytes);
+  s.x_tiles = tiling_of(strip_bytes, ext_max(s.ids ? s.width : s.stride, 1) * size, is_packed,
+                        s.tile_bytes);
   if (s.x_grad)
     s.y_tiles = tiling_of(strip_bytes, ext_max(l.y_width, 1) * size, is_y_aligned, y_bytes);
   if (!s.x_grad && is_scattered) s.y_tiles = tiling_of(strip_bytes, strip_bytes, true, y_bytes);
@@ -71,10 +83,9 @@ void plan_tiles(slot &s, const launch_header &l, int size) {
 }
 
 // Cuts a slot into about so many blocks.
-void plan_walk(slot &s, const launch_header &l, int size, const walker &kernel, int64_t blocks) {
-  bool shares = leaves_shares(&s);
-  int64_t steps = s.rows + l.sequences, least = min_stretch(shares ? kernel.share_bytes : 0, size);
-  int64_t widest = shares ? max_shared_strip : max_strip;
+void plan_walk(planned_slot &s, const launch_header &l, int size, int total_bytes, int64_t blocks) {
+  int64_t steps = s.rows + l.sequences, least = min_partition(&s, total_bytes, size);
+  int64_t widest = leaves_partials(&s) ? max_reduced_strip : max_strip;
   if (steps < blocks * least) {  // strips are narrowed only for want of blocks
     int64_t strips = blocks / ext_max(steps / least, 1);
     widest = std::clamp<int64_t>(ext_ceil_div(s.width * size, strips * min_strip) * min_strip,
@@ -83,18 +94,20 @@ void plan_walk(slot &s, const launch_header &l, int size, const walker &kernel, 
   plan_strips(s, size, widest);
   plan_tiles(s, l, size);
 
-  int64_t most = ext_min(max_tiles * s.x_tiles.rows, shares ? kernel.max_stretch : INT32_MAX);
-  int64_t stretches = ext_max(blocks / s.strips, 1);
-  if (steps > stretches * most) stretches *= ext_ceil_div(steps, stretches * most);  // whole waves
-  s.stretch = ext_max(ext_ceil_div(steps, stretches), least);
-  s.stretches = ext_max(ext_ceil_div(steps, s.stretch), 1);
+  int64_t most = max_tiles * s.x_tiles.rows;
+  int64_t partitions = ext_max(blocks / s.strips, 1);
+  if (steps > partitions * most)
+    partitions *= ext_ceil_div(steps, partitions * most);  // whole waves
+  s.partition = ext_max(ext_ceil_div(steps, partitions), least);
+  s.partitions = ext_max(ext_ceil_div(steps, s.partition), 1);
 }
 
-// Here a stretch is so many sequences.
-void plan_picks(slot &s, int64_t sequences, int size) {
+// Here a partition is so many sequences.
+void plan_picks(planned_slot &s, int64_t sequences, int size) {
   plan_strips(s, size, block_threads * chunk_bytes);
-  s.stretch = s.groups * picks_in_flight;
-  s.stretches = ext_ceil_div(ext_max(sequences, 1), s.stretch);
+  s.partition = s.groups * picks_in_flight;
+  s.partitions = ext_ceil_div(ext_max(sequences, 1), s.partition);
+  if (s.ids) s.partitions = ext_max(s.partitions, s.rows / checked_ids);
 }
 
 // How many blocks the GPU runs at once.
@@ -104,48 +117,50 @@ int64_t wave_of(const gpu_traits &gpu, int shared_bytes) {
   return gpu.processors * std::clamp(fitting, 1, blocks_per_processor);
 }
 
-void plan_walks(const gpu_traits &gpu, launch_header &l, slot *slots, int size,
-                const walker &kernel, int64_t rounds) {
+void plan_walks(const gpu_traits &gpu, launch_header &l, planned_slot *slots, int size,
+                int total_bytes, int64_t rounds) {
   int64_t cost = 0;
   bool has_totals = false;
   for (int i = 0; i < l.slot_count; i++) {
     cost += cost_of(slots[i], l.sequences, size);
-    has_totals |= leaves_shares(&slots[i]);
+    has_totals |= leaves_partials(&slots[i]);
   }
   int columns =
-      block_threads * ext_max(chunk_bytes / size, loose_columns) + 2 * max_shared_strip / size;
-  l.shared_bytes = totals_at + has_totals * columns * kernel.total_bytes;
+      block_threads * ext_max(chunk_bytes / size, loose_columns) + 2 * max_reduced_strip / size;
+  l.shared_bytes = totals_at + has_totals * columns * total_bytes;
 
   // One slot fills one wave, and no more: a few blocks over would take as long again.
   int64_t wave = wave_of(gpu, l.shared_bytes);
   if (l.slot_count == 1)
-    return plan_walk(slots[0], l, size, kernel,
+    return plan_walk(slots[0], l, size, total_bytes,
                      std::clamp<int64_t>(cost / min_block_cost, 1, wave));
   int64_t round_cost = rounds * ext_max(cost / (concat_waves * wave), min_block_cost);
   for (int i = 0; i < l.slot_count; i++)
-    plan_walk(slots[i], l, size, kernel,
+    plan_walk(slots[i], l, size, total_bytes,
               (cost_of(slots[i], l.sequences, size) / round_cost + 1) * rounds);
 }
 
-ext_status find_scratch(ext_call *call, launch_header &l, size_t share_bytes) {
-  size_t note_bytes = l.blocks * sizeof(note);
-  auto *scratch = static_cast<char *>(ext_scratch(call, note_bytes + share_bytes + l.blocks));
+ext_status find_scratch(ext_call *call, launch_header &l, size_t partial_bytes) {
+  size_t crossing_bytes = l.blocks * sizeof(crossing);
+  auto *scratch = static_cast<char *>(ext_scratch(call, crossing_bytes + partial_bytes + l.blocks));
   if (!scratch) return ext_last_status();
-  l.notes = reinterpret_cast<note *>(scratch);
-  l.shares = scratch + note_bytes;
-  l.gave_up = reinterpret_cast<bool *>(scratch + note_bytes + share_bytes);
+  l.crossings = reinterpret_cast<crossing *>(scratch);
+  l.partials = scratch + crossing_bytes;
+  l.gave_up = reinterpret_cast<bool *>(scratch + crossing_bytes + partial_bytes);
   return EXT_OK;
 }
 
 }  // namespace
 
-ext_status plan_launch(ext_call *call, const pool_job &job, const walker *kernel, int64_t *next,
-                       int capacity, launch_header &l, slot *slots) {
+ext_status plan_launch(ext_call *call, const pool_job &job, int total_bytes, int64_t *next,
+                       int capacity, launch_header &l, planned_slot *slots) {
   l = {job.y, job.sequences, job.y_width, job.pad_value};
   bool is_gradient = job.slots[0].x_grad;
+  const int64_t left = job.slot_count - *next;  // launches take equally many
+  capacity = ext_ceil_div(left, ext_ceil_div(left, capacity));
   for (; *next < job.slot_count && l.slot_count < capacity; ++*next) {
     const pool_slot &given = job.slots[*next];
-    if (is_gradient || leaves_shares(&given) == (kernel != nullptr))
+    if (is_gradient || leaves_partials(&given) == (total_bytes > 0))
       slots[l.slot_count++] = {given};
   }
   if (l.slot_count == 0) return EXT_OK;
@@ -154,23 +169,25 @@ ext_status plan_launch(ext_call *call, const pool_job &job, const walker *kernel
   int64_t rounds = rounds_for(l.slot_count, job.sequences * job.y_width * size);
   gpu_traits gpu;
   EXT_TRY(find_gpu_traits(gpu));
-  if (kernel) plan_walks(gpu, l, slots, size, *kernel, rounds);
-  int64_t blocks = 0, stretches = 0, shares = 0;
+  if (total_bytes > 0) plan_walks(gpu, l, slots, size, total_bytes, rounds);
+  int64_t blocks = 0, partitions = 0, partials = 0;
   for (int i = 0; i < l.slot_count; i++) {
-    slot &s = slots[i];
-    if (!kernel) plan_picks(s, job.sequences, size);
-    int64_t own_blocks = (rounds > 1 ? ext_ceil_div(s.stretches, rounds) : s.stretches) * s.strips;
+    planned_slot &s = slots[i];
+    if (total_bytes == 0) plan_picks(s, job.sequences, size);
+    int64_t own_blocks =
+        (rounds > 1 ? ext_ceil_div(s.partitions, rounds) : s.partitions) * s.strips;
     s.first_block = blocks;
     s.blocks = own_blocks;
-    s.first_stretch = stretches;
-    s.first_share = shares;
+    s.first_partition = partitions;
+    s.first_partial = partials;
     blocks += own_blocks;
-    stretches += s.stretches;
-    if (leaves_shares(&s) && s.stretches > 1) shares += 2 * s.width * s.stretches;
+    partitions += s.partitions;
+    if (leaves_partials(&s) && s.partitions > 1) partials += 2 * s.width * s.partitions;
   }
-  if (blocks * rounds > INT32_MAX) return too_large();
+  if (blocks * rounds > INT32_MAX)
+    return ext_fail(EXT_INVALID_ARGUMENT, "the result is too large for one launch");
   l.round_blocks = blocks;
   l.blocks = blocks * rounds;
-  if (shares > 0 || is_gradient) EXT_TRY(find_scratch(call, l, shares * kernel->share_bytes));
-  return ext_fault_sink_open(call, describe_bad_offsets, &l.sink);
+  if (partials > 0 || is_gradient) EXT_TRY(find_scratch(call, l, partials * total_bytes));
+  return ext_fault_sink_open(call, describe_bad_slot, &l.sink);
 }

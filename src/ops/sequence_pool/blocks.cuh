@@ -3,12 +3,13 @@
 
 #include <ext_tensor/cuda.cuh>
 
-#include "device.cuh"
+#include "arithmetic.cuh"
+#include "checks.cuh"
 
+constexpr int sector_bytes = 32, line_bytes = 128;  // of the caches
 constexpr int block_threads = 128;
 constexpr int blocks_per_processor = 5;  // with more, a thread would have too few registers
-constexpr int slots_per_launch = 240;    // fits the 32 KB of a kernel's parameters
-constexpr int loose_columns = 4;         // of a thread, which share its work for each sequence
+constexpr int slots_per_launch = 214;    // fits the 32 KB of a kernel's parameters
 constexpr int picks_in_flight = 4;       // rows for each thread of a first or last
 
 // Shared memory has a window of offsets, the tiles, and the threads' totals. The tiles take what
@@ -18,13 +19,13 @@ constexpr int tiles_at = window_sequences * sizeof(int) + line_bytes;
 constexpr int all_tile_bytes = 254 * line_bytes;
 constexpr int totals_at = tiles_at + all_tile_bytes;
 
-// How threads lie across a strip. See lanes.cuh.
-enum class lane_kind : uint8_t { packed, loose, single };
+extern __shared__ __align__(line_bytes)
+char shared_memory[];
 
-__host__ __device__ constexpr int lane_columns(lane_kind kind, int element_bytes) {
-  return kind == lane_kind::packed  ? chunk_bytes / element_bytes
-         : kind == lane_kind::loose ? loose_columns
-                                    : 1;
+// Places in shared memory are kept as offsets: through a stored pointer, accesses would be generic.
+template <class T>
+__device__ T *shared_at(int offset) {
+  return reinterpret_cast<T *>(shared_memory + offset);
 }
 
 // How rows of some width and stride lie in shared memory. See tile.cuh.
@@ -34,11 +35,12 @@ struct tiling {
   uint8_t chunk_bits;  // 2^chunk_bits chunks cover a row
 };
 
-struct slot : pool_slot {
-  int64_t first_share;
+// A slot, and how it is cut.
+struct planned_slot : pool_slot {
+  int64_t first_partial;
   uint32_t first_block, blocks;  // in each round
-  uint32_t first_stretch, stretches, strips;
-  int stretch;  // in steps of the path
+  uint32_t first_partition, partitions, strips;
+  int partition;  // in steps of the path
   uint32_t inverse_cut;
   uint16_t strip_columns, cut;  // a group of threads takes `cut` rows of a long sequence
   uint16_t tile_bytes;          // two tiles of x, or one of x_grad, come before that of y_grad
@@ -47,10 +49,10 @@ struct slot : pool_slot {
   lane_kind kind;
 };
 
-// What a block tells the second kernel of the sequence that comes into its stretch.
-struct note {
+// What a block tells the second kernel of the sequence that comes into its partition.
+struct crossing {
   int64_t sequence, length;
-  uint32_t first, last;  // the stretches with its shares; equal if there is no such sequence
+  uint32_t first, last;  // the partitions with its partials; equal if there is no such sequence
 };
 
 struct launch_header {
@@ -58,27 +60,28 @@ struct launch_header {
   int64_t sequences, y_width;
   double pad_value;
   ext_fault_sink sink;
-  void *shares;   // each stretch has two rows: for the sequence that ends there, and that goes on
-  note *notes;    // per block
-  bool *gave_up;  // per stretch
+  void
+      *partials;  // each partition has two rows: for the sequence that ends there, and that goes on
+  crossing *crossings;  // per block
+  bool *gave_up;        // per partition
   uint32_t blocks, round_blocks;
   int slot_count, shared_bytes;
 };
 
-// A block's part of its slot.
-struct place {
-  const slot &s;
-  uint32_t stretch;  // which may be past the last, in the last rounds
+// A block's partition and strip.
+struct assignment {
+  const planned_slot &s;
+  uint32_t partition;  // which may be past the last, in the last rounds
   int64_t first_column;
   int columns;
 };
 
 // Slots travel as kernel parameters, so nothing is copied from the host.
 template <int Capacity>
-struct launch : launch_header {
-  slot slots[Capacity];
+struct pool_launch : launch_header {
+  planned_slot slots[Capacity];
 
-  __device__ place own_place() const {
+  __device__ assignment own_assignment() const {
     uint32_t round = slot_count > 1 ? blockIdx.x / round_blocks : 0;
     uint32_t block = blockIdx.x - round * round_blocks;
     int low = 0;
@@ -86,55 +89,45 @@ struct launch : launch_header {
       int middle = (low + high) / 2;
       (slots[middle].first_block <= block ? low : high) = middle;
     }
-    const slot &s = slots[low];
+    const planned_slot &s = slots[low];
     block += round * s.blocks - s.first_block;
-    uint32_t stretch = block / s.strips;
-    int64_t first_column = int64_t{block - stretch * s.strips} * s.strip_columns;
-    return {s, stretch, first_column,
+    uint32_t partition = block / s.strips;
+    int64_t first_column = int64_t{block - partition * s.strips} * s.strip_columns;
+    return {s, partition, first_column,
             static_cast<int>(ext_min(s.strip_columns, s.width - first_column))};
   }
 };
 
-static_assert(sizeof(launch<slots_per_launch>) < 32764);
+template <class Launch>
+constexpr int capacity_of = std::extent_v<decltype(std::decay_t<Launch>::slots)>;
+
+static_assert(sizeof(pool_launch<slots_per_launch>) < 32764);
 
 template <class T>
-__device__ T *y_row(const launch_header &l, const slot &s, int64_t sequence) {
+__device__ T *y_row(const launch_header &l, const planned_slot &s, int64_t sequence) {
   return static_cast<T *>(l.y) + sequence * l.y_width + s.column;
 }
 
-template <class Share>
-__device__ Share *share_row(const launch_header &l, const slot &s, int64_t stretch, bool goes_on) {
-  return static_cast<Share *>(l.shares) + s.first_share + (2 * stretch + goes_on) * s.width;
+template <class Partial>
+__device__ Partial *partial_row(const launch_header &l, const planned_slot &s, int64_t partition,
+                                bool goes_on) {
+  return static_cast<Partial *>(l.partials) + s.first_partial + (2 * partition + goes_on) * s.width;
 }
 
-// Gives whether a sequence's offsets are valid, and reports them if not.
-__device__ inline bool check_sequence(const launch_header &l, const slot &s, int64_t sequence) {
-  int64_t begin = offset_at(&s, sequence), end = offset_at(&s, ext_min(sequence + 1, l.sequences));
-  if (is_valid_sequence(&s, l.sequences, sequence, begin, end)) return true;
-  ext::report(l.sink, bad_offsets(&s, l.sequences, sequence, begin, end));
-  return false;
-}
-
-// What the planner must know of a kernel that walks the path.
-struct walker {
-  int total_bytes, share_bytes;  // for each column, in a thread and in a share
-  int max_stretch;               // of a slot that leaves shares
-};
-
-// Plans a launch of the next slots of the job, from `*next` on, and moves that past them. Without
-// a walker, it takes the pools that only pick a row; with one, all others.
-ext_status plan_launch(ext_call *call, const pool_job &job, const walker *kernel, int64_t *next,
-                       int capacity, launch_header &l, slot *slots);
+// Plans a launch of the job's slots from `*next` on, and moves that past them. `total_bytes` is the
+// size of the kernel's result so far for one column. If it is 0, the launch takes the pools that
+// only pick a row, and otherwise all the others.
+ext_status plan_launch(ext_call *call, const pool_job &job, int total_bytes, int64_t *next,
+                       int capacity, launch_header &l, planned_slot *slots);
 
 // Calls `enqueue` with each launch that the job needs.
 template <class Enqueue>
-ext_status for_each_launch(ext_call *call, const pool_job &job, const walker *kernel,
-                           Enqueue enqueue) {
+ext_status for_each_launch(ext_call *call, const pool_job &job, int total_bytes, Enqueue enqueue) {
   auto in_launches = [&](auto capacity) {
-    launch<capacity()> l;
+    pool_launch<capacity()> l;
     for (int64_t next = 0; next < job.slot_count;) {
-      EXT_TRY(plan_launch(call, job, kernel, &next, capacity(), l, l.slots));
-      if (l.blocks > 0) EXT_TRY(enqueue(l, static_cast<cudaStream_t>(job.stream)));
+      EXT_TRY(plan_launch(call, job, total_bytes, &next, capacity(), l, l.slots));
+      if (l.blocks > 0) EXT_TRY(enqueue(l));
     }
     return EXT_OK;
   };

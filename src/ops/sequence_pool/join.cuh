@@ -1,28 +1,28 @@
-// The second kernel, which joins the shares of sequences that cross stretches.
+// The second kernel, which joins the partials of sequences that cross partitions.
 #pragma once
 
 #include "blocks.cuh"
 
-// It has a block for each of the first kernel's. Those of the stretches that a sequence comes into
+// It has a block for each of the first kernel's. Those of the partitions that a sequence comes into
 // share out its columns, so even a giant one is joined quickly. The Joiner has:
 //
-//   share, total             a column's, as a block left it and as they meet
+//   partial, total             a column's, as a block left it and as they meet
 //   neutral()
-//   total_of(share, stretch)
-//   add(total, other)        which may come from an earlier stretch
-//   finish(note, column, total)
+//   total_of(partial, partition)
+//   add(total, other)        which may come from an earlier partition
+//   finish(crossing, column, total)
 template <class Joiner>
-__device__ void join_shares(const launch_header &l, const place &own, const note &n,
-                            const Joiner &joiner) {
-  using share = typename Joiner::share;
+__device__ void join_partials(const launch_header &l, const assignment &own, const crossing &n,
+                              const Joiner &joiner) {
+  using partial = typename Joiner::partial;
   constexpr int in_flight = 4;
   __shared__ typename Joiner::total totals[block_threads];
   if (n.first == n.last) return;
-  auto [s, stretch, first_column, columns] = own;
-  uint32_t turn = stretch - n.first - 1;
+  auto [s, partition, first_column, columns] = own;
+  uint32_t turn = partition - n.first - 1;
   int helpers = min(n.last - n.first, columns);
   if (turn >= helpers) return;
-  // Threads lie across the columns, and what are left take shares side by side.
+  // Threads lie across the columns, and what are left take partials side by side.
   int lanes = block_threads, ways = 1;
   for (; lanes > 1 && lanes / 2 * helpers >= columns && ways * in_flight <= n.last - n.first;
        lanes /= 2)
@@ -35,15 +35,15 @@ __device__ void join_shares(const launch_header &l, const place &own, const note
     auto total = joiner.neutral();
 #pragma unroll 1
     for (uint32_t k = n.first + way; k <= n.last && c < columns; k += in_flight * ways) {
-      share shares[in_flight];
+      partial partials[in_flight];
 #pragma unroll
       for (int i = 0; i < in_flight; i++) {
         uint32_t at = min(k + i * ways, n.last);
-        shares[i] = share_row<share>(l, s, at, at < n.last)[first_column + c];
+        partials[i] = partial_row<partial>(l, s, at, at < n.last)[first_column + c];
       }
 #pragma unroll
       for (int i = 0; i < in_flight; i++) {
-        if (k + i * ways <= n.last) joiner.add(total, joiner.total_of(shares[i], k + i * ways));
+        if (k + i * ways <= n.last) joiner.add(total, joiner.total_of(partials[i], k + i * ways));
       }
     }
 #pragma unroll 1

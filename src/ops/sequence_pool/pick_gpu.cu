@@ -1,45 +1,50 @@
 // first and last on a GPU. They read one row of each sequence, so blocks share out the sequences.
-#include "lanes.cuh"
+#include "blocks.cuh"
 
 namespace {
 
-// A slot with no columns, or no sequences, still has its offsets checked.
+// A slot with no columns, or no sequences, still has its offsets and ids checked.
 template <class T, int Capacity>
 __global__ void __launch_bounds__(block_threads)
-    pick_rows(const __grid_constant__ launch<Capacity> l) {
-  place own = l.own_place();
-  const slot &s = own.s;
-  if (own.stretch >= s.stretches) return;
-  int64_t first_column = own.first_column, first = int64_t{own.stretch} * s.stretch;
-  int count = ext_min(s.stretch, l.sequences - first);
+    pick_rows(const __grid_constant__ pool_launch<Capacity> l) {
+  assignment own = l.own_assignment();
+  const planned_slot &s = own.s;
+  if (own.partition >= s.partitions) return;
+  int64_t first_column = own.first_column, first = int64_t{own.partition} * s.partition;
+  int count = ext_max(ext_min(s.partition, l.sequences - first), 0);
 
   // Each sequence's row, or one of these.
   constexpr int64_t empty = -1, bad = -2;
   __shared__ int64_t chosen[picks_in_flight * block_threads];
-  if (count == 0 && threadIdx.x == 0) check_sequence(l, s, 0);
+  if (l.sequences == 0 && threadIdx.x == 0) check_sequence(l.sink, s, 0, 0);
+  for (int64_t row = int64_t{own.partition} * block_threads + threadIdx.x;
+       s.ids && first_column == 0 && row < s.rows; row += int64_t{s.partitions} * block_threads)
+    check_id(l.sink, s, row);
   for (int i = threadIdx.x; i < count; i += block_threads) {
     int64_t begin = offset_at(&s, first + i), end = offset_at(&s, first + i + 1);
-    chosen[i] = !check_sequence(l, s, first + i) ? bad
-                : begin == end                   ? empty
-                : s.type == POOL_FIRST           ? begin
-                                                 : end - 1;
+    chosen[i] = !check_sequence(l.sink, s, l.sequences, first + i) ? bad
+                : begin == end                                     ? empty
+                : s.type == POOL_FIRST                             ? begin
+                                                                   : end - 1;
   }
   __syncthreads();
-  with_lane_kind(s, [&](auto kind) {
-    lane<T, decltype(kind)::value> me(s, own.columns);
+  with_lane_kind(s.kind, [&](auto kind) {
+    lane<T, decltype(kind)::value> me(s.lanes, s.groups, own.columns);
     using part = typename decltype(me)::part;
     if (!me.is_busy()) return;
-    const T *x = static_cast<const T *>(s.x) + first_column + me.column;
     T *y = y_row<T>(l, s, first) + first_column + me.column;
     part rows[picks_in_flight];
 #pragma unroll
     for (int k = 0, i = me.group; k < picks_in_flight; k++, i += s.groups) {
       int64_t row = i < count ? chosen[i] : empty;
-      ext::computing<T> filler[me.N];
+      const T *x = row >= 0 ? row_of<T>(s, row) : nullptr;
+      rows[k] =
+          x ? me.load(x + first_column + me.column) : me.all(row == empty ? l.pad_value : NAN);
+      if (!x || !s.weights) continue;
+      ext::computing<T> scaled[me.N];
 #pragma unroll
-      for (auto &value : filler) value = row == bad ? NAN : l.pad_value;
-      rows[k] = part::from(filler);
-      if (row >= 0) rows[k] = me.load(x + row * s.stride);
+      for (int c = 0; c < me.N; c++) scaled[c] = rows[k].get(c) * weight_of<T>(s, row);
+      rows[k] = part::from(scaled);
     }
 #pragma unroll
     for (int k = 0, i = me.group; k < picks_in_flight; k++, i += s.groups) {
@@ -53,9 +58,9 @@ __global__ void __launch_bounds__(block_threads)
 ext_status pick_gpu(ext_call *call, const pool_job *job) {
   return ext::with_float_type(job->dtype, [&](auto zero) {
     using T = decltype(zero);
-    return for_each_launch(call, *job, nullptr, [](const auto &l, cudaStream_t stream) {
-      pick_rows<T><<<l.blocks, block_threads, 0, stream>>>(l);
-      return launch_status();
+    return for_each_launch(call, *job, 0, [&](const auto &l) {
+      return launch_kernel(false, pick_rows<T, capacity_of<decltype(l)>>,
+                           {l.blocks, block_threads, 0, job->stream}, l);
     });
   });
 }

@@ -1,8 +1,28 @@
-/* A task pools the short sequences that start in its stretch, and its share of the long ones that
- * cross it. The second pass adds the shares in order. */
+/* The pools on the CPU. A task pools the short sequences that start in its partition, and its part
+ * of the long ones that cross it. The second pass joins those parts in order. */
 #include "vectors.h"
 
 enum { MAX_BLOCK_VECTORS = 16 }; /* across a block of rows: all of AVX2's registers */
+
+/* a > b ? a : b and a < b ? a : b, each one instruction on x86. */
+#ifdef __x86_64__
+#if EXT_VECTOR_BYTES == 64
+#define X86(name) _mm512_##name
+#elif EXT_VECTOR_BYTES == 32
+#define X86(name) _mm256_##name
+#else
+#define X86(name) _mm_##name
+#endif
+#define larger_float X86(max_ps)
+#define larger_double X86(max_pd)
+#define smaller_float X86(min_ps)
+#define smaller_double X86(min_pd)
+#else
+#define larger_float(a, b) EXT_VECTOR_SELECT((a) > (b), a, b)
+#define smaller_float(a, b) EXT_VECTOR_SELECT((a) < (b), a, b)
+#define larger_double larger_float
+#define smaller_double smaller_float
+#endif
 
 #define real float
 #define vector ext_f32v
@@ -14,19 +34,39 @@ enum { MAX_BLOCK_VECTORS = 16 }; /* across a block of rows: all of AVX2's regist
 #define REAL_DTYPE EXT_FLOAT64
 #include "pool_cpu.inc"
 
+/* Each is a function of its own, as one that held them all would take minutes to compile. */
+#define VARIANT(name, pool, ...) \
+  static void name(const pool_task *t) { pool(__VA_ARGS__, t); }
+#define VARIANTS(name, pool, dtype)                                             \
+  VARIANT(name##_sum, pool, dtype, POOL_SUM, false)                             \
+  VARIANT(name##_max, pool, dtype, POOL_MAX, false)                             \
+  VARIANT(name##_min, pool, dtype, POOL_MIN, false)                             \
+  VARIANT(name##_sum_ids, pool, dtype, POOL_SUM, true)                          \
+  VARIANT(name##_max_ids, pool, dtype, POOL_MAX, true)                          \
+  VARIANT(name##_min_ids, pool, dtype, POOL_MIN, true)                          \
+  static task_worker *const name[2][3] = {{name##_sum, name##_max, name##_min}, \
+                                          {name##_sum_ids, name##_max_ids, name##_min_ids}};
+
+VARIANTS(on_float16, pool_float, EXT_FLOAT16)
+VARIANTS(on_bfloat16, pool_float, EXT_BFLOAT16)
+VARIANTS(on_float32, pool_float, EXT_FLOAT32)
+VARIANTS(on_float64, pool_double, EXT_FLOAT64)
+
 static void pool_one_task(const pool_task *t) {
-  switch (t->job->dtype) {
-    case EXT_FLOAT16: pool_float(EXT_FLOAT16, t); break;
-    case EXT_BFLOAT16: pool_float(EXT_BFLOAT16, t); break;
-    case EXT_FLOAT32: pool_float(EXT_FLOAT32, t); break;
-    default: pool_double(EXT_FLOAT64, t);
-  }
+  const ext_dtype dtype = t->job->dtype;
+  const pool_kind type = t->slot->type;
+  (dtype == EXT_FLOAT16    ? on_float16
+   : dtype == EXT_BFLOAT16 ? on_bfloat16
+   : dtype == EXT_FLOAT32  ? on_float32
+                           : on_float64)[t->slot->ids != NULL][type == POOL_MAX  ? 1
+                                                              : type == POOL_MIN ? 2
+                                                                                 : 0](t);
 }
 
 pool_kernel EXT_ISA_NAME(pool_cpu);
 
 ext_status EXT_ISA_NAME(pool_cpu)(ext_call *call, const pool_job *job) {
   return job->dtype == EXT_FLOAT64
-             ? run_tasks(call, job, sizeof(double), pool_one_task, join_shares_double)
-             : run_tasks(call, job, sizeof(float), pool_one_task, join_shares_float);
+             ? run_tasks(call, job, sizeof(double), pool_one_task, join_partials_double)
+             : run_tasks(call, job, sizeof(float), pool_one_task, join_partials_float);
 }

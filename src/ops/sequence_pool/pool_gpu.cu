@@ -1,8 +1,7 @@
-// The pools on a GPU, where runs.cuh does not take them. pool_stretches reduces, as walk.cuh tells,
-// and join_sums finishes the sequences that cross stretches.
+// The pools on a GPU. pool_partitions reduces, as walk.cuh tells, and join_sums finishes the
+// sequences that cross partitions.
 #include "join.cuh"
 #include "reduce.cuh"
-#include "runs.cuh"
 
 namespace {
 
@@ -38,9 +37,20 @@ struct pool_reducer {
       sum.at[k] = combine<Type>(sum.at[k], combine_rows<Type, T, Rows>(rows, k));
   }
 
+  __device__ void add_weighted_rows(total &sum, int at, span piece) const {
+#pragma unroll 2
+    for (int row = piece.begin; row < piece.end; row++, at += w.s.x_tiles.pitch) {
+      const Real weight = ext::widen(static_cast<const T *>(w.s.weights)[w.first_row + row]);
+      const part next = me.load(shared_at<T>(at));
+#pragma unroll
+      for (int k = 0; k < N; k++) sum.at[k] = combine<Type>(sum.at[k], next.get(k) * weight);
+    }
+  }
+
   __device__ void add_rows(total &sum, const step &now, span piece) const {
     int first = now.x + (piece.begin - now.tile.begin) * w.s.x_tiles.pitch + me.column * sizeof(T);
-    int count = piece.count(), twist = me.twist(w.s, count), done = 0;
+    if (w.s.weights) return add_weighted_rows(sum, first, piece);
+    int count = piece.count(), twist = twist_of(w.s, me.group, count), done = 0;
 #pragma unroll 1
     while (done + rows_in_flight <= count) add_batch<rows_in_flight>(sum, first, twist, done);
     if (rows_in_flight > 4 && count & 4) add_batch<4>(sum, first, twist, done);
@@ -60,8 +70,8 @@ struct pool_reducer {
     store(length > 0 ? sum : total::all(w.l.pad_value), i);
   }
 
-  __device__ void leave_share(const total &sum, const step &, int i, bool goes_on) const {
-    Real *to = share_row<Real>(w.l, w.s, w.stretch, goes_on) + w.first_column + me.column;
+  __device__ void leave_partial(const total &sum, const step &, int i, bool goes_on) const {
+    Real *to = partial_row<Real>(w.l, w.s, w.partition, goes_on) + w.first_column + me.column;
 #pragma unroll
     for (int k = 0; k < N; k++) {
       if (me.has(k)) to[k * me.gap] = sum.at[k];
@@ -73,7 +83,7 @@ struct pool_reducer {
 template <class T, lane_kind Kind>
 struct pool_visitor {
   const walk<T> &w;
-  lane<T, Kind> me{w.s, w.columns};
+  lane<T, Kind> me{w.s.lanes, w.s.groups, w.columns};
   T *y = nullptr;
 
   __device__ void start_window(int64_t sequence, int) {
@@ -116,12 +126,12 @@ __device__ void store_result(T *to, double total, pool_kind type, int64_t length
 template <class T>
 __device__ void rescue(const walk<T> &w) {
   const launch_header &l = w.l;
-  const slot &s = w.s;
+  const planned_slot &s = w.s;
   finish_loads();
   w.report_bad_offsets();
-  for (int c = threadIdx.x; c < w.columns && s.stretches > 1; c += block_threads) {
+  for (int c = threadIdx.x; c < w.columns && s.partitions > 1; c += block_threads) {
     for (int goes_on = 0; goes_on < 2; goes_on++)
-      share_row<ext::computing<T>>(l, s, w.stretch, goes_on)[w.first_column + c] = NAN;
+      partial_row<ext::computing<T>>(l, s, w.partition, goes_on)[w.first_column + c] = NAN;
   }
 #pragma unroll 1
   for (int64_t i = threadIdx.x; i < w.finished; i += block_threads) {
@@ -132,69 +142,69 @@ __device__ void rescue(const walk<T> &w) {
     int length = is_rescued ? end - begin : 0;
 #pragma unroll 1
     for (int64_t c = w.first_column; c < w.first_column + w.columns; c++) {
-      ext::computing<T> result = is_rescued ? l.pad_value : NAN;
-      if (length > 0) result = pool_column<T>(s, c, begin, length);
-      y_row<T>(l, s, sequence)[c] = ext::narrow<T>(result);
+      double total = length > 0 ? neutral<double>(s.type) : is_rescued ? l.pad_value : NAN;
+#pragma unroll 1
+      for (int64_t row = begin; row < begin + length; row++) {
+        const T *x = row_of<T>(s, row);
+        total = combine<double>(s.type, total, x ? ext::widen(x[c]) * weight_of<T>(s, row) : NAN);
+      }
+      store_result(y_row<T>(l, s, sequence) + c, total, s.type, max(length, 1));
     }
   }
 }
 
 template <class T, int Capacity>
 __global__ void __launch_bounds__(block_threads, blocks_per_processor)
-    pool_stretches(const __grid_constant__ launch<Capacity> l) {
-  place own = l.own_place();
-  if (own.stretch >= own.s.stretches) return;
+    pool_partitions(const __grid_constant__ pool_launch<Capacity> l) {
+  assignment own = l.own_assignment();
+  if (own.partition >= own.s.partitions) return;
   walk<T> w(l, own);
   bool is_sound;
-  with_lane_kind(w.s, [&](auto kind) {
+  with_lane_kind(w.s.kind, [&](auto kind) {
     pool_visitor<T, decltype(kind)::value> visitor{w};
     is_sound = w.run(visitor);
   });
   if (!is_sound) rescue(w);
-  w.leave_note();
+  w.note_crossing();
 }
 
-// In double, since the count of shares has no bound.
+// In double, since the count of partials has no bound.
 template <class T>
 struct sum_joiner {
-  using share = ext::computing<T>;
+  using partial = ext::computing<T>;
   using total = double;
   const launch_header &l;
-  const slot &s;
+  const planned_slot &s;
 
   __device__ total neutral() const { return ::neutral<total>(s.type); }
-  __device__ total total_of(share value, uint32_t) const { return value; }
+  __device__ total total_of(partial value, uint32_t) const { return value; }
   __device__ void add(total &sum, total other) const { sum = combine(s.type, sum, other); }
-  __device__ void finish(const note &n, int64_t column, total sum) const {
+  __device__ void finish(const crossing &n, int64_t column, total sum) const {
     store_result(y_row<T>(l, s, n.sequence) + column, sum, s.type, n.length);
   }
 };
 
 template <class T, int Capacity>
 __global__ void __launch_bounds__(block_threads)
-    join_sums(const __grid_constant__ launch<Capacity> l) {
-  place own = l.own_place();
-  if (own.stretch >= own.s.stretches) return;
-  note n = l.notes[blockIdx.x];
-  join_shares(l, own, n, sum_joiner<T>{l, own.s});
+    join_sums(const __grid_constant__ pool_launch<Capacity> l) {
+  assignment own = l.own_assignment();
+  wait_for_previous_kernel();
+  if (own.partition >= own.s.partitions) return;
+  crossing n = l.crossings[blockIdx.x];
+  join_partials(l, own, n, sum_joiner<T>{l, own.s});
 }
 
 }  // namespace
 
 ext_status pool_gpu(ext_call *call, const pool_job *job) {
-  if (auto way = runs::method_for(*job); way != runs::method::walk) {
-    EXT_TRY(runs::pool(call, *job, way));
-    return pick_gpu(call, job);
-  }
   return ext::with_float_type(job->dtype, [&](auto zero) {
     using T = decltype(zero);
-    using Real = ext::computing<T>;
-    walker kernel{sizeof(Real), sizeof(Real), INT32_MAX};
-    EXT_TRY(for_each_launch(call, *job, &kernel, [&](const auto &l, cudaStream_t stream) {
-      pool_stretches<T><<<l.blocks, block_threads, l.shared_bytes, stream>>>(l);
-      EXT_TRY(launch_status());
-      if (l.notes) join_sums<T><<<l.blocks, block_threads, 0, stream>>>(l);
-      return launch_status();
+    EXT_TRY(for_each_launch(call, *job, sizeof(ext::computing<T>), [&](const auto &l) {
+      EXT_TRY(launch_kernel(false, pool_partitions<T, capacity_of<decltype(l)>>,
+                            {l.blocks, block_threads, size_t(l.shared_bytes), job->stream}, l));
+      if (!l.crossings) return EXT_OK;
+      return launch_kernel(true, join_sums<T, capacity_of<decltype(l)>>,
+                           {l.blocks, block_threads, 0, job->stream}, l);
     }));
     return pick_gpu(call, job);
   });

@@ -1,8 +1,9 @@
-/* A task writes its stretch of x_grad's rows.
+/* The pools' gradients on the CPU. A task writes its partition of x_grad's rows.
  *
- * A max or min needs a whole sequence to find its winners. A short one goes to the task in which it
- * starts. Of a long one each task zeroes its part, and leaves as a share each column's best value
- * and row. The second pass gives the gradient to the best of those. */
+ * For max and min, each column's gradient goes to its *winner*, the row that held the extreme, and
+ * finding that takes a whole sequence. A short one goes to the task in which it starts. Of a long
+ * one each task zeroes its part, and leaves each column's best value and row as a partial result.
+ * The second pass gives the gradient to the best of those. */
 #include "vectors.h"
 
 enum { BLOCK_VECTORS = 4 }; /* across a block of rows: independent, and whole cache lines */
@@ -59,18 +60,13 @@ static void write_task(const pool_task *t) {
     first_or_last_task(t);
     return;
   }
-  switch (t->job->dtype) {
-    case EXT_FLOAT16: write_task_float(EXT_FLOAT16, t); break;
-    case EXT_BFLOAT16: write_task_float(EXT_BFLOAT16, t); break;
-    case EXT_FLOAT32: write_task_float(EXT_FLOAT32, t); break;
-    default: write_task_double(EXT_FLOAT64, t);
-  }
+  FOR_DTYPE(t->job->dtype, write_task, t);
 }
 
 pool_kernel EXT_ISA_NAME(pool_grad_cpu);
 
 ext_status EXT_ISA_NAME(pool_grad_cpu)(ext_call *call, const pool_job *job) {
   return job->dtype == EXT_FLOAT64
-             ? run_tasks(call, job, sizeof(bid_double), write_task, join_shares_double)
-             : run_tasks(call, job, sizeof(bid_float), write_task, join_shares_float);
+             ? run_tasks(call, job, sizeof(candidate_double), write_task, join_partials_double)
+             : run_tasks(call, job, sizeof(candidate_float), write_task, join_partials_float);
 }

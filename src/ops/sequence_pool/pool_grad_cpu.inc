@@ -1,4 +1,4 @@
-/* Included once per computing type; see vectors.h. */
+/* Included once per computing type; see generic_cpu.h. */
 
 /* For sum, average and sqrt, which give all rows of a sequence the same gradient. */
 EXT_INLINE void NAME(spread)(ext_dtype dtype, const pool_task *given) {
@@ -33,27 +33,26 @@ EXT_INLINE void NAME(spread)(ext_dtype dtype, const pool_task *given) {
 
 /* Each column's best so far. Rows count from the task's start, and are reals so that one mask
  * selects both. A min is the max of the negated values. */
-typedef struct NAME(contest) {
+typedef struct NAME(leaders) {
   real values[MAX_COLUMNS], rows[MAX_COLUMNS];
-} NAME(contest);
+} NAME(leaders);
 
-/* One column of a contest, as a share. */
-typedef struct NAME(bid) {
+/* One column of those, as a partial result. */
+typedef struct NAME(candidate) {
   real value, row;
-} NAME(bid);
+} NAME(candidate);
 
 /* The first of equals wins, and so does the first NaN. */
 EXT_INLINE ext_u32v NAME(stays)(vector earlier, vector later) {
   return (ext_u32v)((later <= earlier) | (earlier != earlier));
 }
 
-/* Enters `rows` rows, for `count` vectors of `lanes` from column `c` on. */
-EXT_INLINE void NAME(enter_block)(ext_dtype dtype, const pool_task *t, NAME(contest) * best,
-                                  int64_t row, int64_t rows, bool first, int64_t c, int count,
-                                  int64_t lanes) {
-  const int64_t size = SIZE_OF(dtype), step = t->x_step, ahead = t->ahead;
-  const char *x = t->x + row * step + c * size;
-  const int64_t x_grad_step = t->x_grad_step;
+/* Compares `rows` rows with the leaders, for `count` vectors of `lanes` from column `c` on. */
+EXT_INLINE void NAME(compare_block)(ext_dtype dtype, const pool_task *t, NAME(leaders) * best,
+                                    int64_t row, int64_t rows, bool first, int64_t c, int count,
+                                    int64_t lanes) {
+  const pool_slot *slot = t->slot;
+  const int64_t size = SIZE_OF(dtype), x_grad_step = t->x_grad_step;
   const char *x_grad = t->x_grad + (row + BLOCK_ROWS) * x_grad_step + c * size;
   const real sign = t->slot->type == POOL_MIN ? -1 : 1;
   vector values[BLOCK_VECTORS], winners[BLOCK_VECTORS], here = (real)(row - t->start) + (vector){0};
@@ -62,13 +61,16 @@ EXT_INLINE void NAME(enter_block)(ext_dtype dtype, const pool_task *t, NAME(cont
         first ? -INFINITY + (vector){0} : load(best->values, REAL_DTYPE, c + v * LANES, LANES);
     winners[v] = first ? here : load(best->rows, REAL_DTYPE, c + v * LANES, LANES);
   }
-  for (int64_t i = 0; i < rows; i++, x += step, here += 1) {
+  for (int64_t i = 0; i < rows; i++, here += 1) {
+    const char *x = row_at(slot->ids, slot, t, row + i) + c * size;
+    const char *ahead = row_ahead(slot->ids, slot, t, row + i) + c * size;
+    const real factor = slot->weights ? sign * REAL_AT(slot->weights, dtype, row + i) : sign;
     for (int64_t byte = 0; byte < count * LANES * size; byte += 64) {
-      __builtin_prefetch(x + ahead + byte);
+      __builtin_prefetch(ahead + byte);
       __builtin_prefetch(x_grad + i * x_grad_step + byte, 1);
     }
     for (int v = 0; v < count; v++) {
-      vector next = load(x, dtype, v * LANES, lanes) * sign;
+      vector next = load(x, dtype, v * LANES, lanes) * factor;
       ext_u32v stays = NAME(stays)(values[v], next);
       values[v] = EXT_VECTOR_SELECT(stays, values[v], next);
       winners[v] = EXT_VECTOR_SELECT(stays, winners[v], here);
@@ -80,33 +82,33 @@ EXT_INLINE void NAME(enter_block)(ext_dtype dtype, const pool_task *t, NAME(cont
   }
 }
 
-/* These two hold the contest of some rows, and zero their gradient. */
-EXT_INLINE void NAME(enter_wide)(ext_dtype dtype, const pool_task *t, NAME(contest) * best,
-                                 int64_t begin, int64_t end) {
+/* These two find the leaders among some rows, and zero their gradient. */
+EXT_INLINE void NAME(compare_wide)(ext_dtype dtype, const pool_task *t, NAME(leaders) * best,
+                                   int64_t begin, int64_t end) {
   const int64_t columns = t->columns;
   int64_t row = begin;
   do {
     int64_t rows = ext_min(BLOCK_ROWS, end - row), c = 0;
     bool first = row == begin;
     for (; c + BLOCK_VECTORS * LANES <= columns; c += BLOCK_VECTORS * LANES)
-      NAME(enter_block)(dtype, t, best, row, rows, first, c, BLOCK_VECTORS, LANES);
+      NAME(compare_block)(dtype, t, best, row, rows, first, c, BLOCK_VECTORS, LANES);
     for (; c + LANES <= columns; c += LANES)
-      NAME(enter_block)(dtype, t, best, row, rows, first, c, 1, LANES);
-    if (c < columns) NAME(enter_block)(dtype, t, best, row, rows, first, c, 1, columns - c);
+      NAME(compare_block)(dtype, t, best, row, rows, first, c, 1, LANES);
+    if (c < columns) NAME(compare_block)(dtype, t, best, row, rows, first, c, 1, columns - c);
     zero_rows(t, row, row + rows);
   } while ((row += BLOCK_ROWS) < end);
 }
 
-EXT_INLINE void NAME(enter_narrow)(ext_dtype dtype, const pool_task *t, const folding *f,
-                                   NAME(contest) * best, int64_t begin, int64_t end) {
+EXT_INLINE void NAME(compare_narrow)(ext_dtype dtype, const pool_task *t, const folding *f,
+                                     NAME(leaders) * best, int64_t begin, int64_t end) {
   const real sign = t->slot->type == POOL_MIN ? -1 : 1;
   const int64_t rows = 1 << f->doublings, columns = t->columns;
   const vector least = -INFINITY + (vector){0};
   vector values = least, here = (real)(begin - t->start) + (vector){0}, winners = here;
   for (int64_t row = begin; row < end; row += rows, here += (real)rows) {
     const char *x = t->x + row * t->x_step;
-    __builtin_prefetch(x + t->ahead);
-    __builtin_prefetch(t->x_grad + row * t->x_grad_step + t->ahead, 1);
+    __builtin_prefetch(x + t->rows_ahead * t->x_step);
+    __builtin_prefetch(t->x_grad + (row + t->rows_ahead) * t->x_grad_step, 1);
     vector next = load(x, dtype, 0, LANES) * sign;
     next = EXT_VECTOR_SELECT(first_rows(f, ext_min(end - row, rows)), next, least);
     ext_u32v stays = NAME(stays)(values, next);
@@ -130,25 +132,25 @@ EXT_INLINE void NAME(enter_narrow)(ext_dtype dtype, const pool_task *t, const fo
 }
 
 /* For max and min. */
-EXT_INLINE void NAME(reward)(ext_dtype dtype, const pool_task *given) {
+EXT_INLINE void NAME(give_to_winners)(ext_dtype dtype, const pool_task *given) {
   const pool_task task = *given, *t = &task; /* a copy, which no store can alias */
   const pool_slot slot = *t->slot;
   const folding f = folding_of(t, LANES);
   const int64_t size = SIZE_OF(dtype);
   for (int64_t s = t->first; s <= t->last; s++) {
     int64_t begin = offset_at(&slot, s), end = offset_at(&slot, s + 1);
-    void *share;
+    void *partial;
     prefetch_y(t, s);
-    if (begin == end || !take_rows(t, s, &begin, &end, &share)) continue;
-    NAME(contest) best;
+    if (begin == end || !take_rows(t, s, &begin, &end, &partial)) continue;
+    NAME(leaders) best;
     if (end <= f.roomy_rows) {
-      NAME(enter_narrow)(dtype, t, &f, &best, begin, end);
+      NAME(compare_narrow)(dtype, t, &f, &best, begin, end);
     } else {
-      NAME(enter_wide)(dtype, t, &best, begin, end);
+      NAME(compare_wide)(dtype, t, &best, begin, end);
     }
-    if (share) {
+    if (partial) {
       for (int64_t c = 0; c < t->columns; c++)
-        ((NAME(bid) *)share)[c] = (NAME(bid)){best.values[c], best.rows[c]};
+        ((NAME(candidate) *)partial)[c] = (NAME(candidate)){best.values[c], best.rows[c]};
       continue;
     }
     for (int64_t c = 0; c < t->columns; c++) {
@@ -159,19 +161,19 @@ EXT_INLINE void NAME(reward)(ext_dtype dtype, const pool_task *given) {
 }
 
 EXT_INLINE void NAME(write_task)(ext_dtype dtype, const pool_task *t) {
-  has_winners(t->slot->type) ? NAME(reward)(dtype, t) : NAME(spread)(dtype, t);
+  has_winners(t->slot->type) ? NAME(give_to_winners)(dtype, t) : NAME(spread)(dtype, t);
 }
 
-static void NAME(join_shares)(const pool_task *t, int64_t count) {
+static void NAME(join_partials)(const pool_task *t, int64_t count) {
   real values[MAX_COLUMNS];
   int64_t rows[MAX_COLUMNS];
   for (int64_t i = 0; i < count; i++) {
-    const NAME(bid) *share = share_to_join(t, i);
-    int64_t start = i ? t->stop + (i - 1) * t->stretch : t->start;
+    const NAME(candidate) *partial = partial_to_join(t, i);
+    int64_t start = i ? t->stop + (i - 1) * t->partition : t->start;
     for (int64_t c = 0; c < t->columns; c++) {
-      if (i > 0 && (share[c].value <= values[c] || isnan(values[c]))) continue;
-      values[c] = share[c].value;
-      rows[c] = start + (int64_t)share[c].row;
+      if (i > 0 && (partial[c].value <= values[c] || isnan(values[c]))) continue;
+      values[c] = partial[c].value;
+      rows[c] = start + (int64_t)partial[c].row;
     }
   }
   for (int64_t c = 0; c < t->columns; c++) {

@@ -1,29 +1,30 @@
-// The pools' gradients on a GPU. A block makes each tile of x_grad in shared memory, for a max or
-// min in place of x's, and then stores it. The second kernel rewards the winners of sequences that
-// cross stretches, or else fills a slot with NaN if any block met bad offsets.
+// The pools' gradients on a GPU. A block makes each tile of x_grad in shared memory, and then
+// stores it. For max and min that tile takes the place of x's, and each column's gradient goes to
+// its *winner*, the row that held the extreme. A second kernel does the same for the sequences that
+// cross partitions, or else fills a slot with NaN if any block met bad offsets.
 #include "join.cuh"
 #include "reduce.cuh"
 
 namespace {
 
-// A row's bid to be its column's winner. A min is the max of the negated values.
+// A row that may be its column's winner. A min is the max of the negated values.
 template <class Value, class Row = int>
-struct alignas(2 * sizeof(Value) < 8 ? 2 * sizeof(Value) : 8) bid {
+struct alignas(8) candidate {
   Value value;
   Row row;
 
   // The first of equals wins, and so does the first NaN.
-  __device__ void meet_later(bid next) {
+  __device__ void meet_later(candidate next) {
     if (!(next.value <= value) && value == value) *this = next;
   }
 };
 
-// A share is no wider than two elements. Its row is a position on the path, within the stretch.
+// Its row is a position on the path, within the partition.
 template <class T>
-using shared_bid = bid<T, std::conditional_t<ext::is_half<T>, uint16_t, int>>;
+using partial_winner = candidate<ext::computing<T>>;
 
 template <class T>
-__device__ T *x_grad_row(const slot &s, int64_t row) {
+__device__ T *x_grad_row(const planned_slot &s, int64_t row) {
   return static_cast<T *>(s.x_grad) + row * s.width;
 }
 
@@ -34,12 +35,12 @@ struct writer {
   using part = typename lane<T, Kind>::part;
   static constexpr int N = lane<T, Kind>::N, rows_in_flight = N * sizeof(Real) > 16 ? 2 : 4;
   struct alignas(N > 1 ? 16 : 8) total {
-    bid<Real> at[N];
+    candidate<Real> at[N];
   };
 
   const walk<T> &w;
-  const slot &s = w.s;
-  lane<T, Kind> me{s, w.columns};
+  const planned_slot &s = w.s;
+  lane<T, Kind> me{s.lanes, s.groups, w.columns};
   int tile = 0, y_grad = 0;  // in shared memory
 
   __device__ patch x_grad_patch(span rows) const {
@@ -111,8 +112,8 @@ struct writer {
   }
 
   __device__ void fill(const step &now, span piece, const part &value) const {
-    int first = place_of(now, piece.begin), count = piece.count(), twist = me.twist(s, count),
-        done = 0;
+    int first = place_of(now, piece.begin), count = piece.count(),
+        twist = twist_of(s, me.group, count), done = 0;
     auto put = [&](int rows) {
 #pragma unroll
       for (int r = 0; r < rows; r++, done++)
@@ -147,12 +148,13 @@ struct writer {
 #pragma unroll
     for (int r = 0; r < Rows; r++, row++, at += s.x_tiles.pitch) {
       me.store(shared_at<T>(at), part{});
+      const Real factor = s.weights ? sign * weight_of<T>(s, w.first_row + row) : sign;
 #pragma unroll
-      for (int k = 0; k < N; k++) best.at[k].meet_later({rows[r].get(k) * sign, row});
+      for (int k = 0; k < N; k++) best.at[k].meet_later({rows[r].get(k) * factor, row});
     }
   }
 
-  // Lets the piece's rows bid, and leaves zeros in their place.
+  // Compares the piece's rows with the best so far, and leaves zeros in their place.
   __device__ void add_rows(total &best, const step &now, span piece) const {
     int row = piece.begin, at = place_of(now, row);
 #pragma unroll 1
@@ -178,70 +180,72 @@ struct writer {
     }
   }
 
-  __device__ void leave_share(const total &best, const step &now, int i, bool goes_on) const {
-    auto *to = share_row<shared_bid<T>>(w.l, s, w.stretch, goes_on) + w.first_column + me.column;
+  __device__ void leave_partial(const total &best, const step &now, int i, bool goes_on) const {
+    auto *to =
+        partial_row<partial_winner<T>>(w.l, s, w.partition, goes_on) + w.first_column + me.column;
 #pragma unroll
     for (int k = 0; k < N; k++) {
-      shared_bid<T> share{ext::narrow<T>(best.at[k].value)};
-      share.row = best.at[k].row + (now.base + i - w.first_sequence);
-      if (me.has(k)) to[k * me.gap] = share;
+      const int position = best.at[k].row + (now.base + i - w.first_sequence);
+      if (me.has(k)) to[k * me.gap] = {best.at[k].value, position};
     }
   }
 };
 
 template <class T, int Capacity>
 __global__ void __launch_bounds__(block_threads, blocks_per_processor)
-    write_stretches(const __grid_constant__ launch<Capacity> l) {
-  place own = l.own_place();
-  if (own.stretch >= own.s.stretches) return;
+    write_partitions(const __grid_constant__ pool_launch<Capacity> l) {
+  assignment own = l.own_assignment();
+  if (own.partition >= own.s.partitions) return;
   walk<T> w(l, own);
   bool is_sound;
-  with_lane_kind(w.s, [&](auto kind) {
+  with_lane_kind(w.s.kind, [&](auto kind) {
     writer<T, decltype(kind)::value> visitor{w};
     is_sound = w.run(visitor);
   });
   finish_loads();
   if (!is_sound) w.report_bad_offsets();
-  if (has_winners(w.s.type)) w.leave_note();
-  if (threadIdx.x == 0 && w.first_column == 0) l.gave_up[w.s.first_stretch + w.stretch] = !is_sound;
+  if (has_winners(w.s.type)) w.note_crossing();
+  if (threadIdx.x == 0 && w.first_column == 0)
+    l.gave_up[w.s.first_partition + w.partition] = !is_sound;
 }
 
 template <class T>
-struct bid_joiner {
-  using share = shared_bid<T>;
-  using total = bid<ext::computing<T>, int64_t>;  // whose row is a position on the path
+struct winner_joiner {
+  using partial = partial_winner<T>;
+  using total = candidate<ext::computing<T>, int64_t>;  // whose row is a position on the path
   const launch_header &l;
-  const slot &s;
+  const planned_slot &s;
 
   __device__ total neutral() const { return {-INFINITY, INT64_MAX}; }
-  __device__ total total_of(share left, uint32_t stretch) const {
-    return {ext::widen(left.value), int64_t{stretch} * s.stretch + left.row};
+  __device__ total total_of(partial left, uint32_t partition) const {
+    return {left.value, int64_t{partition} * s.partition + left.row};
   }
   __device__ void add(total &best, total other) const {
     total later = other.row < best.row ? best : other;
     if (other.row < best.row) best = other;
     best.meet_later(later);
   }
-  __device__ void finish(const note &n, int64_t column, total best) const {
+  __device__ void finish(const crossing &n, int64_t column, total best) const {
     x_grad_row<T>(s, best.row - n.sequence)[column] = y_row<T>(l, s, n.sequence)[column];
   }
 };
 
 template <class T, int Capacity>
 __global__ void __launch_bounds__(block_threads)
-    join_or_spoil(const __grid_constant__ launch<Capacity> l) {
-  place own = l.own_place();
-  const slot &s = own.s;
-  if (own.stretch >= s.stretches) return;
-  note n = has_winners(s.type) ? l.notes[blockIdx.x] : note{};
+    join_or_spoil(const __grid_constant__ pool_launch<Capacity> l) {
+  assignment own = l.own_assignment();
+  const planned_slot &s = own.s;
+  wait_for_previous_kernel();
+  if (own.partition >= s.partitions) return;
+  crossing n = has_winners(s.type) ? l.crossings[blockIdx.x] : crossing{};
   bool is_spoilt = false;
 #pragma unroll 8
-  for (uint32_t i = threadIdx.x; i < s.stretches; i += block_threads)
-    is_spoilt |= l.gave_up[s.first_stretch + i];
-  if (!__syncthreads_or(is_spoilt)) return join_shares(l, own, n, bid_joiner<T>{l, s});
+  for (uint32_t i = threadIdx.x; i < s.partitions; i += block_threads)
+    is_spoilt |= l.gave_up[s.first_partition + i];
+  if (!__syncthreads_or(is_spoilt)) return join_partials(l, own, n, winner_joiner<T>{l, s});
 
 #pragma unroll 1
-  for (int64_t row = own.stretch; row < s.rows; row += s.stretches) {
+  for (int64_t row = own.partition; row < s.rows; row += s.partitions) {
     for (int c = threadIdx.x; c < own.columns; c += block_threads)
       x_grad_row<T>(s, row)[own.first_column + c] = ext::narrow<T>(NAN);
   }
@@ -252,13 +256,11 @@ __global__ void __launch_bounds__(block_threads)
 ext_status pool_grad_gpu(ext_call *call, const pool_job *job) {
   return ext::with_float_type(job->dtype, [&](auto zero) {
     using T = decltype(zero);
-    walker kernel{sizeof(bid<ext::computing<T>>), sizeof(shared_bid<T>),
-                  ext::is_half<T> ? UINT16_MAX : INT32_MAX};
-    return for_each_launch(call, *job, &kernel, [&](const auto &l, cudaStream_t stream) {
-      write_stretches<T><<<l.blocks, block_threads, l.shared_bytes, stream>>>(l);
-      EXT_TRY(launch_status());
-      join_or_spoil<T><<<l.blocks, block_threads, 0, stream>>>(l);
-      return launch_status();
+    return for_each_launch(call, *job, sizeof(partial_winner<T>), [&](const auto &l) {
+      EXT_TRY(launch_kernel(false, write_partitions<T, capacity_of<decltype(l)>>,
+                            {l.blocks, block_threads, size_t(l.shared_bytes), job->stream}, l));
+      return launch_kernel(true, join_or_spoil<T, capacity_of<decltype(l)>>,
+                           {l.blocks, block_threads, 0, job->stream}, l);
     });
   });
 }

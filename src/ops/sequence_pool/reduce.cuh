@@ -12,12 +12,12 @@ constexpr int bundle_pieces = 8;  // about the root of the most groups
 //   start(row)                  a total of no rows, for a sequence that starts there
 //   add_rows(total, step, piece)
 //   add(total, later)
-//   leave_share(total, step, i, goes_on)
+//   leave_partial(total, step, i, goes_on)
 //   finish(total, step, i)      for sequence `i` of the window, all of which was in this block
 template <class T, class Reducer>
 __device__ void reduce_step(const walk<T> &w, const step &now, int buffer, const Reducer &r) {
   using total = typename Reducer::total;
-  const slot &s = w.s;
+  const planned_slot &s = w.s;
   // One for each thread's piece, and then two rows of carries.
   total *totals = shared_at<total>(buffer);
   int group = r.me.group, across = threadIdx.x - group * s.lanes;
@@ -64,8 +64,8 @@ __device__ void reduce_step(const walk<T> &w, const step &now, int buffer, const
       r.finish(sum, now, i);
     } else if (goes_on && now.rows.end < w.rows) {
       carries[(now.turn ^ 1) * s.lanes] = sum;
-    } else if (s.stretches > 1) {
-      r.leave_share(sum, now, i, goes_on);
+    } else if (s.partitions > 1) {
+      r.leave_partial(sum, now, i, goes_on);
     }
   }
 }

@@ -1,12 +1,8 @@
-#include <ext_tensor/isa.h>
-#include <ext_tensor/shape.h>
-#include <inttypes.h>
+/* sequence_pool and sequence_pool_concat, with their gradients. */
 #include <stdlib.h>
 
 #include "../typed_call.h"
 #include "pool.h"
-
-pool_kernel EXT_ISA_VARIANTS(pool_cpu), EXT_ISA_VARIANTS(pool_grad_cpu);
 
 /* The tensors of a call, as lists. */
 typedef struct operands {
@@ -18,75 +14,31 @@ typedef struct operands {
   bool is_concat;
 } operands;
 
-/* Points the slot at x. Kernels take dense rows with any gap between them, as in a slice of
- * columns; any other layout is copied. */
-static ext_status read_rows(ext_call *call, const ext_tensor *x, pool_slot *slot) {
-  int ndim = ext_tensor_ndim(x);
-  const int64_t *shape = ext_tensor_shape(x), *strides = ext_tensor_strides(x);
-  ext_dtype dtype = ext_tensor_dtype(x);
-  bool fits = slot->rows == 1 || strides[0] >= slot->width;
-  for (int64_t d = ndim - 1, dense = 1; d > 0; dense *= shape[d--])
-    fits &= shape[d] == 1 || strides[d] == dense;
-  if (fits || slot->rows * slot->width == 0) {
-    slot->x = ext_tensor_strided_data(x, dtype);
-    if (slot->rows > 1 && slot->width > 0) slot->stride = strides[0];
-    return EXT_OK;
-  }
-  void *data = ext_scratch(call, (size_t)ext_tensor_size(x) * ext_dtype_size(dtype));
-  if (!data) return ext_last_status();
-  slot->x = data;
-  ext_tensor *copy =
-      ext_tensor_wrap(ext_tensor_place(x), dtype, ndim, shape, (ext_memory){.data = data});
-  ext_status status = copy ? ext_tensor_copy_from(copy, x) : ext_last_status();
-  ext_tensor_release(copy);
-  return status;
-}
-
-/* Gives the job its slots, and its width. */
-static ext_status add_slots(ext_call *call, const operands *given, pool_slot *slots,
-                            pool_job *job) {
+static ext_status add_slots(ext_call *call, const operands *given, pool_job *job) {
   for (int64_t i = 0; i < given->count; i++) {
     const int64_t *shape = ext_tensor_shape(given->xs[i]);
-    int64_t width = 1, column = job->y_width;
+    int64_t width = 1;
     for (int d = ext_tensor_ndim(given->xs[i]) - 1; d > 0; d--) width *= shape[d];
-    job->y_width += width;
-    if (given->xs_grad && !given->xs_grad[i]) continue;
-
-    ext_dtype offsets_dtype = ext_tensor_dtype(given->offsets[i]);
-    pool_slot *slot = &slots[job->slot_count++];
-    *slot = (pool_slot){.offsets = ext_tensor_strided_data(given->offsets[i], offsets_dtype),
-                        .rows = shape[0],
-                        .width = width,
-                        .stride = width,
-                        .column = column,
-                        .number = given->is_concat ? (int)i : -1,
-                        .offsets_dtype = offsets_dtype,
-                        .type = (pool_kind)given->types[i]};
+    if (given->xs_grad && !given->xs_grad[i]) {
+      job->y_width += width;
+      continue;
+    }
+    pool_slot *slot = pool_job_add(job, given->offsets[i], shape[0], width, given->types[i]);
+    slot->number = (int16_t)(given->is_concat ? i : -1);
     if (given->xs_grad) slot->x_grad = ext_tensor_mutable_data(given->xs_grad[i], job->dtype);
-    if (!given->xs_grad || has_winners(slot->type)) EXT_TRY(read_rows(call, given->xs[i], slot));
+    if (!given->xs_grad || has_winners(slot->type))
+      EXT_TRY(pool_read_rows(call, given->xs[i], slot));
   }
-  job->slots = slots;
   return EXT_OK;
 }
 
 static ext_status run(ext_call *call, operands given) {
-  pool_kernel *gpu[] = {EXT_GPU(pool_gpu), EXT_GPU(pool_grad_gpu)};
-  pool_kernel *cpu[] = {EXT_ISA_PICK(pool_cpu), EXT_ISA_PICK(pool_grad_cpu)};
-  bool is_gradient = given.xs_grad != NULL;
-  pool_kernel *kernel = (ext_tensor_place(given.y).kind == EXT_PLACE_GPU ? gpu : cpu)[is_gradient];
-  if (!kernel) return ext_fail(EXT_RUNTIME_ERROR, "it was built without CUDA");
-  pool_job job = {.y = (void *)ext_tensor_data(given.y, ext_tensor_dtype(given.y)),
-                  .stream = ext_tensor_stream(given.y),
-                  .dtype = ext_tensor_dtype(given.y),
-                  .sequences = ext_tensor_shape(given.y)[0],
-                  .pad_value = is_gradient ? 0 : ext_attr_float(call, "pad_value")};
-
-  pool_slot only, *slots = given.count > 1 ? malloc((size_t)given.count * sizeof *slots) : &only;
-  if (!slots)
-    return ext_fail(EXT_OUT_OF_MEMORY, "out of memory for %" PRId64 " slots", given.count);
-  ext_status status = add_slots(call, &given, slots, &job);
-  if (status == EXT_OK && job.slot_count > 0) status = kernel(call, &job);
-  if (slots != &only) free(slots);
+  pool_job job;
+  EXT_TRY(pool_job_open(given.y, given.count, &job));
+  if (!given.xs_grad) job.pad_value = ext_attr_float(call, "pad_value");
+  ext_status status = add_slots(call, &given, &job);
+  if (status == EXT_OK) status = pool_job_run(call, &job);
+  free(job.slots);
   return status;
 }
 
@@ -126,21 +78,12 @@ static ext_extent concat_width(ext_call *call) {
 }
 
 static ext_status concat_shape(ext_call *call) {
-  ext_extent entries = ext_extent_at(call, ext_inputs(call, "offsets")[0], 0);
-  ext_extent shape[] = {ext_extent_add(call, entries, ext_extent_of(-1)), concat_width(call)};
-  return ext_set_output_shape(call, "y", 2, shape);
+  return pool_set_result_shape(call, concat_width(call));
 }
 
 static ext_status concat_grad_shape(ext_call *call) {
-  const ext_tensor *y_grad = ext_input(call, "y_grad");
-  ext_extent width = concat_width(call);
-  if (ext_extent_match(call, ext_extent_at(call, y_grad, 1), width)) return EXT_OK;
-  return ext_fail(EXT_INVALID_ARGUMENT, "y_grad has shape %s, but the widths of xs add up to %s",
-                  ext_shape_text(y_grad).chars, ext_extent_text(width).chars);
+  return pool_check_gradient_shape(call, concat_width(call), "xs");
 }
-
-#define POOL_TYPES "sum | average/mean | sqrt | max | min | first | last"
-#define FLOATS "T: float16 | bfloat16 | float32 | float64"
 
 EXT_OP(sequence_pool) = {
     .doc =
@@ -149,7 +92,7 @@ EXT_OP(sequence_pool) = {
     .inputs = "x: strided T[rows, ...], offsets: int32 | int64[B + 1]",
     .attrs = "pool_type: " POOL_TYPES " = average, pad_value: float = 0",
     .outputs = "y: T[B, ...]",
-    .types = FLOATS,
+    .types = POOL_FLOATS,
     .cpu = pool,
     .gpu = EXT_GPU(pool),
 };
@@ -161,7 +104,7 @@ EXT_OP(sequence_pool_concat) = {
     .inputs = "xs: list(N <= 4096) strided T[_, *], offsets: list(N <= 4096) int32 | int64[B + 1]",
     .attrs = "pool_types: list(N <= 4096) " POOL_TYPES ", pad_value: float = 0",
     .outputs = "y: T[B, *]",
-    .types = FLOATS,
+    .types = POOL_FLOATS,
     .cpu = pool_concat,
     .gpu = EXT_GPU(pool_concat),
     .shape = concat_shape,
@@ -174,7 +117,7 @@ EXT_OP(sequence_pool_grad) = {
         "y_grad: T[B, ...]",
     .attrs = "pool_type: " POOL_TYPES " = average",
     .outputs = "x_grad: T[rows, ...]",
-    .types = FLOATS,
+    .types = POOL_FLOATS,
     .cpu = pool_grad,
     .gpu = EXT_GPU(pool_grad),
 };
@@ -186,7 +129,7 @@ EXT_OP(sequence_pool_concat_grad) = {
         "offsets: list(N <= 4096) int32 | int64[B + 1], y_grad: T[B, _]",
     .attrs = "pool_types: list(N <= 4096) " POOL_TYPES,
     .outputs = "xs_grad: list(N <= 4096) optional T[_, *]",
-    .types = FLOATS,
+    .types = POOL_FLOATS,
     .cpu = pool_concat_grad,
     .gpu = EXT_GPU(pool_concat_grad),
     .shape = concat_grad_shape,

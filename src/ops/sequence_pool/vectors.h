@@ -1,17 +1,8 @@
 /* What the CPU's pools and their gradients share of vectors. */
 #pragma once
 
-#include <ext_tensor/simd.h>
-
+#include "../generic_cpu.h"
 #include "tasks.h"
-
-/* For the .inc files, which are included once per computing type with `real`, `vector` and
- * `REAL_DTYPE` defined. */
-#define NAME(name) EXT_JOIN(name, real)
-#define LANES ((int64_t)(sizeof(vector) / sizeof(real)))
-#define SIZE_OF(dtype) ((dtype) == REAL_DTYPE ? (int64_t)sizeof(real) : 2)
-#define load EXT_JOIN(vector, load)
-#define store EXT_JOIN(vector, store)
 
 enum {
   SHORT_BYTES = 64,  /* the widest vector */
@@ -43,12 +34,12 @@ EXT_INLINE ext_u32v permute(ext_u32v words, ext_u32v from) {
 typedef struct folding {
   int doublings;
   int64_t row_words;
-  int64_t roomy_rows; /* from any of these a whole vector may be read; none if rows are wide */
+  int64_t roomy_rows; /* from any of these a whole vector may be read; none if wide or looked up */
   ext_u32v halves[MAX_DOUBLINGS]; /* each brings down the rows 2^i further on */
 } folding;
 
 EXT_INLINE folding folding_of(const pool_task *t, int64_t lanes) {
-  int64_t stride = t->slot->stride;
+  int64_t stride = t->slot->ids ? lanes + 1 : t->slot->stride; /* looked-up rows lie apart */
   folding f = {.row_words = stride * (EXT_F32_LANES / lanes)};
   if (stride <= lanes) f.roomy_rows = t->slot->rows - ext_ceil_div(lanes, stride);
   while (stride << (f.doublings + 1) <= lanes && 1 << f.doublings < t->longest) f.doublings++;

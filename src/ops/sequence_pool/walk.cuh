@@ -1,11 +1,16 @@
-// How a block goes through its stretch of the path, for the pools and for their gradients.
+// How a block walks its partition of the path (see pool.h), for the pools and for their gradients.
 //
-// It holds a tile of rows and a window of offsets in shared memory, and a step takes what they have
-// in common. Each group of threads takes a sequence at a time. If some are long, the step is also
-// cut evenly, and each group first takes the piece of a sequence that starts at its cut.
+// It holds a *tile* of rows and a *window* of offsets in shared memory. A *step* takes the rows
+// that both cover, and then whichever ran out is replaced. The next tile loads meanwhile.
+//
+// In a step, each group of threads takes one sequence at a time. If some sequences are long, the
+// rows are also cut evenly among the groups, and each first takes the piece that starts at its cut:
+//
+//   rows    a a b b b b b b b b b c d d          a letter for each sequence
+//   cuts    0         1         2                so groups 1 and 2 take most of b
 #pragma once
 
-#include "lanes.cuh"
+#include "lookup.cuh"
 #include "tile.cuh"
 
 constexpr int cutting_rows = 32;  // a group takes so many in the time that a step's cuts add
@@ -18,6 +23,12 @@ struct span {
 // Entry `i` of the window. Rows count from the block's first, and stop one beyond either end.
 __device__ inline int &bound(int i) { return shared_at<int>(0)[i]; }
 
+// Row `i ^ twist` of a piece is taken `i`th, where the order is free. Otherwise, with narrow rows
+// and equal lengths of 32 or so, a warp's groups would all meet in one bank of shared memory.
+__device__ inline int twist_of(const planned_slot &s, uint32_t group, int rows) {
+  return group * s.lanes % 32 * (rows & -rows) / 32;
+}
+
 struct step {
   int64_t base;     // the sequence that starts at bound(0)
   int first, done;  // sequences from `first` to `done` of the window end in this step
@@ -28,7 +39,7 @@ struct step {
   int turn;  // 0 and 1 by turns
 
   // The piece that starts at a group's cut, which may be empty, and its sequence `i`.
-  __device__ span piece_at_cut(const slot &s, int group, int &i) const {
+  __device__ span piece_at_cut(const planned_slot &s, int group, int &i) const {
     int begin = min(rows.begin + group * s.cut, rows.end);
     i = first;
     for (int jump = 1 << (31 - __clz(end - first)); jump > 0; jump /= 2) {
@@ -42,7 +53,7 @@ struct step {
   }
 
   // The groups whose cuts fall in these rows.
-  __device__ span groups_in(const slot &s, span piece) const {
+  __device__ span groups_in(const planned_slot &s, span piece) const {
     auto cuts_before = [&](int row) -> int {
       return __umulhi(row - rows.begin + s.cut - 1, s.inverse_cut);
     };
@@ -50,7 +61,7 @@ struct step {
   }
 
   // The piece of sequence `i` before its first cut. `others` are the groups with the rest.
-  __device__ span first_piece(const slot &s, int i, span &others) const {
+  __device__ span first_piece(const planned_slot &s, int i, span &others) const {
     span piece = rows_of(i);
     others = {};
     if (!is_cut) return piece;
@@ -89,7 +100,7 @@ __device__ inline void find_sequences(const pool_slot &s, int64_t sequences,
 
 // A block's rows and sequences, and the loop through them.
 template <class T>
-struct walk : place {
+struct walk : assignment {
   const launch_header &l;
   int64_t first_sequence, first_row;
   int64_t finished;  // how many sequences end here. One more may start, or pass through
@@ -97,9 +108,10 @@ struct walk : place {
   int first_x;       // where shared memory has the first tile
 
   // Finds the block's rows, and starts to load them.
-  __device__ walk(const launch_header &l, const place &own) : place(own), l(l) {
-    int64_t start = int64_t{stretch} * s.stretch, steps = s.rows + l.sequences;
-    int64_t ends[2] = {start, ext_min(start + s.stretch, steps)}, found[2];
+  __device__ walk(const launch_header &l, const assignment &own) : assignment(own), l(l) {
+    int64_t start = int64_t{partition} * s.partition, steps = s.rows + l.sequences;
+    int64_t ends[2] = {start, ext_min(start + s.partition, steps)}, found[2];
+    let_next_kernel_start();
     find_sequences(s, l.sequences, ends, found);
     if (ends[0] == 0) found[0] = 0;
     if (ends[1] == steps) found[1] = l.sequences;
@@ -116,14 +128,18 @@ struct walk : place {
 
   __device__ span tile_from(int row) const { return {row, min(row + s.x_tiles.rows, rows)}; }
 
-  // Tiles of x take the two halves of the buffer by turns.
-  __device__ int load_x(span tile, int half) const {
+  // Starts to load a tile of x into one of the two buffers, and gives where it will be.
+  __device__ int load_x(span tile, int buffer) const {
     if (!s.x || tile.count() <= 0) return tiles_at;
     int64_t row = first_row + tile.begin;
+    if (const int to = tiles_at + buffer * s.tile_bytes; s.ids) {
+      look_up_tile<T>(l.sink, s, to, row, tile.count(), first_column, columns);
+      return to;
+    }
     patch from(static_cast<const T *>(s.x) + row * s.stride + first_column, s.stride, tile.count(),
                columns);
     bool is_at_edge = row < chunk_bytes || row + tile.count() > s.rows - chunk_bytes;
-    return load_tile<T>(tiles_at + half * s.tile_bytes, s.x_tiles, from, is_at_edge);
+    return load_tile<T>(tiles_at + buffer * s.tile_bytes, s.x_tiles, from, is_at_edge);
   }
 
   template <class Index>
@@ -182,7 +198,7 @@ struct walk : place {
   template <class Visitor>
   __device__ bool run(Visitor &visitor) const {
     if (rows < 0) return false;
-    int count = finished, next_x = first_x, half = 0;
+    int count = finished, next_x = first_x, buffer = 0;
     int window = s.y_tiles.rows > 0 ? min(s.y_tiles.rows, window_sequences) : window_sequences;
     step now{};
     for (int start = 0, size = 0;; now.turn ^= 1) {
@@ -204,7 +220,7 @@ struct walk : place {
       if (is_new_tile) {
         now.tile = tile_from(now.tile.end);
         now.x = next_x;
-        next_x = load_x(tile_from(now.tile.end), half ^= 1);
+        next_x = load_x(tile_from(now.tile.end), buffer ^= 1);
       }
       if (is_new_window && !check_window(start, size, now.is_cut)) return false;
       now.done = ending_by(now.tile.end, min(size, count - start));
@@ -215,25 +231,25 @@ struct walk : place {
     }
   }
 
-  // Notes the sequence that comes into this stretch from an earlier one, if any does.
-  __device__ void leave_note() const {
-    if (threadIdx.x != block_threads - 1 || !l.notes) return;
-    note n{};
+  // Notes the sequence that comes into this partition from an earlier one, if any does.
+  __device__ void note_crossing() const {
+    if (threadIdx.x != block_threads - 1 || !l.crossings) return;
+    crossing n{};
     int64_t begin = offset_at(&s, first_sequence),
             end = offset_at(&s, ext_min(first_sequence + 1, l.sequences));
     if (rows >= 0 && begin < first_row && first_row <= end && first_sequence < l.sequences &&
         is_valid_sequence(&s, l.sequences, first_sequence, begin, end)) {
-      n = {first_sequence, end - begin, uint32_t((begin + first_sequence) / s.stretch),
-           uint32_t((end + first_sequence) / s.stretch)};
+      n = {first_sequence, end - begin, uint32_t((begin + first_sequence) / s.partition),
+           uint32_t((end + first_sequence) / s.partition)};
     }
-    l.notes[blockIdx.x] = n;
+    l.crossings[blockIdx.x] = n;
   }
 
   // After a run that gave up. Some block finds what is wrong, since each sequence ends in one.
   __device__ void report_bad_offsets() const {
     int64_t last = ext_max(l.sequences - 1, 0);
     for (int64_t i = threadIdx.x; i <= finished; i += block_threads) {
-      if (!check_sequence(l, s, ext_min(first_sequence + i, last))) return;
+      if (!check_sequence(l.sink, s, l.sequences, ext_min(first_sequence + i, last))) return;
     }
   }
 };

@@ -1,4 +1,4 @@
-/* Finds bad offsets on the CPU, and words them for both devices. */
+/* Finds bad offsets and ids on the CPU, and words them for both devices. */
 #include <inttypes.h>
 #include <stdatomic.h>
 
@@ -6,14 +6,15 @@
 
 enum { OFFSETS_PER_THREAD = 1 << 13 }; /* take longer to check than waking a thread does */
 
-ext_status describe_bad_offsets(ext_fault fault) {
-  int64_t slot = fault.values[0], rows = fault.values[1], sequences = fault.values[2];
-  int64_t at = fault.values[3], begin = fault.values[4], end = fault.values[5],
-          first = fault.values[6];
+static ext_status describe_bad_offsets(const int64_t *v) {
+  int64_t slot = v[1], rows = v[2], sequences = v[3], at = v[4], begin = v[5], end = v[6];
+  int64_t first = v[7];
   char offsets[32] = "offsets", x[32] = "x";
+  const bool of_ids = v[0] == BAD_OFFSETS_OF_IDS;
+  const char *unit = of_ids ? "ids" : "rows";
   if (slot >= 0) {
     snprintf(offsets, sizeof offsets, "offsets[%d]", (int)slot);
-    snprintf(x, sizeof x, "xs[%d]", (int)slot);
+    snprintf(x, sizeof x, "%s[%d]", of_ids ? "ids" : "xs", (int)slot);
   }
   const char *lengths = "if these are lengths, pass their running sum, with a 0 in front";
   if (first != 0)
@@ -21,8 +22,8 @@ ext_status describe_bad_offsets(ext_fault fault) {
                     offsets, first, lengths);
   if (begin < 0 || end > rows) {
     return ext_fail(EXT_INVALID_ARGUMENT,
-                    "%s holds %" PRId64 " at %" PRId64 ", but %s has %" PRId64 " rows", offsets,
-                    begin < 0 ? begin : end, begin < 0 ? at : at + 1, x, rows);
+                    "%s holds %" PRId64 " at %" PRId64 ", but %s has %" PRId64 " %s", offsets,
+                    begin < 0 ? begin : end, begin < 0 ? at : at + 1, x, rows, unit);
   }
   if (end < begin) {
     return ext_fail(EXT_INVALID_ARGUMENT,
@@ -32,8 +33,16 @@ ext_status describe_bad_offsets(ext_fault fault) {
   }
   return ext_fail(EXT_INVALID_ARGUMENT,
                   "%s ends at %" PRId64 " after %" PRId64 " entries, but %s has %" PRId64
-                  " rows; is the last entry missing, or are these lengths?",
-                  offsets, end, sequences + 1, x, rows);
+                  " %s; is the last entry missing, or are these lengths?",
+                  offsets, end, sequences + 1, x, rows, unit);
+}
+
+ext_status describe_bad_slot(ext_fault fault) {
+  const int64_t *v = fault.values;
+  if (v[0] != BAD_ID) return describe_bad_offsets(v);
+  return ext_fail(EXT_OUT_OF_RANGE,
+                  "ids[%d] holds %" PRId64 " at %" PRId64 ", but tables[%d] has %" PRId64 " rows",
+                  (int)v[1], v[2], v[3], (int)v[4], v[5]);
 }
 
 typedef struct survey {
@@ -57,7 +66,7 @@ EXT_INLINE ext_status check_as(ext_dtype dtype, const pool_slot *slot, int64_t s
   for (int64_t s = first; !is_valid && s < last; s++, begin = end) {
     end = offset_at(slot, ext_min(s + 1, sequences));
     if (!is_valid_sequence(slot, sequences, s, begin, end))
-      return describe_bad_offsets(bad_offsets(slot, sequences, s, begin, end));
+      return describe_bad_slot(bad_offsets(slot, sequences, s, begin, end));
   }
   *longest = ext_max(*longest, (int64_t)most);
   return EXT_OK;
@@ -79,10 +88,33 @@ static ext_status check_range(int64_t begin, int64_t end, void *context) {
   return EXT_OK;
 }
 
-ext_status check_offsets(const pool_job *job, int64_t *longest) {
+/* An id is bad if it is negative, or its distance to the last row is. */
+EXT_INLINE uint64_t signs_of(ext_dtype dtype, const pool_slot *slot, int64_t begin, int64_t end) {
+  uint64_t signs = 0;
+#pragma omp simd reduction(| : signs)
+  for (int64_t row = begin; row < end; row++) {
+    const uint64_t id = (uint64_t)ext_index_at(slot->ids, dtype, row);
+    signs |= id | ((uint64_t)slot->table_rows - 1 - id);
+  }
+  return signs;
+}
+
+static ext_status check_ids(int64_t begin, int64_t end, void *context) {
+  const pool_slot *slot = context;
+  const uint64_t signs = slot->ids_dtype == EXT_INT64 ? signs_of(EXT_INT64, slot, begin, end)
+                                                      : signs_of(EXT_INT32, slot, begin, end);
+  if (signs <= INT64_MAX) return EXT_OK;
+  while (is_valid_id(slot, id_at(slot, begin))) begin++;
+  return describe_bad_slot(bad_id(slot, begin));
+}
+
+ext_status check_slots(const pool_job *job, int64_t *longest) {
   survey all = {job, 0};
   EXT_TRY(ext_parallel_for(job->slot_count * ext_max(job->sequences, 1), OFFSETS_PER_THREAD,
                            check_range, &all));
   *longest = all.longest;
+  for (pool_slot *slot = job->slots; slot < job->slots + job->slot_count; slot++) {
+    if (slot->ids) EXT_TRY(ext_parallel_for(slot->rows, OFFSETS_PER_THREAD, check_ids, slot));
+  }
   return EXT_OK;
 }

@@ -1,0 +1,47 @@
+/* Runs the programs of programs.h on either device. */
+#include <ext_tensor/rows_cpu.h>
+
+#include "emb_layernorm.h"
+
+#define real float
+#include "programs.h"
+#undef real
+
+#define real double
+#include "programs.h"
+
+EXT_ROW_CONSTANTS(set_constants) {
+  EXT_CONSTANT(INVERSE_WIDTH) = 1 / (double)ext_dim(call, "H");
+  EXT_CONSTANT(EPS) = ext_attr_float(call, "eps");
+}
+
+#ifdef EXT_WITH_CUDA
+extern const ext_row_kernel normalise_f16, normalise_bf16, normalise_f16_f32, normalise_bf16_f32,
+    normalise_f32, normalise_f64;
+extern const ext_row_kernel measure_f16, measure_bf16, measure_f32, measure_f64;
+#endif
+
+ext_status normalise_tokens(ext_call *call, const ext_gather *gather) {
+  const ext_row_extras extras = {gather, NULL};
+#ifdef EXT_WITH_CUDA
+  if (ext_tensor_place(ext_output(call, "y")).kind == EXT_PLACE_GPU)
+    return EXT_ROWS_GPU_WITH(call, normalise, set_constants, extras, &normalise_f16,
+                             &normalise_bf16, &normalise_f16_f32, &normalise_bf16_f32,
+                             &normalise_f32, &normalise_f64);
+#endif
+  if (gather->dtype == EXT_FLOAT64)
+    return EXT_ROWS_CPU_WITH(call, normalise, double, set_constants, extras);
+  return EXT_ROWS_CPU_WITH(call, normalise, float, set_constants, extras);
+}
+
+ext_status measure_tokens(ext_call *call, const ext_gather *gather, ext_tensor *records) {
+  const ext_row_extras extras = {gather, records};
+#ifdef EXT_WITH_CUDA
+  if (ext_tensor_place(records).kind == EXT_PLACE_GPU)
+    return EXT_ROWS_GPU_WITH(call, measure, set_constants, extras, &measure_f16, &measure_bf16,
+                             &measure_f32, &measure_f64);
+#endif
+  if (gather->dtype == EXT_FLOAT64)
+    return EXT_ROWS_CPU_WITH(call, measure, double, set_constants, extras);
+  return EXT_ROWS_CPU_WITH(call, measure, float, set_constants, extras);
+}

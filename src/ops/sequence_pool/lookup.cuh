@@ -1,0 +1,69 @@
+// The second way to fill a tile: with the rows of a table that ids pick. Nothing after it in the
+// walk can tell the two apart.
+#pragma once
+
+#include <cuda_pipeline.h>
+
+#include "blocks.cuh"
+
+// Starts to copy `count` rows, from the slot's row `first` on, to `tile` in shared memory. A bad id
+// gets a row of NaN.
+template <class T, lane_kind Kind>
+__device__ void look_up_as(const ext_fault_sink &sink, const planned_slot &s, int tile,
+                           int64_t first, int count, int64_t first_column, int columns) {
+  using part = typename lane<T, Kind>::part;
+  constexpr int in_flight = Kind == lane_kind::loose ? 4 : 8;
+  const lane<T, Kind> me(s.lanes, s.groups, columns);
+  const T *table = static_cast<const T *>(s.x) + first_column + me.column;
+  const int groups = s.groups, pitch = s.x_tiles.pitch;
+  const int64_t stride = s.stride, table_rows = s.table_rows;
+  bool has_bad_id = false;
+#pragma unroll 1
+  for (int row = me.group < groups ? me.group : count; row < count; row += in_flight * groups) {
+    uint64_t ids[in_flight];
+    [[maybe_unused]] part rows[in_flight];
+#pragma unroll
+    for (int i = 0; i < in_flight; i++)
+      ids[i] = id_at(&s, first + min(row + i * groups, count - 1));
+    auto for_each_row = [&](auto copy) {
+#pragma unroll
+      for (int i = 0; i < in_flight; i++) {
+        const int at = row + i * groups;
+        has_bad_id |= ids[i] >= table_rows;
+        if (at < count && ids[i] < table_rows && me.is_busy())
+          copy(shared_at<T>(tile + at * pitch) + me.column, table + ids[i] * stride, rows[i]);
+      }
+    };
+    if constexpr (Kind == lane_kind::packed) {
+      for_each_row(
+          [](T *to, const T *from, part &) { __pipeline_memcpy_async(to, from, chunk_bytes); });
+    } else {
+      for_each_row([&](T *, const T *from, part &held) { held = me.load(from); });
+      for_each_row([&](T *to, const T *, part &held) { me.store(to, held); });
+    }
+  }
+#pragma unroll 1
+  for (int row = me.group; has_bad_id && row < count; row += groups) {
+    if (!check_id(sink, s, first + row) && me.is_busy())
+      me.store(shared_at<T>(tile + row * pitch) + me.column, me.all(NAN));
+  }
+}
+
+// Out of line, so that the walk has one copy of it.
+template <class T>
+__device__ __noinline__ void look_up_tile(const ext_fault_sink &sink, const planned_slot &s,
+                                          int tile, int64_t first, int count, int64_t first_column,
+                                          int columns) {
+  // Asks for this tile's weights and the next one's ids, which would else each be waited for.
+  auto prefetch = [&](const void *array, int size, int64_t row) {
+    const int64_t end = ext_min(row + count, s.rows) * size;
+    for (int64_t at = row * size + threadIdx.x * sector_bytes; at < end;
+         at += block_threads * sector_bytes)
+      asm volatile("prefetch.global.L1 [%0];" ::"l"(static_cast<const char *>(array) + at));
+  };
+  if (s.weights) prefetch(s.weights, sizeof(T), first);
+  prefetch(s.ids, s.ids_dtype == EXT_INT64 ? 8 : 4, first + count);
+  with_lane_kind(s.kind, [&](auto kind) {
+    look_up_as<T, decltype(kind)::value>(sink, s, tile, first, count, first_column, columns);
+  });
+}

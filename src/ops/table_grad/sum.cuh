@@ -1,0 +1,217 @@
+// The step "sum" on a GPU, for any kind of term.
+//
+// A block takes one strip of one chunk, and each of its groups an equal part of the keys. A group
+// stores the runs that lie within its part. Runs that cross groups meet in shared memory, just as
+// those that cross chunks do in the step "join". Blocks go strip by strip, so that what one table's
+// terms read of a strip may still be in L2 for the next table's.
+//
+// The Terms have:
+//
+//   element, extra_count              the type that they read, and how many extra sums they make
+//   in_flight, processor_blocks       terms that a thread loads at once, and blocks that must fit
+//   staged stage(table, entry, first_column, columns)
+//                                     what a term needs, found once for the block
+//   reader<Lane>(terms, lane, first_column), which has:
+//     loaded load(staged)
+//     add(staged, loaded, sum, extras, has_extras)
+#pragma once
+
+#include "../lanes.cuh"
+#include "../launch.cuh"
+#include "table_grad.h"
+
+constexpr int sum_threads = 128;
+
+// How a table's rows are cut into even strips.
+struct strips {
+  int64_t count;
+  int columns, lanes;
+
+  __host__ __device__ strips(const summed_table &t, int size) {
+    constexpr int packed_lanes = 16, loose_lanes = 32;  // at most: whole cache lines of each row
+    const int each = lane_columns(t.is_packed ? lane_kind::packed : lane_kind::loose, size);
+    const int64_t all_lanes = ext_max(ext_ceil_div(t.width, each), 1);
+    lanes =
+        ext_ceil_div(all_lanes, ext_ceil_div(all_lanes, t.is_packed ? packed_lanes : loose_lanes));
+    columns = lanes * each;
+    count = ext_ceil_div(t.width, columns);
+  }
+};
+
+// Asks L2 for a piece of a row, so that the wait for memory falls while the block starts.
+template <class T>
+__device__ void prefetch_piece(const T *first, int columns) {
+  constexpr int line = 128 / sizeof(T);
+  for (int c = 0; c < columns; c += line) asm volatile("prefetch.global.L2 [%0];" ::"l"(first + c));
+}
+
+template <class Terms>
+struct chunk_memory {
+  typename Terms::staged entries[CHUNK_KEYS];
+  int64_t rows[1 + CHUNK_KEYS + 1];          // with those of the keys before and after
+  alignas(16) char heads[sum_threads * 32];  // each thread's part of a run that began earlier
+};
+
+template <class Terms, lane_kind Kind>
+struct chunk_summer {
+  using Real = ext::computing<typename Terms::element>;
+  using Lane = lane<typename Terms::element, Kind>;
+  static constexpr int N = Lane::N, in_flight = Terms::in_flight;
+  using total = values<Real, N>;
+
+  const table_grad &g;
+  const summed_table &t;
+  const chunk_memory<Terms> &shared;
+  total *heads;
+  int64_t chunk, first_column;
+  int count, lanes, groups;
+  Lane me;
+  int each = (count + groups - 1) / groups;  // keys for each group
+
+  __device__ int64_t row(int i) const { return shared.rows[1 + i]; }
+
+  template <class U>
+  __device__ void store_as(U *row, const total &sum) const {
+    U *to = row + first_column + me.column;
+    if constexpr (Lane::is_packed) {
+      ext::pack<U, N>::from(sum.at).store_streaming(to);
+    } else {
+#pragma unroll
+      for (int k = 0; k < N; k++) {
+        if (me.has(k)) to[k * me.gap] = ext::narrow<U>(sum.at[k]);
+      }
+    }
+  }
+
+  __device__ void store_row(int64_t row, const total &sum) const {
+    if (!t.gradient || row == t.rows) return;
+    if constexpr (sizeof(Real) == 4) {
+      if (t.dtype == EXT_FLOAT16)
+        return store_as(static_cast<ext_float16 *>(t.gradient) + row * t.width, sum);
+      if (t.dtype == EXT_BFLOAT16)
+        return store_as(static_cast<ext_bfloat16 *>(t.gradient) + row * t.width, sum);
+    }
+    store_as(static_cast<Real *>(t.gradient) + row * t.width, sum);
+  }
+
+  __device__ void store_partial(int which, const total &sum) const {
+    store_as(static_cast<Real *>(g.partials) + partial_at(&t, chunk, which), sum);
+  }
+
+  // Adds the heads of the groups from `first` on, for as long as `is_wanted` holds of their first
+  // key.
+  template <class Wanted>
+  __device__ void add_heads(total &sum, int first, Wanted is_wanted) const {
+    for (int group = first; group * each < count && is_wanted(group * each); group++) {
+      const total head = heads[threadIdx.x + (group - int(me.group)) * lanes];
+#pragma unroll
+      for (int k = 0; k < N; k++) sum.at[k] += head.at[k];
+    }
+  }
+
+  __device__ void run(const Terms &terms) const {
+    const int begin = me.is_busy() ? min(me.group * each, count) : count,
+              end = min(begin + each, count);
+    const bool has_extras = Terms::extra_count > 0 && t.partials_per_chunk > FIRST_EXTRA;
+    const typename Terms::template reader<Lane> reader(terms, me, first_column);
+    total sum{}, extras[Terms::extra_count + 1] = {};
+    bool is_head = row(begin - 1) == row(begin);
+#pragma unroll 1
+    for (int first = begin; first < end; first += in_flight) {
+      decltype(reader.load(shared.entries[0])) loaded[in_flight];
+#pragma unroll
+      for (int u = 0; u < in_flight; u++)
+        loaded[u] = reader.load(shared.entries[min(first + u, end - 1)]);
+#pragma unroll
+      for (int u = 0, i = first; u < in_flight && i < end; u++, i++) {
+        reader.add(shared.entries[i], loaded[u], sum, extras, has_extras);
+        if (row(i) == row(i + 1)) continue;
+        is_head ? void(heads[threadIdx.x] = sum) : store_row(row(i), sum);
+        is_head = false;
+        sum = {};
+      }
+    }
+    const bool goes_on = begin < end && row(end - 1) == row(end);
+    if (goes_on && is_head) heads[threadIdx.x] = sum;
+    __syncthreads();
+
+    if (goes_on && !is_head) {
+      const int64_t own = row(end - 1);
+      add_heads(sum, me.group + 1, [&](int i) { return row(i) == own; });
+      row(count) == own ? store_partial(TAIL, sum) : store_row(own, sum);
+    }
+    const bool leads = me.group == 0 && me.is_busy();
+    if (leads && row(-1) == row(0)) {
+      add_heads(sum = {}, 0, [&](int i) { return row(i) == row(0); });
+      store_partial(HEAD, sum);
+    }
+#pragma unroll
+    for (int e = 0; e < Terms::extra_count && has_extras; e++) {
+      __syncthreads();
+      heads[threadIdx.x] = extras[e];
+      __syncthreads();
+      if (!leads) continue;
+      add_heads(extras[e], 1, [](int) { return true; });
+      store_partial(FIRST_EXTRA + e, extras[e]);
+    }
+  }
+};
+
+template <class Terms>
+__global__ void __launch_bounds__(sum_threads, Terms::processor_blocks)
+    sum_chunks(const __grid_constant__ table_grad g, const __grid_constant__ Terms terms) {
+  __shared__ chunk_memory<Terms> shared;
+  __shared__ summed_table t;
+  const summed_table *table = table_of_chunk(g.tables_on_gpu, g.table_count, blockIdx.x);
+  if (threadIdx.x < sizeof t / 8)
+    reinterpret_cast<uint64_t *>(&t)[threadIdx.x] =
+        reinterpret_cast<const uint64_t *>(table)[threadIdx.x];
+  let_next_kernel_start();
+  __syncthreads();
+  const strips cut(t, sizeof(typename Terms::element));
+  const int64_t chunk = blockIdx.x - t.first_chunk, first = chunk * CHUNK_KEYS;
+  const int count = ext_min(CHUNK_KEYS, t.keys - first), groups = sum_threads / cut.lanes;
+#pragma unroll 1
+  for (int64_t strip = blockIdx.y; strip < cut.count; strip += gridDim.y) {
+    const int64_t first_column = strip * cut.columns;
+    const int columns = ext_min(cut.columns, t.width - first_column);
+    if (threadIdx.x < 2)
+      shared.rows[threadIdx.x * (count + 1)] =
+          row_of_key(&g, &t, threadIdx.x ? first + count : first - 1);
+#pragma unroll
+    for (int turn = 0; turn < CHUNK_KEYS / sum_threads; turn++) {
+      const int i = turn * sum_threads + threadIdx.x;
+      const int64_t key = first + min(i, count - 1);  // with no branch, so that the turns overlap
+      const auto staged =
+          terms.stage(t, entry_of(&g, g.keys[t.first_key + key]), first_column, columns);
+      if (i < count) shared.rows[1 + i] = row_of_key(&g, &t, key), shared.entries[i] = staged;
+    }
+    __syncthreads();
+    auto run = [&](auto kind) {
+      using summer = chunk_summer<Terms, decltype(kind)::value>;
+      summer{g,      t,
+             shared, reinterpret_cast<typename summer::total *>(shared.heads),
+             chunk,  first_column,
+             count,  cut.lanes,
+             groups, {uint32_t(cut.lanes), groups, columns}}
+          .run(terms);
+    };
+    t.is_packed ? run(std::integral_constant<lane_kind, lane_kind::packed>{})
+                : run(std::integral_constant<lane_kind, lane_kind::loose>{});
+    __syncthreads();
+  }
+}
+
+constexpr int max_grid_height = 65535;
+
+// The steps "sum" and "join".
+template <class Terms>
+ext_status table_grad_sum(const table_grad &g, const Terms &terms) {
+  int64_t height = 0;
+  for (int k = 0; k < g.table_count; k++)
+    height = ext_max(height, strips(g.tables[k], sizeof(typename Terms::element)).count);
+  const dim3 grid(g.chunks, ext_min(height, max_grid_height));
+  if (g.chunks > 0 && height > 0)
+    EXT_TRY(launch_kernel(false, sum_chunks<Terms>, {grid, sum_threads, 0, g.stream}, g, terms));
+  return table_grad_join_gpu(&g);
+}

@@ -1,0 +1,51 @@
+/* Included once per computing type; see generic_cpu.h. */
+
+/* Sets `count` vectors of a piece's sum, from column `c` on. */
+EXT_INLINE void NAME(add_columns)(ext_dtype dtype, const table_grad *g, const scaled_rows *terms,
+                                  const run_piece *piece, int64_t c, int count, int64_t lanes) {
+  const int64_t row_bytes = piece->table->width * SIZE_OF(dtype);
+  vector sums[BLOCK_VECTORS] = {{0}};
+  for (int64_t i = piece->begin; i < piece->end; i++) {
+    const scaled_row term = term_at(g, terms, i, row_bytes);
+    const char *ahead = term_at(g, terms, i + KEYS_AHEAD, row_bytes).row;
+    if (terms->rows && c == 0)
+      __builtin_prefetch(&terms->rows[entry_at(g, i + 2 * (int64_t)KEYS_AHEAD)]);
+    for (int64_t byte = 0; ahead && byte < count * LANES * SIZE_OF(dtype); byte += LINE_BYTES)
+      __builtin_prefetch(ahead + c * SIZE_OF(dtype) + byte);
+    for (int v = 0; v < count; v++)
+      sums[v] += load(term.row, dtype, c + v * LANES, lanes) * (real)term.factor;
+  }
+  memcpy((real *)piece->sum + c, sums, (size_t)count * sizeof *sums);
+}
+
+EXT_INLINE void NAME(add_rows)(ext_dtype dtype, const table_grad *g, const scaled_rows *terms,
+                               const run_piece *piece) {
+  const int64_t width = piece->table->width;
+  int64_t c = 0;
+  for (; c + BLOCK_VECTORS * LANES <= width; c += BLOCK_VECTORS * LANES)
+    NAME(add_columns)(dtype, g, terms, piece, c, BLOCK_VECTORS, LANES);
+  for (; c < width; c += LANES) NAME(add_columns)(dtype, g, terms, piece, c, 1, width - c);
+}
+
+EXT_INLINE void NAME(store_row)(ext_dtype dtype, const summed_table *t, int64_t row,
+                                const void *sum) {
+  for (int64_t c = 0; c < t->width; c += LANES)
+    store(t->gradient, dtype, row * t->width + c, t->width - c, load(sum, REAL_DTYPE, c, LANES));
+}
+
+/* In double, since the count of partial sums has no bound. */
+static void NAME(join_row)(const table_grad *g, const join *j) {
+  for (int64_t begin = 0; begin < j->table->width; begin += ROW_ALIGNMENT) {
+    double sums[ROW_ALIGNMENT] = {0};
+    const int64_t count = ext_min(ROW_ALIGNMENT, j->table->width - begin);
+    for (int64_t i = 0; i < j->count; i++) {
+      const real *partial = (const real *)g->partials + joined_partial(j, i) + begin;
+      for (int64_t c = 0; c < count; c++) sums[c] += partial[c];
+    }
+    for (int64_t c = 0; c < count; c++) store_joined(j, begin + c, sums[c]);
+  }
+}
+
+#undef real
+#undef vector
+#undef REAL_DTYPE
