@@ -9,11 +9,13 @@ so it is done once for each kind of call.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from ._declaration import Declaration, Param, as_out
 
 Place = int | slice  # where a param's entry is, or a list's entries are
+Getter = Callable[[Sequence[Any]], Sequence[Any]]
 Wanted = list[bool | list[bool]]  # by output: whether it is wanted, or that for each entry
 
 
@@ -40,6 +42,13 @@ def gathered(entries: list[Any], places: Sequence[Place]) -> list[Any]:
     return [entries[at] for at in places]
 
 
+def getter_of(places: Sequence[Place]) -> Getter:
+    """`gathered`, made ready for those places, which is several times as fast."""
+    if len(places) > 1:
+        return itemgetter(*places)
+    return lambda entries: [entries[at] for at in places]
+
+
 def positions(place: Place) -> range:
     return range(place, place + 1) if isinstance(place, int) else range(place.start, place.stop)
 
@@ -54,6 +63,7 @@ def takes_gradient_of(gradient: Declaration | None, output: Param) -> bool:
 class Plan:
     """An *incoming* gradient is that of a result. Those are counted among the results alone."""
 
+    entry_count: int
     first_result: int  # which is also how many entries the arguments have
     tracked: list[int]  # the inputs that get a gradient
     constant: list[int]  # the results that have none: they are `nograd` or `saved`
@@ -78,6 +88,37 @@ class Plan:
     def out(self) -> Any:
         """`wanted`, as the `out=` of a call."""
         return None if all(each is True for each in self.wanted) else as_out(self.wanted)
+
+    @cached_property
+    def released(self) -> list[int]:
+        """The entries that are neither unread nor plain."""
+        held = {*self.unread, *self.plain}
+        return [at for at in range(self.entry_count) if at not in held]
+
+    @cached_property
+    def always_taken(self) -> list[int]:
+        """The incoming gradients that the op takes, if a backward that has them all need only call
+        it and pick from its results. For any other plan this is empty."""
+        if self.refusals or any(output is None for _, output, _ in self.picks):
+            return []
+        return [index for indices, _ in self.taken for index in indices]
+
+    @cached_property
+    def tracked_among(self) -> Getter:
+        return getter_of(self.tracked)
+
+    @cached_property
+    def read_among(self) -> Getter:
+        return getter_of(self.read)
+
+    @cached_property
+    def arguments_among(self) -> Getter:
+        return getter_of(self.arguments or ())
+
+    def picked_from(self, returned: Any) -> list[Any]:
+        """The tracked entries' gradients, from what `f_grad` returned. See `always_taken`."""
+        results: Any = (returned,) if len(self.wanted) == 1 else returned
+        return [results[i] if k is None else results[i][k] for _, i, k in self.picks]
 
     def gradients(
         self,
@@ -150,6 +191,10 @@ class Planner:
     ) -> None:
         self.op, self.gradient = op, None if op.is_gradient else gradient
         self._tensor_type, self._are_alike, self._untrack = tensor_type, are_alike, untrack
+        gradients = self.gradient.outputs if self.gradient else ()
+        names = {param.name for param in op.params}
+        # An incoming gradient is handed on only to an input of its own shape.
+        self.looks_at_shapes = any(p.same_as and p.same_as not in names for p in gradients)
         self._layout = lru_cache(maxsize=256)(self._make_layout)
         self._plan = lru_cache(maxsize=1024)(self._make_plan)
 
@@ -206,7 +251,7 @@ class Planner:
             for entry, at in enumerate(positions(layout.places[param.name]))
             if needs_gradient[at] and not param.shape_only
         ]
-        plan = Plan(layout.first_result, [at for _, _, at in tracked], [])
+        plan = Plan(len(types), layout.first_result, [at for _, _, at in tracked], [])
         refusal = self.refusal([param.name for param, _, _ in tracked])
         for output in self.op.outputs:
             indices = [at - layout.first_result for at in positions(layout.places[output.name])]

@@ -76,8 +76,14 @@ def function_of(
 ) -> Callable[..., Any]: ...
 
 # From then on, a call of plain PyTorch tensors that needs a gradient goes to `record`, and not to
-# `dispatch`. It gets a list of the arguments, with None for those that are left out.
-def set_recorder(function: Callable[..., Any], record: Callable[[list[Any]], Any], /) -> None: ...
+# `dispatch`. It gets the call's kind and its entries, once the kernel has run: see
+# torch/_plain_node.py. `defaults` has a value, or None, for each argument.
+def set_recorder(
+    function: Callable[..., Any],
+    record: Callable[[tuple[Any, ...], list[Any]], Any],
+    defaults: tuple[Any, ...],
+    /,
+) -> None: ...
 
 # A dtype, a GPU's index or -1, a shape and strides. A size that is not an int is a symbol.
 _Layout = tuple[str, int, tuple[Any, ...], tuple[Any, ...]]

@@ -217,6 +217,20 @@ node_kind = _either(
     _find_node_kind, NodeKind(torch.autograd.Function, lambda record, *rest: record(*rest), False)
 )
 
+
+def _find_set_backward() -> Callable[[Any, Callable[..., Any]], None]:
+    torch.autograd.Function._backward_cls.apply  # type: ignore[attr-defined]  # noqa: B018
+
+    def set_backward(function: Any, backward: Callable[..., Any]) -> None:
+        function._backward_cls.apply = backward
+
+    return set_backward
+
+
+# Has autograd call a Function's backward directly. Otherwise a wrapper looks it up at each call,
+# which adds a twentieth to the time of a small op.
+set_backward = _either(_find_set_backward, lambda _function, _backward: None)
+
 # Takes a torch.library.Library's registrations back. They also go with its last reference.
 withdraw: Callable[[Any], None] = _either(lambda: torch.library.Library._destroy, lambda _: None)
 

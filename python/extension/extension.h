@@ -184,7 +184,7 @@ bool native_describe(PyObject *object, ext_tensor *described);
 
 typedef enum route {
   ROUTE_PLAIN,      /* straight to the kernel */
-  ROUTE_RECORDED,   /* the same, from within a node of PyTorch's autograd graph */
+  ROUTE_RECORDED,   /* the same, and then into PyTorch's autograd graph */
   ROUTE_DISPATCHER, /* as torch.ops.<library>.<op>, where all of PyTorch's features see it */
   ROUTE_FRAMEWORK,  /* to the `call` of the adapter in `*claimant`: JAX's, or Paddle's */
   ROUTE_FAILED,     /* with an exception set */
@@ -294,12 +294,29 @@ ext_status outputs_allocate(ext_host *host, const ext_tensor *layout, int output
 /* What the call returns. */
 PyObject *outputs_pack(py_call *call);
 
+/* ---- record.c ---- */
+
+/* A call as one flat list of entries: its arguments and then its results, with lists spread out. */
+typedef struct call_record {
+  PyObject *entries, *marks; /* two lists */
+  int list_count;
+  Py_ssize_t lengths[MAX_PARAMS]; /* of the params that are lists */
+} call_record;
+
+/* Takes the arguments, with `defaults` for those that are left out. Release it even on failure. */
+int record_start(call_record *record, const ext_op *op, PyObject *const *given, PyObject *defaults);
+
+/* Takes what the kernel returned, and gives the call's kind: see torch/_plain_node.py. */
+PyObject *record_finish(call_record *record, const ext_op *op, PyObject *results);
+
+void record_release(call_record *record);
+
 /* ---- op.c ---- */
 
 /* function_of(op, module_name, doc, dispatch): an op as a builtin function. */
 PyObject *function_of(PyObject *module, PyObject *args);
 
-/* set_recorder(function, record): see _core.pyi. */
+/* set_recorder(function, record, defaults): see _core.pyi. */
 PyObject *set_recorder(PyObject *module, PyObject *args);
 
 /* ---- library.c ---- */

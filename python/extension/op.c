@@ -9,7 +9,7 @@ typedef struct py_op {
   /* Takes ROUTE_DISPATCHER. It is None in the function that hosts use as the op's kernel, where
    * every call is plain, and gives the `saved` outputs too. */
   PyObject *dispatch;
-  PyObject *record; /* takes ROUTE_RECORDED; may be NULL */
+  PyObject *record, *defaults; /* for ROUTE_RECORDED; may be NULL */
 } py_op;
 
 static void release_lock(ext_host *host) { ((py_call *)host)->paused = PyEval_SaveThread(); }
@@ -42,12 +42,10 @@ static PyObject *read_and_call(py_call *call, PyObject *const *given, PyObject *
   return ext_host_call(&call->host, op, count, args) == EXT_OK ? outputs_pack(call) : NULL;
 }
 
-static PyObject *call_plainly(const py_op *state, PyObject *const *given, PyObject *out) {
+static PyObject *call_plainly(const ext_op *op, PyObject *const *given, PyObject *out,
+                              bool is_kernel) {
   py_output outputs[MAX_PARAMS];
-  py_call call = {.op = state->op,
-                  .adapter = Py_None,
-                  .outputs = outputs,
-                  .is_kernel = state->dispatch == Py_None};
+  py_call call = {.op = op, .adapter = Py_None, .outputs = outputs, .is_kernel = is_kernel};
   call.output_count = call.is_kernel ? op_output_count(call.op) : op_returned_count(call.op);
   for (int i = 0; i < call.output_count; i++) outputs[i] = (py_output){0};
   PyObject *result = read_and_call(&call, given, out);
@@ -68,11 +66,16 @@ static PyObject *list_of_arguments(const ext_op *op, PyObject *const *given) {
 }
 
 static PyObject *call_recorded(const py_op *state, PyObject *const *given) {
-  PyObject *arguments = list_of_arguments(state->op, given);
-  if (!arguments) return NULL;
-  PyObject *result = PyObject_CallFunctionObjArgs(state->record, arguments, NULL);
-  Py_DECREF(arguments);
-  return result;
+  call_record record;
+  PyObject *results = NULL, *kind = NULL, *returned = NULL;
+  if (record_start(&record, state->op, given, state->defaults) == 0)
+    results = call_plainly(state->op, given, NULL, true);
+  if (results) kind = record_finish(&record, state->op, results);
+  if (kind) returned = PyObject_CallFunctionObjArgs(state->record, kind, record.entries, NULL);
+  Py_XDECREF(kind);
+  Py_XDECREF(results);
+  record_release(&record);
+  return returned;
 }
 
 static PyObject *call_again(PyObject *function, PyObject *const *args, Py_ssize_t count,
@@ -103,9 +106,9 @@ static PyObject *call_op(PyObject *self, PyObject *const *args, Py_ssize_t count
   PyObject *given[MAX_PARAMS], *out = NULL, *claimant = NULL;
   if (arguments_match(state->op, args, count, names, given, &out) < 0) return NULL;
   if (out == Py_None) out = NULL;
-  if (state->dispatch == Py_None) return call_plainly(state, given, out);
+  if (state->dispatch == Py_None) return call_plainly(state->op, given, out, true);
   switch (route_of(state->op, given, out, state->record != NULL, &claimant)) {
-    case ROUTE_PLAIN: return call_plainly(state, given, out);
+    case ROUTE_PLAIN: return call_plainly(state->op, given, out, false);
     case ROUTE_RECORDED: return call_recorded(state, given);
     case ROUTE_DISPATCHER: return call_again(state->dispatch, args, count, names);
     case ROUTE_FRAMEWORK: return call_in(claimant, state, given, out);
@@ -119,6 +122,7 @@ static void free_holder(void *holder) {
   Py_XDECREF(state->doc);
   Py_XDECREF(state->dispatch);
   Py_XDECREF(state->record);
+  Py_XDECREF(state->defaults);
 }
 
 PyObject *function_of(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -137,6 +141,7 @@ PyObject *function_of(PyObject *Py_UNUSED(module), PyObject *args) {
               Py_NewRef(capsule),
               Py_NewRef(doc),
               Py_NewRef(dispatch),
+              NULL,
               NULL};
   PyObject *function = PyCFunction_NewEx(&state->method, holder, module_name);
   Py_DECREF(holder);
@@ -144,13 +149,17 @@ PyObject *function_of(PyObject *Py_UNUSED(module), PyObject *args) {
 }
 
 PyObject *set_recorder(PyObject *Py_UNUSED(module), PyObject *args) {
-  PyObject *function, *record;
-  if (!PyArg_ParseTuple(args, "O!O", &PyCFunction_Type, &function, &record)) return NULL;
+  PyObject *function, *record, *defaults;
+  if (!PyArg_ParseTuple(args, "O!OO!", &PyCFunction_Type, &function, &record, &PyTuple_Type,
+                        &defaults))
+    return NULL;
   bool is_op = PyCFunction_GetFunction(function) == (PyCFunction)(void (*)(void))call_op;
   if (!is_op) return PyErr_Format(PyExc_TypeError, "%R is not an op", function);
   py_op *state = PyModule_GetState(PyCFunction_GetSelf(function));
-  PyObject *earlier = state->record;
+  PyObject *earlier_record = state->record, *earlier_defaults = state->defaults;
   state->record = Py_NewRef(record);
-  Py_XDECREF(earlier);
+  state->defaults = Py_NewRef(defaults);
+  Py_XDECREF(earlier_record);
+  Py_XDECREF(earlier_defaults);
   Py_RETURN_NONE;
 }

@@ -1,6 +1,7 @@
 """Puts an op into the autograd graph, with the op `f_grad` as the backward of `f`.
 
 PyTorch's own `register_autograd` would not do: it fails under torch.func, and drops tangents.
+A call that skips the dispatcher has a quicker node, in _plain_node.py.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,16 +14,14 @@ from torch import Tensor
 
 from .. import _torch_private
 from .._backward import gathered, places_of, spread
-from .._declaration import by_output
-from .._torch import Unread, has_tangent
+from .._torch import has_tangent
 from .._torch_private import below_autograd, node_kind, untraced
 from . import _autocast, _rewrite
+from ._node import keep, node_class, tracked_gradients
 from ._op import Op
 from ._schema import Wanted, as_list, invoke, only_wanted, received, returned
 
 Compute = Callable[[list[Any]], list[Any]]  # from a call's arguments to all its results
-
-_layout_of = attrgetter("shape", "dtype", "device")
 
 
 class _Call:
@@ -62,55 +61,28 @@ def _spread_results(call: _Call, results: list[Any]) -> list[Any]:
 def _keep(ctx: Any, call: _Call, inputs: Sequence[Any], results: Sequence[Any]) -> None:
     entries = [*inputs, *results]
     plan = call.op.planner.plan(entries, call.lengths, ctx.needs_input_grad[1:])
-    ctx.set_materialize_grads(False)
-    if plan.constant:
-        ctx.mark_non_differentiable(*[results[i] for i in plan.constant if results[i] is not None])
-    ctx.save_for_backward(*map(entries.__getitem__, plan.read))
-    kept: list[Any] = [None] * len(entries)
-    for at in plan.plain:
-        kept[at] = entries[at]
-    for at in plan.unread:
-        kept[at] = Unread(_layout_of(entries[at]))
-    # Only one of several results can lack its gradient, and need zeros in its place.
-    layouts = [y is not None and _layout_of(y) for y in results] if len(results) > 1 else ()
-    ctx.kept = call.op, plan, kept, layouts
+    keep(ctx, call.op, plan, entries)
 
 
 @untraced
 def _backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
-    op, plan, kept, layouts = ctx.kept
-    entries = kept.copy()  # the node must hold the saved tensors only by way of autograd
-    for at, tensor in zip(plan.read, ctx.saved_tensors):  # noqa: B905
-        entries[at] = tensor
-
-    def zeros(index: int) -> Tensor:
-        shape, dtype, device = layouts[index]
-        return torch.zeros(shape, dtype=dtype, device=device)
-
-    def call(arguments: list[Any]) -> list[Any]:
-        return by_output(op.gradient(*arguments, out=plan.out), len(plan.wanted))
-
-    # A sparse one comes from nn.Embedding(sparse=True), for example.
-    dense = [g if g is None or g.layout is torch.strided else g.to_dense() for g in incoming]
-    return None, *plan.gradients(entries, dense, zeros, call)
+    plan = ctx.kept[1]
+    found: list[Tensor | None] = [None] * plan.first_result
+    for at, gradient in zip(plan.tracked, tracked_gradients(ctx, incoming), strict=True):
+        found[at] = gradient
+    return None, *found
 
 
 class Recorder:
-    """The ways into the graph for one op."""
+    """The ways into the graph for a call that the dispatcher sees."""
 
     def __init__(self, op: Op) -> None:
         self.op = op
-        self._defaults = [
-            (i, p.default) for i, p in enumerate(op.declaration.arguments) if p.default is not None
-        ]
         self._shape_inputs = [i for i, param in enumerate(op.inputs) if param.shape_only]
         methods: dict[str, Any] = {"forward": _forward, "backward": _backward}
         if not node_kind.suits_transforms:  # torch.func needs a plain Function in this form
             methods |= {"forward": _forward_alone, "setup_context": _setup_context}
-        members: dict[str, Any] = {name: staticmethod(each) for name, each in methods.items()}
-        members["generate_vmap_rule"] = True
-        # A class for each op, so that a grad_fn has the op's name.
-        self._node: Any = type(op.declaration.name, (node_kind.base,), members)
+        self._node = node_class(op, **methods)
 
     def _record(self, compute: Compute, arguments: list[Any]) -> list[Any]:
         op = self.op
@@ -123,21 +95,6 @@ class Recorder:
         if not op.output_lists:
             return results
         return gathered(results, places_of(op.outputs, call.lengths[len(op.lists) :]))
-
-    @untraced
-    def plainly(self, arguments: list[Any]) -> Any:
-        """Takes a call that needs a gradient and nothing else of the dispatcher, which is slow."""
-        op = self.op
-        for i, default in self._defaults:
-            if arguments[i] is None:
-                arguments[i] = default
-        assert _torch_private.is_below_autograd
-        if _torch_private.is_below_autograd():
-            return op.for_caller(op.compute(arguments, None))
-        return op.for_caller(self._record(self._compute_plainly, arguments))
-
-    def _compute_plainly(self, arguments: list[Any]) -> list[Any]:
-        return by_output(self.op.direct(*arguments), len(self.op.outputs))
 
     def before_dispatcher(self, arguments: list[Any], wanted: Wanted) -> list[Any]:
         """As `invoke`, for a PyTorch whose torch.func can't take a node that is applied later."""

@@ -18,6 +18,7 @@ from . import _autocast, _cache_tag, _rewrite, _vmap
 from ._autograd import Recorder
 from ._call import Target, call
 from ._op import Op
+from ._plain_node import PlainRecorder
 from ._schema import Operator, Wanted, kernel_of, schema_of
 from ._shapes import AnyFloat, empty_results
 
@@ -126,7 +127,8 @@ def _take_calls(library: Library, entry: _Entry) -> None:
     torch.compiler.substitute_in_graph(op.function)(through_dispatcher)
     library._in_torch[op.declaration.name] = through_dispatcher
     if op.gradient and _torch_private.is_below_autograd:
-        set_recorder(op.function, entry.recorder.plainly)
+        defaults = tuple(param.default for param in op.declaration.arguments)
+        set_recorder(op.function, PlainRecorder(op).record, defaults)
 
 
 def _schemas_of(op: Declaration) -> Schemas:
