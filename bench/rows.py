@@ -31,6 +31,12 @@ def column(data: Data) -> Case:
     return binary("div", data.normal((rows, 1000)), data.positive((rows, 1)))
 
 
+def attention_mask(data: Data) -> Case:
+    batch, heads, tokens = data.scaled(32), 12, 512
+    scores = data.normal((batch, heads, tokens, tokens), F16)
+    return binary("add", scores, data.normal((batch, 1, 1, tokens), F16))
+
+
 def transposed(data: Data, rows: int = 8192) -> Case:
     rows = data.scaled(rows)
     return binary("add", data.normal((rows, 8192)), data.normal((8192, rows)).t())
@@ -65,6 +71,16 @@ def concat(data: Data) -> Case:
     )
 
 
+def narrow_concat(data: Data) -> Case:
+    widths, pools = (9, 11, 16), ("sum", "mean", "max")
+    return concatenated(
+        [
+            Sequences(data, data.lengths(2048, 1, 19), widths[k % 3], pools[k // 3 % 3])
+            for k in range(300)
+        ]
+    )
+
+
 def conversion(data: Data, size: int, source: torch.dtype, target: torch.dtype) -> Case:
     shape = data.batch((size,))
     if source.is_floating_point:
@@ -77,11 +93,13 @@ ROWS: dict[str, Row] = {
     "emb bert-base f32": lambda d: bert(d, (64, 512), 768, F32),
     "emb bert-large bf16": lambda d: bert(d, (128, 384), 1024, BF16),
     "emb minilm f16": lambda d: bert(d, (512, 256), 384, F16),
+    "emb width 312 f16": lambda d: bert(d, (512, 256), 312, F16),
     "emb one sentence f16": lambda d: bert(d, (1, 128), 768, F16),
     "add same f32": lambda d: same(d, "add"),
     "add channel f16": lambda d: broadcast(d, "add", (128, 256, 56, 56), (256, 1, 1), F16),
     "mul channel 7x7 f16": lambda d: broadcast(d, "mul", (1024, 2048, 7, 7), (2048, 1, 1), F16),
     "add row bf16": lambda d: broadcast(d, "add", (32768, 4096), (4096,), BF16),
+    "add attention mask f16": attention_mask,
     "div column f32": column,
     "max outer f32": lambda d: broadcast(d, "max", (8192, 1), (1, 8192), F32),
     "add transposed f32": transposed,
@@ -96,8 +114,10 @@ ROWS: dict[str, Row] = {
         Sequences(d, d.lengths(512, 8, 511), 768, "max", F16)
     ),
     "pool narrow mean w8": lambda d: pooled(Sequences(d, d.lengths(524288, 1, 39), 8, "mean")),
+    "pool narrow sum w1": lambda d: pooled(Sequences(d, d.lengths(2097152, 1, 39), 1, "sum")),
     "pool zipf sum w64": zipf,
     "pool concat 64 slots": concat,
+    "pool concat 300 slots": narrow_concat,
     "cast f32>f16": lambda d: conversion(d, 2**26, F32, F16),
     "cast bf16>f32": lambda d: conversion(d, 2**26, BF16, F32),
     "cast u8>f16": lambda d: conversion(d, 2**27, torch.uint8, F16),
