@@ -13,6 +13,7 @@ from .._backward import spread
 from .._core import from_dlpack
 from .._declaration import Param, as_returned
 from .._torch import Unread
+from . import _jagged
 from ._rewrite import invoke_on_copies
 from ._schema import Operator, Wanted, invoke, is_number
 
@@ -77,14 +78,19 @@ def _bind(target: Target, args: tuple[Any, ...], keywords: dict[str, Any]) -> li
         raise TypeError(
             f"{op.name}: {len(args)} arguments were given, but it takes {len(op.params)}"
         )
-    arguments = []
+    values = []
     for i, param in enumerate(op.params):
         if i < len(args) or param.name in keywords:
-            value = args[i] if i < len(args) else keywords.pop(param.name)
-        else:  # with dynamic=True, the compiler would take even a default for a float that changes
-            value = (
-                param.map(guard_scalar, param.default) if param.kind == "float" else param.default
-            )
+            values.append(args[i] if i < len(args) else keywords.pop(param.name))
+        elif param.kind == "float":
+            # With dynamic=True, the compiler would take even a default for a float that changes.
+            values.append(param.map(guard_scalar, param.default))
+        else:
+            values.append(param.default)
+    if len(values) > 1 and values[1] is None and op.params[1].name == "offsets":
+        _unpack_jagged(op, values)
+    arguments = []
+    for param, value in zip(op.params, values, strict=True):
         if value is None and not param.optional:
             raise TypeError(f"{op.name}: the argument {param.name} is missing")
         if not param.is_list:
@@ -98,6 +104,23 @@ def _bind(target: Target, args: tuple[Any, ...], keywords: dict[str, Any]) -> li
     return arguments
 
 
+def _unpack_jagged(op: Operator, values: list[Any]) -> None:
+    """A nested tensor stands for an op's first input and the `offsets` that follow it."""
+    first, names = op.params[0], [param.name for param in op.params]
+    entries = values[0] if isinstance(values[0], (list, tuple)) else [values[0]]
+    if first.is_list != (entries is values[0]) or not any([_is_nested(x) for x in entries]):
+        return  # to the usual error
+    unpack: Any = _jagged.unpack_each if first.is_list else _jagged.unpack
+    weights = values[names.index("weights")] if "weights" in names else None
+    values[0], values[1], weights = unpack(f"{op.name}: {first.name}", values[0], weights)
+    if "weights" in names:
+        values[names.index("weights")] = weights
+
+
+def _is_nested(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_nested
+
+
 def _convert(target: Target, param: Param, value: Any) -> Any:
     op = target.operator
     if value is None or isinstance(value, (torch.dtype, Proxy)):
@@ -108,6 +131,12 @@ def _convert(target: Target, param: Param, value: Any) -> Any:
         return _attribute(op, param, value)
     if param.mutated and is_number(value):
         raise TypeError(f"{op.name}: {param.name} is written in place, so it can't be a number")
+    if _is_nested(value):
+        takes_one = len(op.params) > 1 and op.params[1].name == "offsets"
+        raise TypeError(
+            f"{op.name}: {param.name} is a nested tensor; pass its values()"
+            + (", or leave out offsets" if takes_one else "")
+        )
     if isinstance(value, Tensor) or is_number(value):
         return value
     if isinstance(value, Unread):

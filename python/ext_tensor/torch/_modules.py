@@ -10,6 +10,7 @@ from torch.fx import Proxy
 from .. import ops
 from . import _bert
 from ._embedding import constant, embed
+from ._jagged import unpack
 
 
 class PReLU(nn.PReLU):
@@ -43,7 +44,7 @@ class PReLU(nn.PReLU):
 class SequencePool(nn.Module):
     """Pools the sequences of x. Given lists, it pools each and joins the results side by side.
 
-    With lists, `pool_type` may have one for each.
+    With lists, `pool_type` may have one for each. A jagged nested tensor needs no offsets.
     """
 
     def __init__(self, pool_type: str | Sequence[str] = "average", pad_value: float = 0.0) -> None:
@@ -51,8 +52,10 @@ class SequencePool(nn.Module):
         self.pool_type = pool_type if isinstance(pool_type, str) else list(pool_type)
         self.pad_value = pad_value
 
-    def forward(self, x: Any, offsets: Any) -> Tensor:
+    def forward(self, x: Any, offsets: Any = None) -> Tensor:
         types: Any = self.pool_type
+        if offsets is None:
+            x, offsets = _rows_and_offsets(x)
         if isinstance(x, (list, tuple)):
             types = [types] * len(x) if isinstance(types, str) else types
             y: Tensor = ops.sequence_pool_concat(x, offsets, types, constant(self.pad_value))
@@ -62,6 +65,14 @@ class SequencePool(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self.pool_type!r}, pad_value={self.pad_value}"
+
+
+def _rows_and_offsets(x: Any) -> tuple[Any, Any]:
+    if not isinstance(x, (list, tuple)):
+        parts = unpack("SequencePool: x", x)
+        return parts[0], parts[1]  # an fx proxy can be indexed, but not unpacked
+    slots = [unpack(f"SequencePool: x[{k}]", each) for k, each in enumerate(x)]
+    return [parts[0] for parts in slots], [parts[1] for parts in slots]
 
 
 class EmbLayerNorm(nn.Module):
@@ -191,6 +202,7 @@ def _positions(
 
 
 # These branch on their arguments, which torch.fx can't trace.
+torch.fx.wrap("unpack")
 torch.fx.wrap("_one_for_each")
 torch.fx.wrap("_token_types")
 torch.fx.wrap("_positions")
