@@ -229,7 +229,9 @@ def _find_set_backward() -> Callable[[Any, Callable[..., Any]], None]:
 
 # Has autograd call a Function's backward directly. Otherwise a wrapper looks it up at each call,
 # which adds a twentieth to the time of a small op.
-set_backward = _either(_find_set_backward, lambda _function, _backward: None)
+set_backward: Callable[[Any, Callable[..., Any]], None] = _either(
+    _find_set_backward, lambda _function, _backward: None
+)
 
 # Takes a torch.library.Library's registrations back. They also go with its last reference.
 withdraw: Callable[[Any], None] = _either(lambda: torch.library.Library._destroy, lambda _: None)
@@ -304,3 +306,22 @@ def _find_hook_check() -> Callable[[nn.Module], bool]:
 
 
 may_have_hooks: Callable[[nn.Module], bool] = _either(_find_hook_check, lambda _: True)
+
+
+def _find_parameters_in() -> Callable[[nn.ParameterList], list[Tensor]]:
+    def parameters_in(parameters: nn.ParameterList) -> list[Tensor]:
+        own: dict[str, Any] = parameters._parameters
+        if len(own) == len(parameters):
+            found = [own.get(str(k)) for k in range(len(own))]
+            if all([each is not None for each in found]):
+                return found  # type: ignore[return-value]
+        return list(parameters)  # some are computed, as by pruning or a parametrization
+
+    parameters_in(nn.ParameterList())
+    return parameters_in
+
+
+# `list(parameters)`, which for hundreds of tables would cost more than the op's whole call.
+parameters_in: Callable[[nn.ParameterList], list[Tensor]] = _either(
+    _find_parameters_in, lambda parameters: list(parameters)
+)

@@ -8,9 +8,10 @@ import torch
 
 from .. import _bound, _library
 from . import _registry, _workers
+from ._lookup_modules import EmbeddingBag, EmbeddingPool
 from ._modules import EmbLayerNorm, PReLU, SequencePool
 
-__all__ = ["EmbLayerNorm", "PReLU", "SequencePool"]
+__all__ = ["EmbLayerNorm", "EmbeddingBag", "EmbeddingPool", "PReLU", "SequencePool"]
 
 torch.compiler.assume_constant_result(_bound.share_with_torch)  # type: ignore[no-untyped-call]
 _workers.send_ops_with_their_libraries()

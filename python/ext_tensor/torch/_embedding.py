@@ -58,7 +58,7 @@ def _only_looks_up(layer: Any) -> bool:
     return layer.max_norm is None and not layer.scale_grad_by_freq and not layer.sparse
 
 
-def _is_plain(tensor: Any) -> bool:
+def is_plain(tensor: Any) -> bool:
     """Not sharded or quantised. While a model is exported, every tensor is of a subclass."""
     is_exported = isinstance(tensor, Tensor) and torch.compiler.is_exporting()
     return is_exported or type(tensor) in (Tensor, nn.Parameter)
@@ -68,7 +68,7 @@ def _can_fuse(layers: Sequence[Any], norm: Any, rows: Tensor | None) -> bool:
     if not _is_stock(norm, nn.LayerNorm) or not all([_only_looks_up(each) for each in layers]):
         return False
     terms = [layer.weight for layer in layers] + ([] if rows is None else [rows])
-    if not all([_is_plain(each) for each in [*terms, norm.weight, norm.bias]]):
+    if not all([is_plain(each) for each in [*terms, norm.weight, norm.bias]]):
         return False
     first = terms[0]
     # There, the stock layer norm gives float32 whatever it is given.

@@ -44,6 +44,7 @@ def keep(ctx: Any, op: Op, plan: Plan, entries: list[Any]) -> None:
 
 def tracked_gradients(ctx: Any, incoming: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
     """The gradient of each entry that the plan tracks."""
+    plan: Plan
     op, plan, kept, layouts = ctx.kept
     entries = kept.copy()
     for at, tensor in zip(plan.read, ctx.saved_tensors):  # noqa: B905
