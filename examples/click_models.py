@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from ext_tensor.torch import PReLU, SequencePool
+from ext_tensor.torch import EmbeddingPool, PReLU
 from torch import Tensor, nn
 
 WIDTHS = [8, 16, 32, 64]
@@ -33,6 +33,7 @@ class Slots:
     def __init__(self, ids: Tensor, lengths: Tensor) -> None:
         self.ids = ids  # slot after slot
         self.sizes: list[int] = lengths.sum(1).tolist()
+        self.ids_by_slot = [each.clone() for each in torch.split(ids, self.sizes)]
         self.offsets = [offsets_of(each) for each in lengths]
 
         # A mean is a scaled sum, so the stock models need only two calls for each table.
@@ -82,18 +83,20 @@ class ClickModel(nn.Module):
 
 
 class Ours(ClickModel):
-    """One lookup for each table, and one call that pools all 64 slots."""
+    """One call looks up and pools all 64 slots."""
 
     def __init__(self, rows: int) -> None:
         super().__init__(rows, PReLU)
-        self.pool = SequencePool(POOLS * len(WIDTHS))
+        table_of = [table for table in range(len(WIDTHS)) for _ in POOLS]
+        self.pool = EmbeddingPool(
+            [rows] * len(WIDTHS), WIDTHS, POOLS * len(WIDTHS), table_of=table_of
+        )
+        self.pool.tables = self.tables  # in place of its own, so that every model starts alike
 
     def features(self, batch: list[Slots]) -> Tensor:
-        xs, offsets = [], []
-        for table, slots in zip(self.tables, batch, strict=True):
-            xs += table.index_select(0, slots.ids).split(slots.sizes)
-            offsets += slots.offsets
-        pooled: Tensor = self.pool(xs, offsets)
+        ids = [each for slots in batch for each in slots.ids_by_slot]
+        offsets = [each for slots in batch for each in slots.offsets]
+        pooled: Tensor = self.pool(ids, offsets)
         return pooled
 
 

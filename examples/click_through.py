@@ -116,9 +116,10 @@ def main() -> None:
     torch.manual_seed(0)
     with torch.device(args.device):
         batches = [random_batch(samples, rows) for _ in range(BATCHES)]
-        models = {name: make(rows) for name, make in MODELS.items()}
-    for model in models.values():
-        model.load_state_dict(models["ours"].state_dict())
+        models = {}
+        for name, make in MODELS.items():
+            torch.manual_seed(1)  # for the same weights in each
+            models[name] = make(rows)
     ids = sum(len(slots.ids) for slots in batches[0][0])
     print(f"{hardware(args.device)}: batches of {samples:,} samples, with {ids:,} ids.")
     check_gradients(models, batches[0])
