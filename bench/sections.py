@@ -17,6 +17,7 @@ from .formulas import library
 from .gradients import GRADIENT_ROWS
 from .host import host_rows
 from .llama import LLAMA_ROW, measure_llama
+from .lookups import LOOKUP_GRADIENT_ROWS, LOOKUP_ROWS, step_rows
 from .measure import Failures, Machine, Outsider, Peers, Result, describe
 from .report import Report, geomean, hardware, micros, ratio
 from .rows import ROWS
@@ -65,8 +66,11 @@ class Run:
         # First, as the CPU's clock does away with fresh pages, and a profiler slows launches.
         self.on_host(call_rows(self.device))
         self.on_host(host_rows(self.device))
+        self.on_host(step_rows(self.device))
         self.fixed_rows()
         self.table(GRADIENT_ROWS)
+        self.table(LOOKUP_ROWS)
+        self.table(LOOKUP_GRADIENT_ROWS)
         self.table(THIRD_PARTY_ROWS)
         self.formulas()
         self.widths()
