@@ -47,6 +47,10 @@ typedef enum ext_row_role {
   EXT_ROW_OUTPUT,   /* to one; where that is smaller than `[...]`, it gets the sum */
   EXT_ROW_INDEX,    /* holds nothing, but gives EXT_CHECK_INDEX a name for its message */
 
+  /* A local, in which 0 says that the row ignores the reductions of pass `entry`. So the layer may
+   * skip that pass, which must give no output. */
+  EXT_ROW_WANTS_PASS,
+
   /* A pass sets EXT_ELEMENT(k) to a term, and later stages find the result in EXT_ROW(k). */
   EXT_ROW_SUM,
   EXT_ROW_MAX, /* these two give NaN if any term is */

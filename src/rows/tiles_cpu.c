@@ -284,6 +284,19 @@ static bool has_reductions(const worker *w, int pass) {
   return false;
 }
 
+/* False if all the tile's rows can do without the pass. */
+static bool wants_pass(const worker *w, int pass) {
+  for (int k = 0; k < w->value_count && !w->job->shared_totals; k++) {
+    const cursor *c = &w->cursors[k];
+    if (c->value->role != EXT_ROW_WANTS_PASS || c->value->entry != pass) continue;
+    const char *bytes = w->arrays[k].of_rows;
+    char any = 0;
+    for (int64_t i = 0; i < w->tile.rows * c->carrier_size; i++) any |= bytes[i];
+    return any != 0;
+  }
+  return true;
+}
+
 static void run_rows(worker *w, int64_t first_row, int64_t part) {
   const row_job *job = w->job;
   const int64_t begin = part * job->part_width,
@@ -292,6 +305,7 @@ static void run_rows(worker *w, int64_t first_row, int64_t part) {
   for (int pass = 0;; pass++) {
     if (job->stages[2 * (int64_t)pass]) job->stages[2 * (int64_t)pass](&w->tile);
     if (pass == job->passes) break;
+    if (!wants_pass(w, pass)) continue;
     if (!job->shared_totals || pass == job->only_pass) run_pass(w, pass, begin, end);
     finish_reductions(w, pass, first_row, part);
     if (job->shared_totals && pass == job->only_pass && has_reductions(w, pass)) return;
@@ -376,6 +390,7 @@ ext_status row_run_items(int64_t begin, int64_t end, void *context) {
     c->size = dtype_table[c->operand->dtype].size;
     choose_use(c);
     w.arrays[k].of_rows = take(&rest, of_rows);
+    if (role_is_reduction(c->value->role)) memset(w.arrays[k].of_rows, 0, of_rows); /* if skipped */
     c->totals = take(&rest, totals);
     c->buffer = take(&rest, c->value->passes ? tile * (size_t)c->carrier_size : 0);
     if (c->value->role == EXT_ROW_CONSTANT)

@@ -13,7 +13,7 @@ struct traits {
   const void *function;
   int N, K, usual_tiles, max_lanes, registers, real_size, value_count, pass_count, reduction_count;
   uint32_t reducing_passes;
-  bool is_plain, stores_elements, keeps_sums, takes_tiles, splits_launches;
+  bool is_plain, stores_elements, keeps_sums, gathers, takes_tiles, splits_launches;
 
   // The shared memory in which that many warps leave their totals. Two sets of cells take turns.
   int cell_bytes(int warps) const { return 2 * warps * reduction_count * int{sizeof(cell)}; }
@@ -36,7 +36,9 @@ class cutter {
  public:
   cutter(const traits &kernel, int64_t rows, int64_t width, int multiprocessors)
       : kernel_(kernel), rows_(rows), width_(width), multiprocessors_(multiprocessors) {
-    const int spare = kernel.is_plain ? 0 : kernel.N - 1;  // a shifted row may span one more pack
+    const int spare = kernel.is_plain || kernel.gathers
+                          ? 0
+                          : kernel.N - 1;  // a shifted row may span one more pack
     packs_ = ext_max(ext_ceil_div((kernel.pass_count ? width : 0) + spare, kernel.N), 1);
   }
 
@@ -71,7 +73,7 @@ class cutter {
     if (lanes > resident_lanes() / rows_) {  // with lanes to spare, tiles would only add waits
       lanes = ext_ceil_div(lanes, kernel_.usual_tiles);
       // In a ragged kernel, one more tile costs less than lanes of which a quarter are idle.
-      if (!kernel_.is_plain && lanes > 8 && lanes < 64) lanes = lanes * 3 / 4;
+      if (!kernel_.is_plain && !kernel_.gathers && lanes > 8 && lanes < 64) lanes = lanes * 3 / 4;
     }
     if (lanes <= most) return into(1, whole_lanes(lanes));
     const int cluster = ext_min(cluster_for(lanes), largest_cluster());

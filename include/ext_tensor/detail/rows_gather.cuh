@@ -14,7 +14,7 @@
 namespace ext::rows {
 
 // A listed row has one of these for its distance from the block's first row, and then one for each
-// table. A bad id leaves null in the first table's.
+// table. A bad id inverts the distance's bits, and the row's loads are then skipped.
 union listed {
   int64_t distance;
   const void *row;
@@ -66,7 +66,8 @@ struct row_lister {
     __syncthreads();
   }
 
-  __device__ void find_rows(listed *rows, int64_t outer, int64_t inner) const {
+  // False for a bad id, which it reports.
+  __device__ bool find_rows(listed *rows, int64_t outer, int64_t inner) const {
     constexpr int in_flight = 4;
     int bad = -1;
 #pragma unroll 1
@@ -78,13 +79,14 @@ struct row_lister {
 #pragma unroll
       for (int i = 0, k = first; i < in_flight && k < gather.count; i++, k++) {
         const ext_gather_table &table = gather.tables[k];
-        rows[k].row = static_cast<const T *>(table.data) + uint64_t(ids[i]) * table.row_stride;
-        if (bad < 0 && !ext_gather_has_row(&table, ids[i])) bad = k;
+        const bool is_valid = ext_gather_has_row(&table, ids[i]);
+        rows[k].row =
+            static_cast<const T *>(table.data) + (is_valid ? ids[i] * table.row_stride : 0);
+        if (bad < 0 && !is_valid) bad = k;
       }
     }
-    if (bad < 0) return;
-    rows[0].row = nullptr;
-    report(gather.sink, ext_gather_bad_id_(&gather, bad, outer, inner));
+    if (bad >= 0) report(gather.sink, ext_gather_bad_id_(&gather, bad, outer, inner));
+    return bad < 0;
   }
 
   // The whole block calls it. The order within a bucket is left to chance, and changes no result.
@@ -94,35 +96,76 @@ struct row_lister {
     each_row([&](int place, int64_t distance, int64_t outer, int64_t inner) {
       if (shape.orders_rows) place = atomicAdd(&starts[bucket_of(outer, inner)], 1);
       listed *own = list + place * (1 + gather.count);
-      own->distance = distance;
-      find_rows(own + 1, outer, inner);
+      own->distance = find_rows(own + 1, outer, inner) ? distance : ~distance;
     });
     __syncthreads();
   }
 };
 
-// Loads `count` of a thread's K packs from a table's row, `gap` elements apart, where they may be
-// misaligned. The row's elements are from `begin` to `end`, counted from the first pack.
 template <class T, int N, int K>
-__device__ __forceinline__ void load_shifted(pack<T, N> (&packs)[K], const ext_gather_table &table,
-                                             const T *first, int gap, int count, int begin,
-                                             int end) {
-  const int skip = elements_before<T>(reinterpret_cast<const char *>(first)) % N;
+struct packs_of {
+  pack<T, N> at[K];
+};
+
+// Loads those of a thread's K packs, `gap` elements apart, that start before `room`; the rest are
+// zeros. The row's elements are from `begin` to `end` at least, counted from the first pack.
+template <int N, int K, bool MayBeMisaligned, class T>
+__device__ __forceinline__ packs_of<T, N, K> load_picked(const ext_gather_table &table,
+                                                         const T *first, int gap, int room,
+                                                         int begin, int end) {
+  packs_of<T, N, K> packs{};
+  const int skip =
+      MayBeMisaligned ? elements_before<T>(reinterpret_cast<const char *>(first)) % N : 0;
   const T *low = first - skip;
-  if (low >= table.lowest && low + (count - 1) * gap + 2 * N <= table.highest) {
-    pack<T, N> high[K];
+  int last = 0;
+#pragma unroll
+  for (int j = 1; j < K; j++) last = j * gap < room ? j * gap : last;
+  if (MayBeMisaligned && (low < table.lowest || low + last + (skip ? 2 * N : N) > table.highest)) {
 #pragma unroll
     for (int j = 0; j < K; j++) {
-      if (j < count)
-        packs[j] = pack<T, N>::load(low + j * gap), high[j] = pack<T, N>::load(low + j * gap + N);
+      if (j * gap < room)
+        packs.at[j] = load_carefully<T, N>(first + j * gap, begin - j * gap, end - j * gap);
     }
-#pragma unroll
-    for (int j = 0; j < K; j++) packs[j] = window(packs[j], high[j], skip);
-    return;
+    return packs;
   }
 #pragma unroll
   for (int j = 0; j < K; j++) {
-    if (j < count) packs[j] = load_carefully<T, N>(first + j * gap, begin - j * gap, end - j * gap);
+    if (j * gap < room) packs.at[j] = load_constant<T, N>(low + j * gap);
+  }
+  if (skip == 0) return packs;
+  packs_of<T, N, K> high{};
+#pragma unroll
+  for (int j = 0; j < K; j++) {
+    if (j * gap < room) high.at[j] = load_constant<T, N>(low + j * gap + N);
+  }
+#pragma unroll
+  for (int j = 0; j < K; j++) packs.at[j] = window(packs.at[j], high.at[j], skip);
+  return packs;
+}
+
+// Stores a thread's packs of a tile, where the first may be misaligned and the row ends `end`
+// elements after it. Each lane makes an aligned pack from the end of its neighbour's and the start
+// of its own. The whole warp must call it.
+template <class T, int N, int K>
+__device__ __forceinline__ void store_shifted(const pack<T, N> (&packs)[K], T *first, int end) {
+  constexpr uint32_t all = (1U << N) - 1;
+  const int skip = elements_before<T>(reinterpret_cast<const char *>(first)) % N;
+  const int lanes = min(blockDim.x, 32), lane = threadIdx.x & (lanes - 1), gap = N * blockDim.x;
+  const bool wraps =
+      blockDim.x <= 32;  // so the first lane's pack follows the last lane's earlier one
+#pragma unroll
+  for (int j = 0; j < K; j++, first += gap, end -= gap) {
+    if (!__any_sync(~0U, end + skip > 0)) break;
+    pack<T, N> before = j > 0 && lane == lanes - 1 ? packs[max(j - 1, 0)] : packs[j];
+#pragma unroll
+    for (auto &word : before.words) word = __shfl_sync(~0U, word, lane - 1, lanes);
+    const pack<T, N> aligned = skip ? window(before, packs[j], N - skip) : packs[j];
+    auto up_to = [&](int count) { return all >> (N - min(max(count, 0), N)); };
+    const uint32_t mask = up_to(end + skip) & ~up_to(lane > 0 || (wraps && j > 0) ? 0 : skip);
+    mask == all ? aligned.store_streaming(first - skip)
+                : store_in_pieces<(N + 1) / 2>(first - skip, aligned, mask);
+    if (lane == lanes - 1 && !(wraps && j + 1 < K))
+      store_singly(first, packs[j], up_to(end) & ~up_to(N - skip));
   }
 }
 

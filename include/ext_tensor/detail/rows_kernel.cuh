@@ -42,6 +42,10 @@ struct thread {
   static constexpr int N = C::N, K = shape::K;
   static constexpr bool is_ragged = !Plain && N > 1;
 
+  // With a gather, packs start where their row does, so equal rows give equal bits wherever they
+  // lie.
+  static constexpr bool shifts_stores = is_ragged && C::gathers;
+
   template <class Slot>
   static constexpr bool is_held =
       Slot::passes && (Slot::role == EXT_ELEMENT_INPUT || Slot::role == EXT_GATHERED_INPUT ||
@@ -64,6 +68,7 @@ struct thread {
   // With a gather: this row in the block's list, and how far `v` is from the block's first row.
   int listed_at;
   int64_t distance;
+  bool has_bad_id;
 
   template <class Slot>
   __device__ kept<Slot, N, K> &of(Slot) {
@@ -110,6 +115,8 @@ struct thread {
     } else if constexpr (!is_ragged) {
       return o.is_spread ? spread<T, N>(o, v.addresses[Slot::index]) : load_constant<T, N>(first);
     } else {
+      if (C::gathers && column + N <= row_end && !o.is_spread && pack<T, N>::is_aligned(first))
+        return load_constant<T, N>(first);
       const bool is_inside =
           column - word_margin<T> >= begin && column + N + word_margin<T> <= row_end;
       if (__builtin_expect(is_inside && !o.is_spread, 1)) return load_constant_words<T, N>(first);
@@ -122,72 +129,74 @@ struct thread {
     return reinterpret_cast<listed *>(reinterpret_cast<char *>(shared) + args.list_at);
   }
 
-  // This thread's first pack of the tile, in the row of table `k` that the list has at `at`.
-  template <class T>
-  __device__ const T *picked(int at, int k) const {
-    return static_cast<const T *>(list()[at + 1 + k].row) + (v.origin + tile_start);
+  // This thread's first pack, in the row of table `k` that the list has at `at`.
+  __device__ auto *picked(int at, int k) const {
+    using T = element_of<C::dtypes[C::facts.gathered]>;
+    return static_cast<const T *>(list()[at + 1 + k].row) + v.origin;
   }
 
   // Adds up the tables' rows, in their order.
   template <class Slot>
   __device__ __forceinline__ void load_gathered(Slot value) {
-    using T = element_of<Slot::dtype>;
-    if (tile_start >= end) return;
     const int gap = N * blockDim.x;
-    real sums[K][N];
-    auto add_table = [&](int k, bool is_first) __attribute__((always_inline)) {
-      const T *first = picked<T>(listed_at, k);
-      pack<T, N> packs[K];
-      int count = 0;
-#pragma unroll
-      for (int j = 0; j < K; j++) {
-        if (!is_ragged && column_of(j) < end) packs[j] = pack<T, N>::load(first + j * gap);
-        count += column_of(j) < end;
-      }
-      if constexpr (is_ragged)
-        load_shifted(packs, args.gather.tables[k], first, gap, count, begin - tile_start,
-                     row_end - tile_start);
-#pragma unroll
-      for (int j = 0; j < K; j++) {
-        if (column_of(j) >= end) break;
-#pragma unroll
-        for (int i = 0; i < N; i++)
-          sums[j][i] = is_first ? packs[j].get(i) : sums[j][i] + packs[j].get(i);
-      }
+    const int room = has_bad_id || !v.exists ? 0 : part_end - tile_start;
+    auto load_table = [&](int k) __attribute__((always_inline)) {
+      const auto *first = picked(listed_at, k) + tile_start;
+      return load_picked<N, K, is_ragged>(args.gather.tables[k], first, gap, room, -tile_start,
+                                          row_end - tile_start);
     };
-    if (list()[listed_at + 1].row) {
-      add_table(0, true);
-#pragma unroll 1
-      for (int k = 1; k < args.gather.count; k++) add_table(k, false);
-    } else {
+    real sums[K][N];
+    const auto firsts = load_table(0);
 #pragma unroll
-      for (int i = 0; i < K * N; i++) sums[i / N][i % N] = NAN;
+    for (int i = 0; i < K * N; i++) sums[i / N][i % N] = firsts.at[i / N].get(i % N);
+#pragma unroll 1
+    for (int k = 1; k < args.gather.count; k++) {
+      const auto more = load_table(k);
+#pragma unroll
+      for (int j = 0; j < K; j++) {
+        if (j >= K - 1 && j * N * blockDim.x >= args.part_length) break;  // for the whole block
+#pragma unroll
+        for (int i = 0; i < N; i++) sums[j][i] += more.at[j].get(i);
+      }
+    }
+    if (__builtin_expect(has_bad_id, 0)) {
+      asm volatile("");  // keeps it a branch, which costs other rows nothing
+#pragma unroll
+      for (int i = 0; i < K * N; i++) sums[i / N][i % N] += NAN;
     }
 #pragma unroll
     for (int j = 0; j < K; j++) of(value).packs[j] = pack<real, N>::from(sums[j]);
   }
 
-  // Goes to the row that the list has for this group, and asks L2 for rows that it would wait for:
-  // the next one of the largest table, and at first all the tables'.
+  // Asks L2 for a listed row of one table. Each lane takes a cache line, which covers a tile.
+  __device__ __forceinline__ void prefetch_picked(int at, int k) const {
+    const int ahead = threadIdx.x * (128 / sizeof *picked(at, k) - N);
+    if (ahead < part_end) prefetch(picked(at, k) + ahead);
+  }
+
+  __device__ __forceinline__ void list_rows() {
+    constexpr int k = C::facts.gathered;
+    distance = threadIdx.y;
+    row_lister<element_of<C::dtypes[k]>>{args, args.gather, v.indices[k] - distance,
+                                         segment_rows() - row}
+        .fill(list());
+    listed_at = threadIdx.y * (1 + args.gather.count);
+#pragma unroll 1
+    for (int table = 1; table < args.gather.count && threadIdx.y < segment_rows() - row; table++)
+      prefetch_picked(listed_at, table);
+  }
+
+  // Goes to the row that the list has for this group. A group past the last row stays where it is.
   __device__ __forceinline__ void go_to_listed_row(bool is_first, bool has_next) {
-    using T = element_of<C::dtypes[C::facts.gathered]>;
-    auto prefetch_row = [&](int at, int k) {
-      if (!list()[at + 1].row) return;
-#pragma unroll
-      for (int j = 0; j < K; j++) {
-        if (column_of(j) < end) prefetch(picked<T>(at, k) + j * N * blockDim.x);
-      }
-    };
-    const int size = 1 + args.gather.count, step = blockDim.y * size;
-    listed_at = is_first ? threadIdx.y * size : listed_at + step;
-    if (!v.exists) return;
-    const int64_t by = list()[listed_at].distance - distance;
+    const int step = blockDim.y * (1 + args.gather.count);
+    if (!is_first) listed_at += step;
+    const int64_t noted = list()[listed_at].distance;
+    has_bad_id = noted < 0;
+    const int64_t by = v.exists ? (has_bad_id ? ~noted : noted) - distance : 0;
     distance += by;
     v.advance(
         [&](auto value, const operand &o) { return value.is_column ? 0 : by * o.strides[0]; });
-#pragma unroll 1
-    for (int k = 1; is_first && k < args.gather.count; k++) prefetch_row(listed_at, k);
-    if (has_next) prefetch_row(listed_at + step, args.gather.largest);
+    if (has_next) prefetch_picked(listed_at + step, args.gather.largest);
   }
 
   template <class Slot>
@@ -295,7 +304,9 @@ struct thread {
     } else if (o.is_present) {
       auto *to = pointer(value, column);
       const auto values = packed<Slot>(own.terms);
-      if (__builtin_expect(!is_ragged || (!is_edge(column) && values.is_aligned(to)), 1)) {
+      if constexpr (shifts_stores) {
+        own.packs[j] = values;
+      } else if (__builtin_expect(!is_ragged || (!is_edge(column) && values.is_aligned(to)), 1)) {
         C::gathers ? values.store_streaming(to)
                    : values.store(to);  // which leaves L2 to the tables
       } else if (N > 4 && blockDim.x <= 4 && values.is_aligned(to)) {  // edges are most of the row
@@ -365,6 +376,15 @@ struct thread {
         if (column_of(j) >= end) break;
         run_pack<Pass>(j);
       }
+      if constexpr (shifts_stores) {
+        each_result<Pass>(EXT_SLOT_ {
+          if constexpr (!decltype(value)::reduces) {
+            if (args.operands[value.index].is_present)
+              store_shifted(of(value).packs, pointer(value, tile_start),
+                            v.exists ? part_end - tile_start : -N);
+          }
+        });
+      }
       if (step >= tiles()) break;
       go_to_tile(Pass, step);
       const bool leads_on = step + 1 == tiles() && only_pass() < 0;  // the next pass starts on it
@@ -393,7 +413,7 @@ struct thread {
       each_total<Pass>([&](auto value, auto &running) {
         if (lane == 0) running.put(own + value.cell * args.cells);
       });
-      if (shape::takes_many_rows) {  // whose groups go through many rows, each at its own pace
+      if (Sums) {  // whose groups go through many rows, each at its own pace
         asm volatile("barrier.sync %0, %1;" ::"r"(1 + threadIdx.y), "r"(blockDim.x) : "memory");
       } else {
         __syncthreads();
@@ -433,6 +453,19 @@ struct thread {
     merge_lanes<Pass>(lanes);
   }
 
+  // False if all the rows that exchange totals together can do without the pass.
+  template <int Pass>
+  __device__ __forceinline__ bool wants_pass() {
+    bool is_wanted = true;
+    each<C>(EXT_SLOT_ {
+      if constexpr (decltype(value)::role == EXT_ROW_WANTS_PASS && decltype(value)::entry == Pass) {
+        const bool own = (v.exists && v.of_row(value) != 0) || only_pass() >= 0;
+        is_wanted = __any_sync(~0U, args.cells > 1 ? __syncthreads_or(own) : own);
+      }
+    });
+    return is_wanted;
+  }
+
   // Runs the stages from row stage `Pass` on. False if it left the row to a later launch.
   template <int Pass>
   __device__ __forceinline__ bool run_from() {
@@ -440,9 +473,11 @@ struct thread {
     if constexpr (Pass == C::pass_count) {
       return true;
     } else {
-      const bool runs = Pass >= only_pass();
-      if (runs) run_tiles<Pass>();
-      if constexpr (C::reducing_passes >> Pass & 1) {
+      const bool runs = Pass >= only_pass(), is_wanted = wants_pass<Pass>();
+      if (runs && is_wanted) run_tiles<Pass>();
+      if (!is_wanted) {
+        each_total<Pass>([&](auto value, auto &) { v.of_row(value) = 0; });
+      } else if constexpr (C::reducing_passes >> Pass & 1) {
         const auto of_parts = [&] {
           return args.totals + (segment * args.shape[0] + row) * C::reduction_count * args.parts;
         };
@@ -599,13 +634,7 @@ struct thread {
         for (int i = 0; i < K * N; i++) of(value).sums[i / N][i % N] = 0;
       }
     });
-    if constexpr (C::gathers) {
-      constexpr int k = C::facts.gathered;
-      distance = threadIdx.y;
-      row_lister<element_of<C::dtypes[k]>>{args, args.gather, v.indices[k] - distance,
-                                           segment_rows() - row}
-          .fill(list());
-    }
+    if constexpr (C::gathers) list_rows();
 #pragma unroll 1
     for (bool is_first = true;; is_first = false) {
       run_row(is_first);

@@ -36,7 +36,10 @@ class launcher {
     g_.prefetches = lanes_ >= 32 && !splits_launches();
   }
 
-  bool suits_kernel() const { return kernel_.splits_launches || !splits_launches(); }
+  bool suits_kernel() const {
+    return (kernel_.splits_launches || !splits_launches()) &&
+           (kernel_.takes_tiles || g_.tiles == 1);
+  }
 
   const geometry &deal_rows() {
     g_.warps = ext_ceil_div(lanes_, 32);
@@ -128,7 +131,7 @@ class launcher {
 
   // Rows that are a multiple of this many apart are aligned alike, in every tensor.
   int shift_period() const {
-    if (kernel_.is_plain) return 1;
+    if (kernel_.is_plain || kernel_.gathers) return 1;
     int64_t strides = kernel_.N;
     for (int k = 0; k < kernel_.value_count; k++) {
       const ext_row_operand &o = plan_.operands[k];
@@ -155,8 +158,7 @@ class launcher {
       if (plan_.gather) {
         // If few blocks are lost by it, a group stays at one place in the sequences of a batch. The
         // row that it takes from a table of positions then stays in L1.
-        const int64_t staying =
-            chunks_for(std::lcm<int64_t>(plan_.gather->inner_size, shift_period()));
+        const int64_t staying = chunks_for(plan_.gather->inner_size);
         if (chunks % staying < chunks / 8) unit = staying;
       }
       chunks = ext_max(chunks / unit, has_sums_ ? 1 : ext_ceil_div(fewest, unit)) * unit;
@@ -164,7 +166,7 @@ class launcher {
     g_.chunks = ext_min(ext_min(chunks, steps), max_blocks + 1);
   }
 
-  // A plain kernel's groups can take any of the block's rows, unless other blocks share them.
+  // Groups can take a block's rows in any order, unless other blocks share them.
   void choose_list() {
     const ext_gather &gather = *plan_.gather;
     const ext_gather_table &largest = gather.tables[gather.largest];
@@ -174,8 +176,8 @@ class launcher {
     shared_bytes_ += g_.listed_rows * listed_row_bytes();
     // Half of L2 is about what a table can count on.
     const int64_t table_bytes = largest.rows * gather.width * size_of(gather.dtype);
-    g_.orders_rows = (kernel_.is_plain || kernel_.N == 1) && g_.parts == 1 && steps > 2 &&
-                     table_bytes > device_attribute(cudaDevAttrL2CacheSize) / 2;
+    g_.orders_rows =
+        g_.parts == 1 && steps > 2 && table_bytes > device_attribute(cudaDevAttrL2CacheSize) / 2;
   }
 
   const ext_row_plan &plan_;
@@ -250,6 +252,7 @@ traits traits_of() {
           Plain,
           C::facts.stores_elements,
           Sums,
+          C::gathers,
           shape::takes_tiles,
           shape::splits_launches};
 }
@@ -289,7 +292,7 @@ ext_status launch(const ext_row_plan *plan) {
   launcher chosen = choose_kernel<C>(*plan, is_plain, has_sums);
   static_cast<geometry &>(args) = chosen.deal_rows();
   args.sink = plan->sink;
-  args.leader = leader_of(*plan, C::program::values, C::count);
+  args.leader = C::gathers ? -1 : leader_of(*plan, C::program::values, C::count);
   for (int k = 0; k < C::count; k++) {
     operand &o = args.operands[k];
     o.jump = args.row_step * o.strides[0];

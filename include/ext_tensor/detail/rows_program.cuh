@@ -109,7 +109,8 @@ struct variant {
   static constexpr int max_lanes = Sums ? 256 : 512;
 
   static constexpr bool takes_many_rows = Sums || C::gathers;
-  static constexpr bool takes_tiles = !Sums && (C::reducing_passes || C::facts.row_inputs > 1);
+  static constexpr bool takes_tiles =
+      !Sums && !(Plain && C::gathers) && (C::reducing_passes || C::facts.row_inputs > 1);
   static constexpr bool splits_launches = C::reducing_passes && (Sums || !Plain);
 
   // What a thread keeps for a column from one row to the next: its weights and its sums.
@@ -128,7 +129,8 @@ struct variant {
     const int most = Plain || C::N == 1 ? 8 : 4, most_words = Sums ? 176 : 48;
     int packs = takes_eight ? 8 : C::reducing_passes ? 32 / C::N : Sums ? 16 / C::N : 4;
     while (packs > most || (packs > 1 && packs * words_per_pack > most_words)) packs /= 2;
-    return packs;
+    // A misaligned table takes two loads for each pack, which need registers too.
+    return C::gathers && !Plain && C::N == 8 ? packs * 3 / 4 + packs % 2 : packs;
   }();
   static constexpr int usual_tiles = takes_eight ? 8 / K : 1;
 
@@ -139,7 +141,7 @@ struct variant {
     const int base = Sums ? 46 : Plain && C::reducing_passes ? 28 + of_weights : 36;
     const int of_totals = C::reduction_count > 2 ? 4 * (C::reduction_count - 2) : 0;
     const int others = base + of_totals + (Plain ? 0 : 10) + 2 * C::facts.draws * C::N +
-                       (C::gathers ? 4 * (K < 4 ? K : 4) : 0);
+                       (C::gathers ? (Plain ? 16 - C::N * 3 / 2 : 32) : 0);
     const int wanted = K * words_per_pack + others * int{sizeof(typename C::real) / 4};
     for (int step : {56, 64, 72, 80, 96, 128, 168}) {
       if (wanted <= step && (Sums || step <= 128)) return step;

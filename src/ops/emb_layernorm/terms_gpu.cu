@@ -133,11 +133,10 @@ struct terms_of_tokens : token_terms {
         const Real x = fma(v[c], r[RECORD_FACTOR], r[RECORD_SHIFT]);
         extras[OF_SCALE].at[c] = fma(from.y_grad.get(c), x, extras[OF_SCALE].at[c]);
         extras[OF_BIAS].at[c] += from.y_grad.get(c);
-#pragma unroll
-        for (int row = 0; row < SMALL_ROWS; row++) {
-          if (s.small_row == row) extras[OF_SMALL_TABLE + row].at[c] += term[c];
-        }
       }
+#pragma unroll
+      for (int i = 0; i < SMALL_ROWS * N; i++)
+        extras[OF_SMALL_TABLE + i / N].at[i % N] += s.small_row == i / N ? term[i % N] : 0;
     }
   };
 };

@@ -120,17 +120,21 @@ __device__ Partial *partial_row(const launch_header &l, const planned_slot &s, i
 ext_status plan_launch(ext_call *call, const pool_job &job, int total_bytes, int64_t *next,
                        int capacity, launch_header &l, planned_slot *slots);
 
-// Calls `enqueue` with each launch that the job needs.
+// Calls `enqueue` with each launch that the job needs, and with whether its slots have ids.
 template <class Enqueue>
 ext_status for_each_launch(ext_call *call, const pool_job &job, int total_bytes, Enqueue enqueue) {
-  auto in_launches = [&](auto capacity) {
+  auto in_launches = [&](auto capacity, auto looks_up) {
     pool_launch<capacity()> l;
     for (int64_t next = 0; next < job.slot_count;) {
       EXT_TRY(plan_launch(call, job, total_bytes, &next, capacity(), l, l.slots));
-      if (l.blocks > 0) EXT_TRY(enqueue(l));
+      if (l.blocks > 0) EXT_TRY(enqueue(l, looks_up));
     }
     return EXT_OK;
   };
-  return job.slot_count == 1 ? in_launches(std::integral_constant<int, 1>{})
-                             : in_launches(std::integral_constant<int, slots_per_launch>{});
+  // One slot has kernels of its own, which start sooner, but for lookups that is not worth the
+  // build.
+  constexpr std::integral_constant<int, slots_per_launch> many;
+  if (job.slots[0].ids) return in_launches(many, std::true_type{});
+  if (job.slot_count > 1) return in_launches(many, std::false_type{});
+  return in_launches(std::integral_constant<int, 1>{}, std::false_type{});
 }

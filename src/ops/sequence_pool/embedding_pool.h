@@ -66,13 +66,13 @@ EXT_INLINE scaled_row unweighted_term(const lookup_grad *job, const pool_slot *s
   return term;
 }
 
-/* The last sequence that starts at or before a row. Whatever the offsets, it is one of the slot's.
- */
-EXT_INLINE int64_t sequence_of(const pool_slot *slot, int64_t sequences, int64_t row) {
-  int64_t low = 0;
-  for (int64_t high = sequences; high - low > 1;) {
-    const int64_t middle = low + (high - low) / 2;
-    *(offset_at(slot, middle) <= row ? &low : &high) = middle;
+/* Finds for each of `count` rows the last sequence that starts at or before it. Whatever the
+ * offsets, that is one of the slot's. The searches go side by side, so that their loads overlap. */
+EXT_INLINE void find_owners(const pool_slot *slot, int64_t sequences, int count,
+                            const int64_t *rows, int64_t *owners) {
+  for (int i = 0; i < count; i++) owners[i] = 0;
+  for (int64_t left = sequences; left > 1; left -= left / 2) {
+    for (int i = 0; i < count; i++)
+      owners[i] += offset_at(slot, owners[i] + left / 2) <= rows[i] ? left / 2 : 0;
   }
-  return low;
 }

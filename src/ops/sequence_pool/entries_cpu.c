@@ -40,8 +40,9 @@ EXT_INLINE ext_status write_as(ext_dtype dtype, const writing *w, int64_t begin,
   const pool_slot *slot = &s.slot;
   const int64_t size = (int64_t)ext_dtype_size(dtype);
   const char *table = slot->x;
-  for (int64_t sequence = sequence_of(slot, w->job->sequences, begin), row = begin; row < end;
-       sequence++) {
+  int64_t sequence;
+  find_owners(slot, w->job->sequences, 1, &begin, &sequence);
+  for (int64_t row = begin; row < end; sequence++) {
     const int64_t stop = offset_at(slot, sequence + 1), length = stop - offset_at(slot, sequence);
     if (length == 0) continue;
     scaled_row term = unweighted_term(w->job, slot, size, row, sequence, length);

@@ -6,74 +6,105 @@
 
 namespace {
 
-constexpr int threads = 256;  // each takes one id, and checks one sequence
+constexpr int threads = 256, thread_ids = 4;  // and each checks as many sequences
 
-// The weights' gradients for a warp's ids, each of which one lane has. Groups of lanes share a row.
-template <class T>
-__device__ void write_weights_grad(const lookup_slot &s, int64_t row, const T *picked,
-                                   scaled_row term) {
+// The products of two rows, for a whole warp whose every lane has a pair. Groups of lanes take
+// their pairs together, in packs of N. A null row gives NaN.
+template <class T, int N>
+__device__ ext::computing<T> dot_products(const T *own_a, const T *own_b, int64_t width) {
   using Real = ext::computing<T>;
-  const int width_bits = 64 - __clzll(ext_max(s.slot.width - 1, 0));
-  const int lanes = 1 << min(max(width_bits - 3, 0), 5),
-            lane = threadIdx.x % lanes;  // 8 columns each
+  using pack = ext::pack<T, N>;
+  constexpr int in_flight = 4;
+  const int lanes = 1 << min(max(64 - __clzll(ext_max(width / N - 1, 0)), 2), 5),
+            lane = threadIdx.x & (lanes - 1);
   Real own = NAN;
-  for (int turn = 0; turn < lanes; turn++) {
-    auto of_turn = [&](const void *row) {
-      return reinterpret_cast<const T *>(
-          __shfl_sync(~0U, reinterpret_cast<uintptr_t>(row), turn, lanes));
-    };
-    const T *a = of_turn(picked), *b = of_turn(term.row);
-    Real sum = a && b ? 0 : NAN;
-#pragma unroll 8
-    for (int64_t c = lane; a && b && c < s.slot.width; c += lanes)
-      sum = fma(ext::widen(a[c]), ext::widen(b[c]), sum);
-    sum = ext::lane_sum(sum, lanes);
-    if (turn == lane) own = sum;
+  for (int turn = 0; turn < lanes; turn += in_flight) {
+    const T *a[in_flight], *b[in_flight];
+    Real sums[in_flight] = {};
+#pragma unroll
+    for (int u = 0; u < in_flight; u++) {
+      a[u] = reinterpret_cast<const T *>(
+          __shfl_sync(~0U, reinterpret_cast<uintptr_t>(own_a), turn + u, lanes));
+      b[u] = reinterpret_cast<const T *>(
+          __shfl_sync(~0U, reinterpret_cast<uintptr_t>(own_b), turn + u, lanes));
+    }
+    for (int64_t c = lane * N; c < width; c += lanes * N) {
+      pack of_a[in_flight] = {}, of_b[in_flight] = {};
+#pragma unroll
+      for (int u = 0; u < in_flight; u++) {
+        if (a[u] && b[u]) of_a[u] = pack::load(a[u] + c), of_b[u] = pack::load(b[u] + c);
+      }
+#pragma unroll
+      for (int i = 0; i < in_flight * N; i++)
+        sums[i / N] = fma(of_a[i / N].get(i % N), of_b[i / N].get(i % N), sums[i / N]);
+    }
+#pragma unroll
+    for (int u = 0; u < in_flight; u++) {
+      const Real sum = ext::lane_sum(sums[u], lanes);
+      if (lane == turn + u && own_a && own_b) own = sum;
+    }
   }
-  if (row < s.slot.rows)
-    static_cast<T *>(s.weights_grad)[row] = ext::narrow<T>(own * Real(term.factor));
+  return own;
 }
 
 template <class T>
-__global__ void __launch_bounds__(threads)
-    write_entries(const __grid_constant__ lookup_grad job, const lookup_slot *slots,
+__device__ __noinline__ ext::computing<T> dot_products(const T *a, const T *b, int64_t width) {
+  const uintptr_t bits =
+      reinterpret_cast<uintptr_t>(a) | reinterpret_cast<uintptr_t>(b) | width * sizeof(T);
+  return __all_sync(~0U, bits % chunk_bytes == 0)
+             ? dot_products<T, chunk_bytes / sizeof(T)>(a, b, width)
+             : dot_products<T, 1>(a, b, width);
+}
+
+template <class T, bool HasWeightsGrad>
+__global__ void __launch_bounds__(threads, HasWeightsGrad ? 2 : 4)
+    write_entries(const __grid_constant__ lookup_grad job, const lookup_slot *__restrict__ slots,
                   const __grid_constant__ table_grad g,
                   const __grid_constant__ ext_fault_sink sink) {
-  int low = 0;
-  for (int high = job.slot_count; high - low > 1;) {
-    const int middle = (low + high) / 2;
-    (slots[middle].first_block <= blockIdx.x ? low : high) = middle;
-  }
-  const lookup_slot s = slots[low];
+  int number = 0;
+  for (int left = job.slot_count; left > 1; left -= left / 2)
+    number += slots[number + left / 2].first_block <= blockIdx.x ? left / 2 : 0;
+  const lookup_slot &s = slots[number];
   const pool_slot &slot = s.slot;
-  const int64_t row = (blockIdx.x - s.first_block) * threads + threadIdx.x;
-  if (row < ext_max(job.sequences, 1)) check_sequence(sink, slot, job.sequences, row);
-
-  scaled_row term{};
-  const T *picked = nullptr;
-  if (row < slot.rows) {
-    if (check_id(sink, slot, row)) picked = row_of<T>(slot, row);
-    const int64_t sequence = sequence_of(&slot, job.sequences, row);
+  int64_t rows[thread_ids], owners[thread_ids], ids[thread_ids] = {};
+#pragma unroll
+  for (int i = 0; i < thread_ids; i++) {
+    rows[i] = ((blockIdx.x - s.first_block) * thread_ids + i) * threads + threadIdx.x;
+    if (rows[i] < slot.rows) ids[i] = id_at(&slot, rows[i]);
+  }
+  find_owners(&slot, job.sequences, thread_ids, rows, owners);
+#pragma unroll
+  for (int i = 0; i < thread_ids; i++) {
+    const int64_t row = rows[i], sequence = owners[i];
+    if (row < ext_max(job.sequences, 1)) check_sequence(sink, slot, job.sequences, row);
     const int64_t begin = offset_at(&slot, sequence),
                   end = offset_at(&slot, ext_min(sequence + 1, job.sequences));
+    const bool exists = row < slot.rows,
+               is_found = exists && (is_valid_id(&slot, ids[i]) || check_id(sink, slot, row));
+    scaled_row term{};
     if (begin <= row && row < end && is_valid_sequence(&slot, job.sequences, sequence, begin, end))
       term = unweighted_term(&job, &slot, sizeof(T), row, sequence, end - begin);
-    if (s.summed >= 0) {
+    if (exists && s.summed >= 0) {
       job.terms[s.first_entry + row] = {term.row, term.factor * weight_of<T>(slot, row)};
       g.keys[s.first_key + row] =
-          key_of(&g, &g.tables_on_gpu[s.summed], id_at(&slot, row), s.first_entry + row);
+          key_of(&g, &g.tables_on_gpu[s.summed], ids[i], s.first_entry + row);
     }
+    if (!HasWeightsGrad || !s.weights_grad) continue;
+    const T *picked = is_found ? static_cast<const T *>(slot.x) + ids[i] * slot.stride : nullptr;
+    const auto product = dot_products(picked, static_cast<const T *>(term.row), slot.width);
+    if (exists) static_cast<T *>(s.weights_grad)[row] = ext::narrow<T>(product * term.factor);
   }
-  if (s.weights_grad) write_weights_grad(s, row, picked, term);
 }
 
 }  // namespace
 
 ext_status write_entries_gpu(ext_call *call, const lookup_grad *job, const table_grad *g) {
   int64_t blocks = 0;
+  bool has_weights_grad = false;
   for (lookup_slot *s = job->slots; s < job->slots + job->slot_count; s++) {
+    has_weights_grad |= s->weights_grad != nullptr;
     s->first_block = blocks;
-    blocks += ext_ceil_div(ext_max(ext_max(s->slot.rows, job->sequences), 1), threads);
+    blocks += ext_ceil_div(ext_max(ext_max(s->slot.rows, job->sequences), 1), threads * thread_ids);
   }
   if (blocks == 0) return EXT_OK;
   if (blocks > INT32_MAX)
@@ -83,7 +114,8 @@ ext_status write_entries_gpu(ext_call *call, const lookup_grad *job, const table
   EXT_TRY(upload(call, job->slots, job->slot_count, g->stream, slots));
   EXT_TRY(ext_fault_sink_open(call, describe_bad_slot, &sink));
   return ext::with_float_type(job->dtype, [&](auto zero) {
-    return launch_kernel(false, write_entries<decltype(zero)>,
+    using T = decltype(zero);
+    return launch_kernel(false, has_weights_grad ? write_entries<T, true> : write_entries<T, false>,
                          {unsigned(blocks), threads, 0, g->stream}, *job, slots, *g, sink);
   });
 }

@@ -2,17 +2,38 @@
 // walk can tell the two apart.
 #pragma once
 
-#include <cuda_pipeline.h>
-
 #include "blocks.cuh"
+
+// Through L1, unlike a plain tile's copies. The row of a frequent id would else be fetched again
+// and again from one slice of L2, which then sets the pace.
+__device__ inline void copy_chunk_cached(void *shared, const void *global) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile(
+      "cp.async.ca.shared.global [%0], [%1], 16;" ::"r"(uint32_t(__cvta_generic_to_shared(shared))),
+      "l"(global)
+      : "memory");
+#else
+  *static_cast<uint4 *>(shared) = *static_cast<const uint4 *>(global);
+#endif
+}
 
 // Starts to copy `count` rows, from the slot's row `first` on, to `tile` in shared memory. A bad id
 // gets a row of NaN.
 template <class T, lane_kind Kind>
-__device__ void look_up_as(const ext_fault_sink &sink, const planned_slot &s, int tile,
-                           int64_t first, int count, int64_t first_column, int columns) {
+__device__ void look_up_tile(const ext_fault_sink &sink, const planned_slot &s, int tile,
+                             int64_t first, int count, int64_t first_column, int columns) {
   using part = typename lane<T, Kind>::part;
   constexpr int in_flight = Kind == lane_kind::loose ? 4 : 8;
+  // Asks for this tile's weights and the next one's ids, which would else each be waited for.
+  auto prefetch = [&](const void *array, int size, int64_t row) {
+    const int64_t end = ext_min(row + count, s.rows) * size;
+    for (int64_t at = row * size + threadIdx.x * sector_bytes; at < end;
+         at += block_threads * sector_bytes)
+      asm volatile("prefetch.global.L1 [%0];" ::"l"(static_cast<const char *>(array) + at));
+  };
+  if (s.weights) prefetch(s.weights, sizeof(T), first);
+  prefetch(s.ids, s.ids_dtype == EXT_INT64 ? 8 : 4, first + count);
+
   const lane<T, Kind> me(s.lanes, s.groups, columns);
   const T *table = static_cast<const T *>(s.x) + first_column + me.column;
   const int groups = s.groups, pitch = s.x_tiles.pitch;
@@ -35,8 +56,7 @@ __device__ void look_up_as(const ext_fault_sink &sink, const planned_slot &s, in
       }
     };
     if constexpr (Kind == lane_kind::packed) {
-      for_each_row(
-          [](T *to, const T *from, part &) { __pipeline_memcpy_async(to, from, chunk_bytes); });
+      for_each_row([](T *to, const T *from, part &) { copy_chunk_cached(to, from); });
     } else {
       for_each_row([&](T *, const T *from, part &held) { held = me.load(from); });
       for_each_row([&](T *to, const T *, part &held) { me.store(to, held); });
@@ -47,23 +67,4 @@ __device__ void look_up_as(const ext_fault_sink &sink, const planned_slot &s, in
     if (!check_id(sink, s, first + row) && me.is_busy())
       me.store(shared_at<T>(tile + row * pitch) + me.column, me.all(NAN));
   }
-}
-
-// Out of line, so that the walk has one copy of it.
-template <class T>
-__device__ __noinline__ void look_up_tile(const ext_fault_sink &sink, const planned_slot &s,
-                                          int tile, int64_t first, int count, int64_t first_column,
-                                          int columns) {
-  // Asks for this tile's weights and the next one's ids, which would else each be waited for.
-  auto prefetch = [&](const void *array, int size, int64_t row) {
-    const int64_t end = ext_min(row + count, s.rows) * size;
-    for (int64_t at = row * size + threadIdx.x * sector_bytes; at < end;
-         at += block_threads * sector_bytes)
-      asm volatile("prefetch.global.L1 [%0];" ::"l"(static_cast<const char *>(array) + at));
-  };
-  if (s.weights) prefetch(s.weights, sizeof(T), first);
-  prefetch(s.ids, s.ids_dtype == EXT_INT64 ? 8 : 4, first + count);
-  with_lane_kind(s.kind, [&](auto kind) {
-    look_up_as<T, decltype(kind)::value>(sink, s, tile, first, count, first_column, columns);
-  });
 }

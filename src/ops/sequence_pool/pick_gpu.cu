@@ -58,7 +58,7 @@ __global__ void __launch_bounds__(block_threads)
 ext_status pick_gpu(ext_call *call, const pool_job *job) {
   return ext::with_float_type(job->dtype, [&](auto zero) {
     using T = decltype(zero);
-    return for_each_launch(call, *job, 0, [&](const auto &l) {
+    return for_each_launch(call, *job, 0, [&](const auto &l, auto) {
       return launch_kernel(false, pick_rows<T, capacity_of<decltype(l)>>,
                            {l.blocks, block_threads, 0, job->stream}, l);
     });

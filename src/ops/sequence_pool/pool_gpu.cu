@@ -8,14 +8,14 @@ namespace {
 constexpr int max_rescued_elements = 1 << 16;  // which one thread reads in some milliseconds
 
 // The Reducer of a pool.
-template <class T, lane_kind Kind, pool_kind Type>
+template <class T, bool LooksUp, lane_kind Kind, pool_kind Type>
 struct pool_reducer {
   using Real = ext::computing<T>;
   using part = typename lane<T, Kind>::part;
   static constexpr int N = lane<T, Kind>::N, rows_in_flight = N > 1 ? 4 : 8;
   using total = values<Real, N>;
 
-  const walk<T> &w;
+  const walk<T, LooksUp> &w;
   const lane<T, Kind> &me;
   T *y;  // this thread's first column, for the window's first sequence
 
@@ -49,7 +49,7 @@ struct pool_reducer {
 
   __device__ void add_rows(total &sum, const step &now, span piece) const {
     int first = now.x + (piece.begin - now.tile.begin) * w.s.x_tiles.pitch + me.column * sizeof(T);
-    if (w.s.weights) return add_weighted_rows(sum, first, piece);
+    if (LooksUp && w.s.weights) return add_weighted_rows(sum, first, piece);
     int count = piece.count(), twist = twist_of(w.s, me.group, count), done = 0;
 #pragma unroll 1
     while (done + rows_in_flight <= count) add_batch<rows_in_flight>(sum, first, twist, done);
@@ -80,9 +80,9 @@ struct pool_reducer {
   }
 };
 
-template <class T, lane_kind Kind>
+template <class T, bool LooksUp, lane_kind Kind>
 struct pool_visitor {
-  const walk<T> &w;
+  const walk<T, LooksUp> &w;
   lane<T, Kind> me{w.s.lanes, w.s.groups, w.columns};
   T *y = nullptr;
 
@@ -92,7 +92,7 @@ struct pool_visitor {
 
   template <pool_kind Type>
   __device__ void take_as(const step &now) const {
-    reduce_step(w, now, totals_at, pool_reducer<T, Kind, Type>{w, me, y});
+    reduce_step(w, now, totals_at, pool_reducer<T, LooksUp, Kind, Type>{w, me, y});
   }
 
   __device__ void take(const step &now) const {
@@ -123,8 +123,8 @@ __device__ void store_result(T *to, double total, pool_kind type, int64_t length
 }
 
 // Among bad offsets, slowly pools the sequences whose own are valid. The others get NaN.
-template <class T>
-__device__ void rescue(const walk<T> &w) {
+template <class T, bool LooksUp>
+__device__ void rescue(const walk<T, LooksUp> &w) {
   const launch_header &l = w.l;
   const planned_slot &s = w.s;
   finish_loads();
@@ -153,16 +153,16 @@ __device__ void rescue(const walk<T> &w) {
   }
 }
 
-template <class T, int Capacity>
+template <class T, int Capacity, bool LooksUp>
 __global__ void __launch_bounds__(block_threads, blocks_per_processor)
     pool_partitions(const __grid_constant__ pool_launch<Capacity> l) {
   assignment own = l.own_assignment();
   if (own.partition >= own.s.partitions) return;
-  walk<T> w(l, own);
+  walk<T, LooksUp> w(l, own);
   bool is_sound;
   with_lane_kind(w.s.kind, [&](auto kind) {
-    pool_visitor<T, decltype(kind)::value> visitor{w};
-    is_sound = w.run(visitor);
+    pool_visitor<T, LooksUp, decltype(kind)::value> visitor{w};
+    is_sound = w.template run<decltype(kind)::value>(visitor);
   });
   if (!is_sound) rescue(w);
   w.note_crossing();
@@ -199,13 +199,14 @@ __global__ void __launch_bounds__(block_threads)
 ext_status pool_gpu(ext_call *call, const pool_job *job) {
   return ext::with_float_type(job->dtype, [&](auto zero) {
     using T = decltype(zero);
-    EXT_TRY(for_each_launch(call, *job, sizeof(ext::computing<T>), [&](const auto &l) {
-      EXT_TRY(launch_kernel(false, pool_partitions<T, capacity_of<decltype(l)>>,
-                            {l.blocks, block_threads, size_t(l.shared_bytes), job->stream}, l));
-      if (!l.crossings) return EXT_OK;
-      return launch_kernel(true, join_sums<T, capacity_of<decltype(l)>>,
-                           {l.blocks, block_threads, 0, job->stream}, l);
-    }));
+    EXT_TRY(
+        for_each_launch(call, *job, sizeof(ext::computing<T>), [&](const auto &l, auto looks_up) {
+          EXT_TRY(launch_kernel(false, pool_partitions<T, capacity_of<decltype(l)>, looks_up()>,
+                                {l.blocks, block_threads, size_t(l.shared_bytes), job->stream}, l));
+          if (!l.crossings) return EXT_OK;
+          return launch_kernel(true, join_sums<T, capacity_of<decltype(l)>>,
+                               {l.blocks, block_threads, 0, job->stream}, l);
+        }));
     return pick_gpu(call, job);
   });
 }

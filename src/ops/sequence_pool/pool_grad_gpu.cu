@@ -29,7 +29,7 @@ __device__ T *x_grad_row(const planned_slot &s, int64_t row) {
 }
 
 // The Visitor of a gradient, and for a max or min also its Reducer.
-template <class T, lane_kind Kind>
+template <class T, bool LooksUp, lane_kind Kind>
 struct writer {
   using Real = ext::computing<T>;
   using part = typename lane<T, Kind>::part;
@@ -38,7 +38,7 @@ struct writer {
     candidate<Real> at[N];
   };
 
-  const walk<T> &w;
+  const walk<T, LooksUp> &w;
   const planned_slot &s = w.s;
   lane<T, Kind> me{s.lanes, s.groups, w.columns};
   int tile = 0, y_grad = 0;  // in shared memory
@@ -148,7 +148,7 @@ struct writer {
 #pragma unroll
     for (int r = 0; r < Rows; r++, row++, at += s.x_tiles.pitch) {
       me.store(shared_at<T>(at), part{});
-      const Real factor = s.weights ? sign * weight_of<T>(s, w.first_row + row) : sign;
+      const Real factor = LooksUp && s.weights ? sign * weight_of<T>(s, w.first_row + row) : sign;
 #pragma unroll
       for (int k = 0; k < N; k++) best.at[k].meet_later({rows[r].get(k) * factor, row});
     }
@@ -191,16 +191,16 @@ struct writer {
   }
 };
 
-template <class T, int Capacity>
+template <class T, int Capacity, bool LooksUp>
 __global__ void __launch_bounds__(block_threads, blocks_per_processor)
     write_partitions(const __grid_constant__ pool_launch<Capacity> l) {
   assignment own = l.own_assignment();
   if (own.partition >= own.s.partitions) return;
-  walk<T> w(l, own);
+  walk<T, LooksUp> w(l, own);
   bool is_sound;
   with_lane_kind(w.s.kind, [&](auto kind) {
-    writer<T, decltype(kind)::value> visitor{w};
-    is_sound = w.run(visitor);
+    writer<T, LooksUp, decltype(kind)::value> visitor{w};
+    is_sound = w.template run<decltype(kind)::value>(visitor);
   });
   finish_loads();
   if (!is_sound) w.report_bad_offsets();
@@ -256,11 +256,12 @@ __global__ void __launch_bounds__(block_threads)
 ext_status pool_grad_gpu(ext_call *call, const pool_job *job) {
   return ext::with_float_type(job->dtype, [&](auto zero) {
     using T = decltype(zero);
-    return for_each_launch(call, *job, sizeof(partial_winner<T>), [&](const auto &l) {
-      EXT_TRY(launch_kernel(false, write_partitions<T, capacity_of<decltype(l)>>,
-                            {l.blocks, block_threads, size_t(l.shared_bytes), job->stream}, l));
-      return launch_kernel(true, join_or_spoil<T, capacity_of<decltype(l)>>,
-                           {l.blocks, block_threads, 0, job->stream}, l);
-    });
+    return for_each_launch(
+        call, *job, sizeof(partial_winner<T>), [&](const auto &l, auto looks_up) {
+          EXT_TRY(launch_kernel(false, write_partitions<T, capacity_of<decltype(l)>, looks_up()>,
+                                {l.blocks, block_threads, size_t(l.shared_bytes), job->stream}, l));
+          return launch_kernel(true, join_or_spoil<T, capacity_of<decltype(l)>>,
+                               {l.blocks, block_threads, 0, job->stream}, l);
+        });
   });
 }

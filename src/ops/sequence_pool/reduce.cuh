@@ -14,8 +14,8 @@ constexpr int bundle_pieces = 8;  // about the root of the most groups
 //   add(total, later)
 //   leave_partial(total, step, i, goes_on)
 //   finish(total, step, i)      for sequence `i` of the window, all of which was in this block
-template <class T, class Reducer>
-__device__ void reduce_step(const walk<T> &w, const step &now, int buffer, const Reducer &r) {
+template <class Walk, class Reducer>
+__device__ void reduce_step(const Walk &w, const step &now, int buffer, const Reducer &r) {
   using total = typename Reducer::total;
   const planned_slot &s = w.s;
   // One for each thread's piece, and then two rows of carries.

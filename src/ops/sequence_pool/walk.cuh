@@ -99,7 +99,7 @@ __device__ inline void find_sequences(const pool_slot &s, int64_t sequences,
 }
 
 // A block's rows and sequences, and the loop through them.
-template <class T>
+template <class T, bool LooksUp>
 struct walk : assignment {
   const launch_header &l;
   int64_t first_sequence, first_row;
@@ -121,7 +121,7 @@ struct walk : assignment {
     int64_t last_row = ends[1] - found[1];
     rows =
         first_row >= 0 && first_row <= last_row && last_row <= s.rows ? last_row - first_row : -1;
-    first_x = load_x(tile_from(0), 0);
+    if (!LooksUp) first_x = load_x<lane_kind::packed>(tile_from(0), 0);  // by any lanes
   }
 
   __device__ int y_buffer() const { return tiles_at + s.tile_bytes * (s.x ? 2 : 1); }
@@ -129,11 +129,13 @@ struct walk : assignment {
   __device__ span tile_from(int row) const { return {row, min(row + s.x_tiles.rows, rows)}; }
 
   // Starts to load a tile of x into one of the two buffers, and gives where it will be.
+  template <lane_kind Kind>
   __device__ int load_x(span tile, int buffer) const {
     if (!s.x || tile.count() <= 0) return tiles_at;
     int64_t row = first_row + tile.begin;
-    if (const int to = tiles_at + buffer * s.tile_bytes; s.ids) {
-      look_up_tile<T>(l.sink, s, to, row, tile.count(), first_column, columns);
+    if constexpr (LooksUp) {
+      const int to = tiles_at + buffer * s.tile_bytes;
+      look_up_tile<T, Kind>(l.sink, s, to, row, tile.count(), first_column, columns);
       return to;
     }
     patch from(static_cast<const T *>(s.x) + row * s.stride + first_column, s.stride, tile.count(),
@@ -195,10 +197,11 @@ struct walk : assignment {
   }
 
   // Calls the visitor's start_window and take. Gives up on bad offsets.
-  template <class Visitor>
+  template <lane_kind Kind, class Visitor>
   __device__ bool run(Visitor &visitor) const {
     if (rows < 0) return false;
-    int count = finished, next_x = first_x, buffer = 0;
+    int count = finished, buffer = 0;
+    int next_x = LooksUp ? load_x<Kind>(tile_from(0), 0) : first_x;
     int window = s.y_tiles.rows > 0 ? min(s.y_tiles.rows, window_sequences) : window_sequences;
     step now{};
     for (int start = 0, size = 0;; now.turn ^= 1) {
@@ -220,7 +223,7 @@ struct walk : assignment {
       if (is_new_tile) {
         now.tile = tile_from(now.tile.end);
         now.x = next_x;
-        next_x = load_x(tile_from(now.tile.end), buffer ^= 1);
+        next_x = load_x<Kind>(tile_from(now.tile.end), buffer ^= 1);
       }
       if (is_new_window && !check_window(start, size, now.is_cut)) return false;
       now.done = ending_by(now.tile.end, min(size, count - start));

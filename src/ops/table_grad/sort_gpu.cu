@@ -85,6 +85,7 @@ __host__ __device__ int block_rows_of(const summed_table &t) {
 }
 
 __global__ void __launch_bounds__(clear_threads) clear_rows(const __grid_constant__ table_grad g) {
+  let_next_kernel_start();  // which writes other rows
   const summed_table t = g.tables_on_gpu[blockIdx.y];
   const int64_t bytes = row_bytes_of(t),
                 alignment = bytes | reinterpret_cast<uintptr_t>(t.gradient);

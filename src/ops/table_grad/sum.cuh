@@ -146,7 +146,8 @@ struct chunk_summer {
       store_partial(HEAD, sum);
     }
 #pragma unroll
-    for (int e = 0; e < Terms::extra_count && has_extras; e++) {
+    for (int e = 0; e < Terms::extra_count; e++) {
+      if (!has_extras) return;
       __syncthreads();
       heads[threadIdx.x] = extras[e];
       __syncthreads();
@@ -200,6 +201,8 @@ __global__ void __launch_bounds__(sum_threads, Terms::processor_blocks)
                 : run(std::integral_constant<lane_kind, lane_kind::loose>{});
     __syncthreads();
   }
+  // The clearing of rows need not be waited for until now.
+  if (blockIdx.x + 1 == gridDim.x && blockIdx.y + 1 == gridDim.y) wait_for_previous_kernel();
 }
 
 constexpr int max_grid_height = 65535;
@@ -212,6 +215,6 @@ ext_status table_grad_sum(const table_grad &g, const Terms &terms) {
     height = ext_max(height, strips(g.tables[k], sizeof(typename Terms::element)).count);
   const dim3 grid(g.chunks, ext_min(height, max_grid_height));
   if (g.chunks > 0 && height > 0)
-    EXT_TRY(launch_kernel(false, sum_chunks<Terms>, {grid, sum_threads, 0, g.stream}, g, terms));
+    EXT_TRY(launch_kernel(true, sum_chunks<Terms>, {grid, sum_threads, 0, g.stream}, g, terms));
   return table_grad_join_gpu(&g);
 }

@@ -7,7 +7,7 @@ template <class T>
 struct row_terms {
   using element = T;
   using Real = ext::computing<T>;
-  static constexpr int extra_count = 0, in_flight = 4, processor_blocks = 8;
+  static constexpr int extra_count = 0, in_flight = 4, processor_blocks = 7;
 
   struct alignas(16) staged {
     const T *first;  // of the strip
@@ -46,48 +46,72 @@ struct row_terms {
   };
 };
 
-// In a block of the join, each warp takes every `join_warps`-th partial sum of some columns.
-constexpr int join_warps = 8, lane_sums = 4, join_columns = 32 * lane_sums;
+// A block of the join takes some columns of `join_warps` rows. A warp makes a row of a few partial
+// sums by itself, and all the warps share a longer one.
+constexpr int join_warps = 8, lane_sums = 4, join_columns = 32 * lane_sums, join_in_flight = 8;
 
-// In double, since the count of partial sums has no bound.
+// Every `step`-th partial sum from `first` on, for a thread's columns. It is in double, since their
+// count has no bound.
 template <class Real>
-__global__ void __launch_bounds__(32 * join_warps)
+__device__ values<double, lane_sums> add_partials(const table_grad &g, const join &j,
+                                                  int64_t column, int first, int step) {
+  values<double, lane_sums> sums{};
+  const int room = ext_min(j.table->width - column, lane_sums);
+  const int64_t gap = joined_partial(&j, 1 + step) - joined_partial(&j, 1);
+  for (int64_t i = first; i < j.count && room > 0; i += join_in_flight * step) {
+    const Real *all = static_cast<const Real *>(g.partials) + column;
+    const Real *from = all + joined_partial(&j, i), *next = all + joined_partial(&j, i + step);
+    const int left = ext_min(j.count - i, join_in_flight * step);
+    Real partials[join_in_flight][lane_sums] = {};
+#pragma unroll
+    for (int u = 0; u < join_in_flight; u++, from = next, next += gap) {
+#pragma unroll
+      for (int k = 0; k < lane_sums; k++) {
+        if (u * step < left && k < room) partials[u][k] = from[k];
+      }
+    }
+#pragma unroll
+    for (int u = 0; u < join_in_flight * lane_sums; u++)
+      sums.at[u % lane_sums] += partials[u / lane_sums][u % lane_sums];
+  }
+  return sums;
+}
+
+template <class Real>
+__global__ void __launch_bounds__(32 * join_warps, 12 / sizeof(Real))
     join_chunks(const __grid_constant__ table_grad g) {
-  constexpr int in_flight = 8;
-  __shared__ double totals[join_warps][join_columns];
-  const join j = join_at(&g, g.tables_on_gpu, blockIdx.x);
+  __shared__ join joins[join_warps];
+  __shared__ values<double, lane_sums> totals[join_warps][32];
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+  const int64_t number = blockIdx.x + int64_t{warp} * gridDim.x;  // which spreads the long ones
+  if (lane == 0)
+    joins[warp] = number < g.extra_count + g.chunks ? join_at(&g, g.tables_on_gpu, number) : join{};
   wait_for_previous_kernel();
-  if (!j.target.data) return;
-  const int warp = threadIdx.x / 32, own = threadIdx.x % 32 * lane_sums;
-  for (int64_t first = int64_t{blockIdx.y} * join_columns; first < j.table->width;
-       first += int64_t{gridDim.y} * join_columns) {
-    const int columns = ext_min(join_columns, j.table->width - first);
-    double sums[lane_sums] = {};
-    for (int64_t i = warp; i < j.count && own < columns; i += in_flight * join_warps) {
-      values<Real, lane_sums> partials[in_flight] = {};
-#pragma unroll
-      for (int u = 0; u < in_flight; u++) {
-        const Real *from = static_cast<const Real *>(g.partials) +
-                           joined_partial(&j, i + u * join_warps) + first + own;
-#pragma unroll
-        for (int k = 0; k < lane_sums; k++) {
-          if (i + u * join_warps < j.count && own + k < columns) partials[u].at[k] = from[k];
-        }
+  __syncthreads();
+  auto run = [&](const join &j, bool is_shared) {
+    if (!j.target.data || (j.count > join_in_flight) != is_shared) return;
+    for (int64_t first = int64_t{blockIdx.y} * join_columns; first < j.table->width;
+         first += int64_t{gridDim.y} * join_columns) {
+      const int64_t column = first + lane * lane_sums;
+      auto sums =
+          add_partials<Real>(g, j, column, is_shared ? warp : 0, is_shared ? join_warps : 1);
+      if (is_shared) {
+        __syncthreads();
+        totals[warp][lane] = sums;
+        __syncthreads();
+        if (warp > 0) continue;
       }
 #pragma unroll
-      for (int u = 0; u < in_flight * lane_sums; u++)
-        sums[u % lane_sums] += partials[u / lane_sums].at[u % lane_sums];
+      for (int k = 0; k < lane_sums; k++) {
+        for (int other = 1; is_shared && other < join_warps; other++)
+          sums.at[k] += totals[other][lane].at[k];
+        if (column + k < j.table->width) store_joined(&j, column + k, sums.at[k]);
+      }
     }
-#pragma unroll
-    for (int k = 0; k < lane_sums; k++) totals[warp][own + k] = sums[k];
-    __syncthreads();
-    if (threadIdx.x < columns) {
-      double sum = 0;
-      for (const auto &of_warp : totals) sum += of_warp[threadIdx.x];
-      store_joined(&j, first + threadIdx.x, sum);
-    }
-    __syncthreads();
-  }
+  };
+  run(joins[warp], false);
+#pragma unroll 1
+  for (const join &j : joins) run(j, true);
 }
 
 }  // namespace
@@ -96,7 +120,8 @@ ext_status table_grad_join_gpu(const table_grad *g) {
   int64_t height = 0;
   for (int k = 0; k < g->table_count; k++)
     height = ext_max(height, ext_ceil_div(g->tables[k].width, join_columns));
-  const dim3 grid(g->extra_count + g->chunks, ext_min(height, max_grid_height));
+  const dim3 grid(ext_ceil_div(g->extra_count + g->chunks, join_warps),
+                  ext_min(height, max_grid_height));
   if (grid.x == 0 || grid.y == 0) return EXT_OK;
   const auto kernel = g->computing == EXT_FLOAT64 ? join_chunks<double> : join_chunks<float>;
   return launch_kernel(g->chunks > 0, kernel, {grid, 32 * join_warps, 0, g->stream}, *g);

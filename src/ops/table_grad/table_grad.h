@@ -134,7 +134,9 @@ EXT_INLINE const summed_table *table_of_chunk(const summed_table *tables, int co
   int low = 0;
   for (int high = count; high - low > 1;) {
     const int middle = (low + high) / 2;
-    *(tables[middle].first_chunk <= chunk ? &low : &high) = middle;
+    const bool is_reached = tables[middle].first_chunk <= chunk;
+    low = is_reached ? middle : low;
+    high = is_reached ? high : middle;
   }
   return tables + low;
 }
