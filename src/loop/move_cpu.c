@@ -4,6 +4,13 @@
  * costs little more than its loads and stores. */
 #include "loop/track.h"
 
+/* `count` runs of `bytes` each. */
+typedef struct runs {
+  char *to;
+  const char *from;
+  int64_t to_step, from_step, bytes, count;
+} runs;
+
 EXT_INLINE void copy_elements(int64_t size, char *restrict to, int64_t to_step,
                               const char *restrict from, int64_t from_step, int64_t count) {
   for (; count >= 8; count -= 8, to += 8 * to_step, from += 8 * from_step) {
@@ -55,7 +62,9 @@ EXT_INLINE void copy_vector(char *to, const char *from) {
   memcpy(to, &vector, sizeof vector);
 }
 
-void copy_runs(runs r) {
+void copy_runs(char *to, const char *from, int64_t to_step, int64_t from_step, int64_t bytes,
+               int64_t count) {
+  runs r = {to, from, to_step, from_step, bytes, count};
   if (r.bytes >= EXT_VECTOR_BYTES) {
     int64_t last = r.bytes - EXT_VECTOR_BYTES;
     for (; r.count > 0; r.count--, r.to += r.to_step, r.from += r.from_step) {
@@ -110,7 +119,7 @@ EXT_INLINE void fill_sized(int64_t size, runs r) {
   }
 }
 
-static void fill_runs(int64_t size, runs r) {
+EXT_INLINE void fill_runs(int64_t size, runs r) {
   switch (size) {
     case 1: fill_sized(1, r); break;
     case 2: fill_sized(2, r); break;
@@ -174,11 +183,11 @@ EXT_INLINE void move_runs(const track *t, bool writing, char *strided, int64_t s
                           int64_t dense_step, int64_t bytes, int64_t count) {
   prefetch_runs(t, strided, step, bytes, count);
   if (writing) {
-    copy_runs((runs){strided, dense, step, dense_step, bytes, count});
+    copy_runs(strided, dense, step, dense_step, bytes, count);
   } else if (t->view.strides[0] == 0) {
     fill_runs(t->size, (runs){dense, strided, dense_step, step, bytes, count});
   } else {
-    copy_runs((runs){dense, strided, dense_step, step, bytes, count});
+    copy_runs(dense, strided, dense_step, step, bytes, count);
   }
 }
 

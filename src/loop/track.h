@@ -76,14 +76,10 @@ void track_write(track *t, int64_t index, int64_t count, const char *values, boo
 
 /* ---- move_cpu.c ---- */
 
-/* `count` runs of `bytes` each. */
-typedef struct runs {
-  char *to;
-  const char *from;
-  int64_t to_step, from_step, bytes, count;
-} runs;
-
-void copy_runs(runs r);
+/* Copies `count` runs of `bytes` each. The arguments are not a struct, which would be passed in
+ * memory: reading it back there waits for all earlier stores, even those that missed the cache. */
+void copy_runs(char *to, const char *from, int64_t to_step, int64_t from_step, int64_t bytes,
+               int64_t count);
 
 /* The address of an element, and through `left` how many its run has from there on. */
 char *track_locate(const track *t, int64_t index, int64_t *left);

@@ -125,8 +125,8 @@ static void transpose_in_strips(int64_t size, tile t) {
     const char *from = t.from + first * t.across;
     if (t.across > 0 && t.across <= CACHE_LINE) prefetch(from + span, span);
     for (int64_t row = 0; row < t.rows; row++) {
-      copy_runs((runs){t.to + row * t.pitch + first * size, from + row * t.down, size, t.across,
-                       size, ext_min(strip, t.columns - first)});
+      copy_runs(t.to + row * t.pitch + first * size, from + row * t.down, size, t.across, size,
+                ext_min(strip, t.columns - first));
     }
   }
 }
