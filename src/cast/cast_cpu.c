@@ -3,6 +3,7 @@
 
 #include "base/dtype.h"
 #include "cast/cast.h"
+#include "cast/through_int32.h"
 
 EXT_INLINE bool is_complex(ext_dtype dtype) {
   return dtype == EXT_COMPLEX64 || dtype == EXT_COMPLEX128;
@@ -26,19 +27,32 @@ EXT_INLINE float odd_float_of_int32(int32_t value) {
   return (float)(fits ? value : (value | ((value & 0xff) + 0xff)) & ~0xff);
 }
 
+/* Rounds to odd at 13 bits, which is two more than any half has. A float holds that exactly, even
+ * where bfloat16 is subnormal, so the conversion needs no correction as ext_odd_float_'s does. */
+EXT_INLINE float odd_float_of_double(double value) {
+  const uint64_t lost = (UINT64_C(1) << (53 - 13)) - 1;
+  uint64_t bits;
+  memcpy(&bits, &value, sizeof bits);
+  bits = (bits | ((bits & lost) + lost)) & ~lost;
+  memcpy(&value, &bits, sizeof bits);
+  return (float)value;
+}
+
 /* The loop widens halves before a body and narrows them after it, so a body that owes a half gives
  * a float32, rounded to odd. */
 EXT_INLINE void cast_computed(ext_dtype to, void *out, ext_dtype from, const void *in) {
   if (to == EXT_FLOAT16) {
-    *(float *)out = from == EXT_FLOAT64  ? ext_odd_float_(*(const double *)in)
+    *(float *)out = from == EXT_FLOAT64  ? odd_float_of_double(*(const double *)in)
                     : from == EXT_INT32  ? odd_float_of_int32(*(const int32_t *)in)
-                    : from == EXT_UINT32 ? ext_odd_float_(*(const uint32_t *)in)
+                    : from == EXT_UINT32 ? odd_float_of_double(*(const uint32_t *)in)
                                          : ext_odd_float_of_integer_(ext_load_integer_(from, in),
                                                                      from == EXT_UINT64);
   } else if (from == EXT_FLOAT32 && (to == EXT_INT64 || to == EXT_UINT64)) {
     store_long_integer(to, out, *(const float *)in);
   } else if (from == EXT_FLOAT64 && (to == EXT_INT64 || to == EXT_UINT64)) {
     store_long_integer(to, out, *(const double *)in);
+  } else if (from == EXT_UINT32 && to == EXT_FLOAT32) { /* by way of int64 it would be scalar */
+    *(float *)out = (float)*(const uint32_t *)in;
   } else {
     ext_cast_element_(to, out, from, in);
   }
@@ -48,8 +62,10 @@ EXT_INLINE ext_status cast_groups(ext_dtype to, void *out, ext_dtype from, const
                                   int64_t groups) {
   const int to_size = ext_element_size_(ext_computing_dtype(to)),
             from_size = ext_element_size_(ext_computing_dtype(from));
+  const int64_t count = groups * EXT_POINTWISE_LANES;
+  const int64_t done = cast_through_int32(to, out, from, in, count);
 #pragma omp simd
-  for (int64_t i = 0; i < groups * EXT_POINTWISE_LANES; i++) {
+  for (int64_t i = done; i < count; i++) {
     cast_computed(to, (char *)out + i * to_size, from, (const char *)in + i * from_size);
   }
   return EXT_OK;
@@ -105,31 +121,35 @@ static bool arrives(ext_dtype step, ext_dtype to) {
   return ext_is_integral_(step) || ext_computing_dtype(step) == ext_computing_dtype(to);
 }
 
-static ext_status take_step(ext_dtype from, ext_dtype to, int64_t groups, void *out,
-                            const void *in) {
-  ext_pointwise_body *body = direct[from][to];
-  return body ? body(groups, out, &in, NULL) : ext_fail(EXT_RUNTIME_ERROR, "a cast has no loop");
-}
-
 /* A cast that has no loop of its own takes two or three, through buffers in the L1 cache. */
 static ext_status cast_in_steps(int64_t groups, void *out, const void *const *in,
                                 const void *context) {
-  enum { GROUPS = 4, BYTES = GROUPS * EXT_POINTWISE_LANES * 8 };
-  _Alignas(64) char buffers[2][BYTES];
+  enum { MOST_STEPS = 3, GROUPS = 4, BYTES = GROUPS * EXT_POINTWISE_LANES * 8 };
+  _Alignas(64) char buffers[MOST_STEPS - 1][BYTES];
   const cast_pair *pair = context;
   const ext_dtype source = ext_computing_dtype(pair->from), to = pair->to;
+  const int64_t from_size = dtype_table[source].size,
+                to_size = dtype_table[ext_computing_dtype(to)].size;
+
+  ext_pointwise_body *steps[MOST_STEPS];
+  int last = 0;
+  for (ext_dtype from = source;; last++) {
+    ext_dtype step = first_step(from, to);
+    if (last == MOST_STEPS || !direct[from][step])
+      return ext_fail(EXT_RUNTIME_ERROR, "a cast has no loop");
+    steps[last] = direct[from][step];
+    if (arrives(step, to)) break;
+    from = ext_computing_dtype(step);
+  }
+
   for (int64_t done = 0; done < groups; done += GROUPS) {
     int64_t index = done * EXT_POINTWISE_LANES, count = ext_min(GROUPS, groups - done);
-    const void *values = (const char *)in[0] + index * dtype_table[source].size;
-    ext_dtype from = source, step = first_step(from, to);
-    for (int i = 0; !arrives(step, to); i++) {
-      EXT_TRY(take_step(from, step, count, buffers[i % 2], values));
-      values = buffers[i % 2];
-      from = ext_computing_dtype(step);
-      step = first_step(from, to);
+    const void *values = (const char *)in[0] + index * from_size;
+    for (int i = 0; i < last; i++) {
+      EXT_TRY(steps[i](count, buffers[i], &values, NULL));
+      values = buffers[i];
     }
-    char *target = (char *)out + index * dtype_table[ext_computing_dtype(to)].size;
-    EXT_TRY(take_step(from, step, count, target, values));
+    EXT_TRY(steps[last](count, (char *)out + index * to_size, &values, NULL));
   }
   return EXT_OK;
 }

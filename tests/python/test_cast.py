@@ -89,6 +89,32 @@ def test_random_bits_cast_exactly_to_every_dtype(source, device):
     check_casts(random_bits(301, source), DTYPES, device)
 
 
+WIDE_DTYPES = ["int32", "int64", "uint32", "uint64", "float32", "float64"]
+
+
+@pytest.mark.parametrize("bound", [2**24, 2**31])
+@pytest.mark.parametrize("source", WIDE_DTYPES)
+def test_values_that_all_fit_an_int32_cast_exactly_to_every_dtype(source, bound, device):
+    """The CPU has a short cut for these, which it leaves at the first larger value."""
+    values = hard_values(source)
+    fitting = values[np.abs(values.astype("f8")) < bound]
+    check_casts(tensor_of(np.random.default_rng(0).permutation(fitting), source), DTYPES, device)
+
+
+@pytest.mark.parametrize("source", WIDE_DTYPES)
+def test_one_large_value_among_small_ones_casts_exactly(source, device):
+    sizes = [2**24 + 2**16 + 1, 2**31 - 1, 2**31, 2**31 + 1, 2**32 - 1, 2**32 + 5, 2**63 + 5]
+    large = sizes + [-size for size in sizes]
+    if source in INTEGERS:
+        large = reference.wrap(large, source)
+    else:
+        large = reference.round_to(np.array([*large, inf, -inf, nan], "f8"), source)
+    for number, value in enumerate(large):
+        values = np.arange(128, dtype=large.dtype)
+        values[7 * number] = value
+        check_casts(tensor_of(values, source), DTYPES, device)
+
+
 @pytest.mark.parametrize("source", NARROW_FLOATS)
 def test_every_code_of_a_narrow_float_casts_exactly_to_every_dtype(source, device):
     check_casts(every_code(source), DTYPES, device)
