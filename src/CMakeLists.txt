@@ -55,7 +55,7 @@ ext_add_part(ext_runtime
     base/cpu.c base/crc32.c base/dtype.c base/error.c base/guard.c base/parallel.c base/size.c
     base/team.c base/threads.c base/version.c
     cuda/place.c
-    loop/copy.c loop/cut.c loop/gradient.c loop/plan.c loop/rows_cpu.c loop/run_cpu.c loop/run_gpu.c
+    loop/copy.c loop/cut.c loop/gradient.c loop/plan.c loop/run_cpu.c loop/run_gpu.c
     tensor/copy.c tensor/data.c tensor/dlpack.c tensor/layout.c tensor/pinned.c tensor/storage.c
     tensor/tensor.c tensor/view.c
     cast/cast.c cast/print.c
@@ -70,8 +70,8 @@ ext_add_part(ext_runtime
     bound/weights.c
   PER_ISA
     cast/cast_cpu.c
-    loop/move_cpu.c loop/short_cpu.c loop/sum_cpu.c loop/track_cpu.c loop/transpose_cpu.c
-    loop/walk_cpu.c
+    loop/move_cpu.c loop/rows_cpu.c loop/short_cpu.c loop/sum_cpu.c loop/track_cpu.c
+    loop/transpose_cpu.c loop/walk_cpu.c
     rows/arrays_cpu.c rows/gather_cpu.c rows/reduce_cpu.c rows/run_cpu.c rows/tiles_cpu.c
   CUDA
     cuda/capture.c cuda/copy.c cuda/device.c cuda/fault.c cuda/memory.c cuda/pinned.c cuda/ranges.c

@@ -82,8 +82,8 @@ loop_work loop_work_for(const loop_plan *plan, const ext_pointwise_term *terms, 
 ext_status loop_share(const loop_plan *plan, int64_t items, ext_range_body *body, void *context);
 
 /* rows_cpu.c */
-bool loop_suits_rows(const loop_plan *plan, const loop_work *work);
-ext_status loop_run_rows(const loop_plan *plan, ext_pointwise_term term);
+typedef bool loop_rows_test(const loop_plan *plan, const loop_work *work);
+typedef ext_status loop_rows_runner(const loop_plan *plan, const loop_work *work);
 
 /* Runs the flat indices [begin, end) on this thread. */
 typedef ext_status loop_walker(const loop_plan *plan, const loop_work *work, int64_t begin,

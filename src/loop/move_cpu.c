@@ -128,6 +128,10 @@ EXT_INLINE void fill_runs(int64_t size, runs r) {
   }
 }
 
+void fill_run(char *to, const char *element, int64_t size, int64_t bytes) {
+  fill_runs(size, (runs){to, element, 0, 0, bytes, 1});
+}
+
 /* `at` counts along each dim, and `data` is the element there. */
 typedef struct cursor {
   char *data;

@@ -25,6 +25,8 @@ enum {
 };
 
 loop_walker EXT_ISA_VARIANTS(loop_walk);
+loop_rows_test EXT_ISA_VARIANTS(loop_suits_rows);
+loop_rows_runner EXT_ISA_VARIANTS(loop_run_rows);
 loop_transposer EXT_ISA_VARIANTS(loop_transpose);
 
 typedef struct job {
@@ -162,7 +164,8 @@ ext_status loop_run_terms_cpu(loop_plan *plan, const ext_pointwise_term *terms, 
   if (plan->size == 0) return EXT_OK;
   loop_simplify(plan);
   job j = {.plan = plan, .work = loop_work_for(plan, terms, output_count)};
-  if (loop_suits_rows(plan, &j.work)) return loop_run_rows(plan, terms[0]);
+  if (EXT_ISA_PICK(loop_suits_rows)(plan, &j.work))
+    return EXT_ISA_PICK(loop_run_rows)(plan, &j.work);
   int rows_dim = dim_of_rows(&j);
   if (rows_dim == 0 ||
       plan->shape[0] * dtype_table[plan->operands[0].dtype].size < MIN_TILE_ROW_BYTES ||

@@ -9,6 +9,9 @@
 #include "loop/loop.h"
 
 enum {
+  /* Of the widest operand. Loads, arithmetic and stores must take turns this often to overlap. */
+  CHUNK_BYTES = 512,
+
   WINDOW_BYTES = 2048,   /* of the widest computing type: a few of each fit the L1 cache */
   LONG_RUN_BYTES = 1024, /* shorter runs cost less to stage than to find one by one */
   PREFETCH_BYTES = 2048, /* ahead, since the hardware's own prefetching stops at each page's end */
@@ -55,6 +58,7 @@ typedef struct track {
 #define track_fetch_tail EXT_ISA_NAME(track_fetch_tail)
 #define track_write EXT_ISA_NAME(track_write)
 #define copy_runs EXT_ISA_NAME(copy_runs)
+#define fill_run EXT_ISA_NAME(fill_run)
 #define track_move EXT_ISA_NAME(track_move)
 #define track_locate EXT_ISA_NAME(track_locate)
 
@@ -80,6 +84,9 @@ void track_write(track *t, int64_t index, int64_t count, const char *values, boo
  * memory: reading it back there waits for all earlier stores, even those that missed the cache. */
 void copy_runs(char *to, const char *from, int64_t to_step, int64_t from_step, int64_t bytes,
                int64_t count);
+
+/* Fills `bytes` with one element of up to 8 bytes. It may spill two vectors past their end. */
+void fill_run(char *to, const char *element, int64_t size, int64_t bytes);
 
 /* The address of an element, and through `left` how many its run has from there on. */
 char *track_locate(const track *t, int64_t index, int64_t *left);

@@ -5,9 +5,6 @@
 
 #include "base/dtype.h"
 
-/* Of the widest operand. Loads, arithmetic and stores must take turns this often to overlap. */
-enum { CHUNK_BYTES = 512 };
-
 static track *output_track(const walker *w, int output) {
   return &w->tracks[output ? w->input_count + output : 0];
 }

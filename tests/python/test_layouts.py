@@ -94,7 +94,7 @@ def test_any_dims_may_be_broadcast(dtype, inner, device):
     assert_same(ops.elementwise_sub(*to(device, column, row)), column - row)
 
 
-@pytest.mark.parametrize("width", [64, 192, 193, 1000])
+@pytest.mark.parametrize("width", [64, 100, 130, 192, 193, 1000])
 @pytest.mark.parametrize("dtype", SIZES)
 def test_a_slice_of_longer_rows_may_be_read_and_written_in_place(dtype, width, device):
     whole, row = to(device, sample((3, 21, width + 5), dtype), sample((width,), dtype))
@@ -103,6 +103,29 @@ def test_a_slice_of_longer_rows_may_be_read_and_written_in_place(dtype, width, d
     assert_same(ops.elementwise_sub(x, row), expected[:, 1:, 2:-3])
     ops.elementwise_sub(x, row, out=x)
     assert_same(whole, expected)
+
+
+@pytest.mark.parametrize("width", [64, 100, 192, 1000, 2500])
+@pytest.mark.parametrize("dtype", SIZES)
+def test_an_operand_may_have_one_value_for_each_row_or_plane(dtype, width, device):
+    whole = sample((3, 21, width + 5), dtype).to(device)
+    x = whole[:, 1:, 2:-3]
+    for shape in [(3, 20, 1), (20, 1), (3, 1, 1), ()]:
+        y = sample(shape, dtype).to(device)
+        assert_same(ops.elementwise_sub(x, y), x - y, note=shape)
+        assert_same(ops.elementwise_sub(y, x), y - x, note=shape)
+        expected = whole.clone()
+        expected[:, 1:, 2:-3] -= y
+        ops.elementwise_sub(x, y, out=x)
+        assert_same(whole, expected, note=shape)
+
+
+@pytest.mark.parametrize(("rows", "width"), [(1700, 1000), (15_000, 222)])
+def test_a_slice_of_longer_rows_may_be_larger_than_the_cache(rows, width, device):
+    x, column = to(device, torch.rand(rows, width + 3) * 100, randn((rows, 1)))
+    x = x[:, 3:]
+    assert torch.equal(ops.elementwise_mul(x, column), x * column)
+    assert torch.equal(ops.cast(x, "int32"), x.int())
 
 
 @pytest.mark.parametrize("run", [7, 8, 9, 15, 16, 17, 31, 151])
