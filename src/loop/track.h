@@ -10,11 +10,11 @@
 
 enum {
   /* Of the widest operand. Loads, arithmetic and stores must take turns this often to overlap. */
-  CHUNK_BYTES = 512,
+  CHUNK_BYTES = 1024,
 
   WINDOW_BYTES = 2048,   /* of the widest computing type: a few of each fit the L1 cache */
   LONG_RUN_BYTES = 1024, /* shorter runs cost less to stage than to find one by one */
-  PREFETCH_BYTES = 2048, /* ahead, since the hardware's own prefetching stops at each page's end */
+  PREFETCH_BYTES = 4096, /* ahead, since the hardware's own prefetching stops at each page's end */
 
   /* A window and a period, or the overhang of slabs, and room for whole groups and vectors. */
   BUFFER_BYTES = 2 * WINDOW_BYTES + 4 * CACHE_LINE,
