@@ -129,7 +129,13 @@ EXT_INLINE void fill_runs(int64_t size, runs r) {
 }
 
 void fill_run(char *to, const char *element, int64_t size, int64_t bytes) {
-  fill_runs(size, (runs){to, element, 0, 0, bytes, 1});
+  if (size <= 8) {
+    fill_runs(size, (runs){to, element, 0, 0, bytes, 1});
+    return;
+  }
+  ext_complex128 value;
+  memcpy(&value, element, sizeof value);
+  for (int64_t i = 0; i < bytes; i += sizeof value) memcpy(to + i, &value, sizeof value);
 }
 
 /* `at` counts along each dim, and `data` is the element there. */

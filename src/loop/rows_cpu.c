@@ -38,7 +38,7 @@ bool EXT_ISA_NAME(loop_suits_rows)(const loop_plan *plan, const loop_work *work)
   bool has_gaps = false, has_column = false;
   for (int i = 0; i < plan->operand_count; i++) {
     const loop_operand *o = &plan->operands[i];
-    bool is_column = i > 0 && o->strides[0] == 0 && dtype_table[o->dtype].size <= 8;
+    bool is_column = i > 0 && o->strides[0] == 0;
     bool overwritten = i > 0 && o->data == plan->operands[0].data;
     if (o->strides[0] != 1 && !is_column) return false;
     if (ext_computing_dtype(o->dtype) != o->dtype || (repeated && overwritten)) return false;

@@ -85,7 +85,7 @@ void track_write(track *t, int64_t index, int64_t count, const char *values, boo
 void copy_runs(char *to, const char *from, int64_t to_step, int64_t from_step, int64_t bytes,
                int64_t count);
 
-/* Fills `bytes` with one element of up to 8 bytes. It may spill two vectors past their end. */
+/* Fills `bytes` with copies of one element. It may spill two vectors past their end. */
 void fill_run(char *to, const char *element, int64_t size, int64_t bytes);
 
 /* The address of an element, and through `left` how many its run has from there on. */
