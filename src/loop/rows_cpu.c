@@ -117,7 +117,7 @@ static ext_status run_rows(int64_t begin, int64_t end, void *context) {
     is_plain &= !c->buffer && !c->ahead;
   }
   const ext_pointwise_term term = work->terms[0];
-  const int64_t chunk = ext_max(LANES, CHUNK_BYTES / widest_element(plan));
+  const int64_t chunk = chunk_length(work, count - 1, widest_element(plan));
   const int64_t piece = ext_min(length & -LANES, is_plain ? length : chunk);
   for (int64_t row = begin, rows; row < end; row += rows) {
     for (int i = 0; i < count; i++) {

@@ -97,6 +97,14 @@ void track_move(const track *t, bool writing, int64_t index, int64_t count, char
 
 static inline int64_t pad_to_lanes(int64_t count) { return (count + LANES - 1) & -LANES; }
 
+/* The elements of a chunk. Several large inputs halve it, or their prefetches would come in bursts
+ * of more lines than a core can have on the way. */
+static inline int64_t chunk_length(const loop_work *work, int input_count, int64_t widest) {
+  uint32_t large_inputs = work->prefetched >> 1 & ((1U << input_count) - 1);
+  int64_t bytes = __builtin_popcount(large_inputs) > 1 ? CHUNK_BYTES / 2 : CHUNK_BYTES;
+  return ext_max(LANES, bytes / widest);
+}
+
 /* Whether runs are read and written where they lie. */
 static inline bool track_has_long_runs(const track *t) {
   return t->view.strides[0] == 1 && t->view.shape[0] * t->size >= LONG_RUN_BYTES;

@@ -16,10 +16,11 @@ walker walker_open(const loop_plan *plan, const loop_work *work, track *tracks) 
     widest = (int)ext_max(widest, dtype_table[dtype].size);
     widest_computing = (int)ext_max(widest_computing, dtype_table[ext_computing_dtype(dtype)].size);
   }
+  const int input_count = plan->operand_count - work->output_count;
   walker w = {.work = work,
               .tracks = tracks,
-              .input_count = plan->operand_count - work->output_count,
-              .pace = {ext_max(LANES, CHUNK_BYTES / widest), WINDOW_BYTES / widest_computing}};
+              .input_count = input_count,
+              .pace = {chunk_length(work, input_count, widest), WINDOW_BYTES / widest_computing}};
   if (!work->prefetched && !work->streams) w.pace.chunk = w.pace.window; /* nothing to wait for */
   for (int i = 0; i < plan->operand_count; i++)
     track_open(&tracks[i], plan, i, w.pace, work->prefetched >> i & 1);
