@@ -91,13 +91,15 @@ def _show_info(args: argparse.Namespace) -> int:
 
 
 def _check(args: argparse.Namespace) -> int:
-    from ._check import check_library
+    from ._check import built_in, check_library
 
     library = _library_of(args)
     hints = args.hints
     if hints is None and args.files:
         beside = Path(args.files[0]).with_name(f"{Path(args.files[0]).stem}_check.py")
         hints = beside if beside.exists() else None
+    elif hints is None:
+        hints = Path(built_in.__file__)
     clean = check_library(library, args.op, hints, args.calls, args.seed, args.timeout)
     return CLEAN if clean else FINDING
 
