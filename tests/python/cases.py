@@ -205,15 +205,20 @@ def _prelu(draw, _):
     return Case(inputs, {"mode": mode, "data_format": data_format}, [draw.output(dtype, shape)])
 
 
-def _slot(draw, dtype, sequences, size):
-    """The x and the offsets of a pool. Lengths are even or skewed, with some of them zero."""
-    width = draw.side(size // max(sequences, 1))
-    trailing = draw.choice([(width,)] * 8 + [(), (0,), (2, width // 2), (1,) * 30 + (width,)])
-    rows = draw.randint(0, size // width) if sequences and draw.random() < 0.95 else 0
+def _offsets(draw, sequences, rows):
+    """Lengths are even or skewed, with some of them zero."""
     cuts = draw.arrays.random(max(sequences - 1, 0)) ** draw.choice([1, 1, 8, 200])
     offsets = np.array([0, *np.sort(np.rint(cuts * rows)), rows][: sequences + 1])
     index = draw.choice(["int32", "int64"])
-    offsets = Operand(index, offsets.shape, draw.layout(), offsets.astype(index))
+    return Operand(index, offsets.shape, draw.layout(), offsets.astype(index))
+
+
+def _slot(draw, dtype, sequences, size):
+    """The x and the offsets of a pool."""
+    width = draw.side(size // max(sequences, 1))
+    trailing = draw.choice([(width,)] * 8 + [(), (0,), (2, width // 2), (1,) * 30 + (width,)])
+    rows = draw.randint(0, size // width) if sequences and draw.random() < 0.95 else 0
+    offsets = _offsets(draw, sequences, rows)
     return draw.input(dtype, (rows, *trailing)), offsets
 
 
@@ -243,13 +248,15 @@ def _concat(draw, _):
     return Case({"xs": list(xs), "offsets": list(offsets)}, attributes, [y])
 
 
+def _ids(draw, rows):
+    """Their dtype, and a function that gives so many. Both ends of the table are likely."""
+    index, skew = draw.choice(["int32", "int64"]), draw.choice([1, 1, 6])
+    return index, lambda n: np.rint(draw.arrays.random(n) ** skew * (rows - 1)).astype(index)
+
+
 def _lookup(draw, dtype, tokens, hidden):
     rows = draw.choice([1, 2, 3, draw.side(draw.size // max(hidden, 1))])
-    index, skew = draw.choice(["int32", "int64"]), draw.choice([1, 1, 6])
-
-    def ids(count):  # both ends of the table are likely
-        return np.rint(draw.arrays.random(count) ** skew * (rows - 1)).astype(index)
-
+    index, ids = _ids(draw, rows)
     shape = (*tokens, 1) if len(tokens) == 2 and draw.random() < 0.2 else tokens
     return draw.input(index, shape, tokens, ids), draw.input(dtype, (rows, hidden))
 
@@ -272,14 +279,62 @@ def _embedding(draw, _):
     return Case(inputs, {"eps": eps}, [draw.output(dtype, (*tokens, hidden))])
 
 
+def _table(draw, dtype, sequences, size):
+    width = draw.side(size // max(sequences, 1)) if draw.random() < 0.95 else 0
+    most = max(size // max(width, 1), 1)
+    rows = draw.choice([1, 2, 3, draw.side(most), most]) if draw.random() < 0.97 else 0
+    return draw.input(dtype, (rows, width))
+
+
+def _bag(draw, table, sequences, size):
+    """The ids and the offsets of one slot of an embedding_pool."""
+    rows, width = table.shape
+    has_ids = rows and sequences and draw.random() < 0.9
+    count = draw.randint(0, size // max(width, 1)) if has_ids else 0
+    index, ids = _ids(draw, rows)
+    return draw.input(index, (count,), values=ids), _offsets(draw, sequences, count)
+
+
+def _embedding_pool(draw, _):
+    dtype, count = draw.choice(FLOATS), draw.choice([1, 1, 2, 2, 3, 5, 12])
+    size, shares = max(draw.size // count, 8), draw.random() < 0.6
+    sequences = _sequences(draw, size)
+    table_count = draw.randint(1, 3) if shares else count  # some of which may go unused
+    tables = [_table(draw, dtype, sequences, size) for _ in range(table_count)]
+    table_of = draw.choices(range(table_count), k=count) if shares else range(count)
+    ids, offsets = zip(*(_bag(draw, tables[k], sequences, size) for k in table_of), strict=True)
+    inputs = {"ids": list(ids), "offsets": list(offsets), "tables": tables}
+    if draw.random() < 0.5:
+        inputs["weights"] = [draw.input(dtype, each.shape) for each in ids]
+    attributes = {"pool_types": draw.choices(list(POOLS), k=count), "pad_value": _pad_value(draw)}
+    if shares:
+        attributes["table_of"] = table_of
+    y = draw.output(dtype, (sequences, sum(tables[k].shape[1] for k in table_of)))
+    return Case(inputs, attributes, [y])
+
+
 def _gradient(forward, result, differentiable, draw):
     case = forward(draw, True)
     (y,) = case.outputs
-    case.outputs = [each(draw.gradient_of, case.inputs[name]) for name in differentiable]
+    case.outputs = [each(draw.gradient_of, case.inputs.get(name, [])) for name in differentiable]
     if forward is _pool:  # whose only gradient is not optional
         case.outputs = [each(lambda x: draw.output(x.dtype, x.shape), case.inputs["x"])]
     case.inputs[f"{result}_grad"] = draw.input(y.dtype, y.shape)
     case.attributes.pop("pad_value", None)
+    return case
+
+
+def _sparse_gradient(draw):
+    case = _gradient(*_FAMILIES["embedding_pool"], draw)
+    ids, tables = case.inputs["ids"], case.inputs["tables"]
+    counts = [0] * len(tables)
+    for given, k in zip(ids, case.attributes.get("table_of", range(len(ids))), strict=True):
+        counts[k] += given.shape[0]
+    case.outputs = [
+        [draw.output("int64", (n,)) for n in counts],
+        [draw.output(t.dtype, (n, t.shape[1])) for n, t in zip(counts, tables, strict=True)],
+        draw.output("int64", (len(tables),)),
+    ]
     return case
 
 
@@ -292,14 +347,19 @@ _FAMILIES = {
     "sequence_pool": (_pool, "y", ["x"]),
     "sequence_pool_concat": (_concat, "y", ["xs"]),
     "emb_layernorm": (_embedding, "y", ["tables", "scale", "bias"]),
+    "embedding_pool": (_embedding_pool, "y", ["tables", "weights"]),
 }
-OPS = [*_FAMILIES, *(f"{op}_grad" for op, family in _FAMILIES.items() if family[2])]
+_GENERATORS = {
+    **{op: lambda draw, f=family[0]: f(draw, False) for op, family in _FAMILIES.items()},
+    **{f"{op}_grad": functools.partial(_gradient, *f) for op, f in _FAMILIES.items() if f[2]},
+    "embedding_pool_sparse_grad": _sparse_gradient,
+}
+OPS = list(_GENERATORS)
 
 
 def case_of(op, seed, size):
     """The same arguments always give the same case."""
-    draw, family = Draw(f"{op} {seed} {size}", size), _FAMILIES[op.removesuffix("_grad")]
-    case = _gradient(*family, draw) if op.endswith("_grad") else family[0](draw, False)
+    case = _GENERATORS[op](Draw(f"{op} {seed} {size}", size))
     case.op, case.seed = op, f"case_of({op!r}, {seed}, {size})"
     return case
 

@@ -7,13 +7,14 @@ from itertools import pairwise
 import numpy as np
 import reference
 import torch
-from cases import flat
+from cases import Operand, flat
 from reference import FNS, INTEGERS, PARTS, UFUNCS, ulp
 from rounding import Ball, computing_type, unit_of
 
 TORCH_FUNCTIONS = [torch.add, torch.sub, torch.mul, torch.div, torch.minimum, torch.maximum]
 TORCH_FUNCTIONS = dict(zip(FNS, [*TORCH_FUNCTIONS, torch.pow], strict=True))
 POW_ULPS = 4
+SUMMING_POOLS = "sum", "average", "sqrt"
 
 # Roundings, relative to the modulus. A product has the root of 5. Smith's quotient has 1.5 from
 # its ratio, 1 from its numerator, 2 from its divisor and 1 from dividing them.
@@ -175,11 +176,13 @@ def _divided(sums, lengths, pool_type):
     return sums.over(np.sqrt(lengths) if pool_type == "sqrt" else lengths)
 
 
-def _pooled(x, offsets, pool_type, pad_value):
+def _pooled(x, offsets, pool_type, pad_value, terms=None):
+    """A sum takes the Ball `terms`, if there is one, in place of x."""
     rows, offsets, computing = _matrix(x), offsets.values, computing_type(x.dtype)
     lengths = np.diff(offsets)
-    if pool_type in ("sum", "average", "sqrt"):
-        sums = Ball(rows, computing).total(functools.partial(_by_sequence, np.add, offsets))
+    if pool_type in SUMMING_POOLS:
+        terms = terms or Ball(rows, computing)
+        sums = terms.total(functools.partial(_by_sequence, np.add, offsets))
         y = _divided(sums, lengths, pool_type)
     else:
         y = Ball(reference.pool(rows, lengths, pool_type), computing)
@@ -192,15 +195,19 @@ def _pool(x, offsets, pool_type, pad_value):
     return y.map(lambda a: a.reshape(len(a), *x.shape[1:]))
 
 
+def _joined(balls, axis):
+    middles, radii = zip(*((each.middle, each.radius) for each in balls), strict=True)
+    return Ball(np.concatenate(middles, axis), balls[0].computing, np.concatenate(radii, axis))
+
+
 def _concat(xs, offsets, pool_types, pad_value):
     ys = [_pooled(*slot, pad_value) for slot in zip(xs, offsets, pool_types, strict=True)]
-    middle, radius = np.hstack([y.middle for y in ys]), np.hstack([y.radius for y in ys])
-    return Ball(middle, ys[0].computing, radius)
+    return _joined(ys, 1)
 
 
 def _spread(x, offsets, pool_type, gradients):
     rows, offsets, computing = _matrix(x), offsets.values, computing_type(x.dtype)
-    if pool_type in ("sum", "average", "sqrt"):
+    if pool_type in SUMMING_POOLS:
         lengths = np.diff(offsets)
         shares = _divided(Ball(gradients, computing), lengths, pool_type)
         return shares.map(lambda a: np.repeat(a, lengths, 0).reshape(x.shape))
@@ -261,6 +268,87 @@ def _embedding_grad(ids, tables, scale, bias, y_grad, eps):
     return [*map(v_grad.total, sums), *dense]
 
 
+def _product(a, b):
+    """Unlike a * b, it adds no error to a product that needs no rounding, as of whole numbers."""
+    product = a * b
+    is_exact = product.middle.astype(a.computing) == product.middle
+    product.radius[is_exact & (a.radius == 0) & (b.radius == 0)] = 0
+    return product
+
+
+class _Bag:
+    """One slot of an embedding_pool."""
+
+    def __init__(self, ids, offsets, pool_type, table, weights):
+        self.ids, self.offsets, self.pool_type = ids.values, offsets, pool_type
+        computing, rows = computing_type(table.dtype), table.values[self.ids]
+        weights = weights.values[:, None] if weights else np.ones((len(rows), 1))
+        self.rows, self.weights = Ball(rows, computing), Ball(weights, computing)
+        # What a max compares.
+        scaled = reference.float_binary("mul", *np.broadcast_arrays(rows, weights), computing)
+        self.scaled = Operand(computing, rows.shape, "dense", scaled)
+
+    def pooled(self, pad_value):
+        terms = _product(self.rows, self.weights)
+        return _pooled(self.scaled, self.offsets, self.pool_type, pad_value, terms)
+
+    def gradients(self, y_grad):
+        """Each id's term of its table's gradient, and the gradient of the weights."""
+        is_summed, lengths = self.pool_type in SUMMING_POOLS, np.diff(self.offsets.values)
+        shares = _spread(self.scaled, self.offsets, "sum" if is_summed else self.pool_type, y_grad)
+        dots = _product(shares, self.rows).total(lambda a: a.sum(1, keepdims=True))
+        factors, dots = (
+            _divided(each, np.repeat(lengths, lengths), self.pool_type) if is_summed else each
+            for each in (self.weights, dots)
+        )
+        return _product(shares, factors), dots.map(np.ravel)
+
+
+def _bags(ids, offsets, tables, pool_types, weights=None, table_of=None):
+    """Each slot, with the number of its table."""
+    table_of, weights = table_of or range(len(ids)), weights or [None] * len(ids)
+    slots = zip(ids, offsets, pool_types, [tables[k] for k in table_of], weights, strict=True)
+    return [(_Bag(*slot), k) for slot, k in zip(slots, table_of, strict=True)]
+
+
+def _embedding_pool(pad_value, **arguments):
+    return _joined([bag.pooled(pad_value) for bag, _ in _bags(**arguments)], 1)
+
+
+def _lookup_terms(tables, y_grad, **arguments):
+    """For each table, all its ids and their terms. Then the gradient of each slot's weights."""
+    computing, column, weights_grad = computing_type(y_grad.dtype), 0, []
+    ids = [[np.zeros(0, np.int64)] for _ in tables]
+    terms = [[Ball(np.zeros((0, table.shape[1])), computing)] for table in tables]
+    for bag, k in _bags(tables=tables, **arguments):
+        start, column = column, column + tables[k].shape[1]
+        of_table, of_weights = bag.gradients(y_grad.values[:, start:column])
+        ids[k].append(bag.ids)
+        terms[k].append(of_table)
+        weights_grad.append(of_weights)
+    return list(map(np.concatenate, ids)), [_joined(each, 0) for each in terms], weights_grad
+
+
+def _embedding_pool_grad(tables, weights=None, **arguments):
+    *by_table, weights_grad = _lookup_terms(tables, weights=weights, **arguments)
+    tables_grad = [
+        terms.total(functools.partial(_scatter, ids, table.shape[0]))
+        for ids, terms, table in zip(*by_table, tables, strict=True)
+    ]
+    return [tables_grad, weights_grad if weights else []]
+
+
+def _embedding_pool_sparse_grad(**arguments):
+    rows, values, counts = [], [], []
+    for ids, terms in zip(*_lookup_terms(**arguments)[:2], strict=True):
+        touched, places = np.unique(ids, return_inverse=True)
+        # The spare entries may repeat any rows. Both devices leave the sorted ids there.
+        rows.append(np.concatenate([touched, np.sort(ids)[len(touched) :]]))
+        values.append(terms.total(functools.partial(_scatter, places, len(ids))))
+        counts.append(len(touched))
+    return [rows, values, np.array(counts)]
+
+
 REFERENCES = {
     "cast": _cast,
     "cast_grad": _cast_grad,
@@ -275,6 +363,9 @@ REFERENCES = {
     "sequence_pool_concat_grad": _concat_grad,
     "emb_layernorm": _embedding,
     "emb_layernorm_grad": _embedding_grad,
+    "embedding_pool": _embedding_pool,
+    "embedding_pool_grad": _embedding_pool_grad,
+    "embedding_pool_sparse_grad": _embedding_pool_sparse_grad,
 }
 
 

@@ -92,6 +92,8 @@ def streamed_cases():
         ids = Operand("int64", (rows,), "dense", np.arange(rows))
         offsets = Operand("int64", (rows + 1,), "dense", np.arange(rows + 1))
         embedding = {"ids": [ids], "tables": [x], "scale": row, "bias": row}
+        bags = {"ids": [ids], "offsets": [offsets], "tables": [x]}
+        sums = {"pool_types": ["sum"]}
         for op, inputs, attributes, outputs in [
             ("cast", {"x": replace(x, dtype="int8")}, {"dtype": dtype}, [y]),
             ("elementwise_add", {"x": x, "y": x}, {}, [y]),
@@ -101,6 +103,8 @@ def streamed_cases():
             ("sequence_pool_grad", {"x": x, "offsets": offsets, "y_grad": x}, {}, [y]),
             ("emb_layernorm", embedding, {}, [y]),
             ("emb_layernorm_grad", embedding | {"y_grad": x}, {}, [[y], row_out, row_out]),
+            ("embedding_pool", bags, sums, [y]),
+            ("embedding_pool_grad", bags | {"y_grad": x}, sums, [[y], []]),
         ]:
             yield Case(inputs, attributes, outputs, op, "streamed")
 

@@ -26,6 +26,9 @@ def mixed_calls(device):
     layer = et.bind(ops.prelu, alpha=alpha, mode="channel")
     saved, leaf = layer.to_bytes(), x.clone().requires_grad_()
 
+    bags, biggest = ([ids], [offsets], [t]), {"pool_types": ["max"]}
+    pooled = ops.embedding_pool(*bags, **biggest)
+
     def refused(error, call):
         def expecting():
             with suppress(error):
@@ -58,6 +61,10 @@ def mixed_calls(device):
         lambda: torch.from_dlpack(ops.elementwise_max(et.from_dlpack(x), t)),
         lambda: ops.elementwise_pow(leaf, x),
         lambda: ops.emb_layernorm_grad([ids], [t], weight, weight, t),
+        lambda: ops.embedding_pool(*bags, **biggest),
+        lambda: ops.embedding_pool_grad(*bags, pooled, **biggest),
+        lambda: ops.embedding_pool_sparse_grad(*bags, pooled, **biggest),
+        refused(IndexError, lambda: ops.embedding_pool([bad_ids], [offsets], [t], **biggest)),
         lambda: t.copy_to("cpu").copy_to(device),
         lambda: et.Bound.from_bytes(saved, device)(x),
         refused(IndexError, lambda: ops.emb_layernorm([bad_ids], [t], weight, weight)),

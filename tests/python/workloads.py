@@ -24,6 +24,15 @@ def _embedding():
     return [ids, [randn((50, 389)), randn((50, 389))], randn(389), randn(389)]
 
 
+def _bags():
+    ids, weights = [torch.randint(50, (sum(LENGTHS),)) for _ in range(3)], [randn(sum(LENGTHS))] * 3
+    return [ids, [offsets_of(LENGTHS)] * 3, [randn((50, 16)), randn((50, 9))], weights]
+
+
+def _pool_bags(*inputs):
+    return ops.embedding_pool(*inputs, pool_types=["sum", "max", "last"], table_of=[0, 1, 0])
+
+
 # Each is a call, and a function that makes new random CPU tensors for it.
 WORKLOADS = {
     "cast": (lambda x: ops.cast(x, "bfloat16"), lambda: [randn(300_007)]),
@@ -39,4 +48,5 @@ WORKLOADS = {
     "giant_pool": (ops.sequence_pool, lambda: [randn((100_003, 5)), offsets_of([100_003])]),
     "concat": (lambda *a: ops.sequence_pool_concat(*a, ["sum", "max", "sqrt"]), _concat),
     "emb_layernorm": (ops.emb_layernorm, _embedding),
+    "embedding_pool": (_pool_bags, _bags),
 }
