@@ -49,6 +49,20 @@ def test_an_empty_tensor_has_an_empty_gradient(leaf):
     assert (x.grad.shape, y.grad.tolist()) == ([0, 2], [0, 0])
 
 
+def test_a_shared_table_has_its_gradient_with_and_without_weights(paddle, leaf):
+    slots = [paddle.to_tensor([2, 0]), paddle.to_tensor([2, 1])], [paddle.to_tensor([0, 2])] * 2
+    keywords = {"pool_types": ["sum", "max"], "table_of": [0, 0]}
+    table = leaf([[1], [5], [3]])
+    ops.embedding_pool(*slots, [table], **keywords).sum().backward()
+    assert table.grad.tolist() == [[1], [1], [1]]
+
+    table, weights = leaf([[1], [5], [3]]), [leaf([2, -1]), leaf([4, 1])]
+    y = ops.embedding_pool(*slots, [table], weights, **keywords)
+    y.sum().backward()
+    assert (y.tolist(), table.grad.tolist()) == ([[5, 12]], [[-1], [0], [6]])
+    assert [each.grad.tolist() for each in weights] == [[3, 1], [3, 0]]
+
+
 def test_only_some_entries_of_a_list_may_want_a_gradient(paddle, leaf):
     xs, offsets = [paddle.ones([2, 1], "float64"), leaf([[1], [5]])], paddle.to_tensor([0, 2])
     ops.sequence_pool_concat(xs, [offsets] * 2, ["sum", "max"]).sum().backward()

@@ -70,6 +70,7 @@ def primitives_of(function, *arguments):
 
 
 OFFSETS, IDS = ints(0, 3, 3, 7), ints([4, 0, 4], [1, 2, 3])
+BAG_IDS = ints(3, 0, 2, 1, 3, 3, 0)
 BOUNDS = (0, 3), (3, 3), (3, 7)
 BINARY = {
     "add": jnp.add,
@@ -91,6 +92,26 @@ def _emb_layernorm(words, places, scale, bias):
     return (
         scale * (v - v.mean(-1, keepdims=True)) / jnp.sqrt(v.var(-1, keepdims=True) + 1e-5) + bias
     )
+
+
+def _embedding_pool(words, places, weights):
+    def slots(count):
+        return [beside(words, BAG_IDS)] * count, [beside(words, OFFSETS)] * count
+
+    shared = {"pool_types": ["sum", "mean", "sum"], "table_of": [1, 0, 1]}
+    return [
+        ops.embedding_pool(*slots(2), [words, places], pool_types=["max", "mean"]),
+        ops.embedding_pool(*slots(3), [words, places], [weights] * 3, **shared),
+    ]
+
+
+def _embedding_pool_in_jax(words, places, weights):
+    words, places, weights = words[BAG_IDS], places[BAG_IDS], weights[:, None]
+    of_places = _pool(places * weights, jnp.sum)
+    return [
+        jnp.concatenate([_pool(words, jnp.max), _pool(places, jnp.mean)], 1),
+        jnp.concatenate([of_places, _pool(words * weights, jnp.mean), of_places], 1),
+    ]
 
 
 # Each is a function of ops, the same in jax.numpy, and the floats that both take.
@@ -131,6 +152,11 @@ CASES = {
         ),
         _emb_layernorm,
         (floats(5, 6), floats(4, 6), floats(6), floats(6, low=0)),
+    ),
+    "embedding_pool": (
+        _embedding_pool,
+        _embedding_pool_in_jax,
+        (floats(5, 2), floats(4, 3), floats(7)),
     ),
 }
 

@@ -40,6 +40,20 @@ def test_it_gives_what_the_op_gives_after_its_arguments_have_changed(device):
     assert_same(layer(ids=ids), want)
 
 
+@pytest.mark.parametrize(("table_count", "names"), [(2, {}), (1, {"table_of": [0, 0]})])
+def test_bound_tables_leave_the_slots_and_their_weights_free(device, table_count, names):
+    tables = [randn((9, 3)).to(device) for _ in range(table_count)]
+    fixed = {"tables": tables, "pool_types": ["mean", "max"], **names}
+    ids, offsets, weights = to(device, torch.randint(9, (5,)), offsets_of([2, 0, 3]), randn(5))
+    slots, bound = ([ids] * 2, [offsets] * 2), et.bind(ops.embedding_pool, **fixed)
+    for layer in bound, et.Bound.from_bytes(bound.to_bytes(), device):
+        assert layer.inputs == ("ids", "offsets", "weights")
+        assert_same(layer(*slots), ops.embedding_pool(*slots, **fixed))
+        want = ops.embedding_pool(*slots, weights=[weights] * 2, **fixed)
+        assert_same(layer(*slots, [weights] * 2), want)
+        assert layer.infer([("int64", (5,))] * 2, [("int32", (4,))] * 2) == ("float32", (3, 6))
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_weight_may_have_any_layout(device, layout):
     x, y = randn((4, 6)).to(device), randn((4, 6))

@@ -19,6 +19,8 @@ SIGNATURES = {
     "sequence_pool": "x, offsets, pool_type='average', pad_value=0.0",
     "sequence_pool_concat": "xs, offsets, pool_types, pad_value=0.0",
     "emb_layernorm": "ids, tables, scale, bias, eps=1e-05",
+    "embedding_pool": "ids, offsets, tables, weights=None, *, pool_types, table_of=[], "
+    "pad_value=0.0",
 }
 
 
@@ -26,7 +28,8 @@ SIGNATURES = {
 def test_an_op_has_a_name_a_signature_and_a_doc(name):
     op = getattr(ops, name)
     assert op.__name__ == name
-    assert str(inspect.signature(op)) == f"({SIGNATURES[name]}, *, out=None)"
+    star = "" if "*" in SIGNATURES[name] else " *,"
+    assert str(inspect.signature(op)) == f"({SIGNATURES[name]},{star} out=None)"
     assert op.__doc__.strip()
 
 

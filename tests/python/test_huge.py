@@ -248,3 +248,22 @@ def test_the_count_of_tokens_passes_the_mark(size):
     table, scale, bias = torch.eye(3).half(), *twin(3)[:2]
     ids = torch.arange(TWIN_ROWS, dtype=torch.int32) % 3
     Tall(*size, 1).check(ops.emb_layernorm, [ids], [table], scale, bias)
+
+
+@pytest.mark.parametrize(("pool_type", "width"), [("sum", WIDTH), ("max", 256)])
+def test_both_a_table_and_the_result_of_an_embedding_pool_pass_the_mark(pool_type, width, size):
+    def arguments(table):
+        """Each row is a sequence of its own."""
+        offsets = count_up(len(table) + 1, 1, table.device)
+        return [offsets[:-1]], [offsets], [table]
+
+    def forward(table, weights, out):
+        return ops.embedding_pool(*arguments(table), [weights], pool_types=[pool_type], out=out)
+
+    def gradient(table, weights, y_grad, out):
+        inputs = *arguments(table), y_grad, [weights]
+        return ops.embedding_pool_grad(*inputs, pool_types=[pool_type], out=out)
+
+    tall = Tall(*size, width)
+    tall.check(forward, twin(width), twin())
+    tall.check(gradient, twin(width), twin(), twin(width))

@@ -169,6 +169,18 @@ def test_a_constant_may_be_empty_or_wide(device):
 
 
 @everywhere
+def test_a_sparse_gradient_has_empty_lists_for_a_table_that_no_slot_uses():
+    def gradient(ids, offsets, tables, y_grad):
+        keywords = {"pool_types": ["sum"], "table_of": [1]}
+        return ops.embedding_pool_sparse_grad([ids], [offsets], tables, y_grad, **keywords)
+
+    tables, y_grad = [floats(2, 3), floats(9, 1)], np.float32([[1], [10]])
+    rows, values, counts = jax.jit(gradient)(ints(7, 2, 7), ints(0, 1, 3), tables, y_grad)
+    assert [each.tolist() for each in (*rows, counts)] == [[], [2, 7, 7], [0, 2]]
+    assert_equal(values, [np.zeros((0, 3), np.float32), np.float32([[10], [11], [0]])])
+
+
+@everywhere
 def test_one_jax_array_in_a_list_is_enough():
     x = floats(7, 2)
     got = ops.sequence_pool_concat([x, x], [OFFSETS, jnp.asarray(OFFSETS)], ["max", "last"])

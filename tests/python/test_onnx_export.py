@@ -51,6 +51,11 @@ def test_every_built_in_op_and_its_gradient():
             ops.sequence_pool_concat(*lists, ["sqrt", "last"]),
         )
         embedded = ops.emb_layernorm([ids, ids[:1]], [x, x], alpha, alpha)
+        own, own_names = ([ids[0]], [offsets], [x]), {"pool_types": ["max"]}
+        shared, weights = ([ids[0], ids[-1]], [offsets] * 2, [x]), [x[:, 0], x[:, 1]]
+        shared_names = {"weights": weights, "pool_types": ["sum", "min"], "table_of": [0, 0]}
+        bag = ops.embedding_pool(*own, **own_names)
+        bags = ops.embedding_pool(*shared, **shared_names, pad_value=0.1)
         whole = ops.cast(x * 50, torch.int8)
         return [
             [getattr(ops, name)(x, alpha, axis=1) for name in binary],
@@ -58,6 +63,9 @@ def test_every_built_in_op_and_its_gradient():
             [pooled, ops.sequence_pool_grad(x, offsets, pooled, "max")],
             [joined, ops.sequence_pool_concat_grad(*lists, joined, ["sqrt", "last"])],
             [embedded, ops.emb_layernorm_grad([ids, ids[:1]], [x, x], alpha, alpha, embedded)],
+            [bag, ops.embedding_pool_grad(*own, bag, **own_names)],
+            [bags, ops.embedding_pool_grad(*shared, bags, **shared_names)],
+            ops.embedding_pool_sparse_grad(*shared, bags, **shared_names),
             [ops.prelu(-x, alpha, "channel"), ops.prelu_grad(-x, alpha, x, "channel")],
             ops.elementwise_add(x.T, 1).T.view(-1),  # which needs the result to keep x's layout
             ops.cast_grad(x, ops.cast(x, "float16"), "float16"),

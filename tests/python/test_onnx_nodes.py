@@ -35,6 +35,28 @@ def test_lists_are_flattened_in_declared_order(counts):
 
 
 @pytest.mark.parametrize(
+    ("attributes", "inputs", "want"),
+    [
+        ("tables__count = 2, weights__count = 0", "x, x", [3, -3, 3, 4, 2, 6]),
+        ('tables__count = 2, weights__count = 0, table_of = ""', "x, x", [3, -3, 3, 4, 2, 6]),
+        ("tables__count = 1, weights__count = 0, table_of = [0, 0]", "x", [3, -3, 3, 4, 2, 6]),
+        (
+            "tables__count = 1, weights__count = 2, table_of = [0, 0]",
+            "x, w, w",
+            [9, -12, 15, 8, -2, 12],
+        ),
+    ],
+    ids=["own_tables", "empty_table_of", "shared_table", "weights"],
+)
+def test_lists_of_two_lengths_and_an_optional_one_go_by_their_counts(attributes, inputs, want):
+    graph = f"""(int64[2] i, int32[2] o, float[2, 3] x, float[2] w) => (float[1, 6] y) {{
+        y = ext_tensor.embedding_pool<pool_types = "sum,max", {attributes}>(i, i, o, o, {inputs})
+    }}"""
+    got = run(graph, np.int64([1, 0]), np.int32([0, 2]), X, np.float32([2, -1]))
+    assert_equal(got, [np.float32([want])])
+
+
+@pytest.mark.parametrize(
     ("node", "seen"),
     [
         ("presence()", [0, 0, 0, 0, 0, 0]),
@@ -182,6 +204,12 @@ def inferred(inputs, node, dtype="float"):
             "int64[B, S] i, int64[1, S] j, float[V, 8] e, float[8] w",
             "ext_tensor.emb_layernorm(i, j, e, e, w, w)",
             ["B", "S", 8],
+        ),
+        (
+            "int64[T] i, int64[4] o, float[V, 8] e",
+            """ext_tensor.embedding_pool<pool_types = "sum,max", table_of = [0, 0],
+                                         tables__count = 1, weights__count = 0>(i, i, o, o, e)""",
+            [3, 16],
         ),
         ("float[N, 6] x", "shipped.silu_and_mul(x)", ["N", 3]),
         ("float[] x, int64[K, 2] c", "shipped.roi_crop<pooled_h = 2>(x, c)", ["K", None, 2, 1]),

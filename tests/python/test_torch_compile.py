@@ -48,7 +48,14 @@ def test_opcheck_passes_for_an_op_and_its_gradient(case, device):
 def test_the_cases_cover_every_op():
     covered = {make(Inputs("cpu"))[0] for make in CASES.values()}
     covered |= {name + "_grad" for name in covered}
-    assert set(ops.__all__) - covered == {"quantized_elementwise"}
+    # Each of these has an opcheck of its own.
+    assert set(ops.__all__) - covered == {"quantized_elementwise", "embedding_pool_sparse_grad"}
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case.startswith("embedding_pool")])
+def test_opcheck_passes_for_the_sparse_gradient(case, device):
+    name, *arguments = CASES[case](Inputs(device))
+    opcheck(torch.ops.ext_tensor.embedding_pool_sparse_grad, (), gradient_call(name, arguments)[1])
 
 
 def test_opcheck_passes_for_every_form_of_declaration(shipped, trainable, device):

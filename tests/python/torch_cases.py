@@ -34,7 +34,9 @@ def model(ids, offsets, table, scale, bias, alpha):
     hidden = ops.prelu(ops.elementwise_mul(hidden, scale), alpha, mode="channel")
     hidden = ops.elementwise_add(ops.elementwise_div(hidden, 3), bias, axis=1)
     pooled = ops.sequence_pool_concat([hidden, hidden[:, :2]], [offsets] * 2, ["max", "mean"])
-    joined = torch.cat([pooled, ops.sequence_pool(hidden, offsets, pool_type="sqrt")], 1)
+    slots = [ids] * 2, [offsets] * 2, [table], [hidden[:, 0], hidden[:, 1]]
+    bags = ops.embedding_pool(*slots, pool_types=["sum", "first"], table_of=[0, 0])
+    joined = torch.cat([pooled, bags, ops.sequence_pool(hidden, offsets, pool_type="sqrt")], 1)
     return ops.cast(joined, table.dtype)
 
 
@@ -69,6 +71,24 @@ CASES = {
         [m.leaf(5, 6), m.leaf(4, 6)],
         m.leaf(6),
         m.leaf(6),
+    ),
+    "embedding_pool": lambda m: (
+        "embedding_pool",
+        [m.ids(5, 4), m.ids(4, 3)],
+        [m.offsets(1, 3), m.offsets(0, 3)],
+        [m.leaf(5, 2), m.leaf(4, 3)],
+        [],  # how a schema spells an absent list
+        ["max", "mean"],
+    ),
+    "embedding_pool_shared_and_weighted": lambda m: (
+        "embedding_pool",
+        [m.ids(4, 4), m.ids(5, 3), m.ids(4, 2)],
+        [m.offsets(1, 3), m.offsets(0, 3), m.offsets(2, 0)],
+        [m.leaf(5, 2), m.leaf(4, 3)],
+        [m.leaf(4), m.leaf(3), m.leaf(2)],
+        ["sqrt", "min", "last"],
+        [1, 0, 1],
+        0.5,
     ),
 }
 
