@@ -1,4 +1,4 @@
-foreach(name tensor elementwise prelu sequence_pool emb_layernorm)
+foreach(name tensor elementwise prelu sequence_pool emb_layernorm embedding_pool)
   add_executable(example_${name} ${name}.c)
   target_link_libraries(example_${name} PRIVATE ext_tensor m)
   add_test(NAME example_${name} COMMAND example_${name})

@@ -44,6 +44,7 @@ add_executable(ext_tensor_tests
   test_dlpack.c
   test_elementwise.c
   test_emb_layernorm.c
+  test_embedding_pool.c
   test_formulas.c
   test_gradients.c
   test_language.c

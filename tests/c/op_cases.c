@@ -15,6 +15,8 @@ const char *const built_in_ops[] = {
     WITH_GRADIENT("sequence_pool"),
     WITH_GRADIENT("sequence_pool_concat"),
     WITH_GRADIENT("emb_layernorm"),
+    WITH_GRADIENT("embedding_pool"),
+    "embedding_pool_sparse_grad",
     "quantized_elementwise",
 };
 
@@ -57,9 +59,14 @@ static void add_pair(op_case *c, ext_arg_kind kind, const void *first, const voi
   add(c, ext_arg_list(kind == EXT_ARG_STRING ? "pool_types" : NULL, kind, 2, (const void *)pair));
 }
 
+enum { SEQUENCES = 4 }; /* a short one, an empty one, most of the rows, and the rest */
+
+static ext_tensor *sequence_offsets(const form *f) {
+  return VECTOR(EXT_INT32, 0, 2, 2, (double)f->rows - 9, (double)f->rows);
+}
+
 static void add_pool(op_case *c, const form *f, bool is_concat, bool is_gradient) {
-  enum { SEQUENCES = 4 }; /* a short one, an empty one, most of the rows, and the rest */
-  ext_tensor *offsets = VECTOR(EXT_INT32, 0, 2, 2, (double)f->rows - 9, (double)f->rows);
+  ext_tensor *offsets = sequence_offsets(f);
   if (is_concat) {
     add_pair(c, EXT_ARG_TENSOR, input(f), input(f));
     add_pair(c, EXT_ARG_TENSOR, offsets, offsets);
@@ -88,6 +95,23 @@ static void add_embedding(op_case *c, const form *f, bool is_gradient) {
   c->output_count += 3 * is_gradient;
 }
 
+/* Two weighted slots share the second table, and none uses the first. */
+static void add_lookups(op_case *c, const form *f, bool is_gradient, bool is_sparse) {
+  enum { WORDS = 700, UNUSED = 2 };
+  static const int64_t table_of[] = {1, 1};
+  ext_tensor *offsets = sequence_offsets(f), *weights = noise(f->dtype, SHAPE(f->rows), -2, 2);
+  add_pair(c, EXT_ARG_TENSOR, noise(EXT_INT64, SHAPE(f->rows), 0, WORDS),
+           noise(EXT_INT32, SHAPE(f->rows), 0, 3));
+  add_pair(c, EXT_ARG_TENSOR, offsets, offsets);
+  add_pair(c, EXT_ARG_TENSOR, matrix(f, f->dtype, UNUSED, f->width),
+           matrix(f, f->dtype, WORDS, f->width));
+  if (is_gradient) add_tensor(c, matrix(f, f->dtype, SEQUENCES, 2 * f->width));
+  add_pair(c, EXT_ARG_TENSOR, weights, weights);
+  add_pair(c, EXT_ARG_STRING, f->pool_type, "last");
+  add(c, ext_arg_list("table_of", EXT_ARG_INT, COUNT(table_of), table_of));
+  c->output_count += 3 * is_gradient + is_sparse;
+}
+
 op_case op_case_at(int index) {
   const char *name = built_in_ops[index / OP_FORMS];
   const form *f = &forms[index % OP_FORMS];
@@ -95,7 +119,9 @@ op_case op_case_at(int index) {
   op_case c = {.op = ext_op_find(name), .output_count = 1};
   EXPECT(c.op ? NULL : ext_last_error());
 
-  if (strstr(name, "pool")) {
+  if (strstr(name, "embedding_pool")) {
+    add_lookups(&c, f, is_gradient, strstr(name, "sparse"));
+  } else if (strstr(name, "pool")) {
     add_pool(&c, f, strstr(name, "concat"), is_gradient);
   } else if (strstr(name, "emb")) {
     add_embedding(&c, f, is_gradient);

@@ -4,11 +4,11 @@
 #include "support.h"
 
 enum {
-  BUILT_IN_OPS = 25,
+  BUILT_IN_OPS = 28,
   OP_FORMS = 4,
   OP_CASES = BUILT_IN_OPS * OP_FORMS,
-  MAX_CASE_ARGS = 6,
-  MAX_CASE_OUTPUTS = 4,
+  MAX_CASE_ARGS = 7,
+  MAX_CASE_OUTPUTS = 5,
 };
 
 typedef struct op_case {

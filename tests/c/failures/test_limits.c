@@ -56,6 +56,25 @@ TEST(a_concat_takes_at_most_4096_inputs) {
   EXPECT_AT_ONCE(ext_bind(ext_op_find("sequence_pool_concat"), 1, &weights), "4097 entries");
 }
 
+TEST(an_embedding_pool_takes_at_most_4096_slots_and_tables) {
+  enum { MOST = 4096 };
+  ext_tensor *ids[MOST + 1], *offsets[MOST + 1], *tables[MOST + 1];
+  const char *types[MOST + 1];
+  for (int i = 0; i <= MOST; i++) {
+    ids[i] = i ? ids[0] : VECTOR(EXT_INT32, 2, 1);
+    offsets[i] = i ? offsets[0] : VECTOR(EXT_INT32, 0, 2);
+    tables[i] = i ? tables[0] : counting(EXT_FLOAT32, SHAPE(3, 1));
+    types[i] = "sum";
+  }
+  EXPECT_SAME(keep(ext_embedding_pool(MOST, ids, offsets, MOST, tables, NULL, types, NULL, 0)),
+              filled(EXT_FLOAT32, SHAPE(1, MOST), 3));
+  ids[0] = repeated(EXT_INT32, SHAPE(vast));
+  EXPECT_AT_ONCE(ext_embedding_pool(MOST + 1, ids, offsets, 1, tables, NULL, types, NULL, 0),
+                 "ids has 4097 entries", "4096");
+  EXPECT_AT_ONCE(ext_embedding_pool(1, ids, offsets, MOST + 1, tables, NULL, types, INTS(0), 0),
+                 "tables has 4097 entries", "4096");
+}
+
 TEST(an_embedding_takes_at_most_64_tables) {
   enum { MOST = 64 };
   ext_tensor *ids[MOST + 1], *tables[MOST + 1], *ones = VECTOR(EXT_FLOAT32, 1, 1);
@@ -79,8 +98,8 @@ static ext_tensor *untouchable(int64_t rows) {
   return keep(ext_tensor_wrap(here, EXT_FLOAT16, SHAPE(rows, 1), loan));
 }
 
-CPU_TEST(an_embeddings_gradient_numbers_a_token_and_a_row_in_64_bits) {
-  const int64_t tokens = INT64_C(1) << 33, rows = INT64_C(1) << 31;
+CPU_TEST(an_embeddings_gradient_numbers_a_token_and_a_row_in_63_bits) {
+  const int64_t tokens = INT64_C(1) << 33, rows = INT64_C(1) << 30;
   const ext_tensor *ids = repeated(EXT_INT32, SHAPE(tokens)), *one = VECTOR(EXT_FLOAT32, 1);
   const ext_tensor *table = untouchable(rows);
   ext_tensor *gradients[] = {untouchable(rows), EXT_UNWANTED, EXT_UNWANTED};
@@ -90,5 +109,5 @@ CPU_TEST(an_embeddings_gradient_numbers_a_token_and_a_row_in_64_bits) {
                                 ext_arg_tensor("scale", one), ext_arg_tensor("bias", one),
                                 ext_arg_tensor("y_grad", untouchable(tokens))),
                            3, gradients),
-               EXT_INVALID_ARGUMENT, "don't fit in 64 bits");
+               EXT_INVALID_ARGUMENT, "don't fit in 63 bits");
 }
