@@ -1,9 +1,11 @@
-"""The RMSNorm of docs/rows.md, which is written on the row layer with no formula."""
+"""Ops that are written on the row layer with no formula: docs/rows.md's RMSNorm, and a gather."""
 
 import ext_tensor as et
 import pytest
 import torch
+from builds import OPS
 from manual import EXAMPLES, blocks, not_in_an_example, page
+from support import LAYOUTS, LaidOut, assert_same, blank, randn, refused, to
 
 slow = pytest.mark.slow
 
@@ -13,6 +15,11 @@ def by_hand():
     stems = "rms_norm", "rms_norm_grad"
     files = [EXAMPLES / f"{stem}{end}" for stem in stems for end in (".c", ".cu")]
     return et.build(files, name="rms_norm_by_hand")
+
+
+@pytest.fixture(scope="module")
+def gathers():
+    return et.build([OPS / "gathers.c", OPS / "gathers_gpu.cu"], cuda=et.gpu_count() > 0)
 
 
 def with_gradients(norm, x, weight, y_grad):
@@ -67,3 +74,138 @@ def test_a_sum_of_50000_values_is_as_accurate_as_pytorchs(by_hand, device, shape
 
     ours, theirs = errors(by_hand.rms_norm), errors(pytorchs)
     assert (ours <= 2 * theirs.clamp(min=torch.finfo(torch.float32).eps)).all(), (ours, theirs)
+
+
+# ---- The gather ----------------------------------------------------------------------------------
+
+
+def lookups(shape, *key_shapes):
+    """The arguments of look_up, on the CPU, and the sum that they pick."""
+    stores = [randn((7 + k, shape[-1])) for k in range(len(key_shapes))]
+    keys = [torch.randint(7, each) for each in key_shapes]
+    total = torch.zeros(shape)
+    for picks, store in zip(keys, stores, strict=True):
+        total += store[picks[..., 0] if picks.ndim == len(shape) else picks]
+    return (torch.empty(shape), [keys[0].int(), *keys[1:]], stores), total
+
+
+@pytest.mark.parametrize("width", [0, 1, 7, 64, 1001, 20_000])
+@pytest.mark.parametrize(
+    ("rows", "key_shapes"),
+    [
+        ((70,), [(70,)]),
+        ((70,), [(70, 1), (1,), ()]),
+        ((5, 13), [(5, 13), (1, 13), (5, 1), (13,), (5, 13, 1)]),
+        ((9, 1), [(9, 1)] * 64),
+        ((2, 0), [(2, 0)]),
+    ],
+    ids=["tokens", "stretched", "batch", "most_tables", "no_rows"],
+)
+def test_a_program_with_no_reduction_stores_the_gathered_sum(
+    gathers, device, rows, key_shapes, width
+):
+    arguments, want = lookups((*rows, width), *key_shapes)
+    assert_same(gathers.look_up(*to(device, *arguments)), want)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_gathers_ids_and_tables_may_have_any_layout(gathers, device, layout):
+    (like, *lists), want = lookups((5, 3, 24), (5, 3), (1, 3))
+    lists = [[LaidOut(each, layout, device) for each in tensors] for tensors in lists]
+    assert_same(gathers.look_up(like.to(device), *lists), want)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("rows", [(3, 5), (5, 3)], ids=str)
+def test_the_result_of_a_gather_may_have_any_layout(gathers, device, rows, layout):
+    arguments, want = lookups((*rows, 8), rows)
+    out = blank(want.shape, "float32", layout, device)
+    assert_same(gathers.look_up(*to(device, *arguments), out=out), want)
+
+
+@pytest.mark.parametrize("rows", [(3, 5), (5, 3), (300, 3)], ids=str)
+def test_an_input_beside_a_gather_may_broadcast_along_either_dim(gathers, device, rows):
+    arguments, total = lookups((*rows, 8), rows)
+    for shift in randn((rows[1], 8)), randn((rows[0], 1, 8)):
+        assert_same(gathers.look_up(*to(device, *arguments, shift)), total + shift)
+
+
+def test_a_gather_of_halves_is_rounded_once_on_the_cpu_and_needs_its_own_gpu_kernel(
+    gathers, device
+):
+    (like, keys, stores), _ = lookups((6, 40), (6,), (6,), (6,))
+    halves = [store.half() for store in stores]
+    want = sum(store[picks].float() for picks, store in zip(keys, halves, strict=True)).half()
+    if device == "cpu":
+        assert_same(gathers.look_up(like.half(), keys, halves), want)
+        return
+    with refused(RuntimeError, "look_up", "no GPU kernel for these dtypes"):
+        gathers.look_up(*to(device, like.half(), keys, halves))
+
+
+@pytest.mark.parametrize("bad", [-1, 8, 2**32])
+@pytest.mark.parametrize(
+    ("rows", "at", "words"), [((700,), 650, "650"), ((3, 5), (2, 1), "(2, 1)")], ids=["1d", "2d"]
+)
+def test_a_bad_id_is_named_by_the_ops_own_parameters(gathers, device, rows, at, words, bad):
+    (like, keys, stores), want = lookups((*rows, 12), rows, rows)
+    keys[1][at], want[at] = bad, torch.nan
+    out = torch.zeros_like(like, device=device)
+    with refused(IndexError, f"look_up: keys[1] holds {bad} at {words}, but stores[1] has 8 rows"):
+        gathers.look_up(*to(device, like, keys, stores), out=out)
+    if device == "cuda":
+        assert_same(out, want)
+
+
+KEYS, STORE = torch.zeros(2, dtype=torch.int64), torch.ones(3, 4)
+COUNTS_OR_RANK = "a gather needs one or two dims of rows, and from 1 to 64 of both keys and stores"
+
+
+@pytest.mark.parametrize(
+    ("shape", "keys", "stores", "words"),
+    [
+        ((4,), [KEYS], [STORE], COUNTS_OR_RANK),
+        ((1, 1, 2, 4), [KEYS], [STORE], COUNTS_OR_RANK),
+        ((2, 4), [KEYS], [STORE] * 2, COUNTS_OR_RANK),
+        ((2, 4), [KEYS] * 65, [STORE] * 65, COUNTS_OR_RANK),
+        ((3, 4), [KEYS], [STORE], "keys[0] is int64 [2] and stores[0] is float32 [3, 4], which"),
+        ((2, 4), [KEYS.expand(2, 2)], [STORE], "keys[0] is int64 [2, 2]"),
+        ((2, 4), [KEYS.short()], [STORE], "keys[0] is int16"),
+        ((2, 5), [KEYS], [STORE], "which can't give rows of [2, 5]"),
+        ((2, 4), [KEYS], [STORE[0]], "stores[0] is float32 [4]"),
+        ((2, 4), [KEYS], [STORE.int()], "stores[0] is int32"),
+        ((2, 4), [KEYS] * 2, [STORE, STORE.half()], "stores[1] is float16"),
+    ],
+)
+def test_tensors_that_make_no_gather_are_refused(gathers, device, shape, keys, stores, words):
+    with refused(ValueError, "look_up", words):
+        gathers.look_up(*to(device, torch.empty(shape), keys, stores))
+
+
+UNSUITED = "a gather needs a row program of its width and computing type"
+
+
+@pytest.mark.parametrize(
+    "how",
+    ["ungathered", "twice", "column_sum", "broadcast_sum", "other_width", "no_width", "no_gather"],
+)
+def test_a_program_that_does_not_suit_its_gather_is_refused(gathers, how):
+    with refused(RuntimeError, "misuses", UNSUITED):
+        gathers.misuses(torch.empty(2, 4), [KEYS], [STORE], how)
+
+
+def test_a_program_in_float_can_not_gather_doubles(gathers):
+    with refused(RuntimeError, "look_up", UNSUITED):
+        gathers.look_up(torch.empty(2, 4), [KEYS], [STORE.double()])
+
+
+@pytest.mark.parametrize(
+    ("how", "error", "words"),
+    [
+        ("null_like", ValueError, "ext_gather_open: an argument is NULL"),
+        ("unknown_name", RuntimeError, "asked for 'tables', but the declaration has nothing"),
+    ],
+)
+def test_a_mistake_in_opening_a_gather_is_named(gathers, how, error, words):
+    with refused(error, "misuses", words):
+        gathers.misuses(torch.empty(2, 4), [KEYS], [STORE], how)

@@ -1,0 +1,5 @@
+#include <ext_tensor/rows.cuh>
+
+#include "gathers.h"
+
+EXT_ROW_KERNEL(stores_f32, stores, float, EXT_FLOAT32, EXT_FLOAT32, EXT_FLOAT32)
