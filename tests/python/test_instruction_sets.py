@@ -18,6 +18,7 @@ KERNEL_TOPICS = [
     "elementwise_grad",
     "emb_layernorm",
     "emb_layernorm_grad",
+    "embedding_pool",
     "formula_dtypes",
     "layouts",
     "random_views",
