@@ -164,7 +164,8 @@ static void choose_segment(row_loop *loop) {
   enum { LONG_ENOUGH = 128 };
   int chosen = loop->ndim;
   loop->shape[chosen] = 1;
-  for (int d = 1; d < loop->ndim && loop->shape[chosen] < LONG_ENOUGH; d++) {
+  const int last = loop->program.extras.gather ? 1 : loop->ndim - 1; /* its rows are consecutive */
+  for (int d = 1; d <= last && d < loop->ndim && loop->shape[chosen] < LONG_ENOUGH; d++) {
     if (loop->shape[d] > loop->shape[chosen] && keeps_sums(loop, d)) chosen = d;
   }
   if (chosen == loop->ndim) {
@@ -184,7 +185,7 @@ static ext_status find_tensors(row_loop *loop) {
 ext_status row_lay_out(row_loop *loop) {
   int first = loop->program.width != NULL; /* a pointwise op's rows may run along any dim */
   EXT_TRY(find_tensors(loop));
-  sort_dims(loop, first);
+  if (!loop->program.extras.gather) sort_dims(loop, first);
   merge_dims(loop, first);
   if (loop->ndim <= 1 + EXT_ROW_DIMS) choose_segment(loop);
   loop->is_dense = loop->ndim > 1 + EXT_ROW_DIMS;

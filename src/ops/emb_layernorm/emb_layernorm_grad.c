@@ -58,9 +58,12 @@ static void add_table(plan *p, const token_terms *terms, int source, sum_target 
                      .keys = tokens};
 }
 
+static ext_status plan_sums(ext_call *call, plan *p, const ext_gather *gather) {
+  return table_grad_plan(call, &p->sums, gather->outer_size * gather->inner_size);
+}
+
 static ext_status write_and_sort_keys(ext_call *call, plan *p, const ext_gather *gather) {
   table_grad *g = &p->sums;
-  EXT_TRY(table_grad_plan(call, g, gather->outer_size * gather->inner_size));
   if (g->is_on_gpu) EXT_TRY(ON_GPU(write_token_keys_gpu, g, gather, p->sources));
   for (int k = 0; !g->is_on_gpu && k < g->table_count; k++) {
     for (int64_t outer = 0; outer < gather->outer_size; outer++) {
@@ -91,6 +94,7 @@ static ext_status record_tokens(ext_call *call, const ext_tensor *y_grad, token_
 /* Sums the plan's tables, and the extra sums. */
 static ext_status sum_tokens(ext_call *call, plan *p, token_terms *terms) {
   p->sums.extra_count = EXTRA_SUMS;
+  EXT_TRY(plan_sums(call, p, &terms->gather));
   EXT_TRY(record_tokens(call, ext_input(call, "y_grad"), terms));
   EXT_TRY(write_and_sort_keys(call, p, &terms->gather));
   if (p->sums.is_on_gpu) return ON_GPU(sum_tokens_gpu, &p->sums, terms);
@@ -102,6 +106,7 @@ static ext_status sum_stored_terms(ext_call *call, plan *p, token_terms *terms) 
   const ext_gather *gather = &terms->gather;
   const ext_dtype computing = p->sums.computing;
   const int64_t elements = gather->outer_size * gather->inner_size * gather->width;
+  EXT_TRY(plan_sums(call, p, gather));
   void *stored = ext_scratch(call, (size_t)elements * ext_dtype_size(computing));
   if (!stored) return ext_last_status();
   plan storing = {.sums = p->sums};
