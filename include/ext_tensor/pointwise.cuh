@@ -5,9 +5,10 @@
 // The template arguments are the tensors' element types. The functor is passed to the kernel by
 // value, and takes and returns their computing types.
 //
-// One kernel serves every layout. A thread takes a few aligned packs of the output, or if the
+// One kernel serves any layout. A thread takes a few aligned packs of the output, or if the
 // output has none, neighbouring threads take neighbouring elements. Each input finds its own way to
-// them, by wide loads wherever its strides and alignment allow.
+// them, by wide loads wherever its strides and alignment allow. The usual layouts have a second
+// kernel, which can do nothing else, and so has few enough registers to fill the fastest memories.
 #ifndef EXT_TENSOR_POINTWISE_CUH
 #define EXT_TENSOR_POINTWISE_CUH
 
@@ -78,6 +79,62 @@ __global__ void __maxnreg__((registers_for<N, In...>))
   run<N, In...>(args, f, std::index_sequence_for<In...>{});
 }
 
+// An operand is *plain* if each pack of it is aligned or is one value, and it has few dims.
+constexpr int plain_outer_dims = 2, plain_threads = 256, plain_spans = 2;
+
+// Only for casts, and for the floats that models compute in, as each kernel takes time to build.
+template <class Out, class First, class... Rest>
+constexpr bool has_plain_kernel = sizeof(Out) <= 4 && sizeof(First) <= 4 &&
+                                  (sizeof...(Rest) == 0 || std::is_same_v<computing<Out>, float>);
+
+inline bool is_plain(const ext_loop_view &view, int pack) {
+  return view.outer_ndim < 0 || (view.grain >= pack && view.outer_ndim <= plain_outer_dims);
+}
+
+template <class T, int N>
+__device__ input<T, N, plain_spans> load_plain(const source &from, uint32_t index, uint32_t next) {
+  input<T, N, plain_spans> loaded{from, {}};
+  const ext_loop_view &view = from.view;
+#pragma unroll
+  for (int k = 0; k < plain_spans; k++, index = next) {
+    uint32_t offset = index * view.stride;
+#pragma unroll
+    for (int d = 0; d < plain_outer_dims && d < view.outer_ndim; d++)
+      offset += divide(index, view.outer[d].elements) * view.outer[d].jump;
+    const T *first = advance(static_cast<const T *>(view.data), offset);
+    if (view.stride != 0) {
+      loaded.packs[k] = pack<T, N>::load(first);
+    } else if (view.outer_ndim >= 0 || !is_half<T>) {  // see input::get
+      loaded.packs[k] =
+          repeat<T, N>(view.outer_ndim < 0 ? reinterpret_cast<const T &>(view.value) : *first);
+    }
+  }
+  return loaded;
+}
+
+template <class Out, int N, class... In, class F, size_t... I>
+__device__ void run_plain(const arguments<sizeof...(In)> &args, const F &f,
+                          std::index_sequence<I...>) {
+  const uint32_t first = (blockIdx.x * plain_spans * plain_threads + threadIdx.x) * N,
+                 next = first + plain_threads * N;
+  if (first >= args.order.size) return;
+  [&](auto... inputs) {
+    const uint32_t last = next < args.order.size ? next : first;
+#pragma unroll 1
+    for (uint32_t index = first; index <= last; index += plain_threads * N) {
+      f(inputs...).store(static_cast<Out *>(args.out.data) + index);
+      (inputs.next(), ...);
+    }
+  }(load_plain<In, N>(args.inputs[I], first, next < args.order.size ? next : first)...);
+}
+
+template <class F, class Out, int N, class... In>
+__global__ void __launch_bounds__(plain_threads)
+    plain_kernel(const __grid_constant__ arguments<sizeof...(In)> args,
+                 const __grid_constant__ F f) {
+  run_plain<Out, N, In...>(args, f, std::index_sequence_for<In...>{});
+}
+
 // `f` makes a pack of the output from an `input` of each type.
 template <class Out, class... In, class F>
 void launch_on_packs(const ext_loop_piece *piece, const F &f) {
@@ -88,6 +145,13 @@ void launch_on_packs(const ext_loop_piece *piece, const F &f) {
   for (size_t i = 0; i < sizeof...(In); i++)
     args.inputs[i] = {piece->views[1 + i], args.order.gap, piece->extent.size};
   cudaStream_t stream = static_cast<cudaStream_t>(piece->stream);
+  if constexpr (has_plain_kernel<Out, In...>) {
+    bool suits = piece->extent.row_length == 0 && piece->extent.size % N == 0 &&
+                 args.out.outer_ndim == 0 && args.out.stride == 1 && !getenv("NOPLAIN");
+    for (size_t i = 0; i <= sizeof...(In); i++) suits &= is_plain(piece->views[i], N);
+    const int blocks = ext_ceil_div(piece->extent.size, plain_spans * plain_threads * N);
+    if (suits) return plain_kernel<F, Out, N, In...><<<blocks, plain_threads, 0, stream>>>(args, f);
+  }
   kernel<F, N, In...><<<args.order.blocks, args.order.threads, 0, stream>>>(args, f);
 }
 

@@ -124,6 +124,7 @@ class cutter {
   // That slows stores most: after a load, L1 has the neighbouring packs for a while. A kernel that
   // sums columns gets fewer lanes, as it pays for all K packs even when a lane uses only some.
   int fewest_lanes() const {
+    if (kernel_.gathers) return 8;  // an octet
     if (!kernel_.stores_elements) return ext_min(ext_ceil_div(packs_, 12), 4);
     if (kernel_.keeps_sums) return packs_ >= 16 ? 4 : ext_min(packs_, 2);
     return packs_ >= 24 ? 8 : packs_ > 8 ? 4 : ext_min(packs_, 2);

@@ -108,65 +108,65 @@ struct packs_of {
 };
 
 // Loads those of a thread's K packs, `gap` elements apart, that start before `room`; the rest are
-// zeros. The row's elements are from `begin` to `end` at least, counted from the first pack.
+// zeros. The row ends `end` elements after the first.
 template <int N, int K, bool MayBeMisaligned, class T>
 __device__ __forceinline__ packs_of<T, N, K> load_picked(const ext_gather_table &table,
                                                          const T *first, int gap, int room,
-                                                         int begin, int end) {
-  packs_of<T, N, K> packs{};
+                                                         int end) {
+  packs_of<T, N, K> packs{}, high{};
   const int skip =
       MayBeMisaligned ? elements_before<T>(reinterpret_cast<const char *>(first)) % N : 0;
   const T *low = first - skip;
-  int last = 0;
-#pragma unroll
-  for (int j = 1; j < K; j++) last = j * gap < room ? j * gap : last;
-  if (MayBeMisaligned && (low < table.lowest || low + last + (skip ? 2 * N : N) > table.highest)) {
+  const int span = min((end + skip + N - 1) & -N,
+                       (K - 1) * gap + 2 * N);  // of the aligned packs with its elements
+  if (MayBeMisaligned && __builtin_expect(low < table.lowest || low + span > table.highest, 0)) {
 #pragma unroll
     for (int j = 0; j < K; j++) {
-      if (j * gap < room)
-        packs.at[j] = load_carefully<T, N>(first + j * gap, begin - j * gap, end - j * gap);
+      const uint32_t mask = j * gap < room ? (1U << min(end - j * gap, N)) - 1 : 0;
+      packs.at[j] = load_constant_singly<T, N>(first + j * gap, mask, T{});
     }
     return packs;
   }
 #pragma unroll
   for (int j = 0; j < K; j++) {
     if (j * gap < room) packs.at[j] = load_constant<T, N>(low + j * gap);
-  }
-  if (skip == 0) return packs;
-  packs_of<T, N, K> high{};
-#pragma unroll
-  for (int j = 0; j < K; j++) {
-    if (j * gap < room) high.at[j] = load_constant<T, N>(low + j * gap + N);
+    if (skip && j * gap < room && j * gap + N < span)
+      high.at[j] = load_constant<T, N>(low + j * gap + N);
   }
 #pragma unroll
-  for (int j = 0; j < K; j++) packs.at[j] = window(packs.at[j], high.at[j], skip);
+  for (int j = 0; j < K && skip; j++) packs.at[j] = window(packs.at[j], high.at[j], skip);
   return packs;
 }
 
-// Stores a thread's packs of a tile, where the first may be misaligned and the row ends `end`
-// elements after it. Each lane makes an aligned pack from the end of its neighbour's and the start
-// of its own. The whole warp must call it.
+// Stores the packs that a thread has of its octet's stretch. The first may be misaligned, and the
+// row ends `end` elements after it. Each lane makes an aligned pack from the end of its neighbour's
+// and the start of its own. The whole warp must call it.
 template <class T, int N, int K>
 __device__ __forceinline__ void store_shifted(const pack<T, N> (&packs)[K], T *first, int end) {
-  constexpr uint32_t all = (1U << N) - 1;
-  const int skip = elements_before<T>(reinterpret_cast<const char *>(first)) % N;
-  const int lanes = min(blockDim.x, 32), lane = threadIdx.x & (lanes - 1), gap = N * blockDim.x;
-  const bool wraps =
-      blockDim.x <= 32;  // so the first lane's pack follows the last lane's earlier one
+  constexpr int lanes = 8, gap = lanes * N;
+  const int skip = elements_before<T>(reinterpret_cast<const char *>(first)) % N,
+            lane = threadIdx.x % lanes;
+  const bool shifts = __any_sync(~0U, skip != 0);
+  auto up_to = [](int count) { return (1U << min(max(count, 0), N)) - 1; };
 #pragma unroll
-  for (int j = 0; j < K; j++, first += gap, end -= gap) {
-    if (!__any_sync(~0U, end + skip > 0)) break;
-    pack<T, N> before = j > 0 && lane == lanes - 1 ? packs[max(j - 1, 0)] : packs[j];
+  for (int j = 0; j < K; j++) {
+    pack<T, N> aligned = packs[j];
+    if (shifts) {
+      pack<T, N> before = j > 0 && lane == lanes - 1 ? packs[max(j - 1, 0)] : packs[j];
 #pragma unroll
-    for (auto &word : before.words) word = __shfl_sync(~0U, word, lane - 1, lanes);
-    const pack<T, N> aligned = skip ? window(before, packs[j], N - skip) : packs[j];
-    auto up_to = [&](int count) { return all >> (N - min(max(count, 0), N)); };
-    const uint32_t mask = up_to(end + skip) & ~up_to(lane > 0 || (wraps && j > 0) ? 0 : skip);
-    mask == all ? aligned.store_streaming(first - skip)
-                : store_in_pieces<(N + 1) / 2>(first - skip, aligned, mask);
-    if (lane == lanes - 1 && !(wraps && j + 1 < K))
-      store_singly(first, packs[j], up_to(end) & ~up_to(N - skip));
+      for (auto &word : before.words) word = __shfl_sync(~0U, word, lane - 1, lanes);
+      if (skip) aligned = window(before, packs[j], N - skip);
+    }
+    const uint32_t mask = up_to(end + skip - j * gap) & ~up_to(j == 0 && lane == 0 ? skip : 0);
+    if (mask == up_to(N)) {
+      aligned.store_streaming(first - skip + j * gap);
+    } else if (mask) {
+      store_singly(first - skip + j * gap, aligned, mask);
+    }
   }
+  if (skip && lane == lanes - 1)
+    store_singly(first + (K - 1) * gap, packs[K - 1],
+                 up_to(end - (K - 1) * gap) & ~up_to(N - skip));
 }
 
 }  // namespace ext::rows

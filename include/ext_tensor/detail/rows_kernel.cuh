@@ -35,9 +35,9 @@ struct all_kept<C, K, std::integer_sequence<int, Indices...>> : kept<slot<C, Ind
 
 #define EXT_SLOT_ [&](auto value) __attribute__((always_inline))
 
-template <class C, bool Plain, bool Sums>
+template <class C, bool Plain, bool Sums, int GatheredPacks>
 struct thread {
-  using shape = variant<C, Plain, Sums>;
+  using shape = variant<C, Plain, Sums, GatheredPacks>;
   using real = typename C::real;
   static constexpr int N = C::N, K = shape::K;
   static constexpr bool is_ragged = !Plain && N > 1;
@@ -67,7 +67,7 @@ struct thread {
 
   // With a gather: this row in the block's list, and how far `v` is from the block's first row.
   int listed_at;
-  int64_t distance;
+  decltype(row) distance;
   bool has_bad_id;
 
   template <class Slot>
@@ -75,7 +75,13 @@ struct thread {
     return registers;
   }
 
-  __device__ int column_of(int pack) const { return tile_start + pack * N * blockDim.x; }
+  // In packs: from one of a thread's to its next, and from a tile's first to this thread's.
+  __device__ int pack_gap() const { return shape::in_octets ? 8 : blockDim.x; }
+  __device__ uint32_t first_pack() const {
+    return shape::in_octets ? threadIdx.x / 8 * 8 * K + threadIdx.x % 8 : threadIdx.x;
+  }
+
+  __device__ int column_of(int pack) const { return tile_start + pack * N * pack_gap(); }
   __device__ int tiles() const { return shape::takes_tiles ? args.tiles : 1; }
   __device__ int only_pass() const { return shape::splits_launches ? args.only_pass : -1; }
   __device__ auto segment_rows() const {
@@ -111,7 +117,7 @@ struct thread {
     const operand &o = args.operands[Slot::index];
     const T *first = pointer(value, column);
     if constexpr (Plain) {
-      return o.is_present ? load_constant<T, N>(first) : pack<T, N>{};
+      return C::gathers || o.is_present ? load_constant<T, N>(first) : pack<T, N>{};
     } else if constexpr (!is_ragged) {
       return o.is_spread ? spread<T, N>(o, v.addresses[Slot::index]) : load_constant<T, N>(first);
     } else {
@@ -138,27 +144,30 @@ struct thread {
   // Adds up the tables' rows, in their order.
   template <class Slot>
   __device__ __forceinline__ void load_gathered(Slot value) {
-    const int gap = N * blockDim.x;
     const int room = has_bad_id || !v.exists ? 0 : part_end - tile_start;
     auto load_table = [&](int k) __attribute__((always_inline)) {
-      const auto *first = picked(listed_at, k) + tile_start;
-      return load_picked<N, K, is_ragged>(args.gather.tables[k], first, gap, room, -tile_start,
-                                          row_end - tile_start);
+      return load_picked<N, K, is_ragged>(args.gather.tables[k], picked(listed_at, k) + tile_start,
+                                          N * pack_gap(), room, row_end - tile_start);
     };
     real sums[K][N];
-    const auto firsts = load_table(0);
+    auto add = [&](const auto &packs, bool is_first = false) __attribute__((always_inline)) {
 #pragma unroll
-    for (int i = 0; i < K * N; i++) sums[i / N][i % N] = firsts.at[i / N].get(i % N);
-#pragma unroll 1
-    for (int k = 1; k < args.gather.count; k++) {
-      const auto more = load_table(k);
-#pragma unroll
-      for (int j = 0; j < K; j++) {
-        if (j >= K - 1 && j * N * blockDim.x >= args.part_length) break;  // for the whole block
-#pragma unroll
-        for (int i = 0; i < N; i++) sums[j][i] += more.at[j].get(i);
+      for (int i = 0; i < K * N; i++) {
+        const real next = packs.at[i / N].get(i % N);
+        sums[i / N][i % N] = is_first ? next : sums[i / N][i % N] + next;
       }
+    };
+    int k = 1;
+    const auto firsts = load_table(0);
+    if (Plain && args.gather.count >= 3) {  // as BERT has, whose loads then wait together
+      const auto seconds = load_table(1), thirds = load_table(2);
+      add(firsts, true), add(seconds), add(thirds);
+      k = 3;
+    } else {
+      add(firsts, true);
     }
+#pragma unroll 1
+    for (; k < args.gather.count; k++) add(load_table(k));
     if (__builtin_expect(has_bad_id, 0)) {
       asm volatile("");  // keeps it a branch, which costs other rows nothing
 #pragma unroll
@@ -170,13 +179,15 @@ struct thread {
 
   // Asks L2 for a listed row of one table. Each lane takes a cache line, which covers a tile.
   __device__ __forceinline__ void prefetch_picked(int at, int k) const {
-    const int ahead = threadIdx.x * (128 / sizeof *picked(at, k) - N);
+    const int ahead = threadIdx.x * (128 / sizeof *picked(at, k)) - first_pack() * N;
     if (ahead < part_end) prefetch(picked(at, k) + ahead);
   }
 
   __device__ __forceinline__ void list_rows() {
     constexpr int k = C::facts.gathered;
     distance = threadIdx.y;
+    end = part_end;
+    prefetch_weights();
     row_lister<element_of<C::dtypes[k]>>{args, args.gather, v.indices[k] - distance,
                                          segment_rows() - row}
         .fill(list());
@@ -190,9 +201,9 @@ struct thread {
   __device__ __forceinline__ void go_to_listed_row(bool is_first, bool has_next) {
     const int step = blockDim.y * (1 + args.gather.count);
     if (!is_first) listed_at += step;
-    const int64_t noted = list()[listed_at].distance;
+    const decltype(row) noted = list()[listed_at].distance;
     has_bad_id = noted < 0;
-    const int64_t by = v.exists ? (has_bad_id ? ~noted : noted) - distance : 0;
+    const auto by = v.exists ? (has_bad_id ? ~noted : noted) - distance : 0;
     distance += by;
     v.advance(
         [&](auto value, const operand &o) { return value.is_column ? 0 : by * o.strides[0]; });
@@ -275,8 +286,9 @@ struct thread {
   // first row asks L2 for them all. More rows would only queue up for the same lines.
   __device__ __forceinline__ void prefetch_weights() {
     if (chunk != 0 || segment != 0 || threadIdx.y != 0) return;
+    const int stop = shape::in_octets ? min(end, column_of(K)) : end;
 #pragma unroll 1
-    for (int column = 0; column < end; column += N * blockDim.x) {
+    for (int column = 0; column < stop; column += N * pack_gap()) {
       each<C>(EXT_SLOT_ {
         if constexpr (decltype(value)::role == EXT_COLUMN_INPUT) {
           if (!args.operands[value.index].is_spread) prefetch(pointer(value, column));
@@ -453,13 +465,14 @@ struct thread {
     merge_lanes<Pass>(lanes);
   }
 
-  // False if all the rows that exchange totals together can do without the pass.
+  // False if all the rows that exchange totals together can do without the pass. One that
+  // goes through tiles must run, as it loads the next pass's first.
   template <int Pass>
   __device__ __forceinline__ bool wants_pass() {
     bool is_wanted = true;
     each<C>(EXT_SLOT_ {
       if constexpr (decltype(value)::role == EXT_ROW_WANTS_PASS && decltype(value)::entry == Pass) {
-        const bool own = (v.exists && v.of_row(value) != 0) || only_pass() >= 0;
+        const bool own = (v.exists && v.of_row(value) != 0) || only_pass() >= 0 || tiles() > 1;
         is_wanted = __any_sync(~0U, args.cells > 1 ? __syncthreads_or(own) : own);
       }
     });
@@ -528,7 +541,7 @@ struct thread {
             v.exists ? load_one<typename S::carrier>(args.operands[S::index], v.addresses[S::index])
                      : 0;
     });
-    if (!Sums && C::facts.column_bytes > 0 && is_first) prefetch_weights();
+    if (!shape::takes_many_rows && C::facts.column_bytes > 0) prefetch_weights();
     if (Sums && args.prefetches && has_next) prefetch_next_row();
 
     if (!run_from<0>() || !v.exists || threadIdx.x != 0 || part != 0) return;
@@ -592,9 +605,9 @@ struct thread {
     segment = blockIdx.z * gridDim.y + blockIdx.y;
     row = chunk * blockDim.y;
     const int start = part * args.part_length;
-    v.locate_pack(row + threadIdx.y, uint32_t(start) / N + threadIdx.x);
+    v.locate_pack(row + threadIdx.y, uint32_t(start) / N + first_pack());
     begin = 0;
-    row_end = part_end = min(args.short_width - start, args.part_length) - threadIdx.x * N;
+    row_end = part_end = min(args.short_width - start, args.part_length) - first_pack() * N;
   }
 
   __device__ __forceinline__ void find_columns() {
@@ -611,7 +624,7 @@ struct thread {
           shift = elements_before<typename S::element>(v.addresses[S::index]) % N;
       }
     });
-    const int first = threadIdx.x * N - shift;  // in the part
+    const int first = first_pack() * N - shift;  // in the part
     const int64_t start = int64_t{part} * args.part_length;
     v.go_along(start + first);
     begin = (part ? -2 * N : 0) - first;
@@ -652,11 +665,11 @@ struct thread {
 
 #undef EXT_SLOT_
 
-template <class C, bool Plain, bool Sums>
-__global__ void __maxnreg__((variant<C, Plain, Sums>::registers))
+template <class C, bool Plain, bool Sums, int GatheredPacks>
+__global__ void __maxnreg__((variant<C, Plain, Sums, GatheredPacks>::registers))
     kernel(const __grid_constant__ arguments<C> args) {
   extern __shared__ cell shared[];
-  thread<C, Plain, Sums> own{args, shared, stage_values<C>(args)};
+  thread<C, Plain, Sums, GatheredPacks> own{args, shared, stage_values<C>(args)};
   own.run();
 }
 

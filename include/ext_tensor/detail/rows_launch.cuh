@@ -54,6 +54,9 @@ class launcher {
     return g_;
   }
 
+  // The packs that a row's lanes could hold.
+  int64_t room_in_packs() const { return int64_t{kernel_.K} * lanes_ * g_.parts * g_.tiles; }
+
   // From a thread's first pack in a tile to the end of its last, in elements.
   int reach() const { return ((kernel_.K - 1) * lanes_ + 1) * kernel_.N; }
 
@@ -235,10 +238,10 @@ inline int leader_of(const ext_row_plan &plan, const ext_row_value *values, int 
   return leader;
 }
 
-template <class C, bool Plain, bool Sums>
+template <class C, bool Plain, bool Sums, int GatheredPacks = 3>
 traits traits_of() {
-  using shape = variant<C, Plain, Sums>;
-  return {reinterpret_cast<const void *>(kernel<C, Plain, Sums>),
+  using shape = variant<C, Plain, Sums, GatheredPacks>;
+  return {reinterpret_cast<const void *>(kernel<C, Plain, Sums, GatheredPacks>),
           C::N,
           shape::K,
           shape::usual_tiles,
@@ -267,6 +270,12 @@ launcher choose_kernel(const ext_row_plan &plan, bool is_plain, bool has_sums) {
       const launcher plain(
           plan, has_sums ? traits_of<C, true, may_sum>() : traits_of<C, true, C::always_sums>(),
           has_sums);
+      if constexpr (C::gathers) {  // which has a second, as it pays for the packs that it leaves
+                                   // idle
+        const launcher of_four(plan, traits_of<C, true, false, 4>(), false);
+        if (of_four.suits_kernel() && of_four.room_in_packs() * 7 < plain.room_in_packs() * 8)
+          return of_four;
+      }
       if (plain.suits_kernel()) return plain;
     }
   }
@@ -280,6 +289,8 @@ ext_status launch(const ext_row_plan *plan) {
   for (int k = 0; k < C::count; k++) {
     args.operands[k] = operand_of(*plan, k, C::program::values[k].role, C::N, is_plain);
     has_sums |= args.operands[k].sums;
+    if (C::gathers && C::program::values[k].role == EXT_COLUMN_INPUT)
+      is_plain &= args.operands[k].is_present;
   }
   if constexpr (C::gathers) {
     args.gather = *plan->gather;

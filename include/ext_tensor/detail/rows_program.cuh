@@ -103,7 +103,7 @@ struct compiled {
 
 // One of a compiled program's kernels. A *plain* one takes rows of whole, aligned packs, which it
 // finds with 32-bit arithmetic; the other takes any. With `Sums` it keeps the sums of columns.
-template <class C, bool Plain, bool Sums>
+template <class C, bool Plain, bool Sums, int GatheredPacks = 3>
 struct variant {
   // In a block. Each lane may then have 255 registers, or 128.
   static constexpr int max_lanes = Sums ? 256 : 512;
@@ -123,16 +123,20 @@ struct variant {
   // of a row that has reductions, or eight packs if it has only one input to hold.
   static constexpr bool takes_eight = C::reducing_passes && !Sums && words_per_pack <= 4;
 
+  // A gather loads several packs for each that it holds, so their addresses must cost nothing. Each
+  // eight lanes therefore take a stretch of their own, in which a lane's packs are a constant
+  // apart.
+  static constexpr bool in_octets = C::gathers && C::N > 1;
+
   // Packs that a thread holds at once. The code for each is written out, and is long in a ragged
   // kernel. So that holds four at most, and takes eight as two tiles.
   static constexpr int K = [] {
     const int most = Plain || C::N == 1 ? 8 : 4, most_words = Sums ? 176 : 48;
     int packs = takes_eight ? 8 : C::reducing_passes ? 32 / C::N : Sums ? 16 / C::N : 4;
     while (packs > most || (packs > 1 && packs * words_per_pack > most_words)) packs /= 2;
-    // A misaligned table takes two loads for each pack, which need registers too.
-    return C::gathers && !Plain && C::N == 8 ? packs * 3 / 4 + packs % 2 : packs;
+    return in_octets ? GatheredPacks : packs;
   }();
-  static constexpr int usual_tiles = takes_eight ? 8 / K : 1;
+  static constexpr int usual_tiles = takes_eight && !in_octets ? 8 / K : 1;
 
   // Left alone, ptxas takes so many more that few threads fit on a multiprocessor. Each step is the
   // most with which one more block of 128 threads does.
@@ -140,8 +144,8 @@ struct variant {
     const int of_weights = C::N * C::facts.column_bytes / 4;  // a pack of each
     const int base = Sums ? 46 : Plain && C::reducing_passes ? 28 + of_weights : 36;
     const int of_totals = C::reduction_count > 2 ? 4 * (C::reduction_count - 2) : 0;
-    const int others = base + of_totals + (Plain ? 0 : 10) + 2 * C::facts.draws * C::N +
-                       (C::gathers ? (Plain ? 16 - C::N * 3 / 2 : 32) : 0);
+    const int of_tables = !in_octets ? 0 : Plain ? K * (12 - C::N) : 8 * K;  // loads in flight
+    const int others = base + of_totals + (Plain ? 0 : 10) + 2 * C::facts.draws * C::N + of_tables;
     const int wanted = K * words_per_pack + others * int{sizeof(typename C::real) / 4};
     for (int step : {56, 64, 72, 80, 96, 128, 168}) {
       if (wanted <= step && (Sums || step <= 128)) return step;

@@ -18,6 +18,13 @@ __global__ void write_keys(const __grid_constant__ table_grad g,
                   token - outer * gather.inner_size);
 }
 
+// Asks L2 for a piece of a row, so that the wait for memory falls while the block starts.
+template <class T>
+__device__ void prefetch_piece(const T *first, int columns) {
+  constexpr int line = 128 / sizeof(T);
+  for (int c = 0; c < columns; c += line) asm volatile("prefetch.global.L2 [%0];" ::"l"(first + c));
+}
+
 template <class T>
 struct terms_of_tokens : token_terms {
   using element = T;

@@ -80,7 +80,7 @@ __host__ __device__ int64_t row_bytes_of(const summed_table &t) {
 
 // Wide rows come fewer at a time, so that a table of them still has enough blocks.
 __host__ __device__ int block_rows_of(const summed_table &t) {
-  constexpr int block_bytes = 64 << 10;
+  constexpr int block_bytes = 128 << 10;
   return ext_min(ext_ceil_div(block_bytes, ext_max(row_bytes_of(t), 1)), clear_threads);
 }
 

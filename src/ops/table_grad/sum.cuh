@@ -38,13 +38,6 @@ struct strips {
   }
 };
 
-// Asks L2 for a piece of a row, so that the wait for memory falls while the block starts.
-template <class T>
-__device__ void prefetch_piece(const T *first, int columns) {
-  constexpr int line = 128 / sizeof(T);
-  for (int c = 0; c < columns; c += line) asm volatile("prefetch.global.L2 [%0];" ::"l"(first + c));
-}
-
 template <class Terms>
 struct chunk_memory {
   typename Terms::staged entries[CHUNK_KEYS];

@@ -16,15 +16,12 @@ struct row_terms {
 
   scaled_rows given;
 
-  __device__ staged stage(const summed_table &t, int64_t entry, int64_t first_column,
-                          int columns) const {
+  __device__ staged stage(const summed_table &t, int64_t entry, int64_t first_column, int) const {
     const scaled_row term =
         given.rows ? given.rows[entry]
                    : scaled_row{static_cast<const T *>(given.dense) + entry * t.width, 1};
     if (!term.row) return {nullptr, NAN};
-    const T *first = static_cast<const T *>(term.row) + first_column;
-    prefetch_piece(first, columns);
-    return {first, Real(term.factor)};
+    return {static_cast<const T *>(term.row) + first_column, Real(term.factor)};
   }
 
   template <class Lane>
