@@ -147,7 +147,7 @@ void launch_on_packs(const ext_loop_piece *piece, const F &f) {
   cudaStream_t stream = static_cast<cudaStream_t>(piece->stream);
   if constexpr (has_plain_kernel<Out, In...>) {
     bool suits = piece->extent.row_length == 0 && piece->extent.size % N == 0 &&
-                 args.out.outer_ndim == 0 && args.out.stride == 1 && !getenv("NOPLAIN");
+                 args.out.outer_ndim == 0 && args.out.stride == 1;
     for (size_t i = 0; i <= sizeof...(In); i++) suits &= is_plain(piece->views[i], N);
     const int blocks = ext_ceil_div(piece->extent.size, plain_spans * plain_threads * N);
     if (suits) return plain_kernel<F, Out, N, In...><<<blocks, plain_threads, 0, stream>>>(args, f);

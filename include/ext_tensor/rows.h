@@ -87,13 +87,16 @@ typedef union ext_row_number {
 /* Sets the constants, by their numbers among the values. The last argument is internal. */
 typedef void ext_row_constants(ext_call *call, ext_row_number *constants, bool fuses);
 
-/* What a program may use besides the declared tensors. Either may be NULL. Frozen. */
+/* What a program may use besides the declared tensors. Any may be NULL. Frozen. */
 typedef struct ext_row_extras {
   /* For its one EXT_GATHERED_INPUT, and it then has no output that is summed. The gather gives the
    * shape of the rows, so the op needs no `...`. A bad id fails the call; on a GPU its row is NaN.
    */
   const ext_gather *gather;
-  ext_tensor *unnamed; /* of the inputs and outputs that have no name, such as one in scratch */
+
+  /* For the inputs and the outputs that have no name, such as tensors in scratch. */
+  const ext_tensor *unnamed_input;
+  ext_tensor *unnamed_output;
 } ext_row_extras;
 
 /* Whether any tensor of the call is float64, so that `real` should be double. */

@@ -63,7 +63,7 @@
 #define EXT_OF_ROW_(type, copies, k) \
   (*((copies) ? &(copies)[k] : &((type *)ext_arrays_[k].of_rows)[ext_r_]))
 
-#define EXT_NO_EXTRAS_ ((ext_row_extras){NULL, NULL})
+#define EXT_NO_EXTRAS_ ((ext_row_extras){NULL, NULL, NULL})
 #define EXT_PROGRAM_OF_(id, constants, extras)                                                     \
   ((ext_row_program){id##_values, sizeof id##_values / sizeof *id##_values, id##_width, constants, \
                      extras})

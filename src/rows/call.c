@@ -99,9 +99,9 @@ static ext_status settle_empty(row_loop *loop, bool *has_work) {
     const ext_row_value *value = &loop->program.values[k];
     if (*has_work && !role_is_per_element(value->role)) continue;
     if (role_is_output(value->role) && loop->tensors[k].given.data)
-      EXT_TRY(ext_tensor_fill(
-          value->name ? ext_output(loop->plan.call, value->name) : loop->program.extras.unnamed,
-          0));
+      EXT_TRY(ext_tensor_fill(value->name ? ext_output(loop->plan.call, value->name)
+                                          : loop->program.extras.unnamed_output,
+                              0));
     loop->tensors[k].given.data = NULL;
   }
   return EXT_OK;

@@ -59,10 +59,12 @@ static ext_status find_tensor(const row_loop *loop, const ext_row_value *value, 
   for (int d = 1; value->role == EXT_GATHERED_INPUT && d < loop->ndim; d++)
     to->strides[d] = d == 1 ? 1 : loop->shape[1]; /* of the row's number */
   if (!has_tensor(value->role)) return EXT_OK;
+  const ext_row_extras *extras = &loop->program.extras;
   bool is_output = role_is_output(value->role);
-  const ext_tensor *tensor = !value->name ? loop->program.extras.unnamed
-                             : is_output  ? ext_output(call, value->name)
-                                          : ext_input(call, value->name);
+  const ext_tensor *tensor = !value->name
+                                 ? (is_output ? extras->unnamed_output : extras->unnamed_input)
+                             : is_output ? ext_output(call, value->name)
+                                         : ext_input(call, value->name);
   if (!tensor || !tensor->data || tensor->size == 0) return EXT_OK;
 
   to->data = tensor->data;

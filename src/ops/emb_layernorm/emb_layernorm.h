@@ -27,8 +27,10 @@ ext_status normalise_tokens(ext_call *call, const ext_gather *gather);
  * term is g * FACTOR + d * SLOPE + OFFSET. */
 enum { RECORD_CENTRE, RECORD_FACTOR, RECORD_SHIFT, RECORD_SLOPE, RECORD_OFFSET, RECORD_SIZE };
 
-/* Writes every token's record to `records`, which is `[..., RECORD_SIZE]`. */
-ext_status measure_tokens(ext_call *call, const ext_gather *gather, ext_tensor *records);
+/* Writes every token's record to `records`, which is `[..., RECORD_SIZE]`. Both tensors are of the
+ * computing type. */
+ext_status measure_tokens(ext_call *call, const ext_gather *gather, ext_tensor *scale,
+                          ext_tensor *records);
 
 /* The extra sums of the terms. A table of token types has two rows, and so needs no sort. */
 enum {
@@ -40,9 +42,9 @@ enum {
 };
 
 typedef struct token_terms {
-  const void *y_grad, *scale, *records;
-  ext_dtype scale_dtype;
-  int small_table; /* the one whose gradient is among the extra sums, or -1 */
+  const void *y_grad;
+  const void *scale, *records; /* in the computing type */
+  int small_table;             /* the one whose gradient is among the extra sums, or -1 */
   ext_gather gather;
 } token_terms;
 

@@ -74,20 +74,35 @@ static ext_status write_and_sort_keys(ext_call *call, plan *p, const ext_gather 
   return table_grad_sort(call, g);
 }
 
-static ext_status record_tokens(ext_call *call, const ext_tensor *y_grad, token_terms *terms) {
+/* A tensor of the computing type in scratch, or NULL. */
+static ext_tensor *scratch_tensor(ext_call *call, const ext_tensor *beside, int ndim,
+                                  const int64_t *shape) {
+  const ext_dtype dtype = ext_computing_dtype(ext_tensor_dtype(beside));
+  size_t bytes = ext_dtype_size(dtype);
+  for (int d = 0; d < ndim; d++) bytes *= (size_t)shape[d];
+  void *data = ext_scratch(call, bytes);
+  return data ? ext_tensor_wrap(ext_tensor_place(beside), dtype, ndim, shape,
+                                (ext_memory){.data = data})
+              : NULL;
+}
+
+/* Gives the terms their scale and their records. */
+static ext_status record_tokens(ext_call *call, token_terms *terms) {
   const ext_gather *gather = &terms->gather;
-  const ext_dtype computing = ext_computing_dtype(gather->dtype);
+  const ext_tensor *y_grad = ext_input(call, "y_grad");
   const int64_t shape[] = {gather->outer_size, gather->inner_size, RECORD_SIZE};
-  void *data =
-      ext_scratch(call, (size_t)(shape[0] * shape[1] * shape[2]) * ext_dtype_size(computing));
-  ext_tensor *records = data
-                            ? ext_tensor_wrap(ext_tensor_place(y_grad), computing, gather->ndim + 1,
-                                              shape + 2 - gather->ndim, (ext_memory){.data = data})
-                            : NULL;
-  if (!records) return ext_last_status();
-  terms->records = data;
-  const ext_status status = measure_tokens(call, gather, records);
+  ext_tensor *scale = scratch_tensor(call, y_grad, 1, &gather->width);
+  ext_tensor *records =
+      scale ? scratch_tensor(call, y_grad, gather->ndim + 1, shape + 2 - gather->ndim) : NULL;
+  ext_status status =
+      records ? ext_tensor_copy_from(scale, ext_input(call, "scale")) : ext_last_status();
+  if (status == EXT_OK) {
+    terms->scale = ext_tensor_data(scale, ext_tensor_dtype(scale));
+    terms->records = ext_tensor_data(records, ext_tensor_dtype(records));
+    status = measure_tokens(call, gather, scale, records);
+  }
   ext_tensor_release(records);
+  ext_tensor_release(scale);
   return status;
 }
 
@@ -95,7 +110,7 @@ static ext_status record_tokens(ext_call *call, const ext_tensor *y_grad, token_
 static ext_status sum_tokens(ext_call *call, plan *p, token_terms *terms) {
   p->sums.extra_count = EXTRA_SUMS;
   EXT_TRY(plan_sums(call, p, &terms->gather));
-  EXT_TRY(record_tokens(call, ext_input(call, "y_grad"), terms));
+  EXT_TRY(record_tokens(call, terms));
   EXT_TRY(write_and_sort_keys(call, p, &terms->gather));
   if (p->sums.is_on_gpu) return ON_GPU(sum_tokens_gpu, &p->sums, terms);
   return EXT_ISA_PICK(table_grad_sum_cpu)(&p->sums, EXT_ISA_PICK(add_token_terms), terms);
@@ -120,12 +135,9 @@ static ext_status sum_stored_terms(ext_call *call, plan *p, token_terms *terms) 
 
 static ext_status run(ext_call *call) {
   if (ext_dim(call, "H") == 0) return EXT_OK;
-  const ext_tensor *y_grad = ext_input(call, "y_grad"), *scale = ext_input(call, "scale");
+  const ext_tensor *y_grad = ext_input(call, "y_grad");
   const ext_dtype dtype = ext_tensor_dtype(y_grad);
-  token_terms terms = {.y_grad = ext_tensor_data(y_grad, dtype),
-                       .scale = ext_tensor_data(scale, ext_tensor_dtype(scale)),
-                       .scale_dtype = ext_tensor_dtype(scale),
-                       .small_table = -1};
+  token_terms terms = {.y_grad = ext_tensor_data(y_grad, dtype), .small_table = -1};
   EXT_TRY(ext_gather_open(call, "ids", "tables", y_grad, &terms.gather));
   plan p = {.sums = {.stream = ext_tensor_stream(y_grad),
                      .is_on_gpu = ext_tensor_place(y_grad).kind == EXT_PLACE_GPU,

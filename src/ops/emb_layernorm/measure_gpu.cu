@@ -1,5 +1,4 @@
-// The kernels of `measure` in programs.h. They take a scale of the computing type, to which any
-// other is cast: that costs a gradient little, and spares the build four kernels.
+// The kernels of `measure` in programs.h.
 #include <ext_tensor/rows.cuh>
 
 #include "emb_layernorm.h"

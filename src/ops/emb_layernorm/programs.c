@@ -22,7 +22,7 @@ extern const ext_row_kernel measure_f16, measure_bf16, measure_f32, measure_f64;
 #endif
 
 ext_status normalise_tokens(ext_call *call, const ext_gather *gather) {
-  const ext_row_extras extras = {gather, NULL};
+  const ext_row_extras extras = {.gather = gather};
 #ifdef EXT_WITH_CUDA
   if (ext_tensor_place(ext_output(call, "y")).kind == EXT_PLACE_GPU)
     return EXT_ROWS_GPU_WITH(call, normalise, set_constants, extras, &normalise_f16,
@@ -34,8 +34,9 @@ ext_status normalise_tokens(ext_call *call, const ext_gather *gather) {
   return EXT_ROWS_CPU_WITH(call, normalise, float, set_constants, extras);
 }
 
-ext_status measure_tokens(ext_call *call, const ext_gather *gather, ext_tensor *records) {
-  const ext_row_extras extras = {gather, records};
+ext_status measure_tokens(ext_call *call, const ext_gather *gather, ext_tensor *scale,
+                          ext_tensor *records) {
+  const ext_row_extras extras = {gather, scale, records};
 #ifdef EXT_WITH_CUDA
   if (ext_tensor_place(records).kind == EXT_PLACE_GPU)
     return EXT_ROWS_GPU_WITH(call, measure, set_constants, extras, &measure_f16, &measure_bf16,

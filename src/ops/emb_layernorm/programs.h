@@ -82,7 +82,7 @@ EXT_ROW_PASS(normalise, 2) {
 /* clang-format off */
 EXT_ROW_PROGRAM(measure, "H",
   {EXT_GATHERED_INPUT, NULL, PASS_0 | PASS_1},
-  {EXT_COLUMN_INPUT, "scale", PASS_0 | PASS_1},
+  {EXT_COLUMN_INPUT, NULL, PASS_0 | PASS_1},
   {EXT_ELEMENT_INPUT, "y_grad", PASS_0 | PASS_1},
   {EXT_ROW_SUM, NULL, PASS_0},
   {EXT_ROW_SUM, NULL, PASS_0}, {EXT_ROW_SUM, NULL, PASS_0},

@@ -3,7 +3,11 @@
 #include "../table_grad/sum_cpu.h"
 #include "emb_layernorm.h"
 
-enum { TOKENS_AHEAD = 2 }; /* a token's rows are prefetched so long before they are read */
+enum {
+  LINE_BYTES = 64,
+  STEP_VECTORS = 4, /* so many share the cost of going through the tables */
+  TOKENS_AHEAD = 4, /* a token's rows are prefetched so long before they are read */
+};
 
 /* What a token reads. */
 typedef struct token {
@@ -23,6 +27,14 @@ EXT_INLINE void find_token(const token_terms *terms, int64_t size, int64_t numbe
     t->rows[k] = (const char *)gather->tables[k].data + id * gather->tables[k].row_stride * size;
     if (k == terms->small_table) t->small_row = id;
   } while (++k < gather->count);
+}
+
+EXT_INLINE void prefetch_ids(const ext_gather *gather, int64_t number) {
+  const int64_t outer = number / gather->inner_size, inner = number % gather->inner_size;
+  for (const ext_gather_table *t = gather->tables; t < gather->tables + gather->count; t++) {
+    const int64_t at = outer * t->outer_stride + inner * t->inner_stride;
+    __builtin_prefetch((const char *)t->ids + at * (t->ids_dtype == EXT_INT64 ? 8 : 4));
+  }
 }
 
 #define real float

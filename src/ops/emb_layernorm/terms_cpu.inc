@@ -5,29 +5,36 @@ typedef struct NAME(adding) {
   const token *token;
   const char *ahead[2]; /* a later token's y_grad, and its row of the largest table */
   const void *scale;
-  bool has_float_scale, is_first;
+  bool is_first;
   int tables;
   real record[RECORD_SIZE];
   vector *sum, *of_scale, *of_bias, *of_small; /* the last three are NULL with no extra sums */
 } NAME(adding);
 
-/* For `lanes` columns from `c` on. */
-EXT_INLINE void NAME(add_vector)(ext_dtype dtype, const NAME(adding) * a, int64_t c,
-                                 int64_t lanes) {
-  const int64_t at = c / LANES;
-  for (int i = 0; i < 2; i++) __builtin_prefetch(a->ahead[i] + c * SIZE_OF(dtype));
-  vector v = load(a->token->rows[0], dtype, c, lanes);
-  for (int k = 1; k < a->tables; k++) v += load(a->token->rows[k], dtype, c, lanes);
-  const vector y_grad = load(a->token->y_grad, dtype, c, lanes), d = v - a->record[RECORD_CENTRE];
-  const vector scale =
-      a->has_float_scale ? load(a->scale, EXT_FLOAT32, c, lanes) : load(a->scale, dtype, c, lanes);
-  const vector term = y_grad * scale * a->record[RECORD_FACTOR] +
-                      (d * a->record[RECORD_SLOPE] + a->record[RECORD_OFFSET]);
-  a->sum[at] = a->is_first ? term : a->sum[at] + term;
-  if (!a->of_scale) return;
-  a->of_scale[at] += y_grad * (d * a->record[RECORD_FACTOR] + a->record[RECORD_SHIFT]);
-  a->of_bias[at] += y_grad;
-  a->of_small[at] += term;
+/* For `count` vectors of `lanes` columns, from `c` on. */
+EXT_INLINE void NAME(add_vectors)(ext_dtype dtype, const NAME(adding) * a, int64_t c, int count,
+                                  int64_t lanes) {
+  for (int64_t byte = 0; byte < count * LANES * SIZE_OF(dtype); byte += LINE_BYTES) {
+    for (int i = 0; i < 2; i++) __builtin_prefetch(a->ahead[i] + c * SIZE_OF(dtype) + byte);
+  }
+  vector d[STEP_VECTORS], y_grad[STEP_VECTORS], terms[STEP_VECTORS];
+  for (int v = 0; v < count; v++) d[v] = load(a->token->rows[0], dtype, c + v * LANES, lanes);
+  for (int k = 1; k < a->tables; k++) {
+    for (int v = 0; v < count; v++) d[v] += load(a->token->rows[k], dtype, c + v * LANES, lanes);
+  }
+  const real *r = a->record;
+  for (int64_t v = 0, at = c / LANES; v < count; v++, at++) {
+    d[v] -= r[RECORD_CENTRE];
+    y_grad[v] = load(a->token->y_grad, dtype, c + v * LANES, lanes);
+    const vector g = y_grad[v] * load(a->scale, REAL_DTYPE, c + v * LANES, lanes);
+    terms[v] = g * r[RECORD_FACTOR] + (d[v] * r[RECORD_SLOPE] + r[RECORD_OFFSET]);
+    a->sum[at] = a->is_first ? terms[v] : a->sum[at] + terms[v];
+  }
+  for (int64_t v = 0, at = c / LANES; a->of_scale && v < count; v++, at++) {
+    a->of_scale[at] += y_grad[v] * (d[v] * r[RECORD_FACTOR] + r[RECORD_SHIFT]);
+    a->of_bias[at] += y_grad[v];
+    a->of_small[at] += terms[v];
+  }
 }
 
 EXT_INLINE void NAME(add_tokens)(ext_dtype dtype, const table_grad *g, const token_terms *terms,
@@ -37,6 +44,7 @@ EXT_INLINE void NAME(add_tokens)(ext_dtype dtype, const table_grad *g, const tok
   vector *extras = piece->extras;
   for (int64_t i = piece->begin; i < piece->end; i++) {
     token now, later;
+    prefetch_ids(&terms->gather, entry_at(g, i + 2 * (int64_t)TOKENS_AHEAD));
     find_token(terms, SIZE_OF(dtype), entry_at(g, i), &now);
     find_token(terms, SIZE_OF(dtype), entry_at(g, i + TOKENS_AHEAD), &later);
     __builtin_prefetch(records + later.number * RECORD_SIZE);
@@ -44,7 +52,6 @@ EXT_INLINE void NAME(add_tokens)(ext_dtype dtype, const table_grad *g, const tok
     a = {.token = &now,
          .ahead = {later.y_grad, later.rows[terms->gather.largest]},
          .scale = terms->scale,
-         .has_float_scale = terms->scale_dtype == EXT_FLOAT32,
          .is_first = i == piece->begin,
          .tables = terms->gather.count,
          .sum = piece->sum};
@@ -55,8 +62,9 @@ EXT_INLINE void NAME(add_tokens)(ext_dtype dtype, const table_grad *g, const tok
       a.of_small = extras + (OF_SMALL_TABLE + now.small_row) * pitch;
     }
     int64_t c = 0;
-    for (; c + LANES <= width; c += LANES) NAME(add_vector)(dtype, &a, c, LANES);
-    if (c < width) NAME(add_vector)(dtype, &a, c, width - c);
+    for (; c + STEP_VECTORS * LANES <= width; c += STEP_VECTORS * LANES)
+      NAME(add_vectors)(dtype, &a, c, STEP_VECTORS, LANES);
+    for (; c < width; c += LANES) NAME(add_vectors)(dtype, &a, c, 1, width - c);
   }
 }
 

@@ -95,9 +95,7 @@ struct terms_of_tokens : token_terms {
       for (int k = 0; k < N; k++) {
         const int64_t column =
             me.is_busy() && me.has(k) ? first_column + me.column + k * me.gap : 0;
-        scale[k] = terms.scale_dtype == EXT_FLOAT32
-                       ? static_cast<const float *>(terms.scale)[column]
-                       : ext::widen(static_cast<const T *>(terms.scale)[column]);
+        scale[k] = static_cast<const Real *>(terms.scale)[column];
       }
     }
 

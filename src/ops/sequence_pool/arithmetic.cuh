@@ -60,17 +60,13 @@ template <class Real, int N>
 __device__ void divide(Real (&values)[N], pool_kind type, Real length) {
   if (type != POOL_AVERAGE && type != POOL_SQRT) return;
   Real divisor = type == POOL_SQRT ? sqrt(length) : length;
-  if constexpr (N == 1) {
-    values[0] /= divisor;
-  } else {
-    // One reciprocal serves all. A product, corrected by its exact remainder, rounds as a division
-    // does; a zero or an infinity needs no correction.
-    Real inverse = inverse_of(divisor);
+  // One reciprocal serves all. A product, corrected by its exact remainder, rounds as a division
+  // does; a zero or an infinity needs no correction.
+  Real inverse = inverse_of(divisor);
 #pragma unroll
-    for (int k = 0; k < N; k++) {
-      Real guess = values[k] * inverse, rest = fma(-guess, divisor, values[k]);
-      values[k] = fabs(rest) > 0 ? fma(rest, inverse, guess) : guess;
-    }
+  for (int k = 0; k < N; k++) {
+    Real guess = values[k] * inverse, rest = fma(-guess, divisor, values[k]);
+    values[k] = fabs(rest) > 0 ? fma(rest, inverse, guess) : guess;
   }
 }
 

@@ -16,9 +16,7 @@ constexpr int checked_ids = 8192;  // by a block that only picks rows
 // Strips, in bytes. Wide ones stream best, but those that leave partials need long partitions too.
 constexpr int min_strip = 128, max_reduced_strip = 512, max_strip = 1024;
 
-constexpr int short_rows = 5;  // of a mean sequence: with more, stores no longer set the pace
-
-// The tile of y or y_grad. A slot that reads x has less room for it.
+// The tile of y_grad. A slot that reads x has less room for it.
 constexpr int wide_y_bytes = 96 * line_bytes, narrow_y_bytes = 48 * line_bytes;
 
 // A concat's blocks come in rounds, each with a part of every slot. So the slots pass a row of y at
@@ -44,12 +42,12 @@ tiling tiling_of(int64_t row_bytes, int64_t stride_bytes, bool is_aligned, int b
 }
 
 // Cuts the columns into even strips of up to `widest` bytes, and lays threads across them.
-void plan_strips(planned_slot &s, int size, int64_t widest) {
+void plan_strips(planned_slot &s, int size, int64_t widest, int widest_single = loose_columns / 2) {
   bool is_packed = s.width > 0 && is_whole_chunks(s.x, s.width * size | s.stride * size) &&
                    is_whole_chunks(s.x_grad, 0);
-  s.kind = is_packed                     ? lane_kind::packed
-           : 2 * s.width > loose_columns ? lane_kind::loose
-                                         : lane_kind::single;
+  s.kind = is_packed                 ? lane_kind::packed
+           : s.width > widest_single ? lane_kind::loose
+                                     : lane_kind::single;
   int each = lane_columns(s.kind, size), unit = 64 / size;  // whole pairs of sectors
   int64_t most = ext_min(widest / size, block_threads * each);
   s.strips = s.width > most ? ext_ceil_div(s.width, most) : 1;
@@ -67,17 +65,12 @@ void plan_tiles(planned_slot &s, const launch_header &l, int size) {
   int64_t strip_bytes = s.strip_columns * size;
   bool is_packed = s.kind == lane_kind::packed;
   bool is_y_aligned = is_packed && is_whole_chunks(l.y, s.column * size | l.y_width * size);
-  // In a concat, narrow results would go to memory a few bytes at a time. A tile of y gathers them,
-  // which pays if they are a large part of the work.
-  bool is_scattered = l.y_width > s.width && !is_y_aligned && s.kind != lane_kind::single &&
-                      size <= 4 && s.rows < short_rows * l.sequences;
-  int y_bytes = !s.x ? wide_y_bytes : s.x_grad || is_scattered ? narrow_y_bytes : 0;
+  int y_bytes = !s.x ? wide_y_bytes : s.x_grad ? narrow_y_bytes : 0;
   s.tile_bytes = (all_tile_bytes - y_bytes) / (s.x ? 2 : 1);
   s.x_tiles = tiling_of(strip_bytes, ext_max(s.ids ? s.width : s.stride, 1) * size, is_packed,
                         s.tile_bytes);
   if (s.x_grad)
     s.y_tiles = tiling_of(strip_bytes, ext_max(l.y_width, 1) * size, is_y_aligned, y_bytes);
-  if (!s.x_grad && is_scattered) s.y_tiles = tiling_of(strip_bytes, strip_bytes, true, y_bytes);
   s.cut = ext_max(ext_ceil_div(s.x_tiles.rows, s.groups), 2) | 1;  // odd, to meet different banks
   s.inverse_cut = UINT32_MAX / s.cut + 1;
 }
@@ -108,6 +101,26 @@ void plan_picks(planned_slot &s, int64_t sequences, int size) {
   s.partition = s.groups * picks_in_flight;
   s.partitions = ext_ceil_div(ext_max(sequences, 1), s.partition);
   if (s.ids) s.partitions = ext_max(s.partitions, s.rows / checked_ids);
+}
+
+// A group of direct_gpu.cu takes as many steps as fill the GPU a few times over, within these
+// bounds.
+void plan_direct(const gpu_traits &gpu, const launch_header &l, planned_slot *slots, int size) {
+  constexpr int fewest_steps = 16, most_steps = 64;
+  constexpr int widest_single =
+      32;  // on a narrower row, loose lanes would each read a line of their own
+  int64_t thread_steps = 0;
+  for (planned_slot *s = slots; s < slots + l.slot_count; s++) {
+    plan_strips(*s, size, max_reduced_strip, widest_single);
+    thread_steps += (s->rows + l.sequences) * s->strips * s->lanes;
+  }
+  const int64_t threads = int64_t{gpu.processors} * direct_processor_blocks * block_threads;
+  const int64_t each =
+      std::clamp<int64_t>(thread_steps / threads / concat_waves, fewest_steps, most_steps);
+  for (planned_slot *s = slots; s < slots + l.slot_count; s++) {
+    s->partition = std::clamp<int64_t>(each * s->groups, most_steps, max_direct_steps(s->ids));
+    s->partitions = ext_max(ext_ceil_div(s->rows + l.sequences, s->partition), 1);
+  }
 }
 
 // How many blocks the GPU runs at once.
@@ -152,28 +165,31 @@ ext_status find_scratch(ext_call *call, launch_header &l, size_t partial_bytes) 
 
 }  // namespace
 
-ext_status plan_launch(ext_call *call, const pool_job &job, int total_bytes, int64_t *next,
-                       int capacity, launch_header &l, planned_slot *slots) {
+ext_status plan_launch(ext_call *call, const pool_job &job, method way, int64_t *next, int capacity,
+                       launch_header &l, planned_slot *slots) {
   l = {job.y, job.sequences, job.y_width, job.pad_value};
-  bool is_gradient = job.slots[0].x_grad;
+  const bool is_gradient = way == method::gradient;
   const int64_t left = job.slot_count - *next;  // launches take equally many
   capacity = ext_ceil_div(left, ext_ceil_div(left, capacity));
   for (; *next < job.slot_count && l.slot_count < capacity; ++*next) {
     const pool_slot &given = job.slots[*next];
-    if (is_gradient || leaves_partials(&given) == (total_bytes > 0))
+    if (is_gradient || (leaves_partials(&given) && given.width > 0) == (way != method::picks))
       slots[l.slot_count++] = {given};
   }
   if (l.slot_count == 0) return EXT_OK;
 
-  int size = ext_dtype_size(job.dtype);
+  // Of a result so far for one column. A winner has its row too.
+  const int size = ext_dtype_size(job.dtype),
+            total_bytes = ext_max(size, 4) * (is_gradient ? 2 : 1);
   int64_t rounds = rounds_for(l.slot_count, job.sequences * job.y_width * size);
   gpu_traits gpu;
   EXT_TRY(find_gpu_traits(gpu));
-  if (total_bytes > 0) plan_walks(gpu, l, slots, size, total_bytes, rounds);
+  if (way == method::direct) plan_direct(gpu, l, slots, size);
+  if (way == method::tiles || is_gradient) plan_walks(gpu, l, slots, size, total_bytes, rounds);
   int64_t blocks = 0, partitions = 0, partials = 0;
   for (int i = 0; i < l.slot_count; i++) {
     planned_slot &s = slots[i];
-    if (total_bytes == 0) plan_picks(s, job.sequences, size);
+    if (way == method::picks) plan_picks(s, job.sequences, size);
     int64_t own_blocks =
         (rounds > 1 ? ext_ceil_div(s.partitions, rounds) : s.partitions) * s.strips;
     s.first_block = blocks;

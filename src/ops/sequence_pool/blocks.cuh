@@ -12,8 +12,12 @@ constexpr int blocks_per_processor = 5;  // with more, a thread would have too f
 constexpr int slots_per_launch = 214;    // fits the 32 KB of a kernel's parameters
 constexpr int picks_in_flight = 4;       // rows for each thread of a first or last
 
-// Shared memory has a window of offsets, the tiles, and the threads' totals. The tiles take what
-// leaves room for all blocks, and keeps each within the 48 KB that any GPU grants.
+// For direct_gpu.cu, whose shared memory holds something of each step of a partition.
+constexpr int direct_processor_blocks = 8;
+__host__ __device__ constexpr int max_direct_steps(bool looks_up) { return looks_up ? 1024 : 4096; }
+
+// In a walk, shared memory has a window of offsets, the tiles, and the threads' totals. The tiles
+// take what leaves room for all blocks, and keeps each within the 48 KB that any GPU grants.
 constexpr int window_sequences = 1024;
 constexpr int tiles_at = window_sequences * sizeof(int) + line_bytes;
 constexpr int all_tile_bytes = 254 * line_bytes;
@@ -98,9 +102,6 @@ struct pool_launch : launch_header {
   }
 };
 
-template <class Launch>
-constexpr int capacity_of = std::extent_v<decltype(std::decay_t<Launch>::slots)>;
-
 static_assert(sizeof(pool_launch<slots_per_launch>) < 32764);
 
 template <class T>
@@ -114,27 +115,21 @@ __device__ Partial *partial_row(const launch_header &l, const planned_slot &s, i
   return static_cast<Partial *>(l.partials) + s.first_partial + (2 * partition + goes_on) * s.width;
 }
 
-// Plans a launch of the job's slots from `*next` on, and moves that past them. `total_bytes` is the
-// size of the kernel's result so far for one column. If it is 0, the launch takes the pools that
-// only pick a row, and otherwise all the others.
-ext_status plan_launch(ext_call *call, const pool_job &job, int total_bytes, int64_t *next,
-                       int capacity, launch_header &l, planned_slot *slots);
+// Which kernel a launch is for. The first takes the pools that only pick a row, and each of the
+// next two all the others.
+enum class method { picks, tiles, direct, gradient };
 
-// Calls `enqueue` with each launch that the job needs, and with whether its slots have ids.
-template <class Enqueue>
-ext_status for_each_launch(ext_call *call, const pool_job &job, int total_bytes, Enqueue enqueue) {
-  auto in_launches = [&](auto capacity, auto looks_up) {
-    pool_launch<capacity()> l;
-    for (int64_t next = 0; next < job.slot_count;) {
-      EXT_TRY(plan_launch(call, job, total_bytes, &next, capacity(), l, l.slots));
-      if (l.blocks > 0) EXT_TRY(enqueue(l, looks_up));
-    }
-    return EXT_OK;
-  };
-  // One slot has kernels of its own, which start sooner, but for lookups that is not worth the
-  // build.
-  constexpr std::integral_constant<int, slots_per_launch> many;
-  if (job.slots[0].ids) return in_launches(many, std::true_type{});
-  if (job.slot_count > 1) return in_launches(many, std::false_type{});
-  return in_launches(std::integral_constant<int, 1>{}, std::false_type{});
+// Plans a launch of the job's slots from `*next` on, and moves that past them.
+ext_status plan_launch(ext_call *call, const pool_job &job, method way, int64_t *next, int capacity,
+                       launch_header &l, planned_slot *slots);
+
+// Calls `enqueue` with each launch that the job needs.
+template <int Capacity, class Enqueue>
+ext_status for_each_launch(ext_call *call, const pool_job &job, method way, Enqueue enqueue) {
+  pool_launch<Capacity> l;
+  for (int64_t next = 0; next < job.slot_count;) {
+    EXT_TRY(plan_launch(call, job, way, &next, Capacity, l, l.slots));
+    if (l.blocks > 0) EXT_TRY(enqueue(l));
+  }
+  return EXT_OK;
 }

@@ -18,20 +18,24 @@ typedef struct writing {
 
 EXT_INLINE double dot(ext_dtype dtype, const char *a, const char *b, const char *ahead,
                       int64_t width) {
+  enum { BLOCK = 1024 }; /* columns that are summed in float32 */
   double total = 0;
   if (dtype == EXT_FLOAT64) {
     for (int64_t c = 0; c < width; c++) total += ((const double *)a)[c] * ((const double *)b)[c];
     return total;
   }
-  ext_f32v sums = {0};
-  for (int64_t c = 0; c < width; c += EXT_F32_LANES) {
-    __builtin_prefetch(ahead + c * (dtype == EXT_FLOAT32 ? 4 : 2));
-    sums += ext_f32v_load(a, dtype, c, width - c) * ext_f32v_load(b, dtype, c, width - c);
-  }
-  float lanes = 0;
+  for (int64_t c = 0; c < width;) {
+    ext_f32v sums = {0};
+    for (const int64_t end = ext_min(c + BLOCK, width); c < end; c += EXT_F32_LANES) {
+      __builtin_prefetch(ahead + c * (dtype == EXT_FLOAT32 ? 4 : 2));
+      sums += ext_f32v_load(a, dtype, c, width - c) * ext_f32v_load(b, dtype, c, width - c);
+    }
+    float lanes = 0;
 #pragma omp simd reduction(+ : lanes)
-  for (int i = 0; i < EXT_F32_LANES; i++) lanes += sums[i];
-  return lanes;
+    for (int i = 0; i < EXT_F32_LANES; i++) lanes += sums[i];
+    total += lanes;
+  }
+  return total;
 }
 
 /* For the slot's ids from `begin` to `end`. */

@@ -4,9 +4,9 @@
 namespace {
 
 // A slot with no columns, or no sequences, still has its offsets and ids checked.
-template <class T, int Capacity>
+template <class T>
 __global__ void __launch_bounds__(block_threads)
-    pick_rows(const __grid_constant__ pool_launch<Capacity> l) {
+    pick_rows(const __grid_constant__ pool_launch<slots_per_launch> l) {
   assignment own = l.own_assignment();
   const planned_slot &s = own.s;
   if (own.partition >= s.partitions) return;
@@ -58,9 +58,8 @@ __global__ void __launch_bounds__(block_threads)
 ext_status pick_gpu(ext_call *call, const pool_job *job) {
   return ext::with_float_type(job->dtype, [&](auto zero) {
     using T = decltype(zero);
-    return for_each_launch(call, *job, 0, [&](const auto &l, auto) {
-      return launch_kernel(false, pick_rows<T, capacity_of<decltype(l)>>,
-                           {l.blocks, block_threads, 0, job->stream}, l);
+    return for_each_launch<slots_per_launch>(call, *job, method::picks, [&](const auto &l) {
+      return launch_kernel(false, pick_rows<T>, {l.blocks, block_threads, 0, job->stream}, l);
     });
   });
 }

@@ -41,7 +41,7 @@ typedef struct pool_slot {
   const void *ids, *weights; /* one for each row; NULL without a table, or without weights */
   void *x_grad;              /* dense, with a row for each id if there are ids; NULL for a pool */
   int64_t rows, table_rows, width;
-  int64_t stride; /* from a row of x to the next, in elements: at least `width` */
+  int64_t stride; /* from a row of x to the next, in elements. Without ids, at least `width` */
   int64_t column; /* of y, at which this slot starts */
   int16_t number; /* in the caller's lists, or -1 for an op that takes none */
   int16_t table;  /* likewise */
@@ -82,7 +82,7 @@ ext_status pool_check_gradient_shape(ext_call *call, ext_extent width, const cha
 
 typedef ext_status pool_kernel(ext_call *call, const pool_job *job);
 pool_kernel pool_gpu, pool_grad_gpu;
-pool_kernel pick_gpu; /* the first and last of a job, for pool_gpu */
+pool_kernel pick_gpu, pool_direct_gpu; /* for pool_gpu: a job's first and last, and its others */
 
 /* ---- checks.c ---- */
 

@@ -49,12 +49,13 @@ EXT_INLINE void NAME(go_across)(ext_dtype dtype, pool_kind type, bool looks_up, 
     for (int64_t row = b->begin; row < b->end; row++) {
       const char *x = row_at(looks_up, slot, t, row) + b->column * SIZE_OF(dtype);
       const char *ahead = row_ahead(looks_up, slot, t, row) + b->column * SIZE_OF(dtype);
-      for (int64_t byte = 0; byte < count * LANES * SIZE_OF(dtype); byte += 64)
-        __builtin_prefetch(ahead + byte);
+      /* A table's row need not start on a cache line, and no neighbour fetches its last one. */
       if (looks_up) __builtin_prefetch(ahead + ((count - 1) * LANES + lanes) * SIZE_OF(dtype) - 1);
       const real weight = looks_up && slot->weights ? REAL_AT(slot->weights, dtype, row) : 1;
 #pragma GCC unroll 16
       for (int v = 0; v < count; v++) {
+        if (v * LANES * SIZE_OF(dtype) % 64 == 0)
+          __builtin_prefetch(ahead + v * LANES * SIZE_OF(dtype));
         const vector next = load(x, dtype, v * LANES, lanes);
         results[v] = NAME(combine)(type, results[v], looks_up ? next * weight : next);
       }
@@ -71,8 +72,9 @@ EXT_INLINE void NAME(reduce_wide)(ext_dtype dtype, pool_kind type, bool looks_up
   const int64_t columns = t->columns, padded = columns + LANES - 1;
   /* A whole vector is far cheaper to read than a part, and what follows a row is never stored. */
   const int64_t limit = !looks_up && (slot->rows - end) * slot->stride >= LANES ? padded : columns;
-  for (int64_t row = begin; row < end; row += BLOCK_ROWS) {
-    NAME(block) b = {slot, row, ext_min(row + BLOCK_ROWS, end), 0, row == begin, results};
+  const int64_t block_rows = looks_up ? LOOKUP_BLOCK_ROWS : BLOCK_ROWS;
+  for (int64_t row = begin; row < end; row += block_rows) {
+    NAME(block) b = {slot, row, ext_min(row + block_rows, end), 0, row == begin, results};
     /* Only a plain sum needs no register besides its results. */
     if (type == POOL_SUM && dtype == REAL_DTYPE && !looks_up)
       NAME(go_across)(dtype, type, looks_up, t, &b, MAX_BLOCK_VECTORS, LANES, limit);

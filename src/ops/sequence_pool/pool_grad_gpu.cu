@@ -251,17 +251,24 @@ __global__ void __launch_bounds__(block_threads)
   }
 }
 
+template <class T, int Capacity, bool LooksUp>
+ext_status launch(ext_call *call, const pool_job &job) {
+  return for_each_launch<Capacity>(call, job, method::gradient, [&](const auto &l) {
+    EXT_TRY(launch_kernel(false, write_partitions<T, Capacity, LooksUp>,
+                          {l.blocks, block_threads, size_t(l.shared_bytes), job.stream}, l));
+    return launch_kernel(true, join_or_spoil<T, Capacity>, {l.blocks, block_threads, 0, job.stream},
+                         l);
+  });
+}
+
 }  // namespace
 
+// One slot of dense rows has a kernel of its own, which starts sooner.
 ext_status pool_grad_gpu(ext_call *call, const pool_job *job) {
   return ext::with_float_type(job->dtype, [&](auto zero) {
     using T = decltype(zero);
-    return for_each_launch(
-        call, *job, sizeof(partial_winner<T>), [&](const auto &l, auto looks_up) {
-          EXT_TRY(launch_kernel(false, write_partitions<T, capacity_of<decltype(l)>, looks_up()>,
-                                {l.blocks, block_threads, size_t(l.shared_bytes), job->stream}, l));
-          return launch_kernel(true, join_or_spoil<T, capacity_of<decltype(l)>>,
-                               {l.blocks, block_threads, 0, job->stream}, l);
-        });
+    if (job->slots[0].ids) return launch<T, slots_per_launch, true>(call, *job);
+    return (job->slot_count > 1 ? launch<T, slots_per_launch, false> : launch<T, 1, false>)(call,
+                                                                                            *job);
   });
 }

@@ -1,5 +1,4 @@
 #include "tasks.h"
-
 enum {
   TASK_BYTES = 1 << 16,        /* enough to be worth a search, and a thread */
   MAX_PARTITION = 1 << 16,     /* a float32 holds any row's place in it */
@@ -7,11 +6,12 @@ enum {
   WANTED_TASKS = 128,          /* so that many threads end at about the same time */
   MIN_STRIP_BYTES = 512,       /* long enough to stream */
   PREFETCH_BYTES = 4096,       /* covers the time that memory takes to answer */
-  LOOKUPS_AHEAD = 16,          /* the same for rows that are looked up, each a miss of its own */
-  TASKS_PER_JOINER = 32,       /* most have nothing to join */
-  ROUND_BYTES = 1 << 18,       /* of y: stay in the L2 cache until every slot has come by */
-  WANTED_ROUNDS = 16,          /* so that each of many threads has rows of y to itself */
-  ROUND_SEQUENCES = 8,         /* fewer would not pay for a search */
+  LOOKUP_BYTES = 12 << 10, /* the same for rows that are looked up, which each miss the TLB too */
+  MAX_LOOKUPS_AHEAD = 64,  /* more narrow rows than this gain nothing */
+  TASKS_PER_JOINER = 32,   /* most have nothing to join */
+  ROUND_BYTES = 1 << 18,   /* of y: stay in the L2 cache until every slot has come by */
+  WANTED_ROUNDS = 16,      /* so that each of many threads has rows of y to itself */
+  ROUND_SEQUENCES = 8,     /* fewer would not pay for a search */
 };
 
 typedef struct slot_plan {
@@ -78,7 +78,8 @@ static pool_task task_of(const plan *all, int64_t slot, int64_t number) {
       .y_step = job->y_width * size,
       .partial_step = s->width * all->partial_bytes,
       .rows_ahead =
-          s->ids ? LOOKUPS_AHEAD : ext_max(PREFETCH_BYTES / (columns * size), BLOCK_ROWS)};
+          s->ids ? ext_min(ext_max(LOOKUP_BYTES / (columns * size), BLOCK_ROWS), MAX_LOOKUPS_AHEAD)
+                 : ext_max(PREFETCH_BYTES / (columns * size), BLOCK_ROWS)};
 }
 
 static void join_task(const plan *all, const pool_task *t) {
@@ -121,7 +122,7 @@ static slot_plan plan_slot(const plan *all, const pool_slot *slot) {
   slot_plan p = {.strips = ext_ceil_div(slot->width, widest)};
   p.strip_columns = p.strips > 1 ? ext_ceil_div(slot->width, p.strips * line) * line : slot->width;
   /* A large job has longer tasks, and so fewer partials. */
-  int64_t task_bytes = ext_max(all->bytes / WANTED_TASKS / 4, TASK_BYTES);
+  int64_t task_bytes = ext_max(all->bytes / WANTED_TASKS / (slot->ids ? 1 : 4), TASK_BYTES);
   int64_t most = slot->x_grad || has_winners(slot->type) ? MAX_PARTITION : MAX_SUM_PARTITION;
   int64_t wanted = ext_min(task_bytes / ext_max(p.strip_columns * size, 1), most);
   int64_t per_round = ext_max(ext_ceil_div(steps, wanted * all->rounds), 1);

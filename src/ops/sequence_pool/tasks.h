@@ -4,10 +4,11 @@
 #include "pool.h"
 
 enum {
-  MAX_COLUMNS = 1024, /* of a task, so that a row of results stays in the L1 cache */
-  BLOCK_ROWS = 16,    /* are reduced in registers before they meet those results */
-  WHOLE_FRACTION = 4, /* see is_long */
-  Y_ROWS_AHEAD = 8,   /* are prefetched, since a concat's lie too far apart to be foreseen */
+  MAX_COLUMNS = 1024,     /* of a task, so that a row of results stays in the L1 cache */
+  BLOCK_ROWS = 16,        /* are reduced in registers before they meet those results */
+  LOOKUP_BLOCK_ROWS = 64, /* the same for lookups, which a mispredicted end of a block costs more */
+  WHOLE_FRACTION = 4,     /* see is_long */
+  Y_ROWS_AHEAD = 8,       /* are prefetched, since a concat's lie too far apart to be foreseen */
 };
 
 /* A partition of a slot's path, and a strip of its columns. */

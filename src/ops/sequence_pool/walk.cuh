@@ -11,6 +11,7 @@
 #pragma once
 
 #include "lookup.cuh"
+#include "partition.cuh"
 #include "tile.cuh"
 
 constexpr int cutting_rows = 32;  // a group takes so many in the time that a step's cuts add
@@ -73,54 +74,12 @@ struct step {
   __device__ bool is_carried(int begin) const { return begin < rows.begin && rows.begin > 0; }
 };
 
-// The sequences that hold two positions on the path. The whole block searches, a way for each
-// thread. Whatever the offsets, a later position never gives an earlier sequence.
-__device__ inline void find_sequences(const pool_slot &s, int64_t sequences,
-                                      const int64_t (&positions)[2], int64_t (&found)[2]) {
-  constexpr int bits = 7;
-  static_assert(1 << bits == block_threads);
-  found[0] = found[1] = 0;
-  int64_t last = ext_max(sequences - 1, 0);
-#pragma unroll 1
-  for (int shift = (63 - __clzll(last | 1)) / bits * bits; shift >= 0; shift -= bits) {
-    int64_t probes[2], entries[2];
-#pragma unroll
-    for (int k = 0; k < 2; k++) {
-      probes[k] = found[k] + (int64_t{threadIdx.x} << shift);
-      entries[k] = offset_at(&s, ext_min(probes[k], last));
-    }
-#pragma unroll
-    for (int k = 0; k < 2; k++) {
-      bool is_passed =
-          threadIdx.x > 0 && probes[k] <= last && entries[k] <= positions[k] - probes[k];
-      found[k] += int64_t{__syncthreads_count(is_passed)} << shift;
-    }
-  }
-}
-
-// A block's rows and sequences, and the loop through them.
 template <class T, bool LooksUp>
-struct walk : assignment {
-  const launch_header &l;
-  int64_t first_sequence, first_row;
-  int64_t finished;  // how many sequences end here. One more may start, or pass through
-  int rows;          // or -1, if bad offsets misled the search
-  int first_x;       // where shared memory has the first tile
+struct walk : partition_of_path {
+  int first_x;  // where shared memory has the first tile
 
   // Finds the block's rows, and starts to load them.
-  __device__ walk(const launch_header &l, const assignment &own) : assignment(own), l(l) {
-    int64_t start = int64_t{partition} * s.partition, steps = s.rows + l.sequences;
-    int64_t ends[2] = {start, ext_min(start + s.partition, steps)}, found[2];
-    let_next_kernel_start();
-    find_sequences(s, l.sequences, ends, found);
-    if (ends[0] == 0) found[0] = 0;
-    if (ends[1] == steps) found[1] = l.sequences;
-    first_sequence = found[0];
-    finished = found[1] - found[0];
-    first_row = ends[0] - found[0];
-    int64_t last_row = ends[1] - found[1];
-    rows =
-        first_row >= 0 && first_row <= last_row && last_row <= s.rows ? last_row - first_row : -1;
+  __device__ walk(const launch_header &l, const assignment &own) : partition_of_path(l, own, 0) {
     if (!LooksUp) first_x = load_x<lane_kind::packed>(tile_from(0), 0);  // by any lanes
   }
 
@@ -231,28 +190,6 @@ struct walk : assignment {
       now.rows.end = now.done < size ? now.tile.end : bound(size);
       visitor.take(now);
       if (now.rows.end == rows && now.done < size) return true;
-    }
-  }
-
-  // Notes the sequence that comes into this partition from an earlier one, if any does.
-  __device__ void note_crossing() const {
-    if (threadIdx.x != block_threads - 1 || !l.crossings) return;
-    crossing n{};
-    int64_t begin = offset_at(&s, first_sequence),
-            end = offset_at(&s, ext_min(first_sequence + 1, l.sequences));
-    if (rows >= 0 && begin < first_row && first_row <= end && first_sequence < l.sequences &&
-        is_valid_sequence(&s, l.sequences, first_sequence, begin, end)) {
-      n = {first_sequence, end - begin, uint32_t((begin + first_sequence) / s.partition),
-           uint32_t((end + first_sequence) / s.partition)};
-    }
-    l.crossings[blockIdx.x] = n;
-  }
-
-  // After a run that gave up. Some block finds what is wrong, since each sequence ends in one.
-  __device__ void report_bad_offsets() const {
-    int64_t last = ext_max(l.sequences - 1, 0);
-    for (int64_t i = threadIdx.x; i <= finished; i += block_threads) {
-      if (!check_sequence(l.sink, s, l.sequences, ext_min(first_sequence + i, last))) return;
     }
   }
 };
