@@ -117,8 +117,8 @@ __device__ __forceinline__ packs_of<T, N, K> load_picked(const ext_gather_table 
   const int skip =
       MayBeMisaligned ? elements_before<T>(reinterpret_cast<const char *>(first)) % N : 0;
   const T *low = first - skip;
-  const int span = min((end + skip + N - 1) & -N,
-                       (K - 1) * gap + 2 * N);  // of the aligned packs with its elements
+  // The span of the aligned packs that hold its elements.
+  const int span = min((end + skip + N - 1) & -N, (K - 1) * gap + 2 * N);
   if (MayBeMisaligned && __builtin_expect(low < table.lowest || low + span > table.highest, 0)) {
 #pragma unroll
     for (int j = 0; j < K; j++) {

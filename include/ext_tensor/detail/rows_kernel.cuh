@@ -42,8 +42,7 @@ struct thread {
   static constexpr int N = C::N, K = shape::K;
   static constexpr bool is_ragged = !Plain && N > 1;
 
-  // With a gather, packs start where their row does, so equal rows give equal bits wherever they
-  // lie.
+  // A gather's packs start where their row does, so equal rows give equal bits wherever they lie.
   static constexpr bool shifts_stores = is_ragged && C::gathers;
 
   template <class Slot>
@@ -319,8 +318,8 @@ struct thread {
       if constexpr (shifts_stores) {
         own.packs[j] = values;
       } else if (__builtin_expect(!is_ragged || (!is_edge(column) && values.is_aligned(to)), 1)) {
-        C::gathers ? values.store_streaming(to)
-                   : values.store(to);  // which leaves L2 to the tables
+        // A streaming store leaves L2 to the tables.
+        C::gathers ? values.store_streaming(to) : values.store(to);
       } else if (N > 4 && blockDim.x <= 4 && values.is_aligned(to)) {  // edges are most of the row
         store_in_pieces<(N + 1) / 2>(to, values, mask_of(column));
       } else {

@@ -260,6 +260,19 @@ traits traits_of() {
           shape::splits_launches};
 }
 
+// A gather pays for the packs that it leaves idle. So it has a kernel of three and one of four.
+template <class C, bool Plain, bool Sums>
+launcher fitting_kernel(const ext_row_plan &plan, bool has_sums) {
+  const launcher usual(plan, traits_of<C, Plain, Sums>(), has_sums);
+  if constexpr (variant<C, Plain, Sums>::in_octets) {
+    const launcher of_four(plan, traits_of<C, Plain, Sums, 4>(), has_sums);
+    if ((!Plain || of_four.suits_kernel()) &&
+        of_four.room_in_packs() * 7 < usual.room_in_packs() * 8)
+      return of_four;
+  }
+  return usual;
+}
+
 // Each kernel takes nvcc time, so the general one serves with sums and without, and alone for
 // doubles.
 template <class C>
@@ -267,19 +280,12 @@ launcher choose_kernel(const ext_row_plan &plan, bool is_plain, bool has_sums) {
   constexpr bool may_sum = C::sum_count > 0;
   if constexpr (C::N > 1) {
     if (is_plain) {
-      const launcher plain(
-          plan, has_sums ? traits_of<C, true, may_sum>() : traits_of<C, true, C::always_sums>(),
-          has_sums);
-      if constexpr (C::gathers) {  // which has a second, as it pays for the packs that it leaves
-                                   // idle
-        const launcher of_four(plan, traits_of<C, true, false, 4>(), false);
-        if (of_four.suits_kernel() && of_four.room_in_packs() * 7 < plain.room_in_packs() * 8)
-          return of_four;
-      }
+      const launcher plain = has_sums ? fitting_kernel<C, true, may_sum>(plan, has_sums)
+                                      : fitting_kernel<C, true, C::always_sums>(plan, has_sums);
       if (plain.suits_kernel()) return plain;
     }
   }
-  return launcher(plan, traits_of<C, false, may_sum>(), has_sums);
+  return fitting_kernel<C, false, may_sum>(plan, has_sums);
 }
 
 template <class C>

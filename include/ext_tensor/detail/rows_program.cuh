@@ -123,9 +123,8 @@ struct variant {
   // of a row that has reductions, or eight packs if it has only one input to hold.
   static constexpr bool takes_eight = C::reducing_passes && !Sums && words_per_pack <= 4;
 
-  // A gather loads several packs for each that it holds, so their addresses must cost nothing. Each
-  // eight lanes therefore take a stretch of their own, in which a lane's packs are a constant
-  // apart.
+  // A gather loads several packs for each that it holds, so their addresses must cost nothing. So
+  // each eight lanes take a stretch of their own, in which a lane's packs are a constant apart.
   static constexpr bool in_octets = C::gathers && C::N > 1;
 
   // Packs that a thread holds at once. The code for each is written out, and is long in a ragged

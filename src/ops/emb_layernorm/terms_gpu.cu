@@ -30,8 +30,7 @@ struct terms_of_tokens : token_terms {
   using element = T;
   using Real = ext::computing<T>;
   static constexpr int extra_count = EXTRA_SUMS, in_flight = 2, processor_blocks = 4;
-  static constexpr int staged_tables =
-      3;  // as BERT has. The rows of any more are found when needed
+  static constexpr int staged_tables = 3;  // as BERT has; more are found when needed
 
   struct alignas(16) staged {
     const T *y_grad, *rows[staged_tables];  // at the strip's first column

@@ -103,20 +103,18 @@ void plan_picks(planned_slot &s, int64_t sequences, int size) {
   if (s.ids) s.partitions = ext_max(s.partitions, s.rows / checked_ids);
 }
 
-// A group of direct_gpu.cu takes as many steps as fill the GPU a few times over, within these
-// bounds.
+// A group of direct_gpu.cu takes as many steps as fill the GPU once, within these bounds.
 void plan_direct(const gpu_traits &gpu, const launch_header &l, planned_slot *slots, int size) {
   constexpr int fewest_steps = 16, most_steps = 64;
-  constexpr int widest_single =
-      32;  // on a narrower row, loose lanes would each read a line of their own
+  // On a narrower row, loose lanes would each read a line of their own.
+  constexpr int widest_single = 32;
   int64_t thread_steps = 0;
   for (planned_slot *s = slots; s < slots + l.slot_count; s++) {
     plan_strips(*s, size, max_reduced_strip, widest_single);
     thread_steps += (s->rows + l.sequences) * s->strips * s->lanes;
   }
   const int64_t threads = int64_t{gpu.processors} * direct_processor_blocks * block_threads;
-  const int64_t each =
-      std::clamp<int64_t>(thread_steps / threads / concat_waves, fewest_steps, most_steps);
+  const int64_t each = std::clamp<int64_t>(thread_steps / threads, fewest_steps, most_steps);
   for (planned_slot *s = slots; s < slots + l.slot_count; s++) {
     s->partition = std::clamp<int64_t>(each * s->groups, most_steps, max_direct_steps(s->ids));
     s->partitions = ext_max(ext_ceil_div(s->rows + l.sequences, s->partition), 1);
@@ -179,8 +177,8 @@ ext_status plan_launch(ext_call *call, const pool_job &job, method way, int64_t 
   if (l.slot_count == 0) return EXT_OK;
 
   // Of a result so far for one column. A winner has its row too.
-  const int size = ext_dtype_size(job.dtype),
-            total_bytes = ext_max(size, 4) * (is_gradient ? 2 : 1);
+  const int size = ext_dtype_size(job.dtype);
+  const int total_bytes = ext_max(size, 4) * (is_gradient ? 2 : 1);
   int64_t rounds = rounds_for(l.slot_count, job.sequences * job.y_width * size);
   gpu_traits gpu;
   EXT_TRY(find_gpu_traits(gpu));

@@ -34,8 +34,8 @@ static ext_status check_table_of(ext_call *call) {
 
 ext_status lookup_result_width(ext_call *call, ext_extent *width) {
   EXT_TRY(check_table_of(call));
-  const ext_tensor *const *ids = ext_inputs(call, "ids"), *const *tables =
-                                                              ext_inputs(call, "tables");
+  const ext_tensor *const *ids = ext_inputs(call, "ids");
+  const ext_tensor *const *tables = ext_inputs(call, "tables");
   const ext_tensor *const *weights = ext_inputs(call, "weights");
   *width = ext_extent_of(0);
   for (int64_t i = 0, slots = ext_dim(call, "N"); i < slots; i++) {
@@ -51,13 +51,13 @@ ext_status lookup_result_width(ext_call *call, ext_extent *width) {
 }
 
 ext_status lookup_add_slots(ext_call *call, pool_job *job) {
-  const ext_tensor *const *ids = ext_inputs(call, "ids"), *const *tables =
-                                                              ext_inputs(call, "tables");
-  const ext_tensor *const *offsets = ext_inputs(call, "offsets"), *const *weights =
-                                                                      ext_inputs(call, "weights");
+  const ext_tensor *const *ids = ext_inputs(call, "ids");
+  const ext_tensor *const *tables = ext_inputs(call, "tables");
+  const ext_tensor *const *offsets = ext_inputs(call, "offsets");
+  const ext_tensor *const *weights = ext_inputs(call, "weights");
   const int64_t *types = ext_attr_ints(call, "pool_types");
-  int16_t
-      first_slots[MAX_LOOKUPS]; /* of each table, counted from 1, so that none is copied twice */
+  /* Each table's first slot, counted from 1, so that no table is copied twice. */
+  int16_t first_slots[MAX_LOOKUPS];
   memset(first_slots, 0, (size_t)ext_dim(call, "K") * sizeof *first_slots);
   for (int64_t i = 0, slots = ext_dim(call, "N"); i < slots; i++) {
     const int64_t k = lookup_table_of(call, i), *shape = ext_tensor_shape(tables[k]);

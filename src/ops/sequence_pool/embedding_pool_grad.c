@@ -150,8 +150,8 @@ static ext_status dense_shape(ext_call *call) {
 
 static ext_status sparse_shape(ext_call *call) {
   EXT_TRY(dense_shape(call));
-  const ext_tensor *const *ids = ext_inputs(call, "ids"), *const *tables =
-                                                              ext_inputs(call, "tables");
+  const ext_tensor *const *ids = ext_inputs(call, "ids");
+  const ext_tensor *const *tables = ext_inputs(call, "tables");
   const int64_t table_count = ext_dim(call, "K");
   ext_extent counts[MAX_LOOKUPS];
   for (int64_t k = 0; k < table_count; k++) counts[k] = ext_extent_of(0);

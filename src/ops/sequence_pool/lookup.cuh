@@ -1,5 +1,5 @@
-// The second way to fill a tile: with the rows of a table that ids pick. Nothing after it in the
-// walk can tell the two apart.
+// Fills a tile with the rows of a table that ids pick, for the gradient of a looked-up max or min.
+// Nothing after it in the walk can tell them from a plain tile's.
 #pragma once
 
 #include "blocks.cuh"

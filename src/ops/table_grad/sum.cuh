@@ -91,8 +91,7 @@ struct chunk_summer {
     store_as(static_cast<Real *>(g.partials) + partial_at(&t, chunk, which), sum);
   }
 
-  // Adds the heads of the groups from `first` on, for as long as `is_wanted` holds of their first
-  // key.
+  // Adds the heads of the groups from `first` on, while `is_wanted` holds of their first key.
   template <class Wanted>
   __device__ void add_heads(total &sum, int first, Wanted is_wanted) const {
     for (int group = first; group * each < count && is_wanted(group * each); group++) {
