@@ -44,7 +44,7 @@ fuzz: $(call needs,cmake)
 
 # One suite holds up a stream, which these tools would wait for, and one fills the GPU. When threads
 # launch at once, racecheck may lose track of a kernel, or hang. PyTorch's cache of memory would hide
-# the end of each tensor from them.
+# the end of each tensor from them, and without it PyTorch can't allocate while a graph is captured.
 gpu_sanitizer = compute-sanitizer --error-exitcode 1 --report-api-errors no --tool $$tool
 sanitized = properties rows embedding_pool emb_layernorm emb_layernorm_grad
 test-gpu-sanitizers: $(call needs,test) test-programs
@@ -52,7 +52,7 @@ test-gpu-sanitizers: $(call needs,test) test-programs
 	  CK_EXCLUDE_TAGS="test_queueing.c test_memory.c $$([ $$tool != racecheck ] || echo test_sharing.c)" \
 	    $(gpu_sanitizer) "$(BUILD)/cmake/tests/c/ext_tensor_tests" gpu && \
 	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
-	    $(gpu_sanitizer) $(python) -m pytest -m gpu $(sanitized:%=tests/python/test_%.py) || exit; \
+	    $(gpu_sanitizer) $(python) -m pytest -m gpu -k "not captured" $(sanitized:%=tests/python/test_%.py) || exit; \
 	done
 
 # With each line counted, the tests past 2^32 elements would take longer than all the rest.

@@ -234,6 +234,13 @@ def test_a_large_mean_does_not_swamp_the_variance(hidden, device):
     check(inputs, device)
 
 
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_tables_of_one_column_get_exact_zeros(dtype, device):
+    inputs = make(1, dtype, [(5000,)] * 2, rows=[1, 3])
+    tables_grad, _, _ = ops.emb_layernorm_grad(*to(device, *inputs))
+    assert not any(gradient.any() for gradient in tables_grad)
+
+
 def test_the_bits_do_not_depend_on_the_run_or_the_thread_count(device):
     arguments = to(device, *make(72, shapes=[(20, 500), (1, 500), (20, 500)], rows=[3000, 500, 2]))
     results = set()

@@ -24,7 +24,8 @@ ext_status embedding_result_shape(ext_call *call, int *ndim, ext_extent shape[3]
 ext_status normalise_tokens(ext_call *call, const ext_gather *gather);
 
 /* A token's record, in the computing type. With d = v - CENTRE, x is d * FACTOR + SHIFT, and the
- * term is g * FACTOR + d * SLOPE + OFFSET. */
+ * term is (g + OFFSET + d * SLOPE) * FACTOR. FACTOR comes last, as it may be large, and would else
+ * magnify the rounding of parts that cancel. */
 enum { RECORD_CENTRE, RECORD_FACTOR, RECORD_SHIFT, RECORD_SLOPE, RECORD_OFFSET, RECORD_SIZE };
 
 /* Writes every token's record to `records`, which is `[..., RECORD_SIZE]`. Both tensors are of the

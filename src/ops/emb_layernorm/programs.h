@@ -118,6 +118,6 @@ EXT_ROW_STAGE(measure, 2) {
   SET_FACTOR_AND_SHIFT();
   const real factor = EXT_ROW(FACTOR), mean_g = EXT_ROW(SUM_OF_G) * EXT_ROW(INVERSE_WIDTH);
   const real mean_gx = MEAN_OF(PRODUCTS) * factor + mean_g * EXT_ROW(SHIFT);
-  EXT_ROW(SLOPE) = -mean_gx * factor * factor;
-  EXT_ROW(OFFSET) = -(mean_g + mean_gx * EXT_ROW(SHIFT)) * factor;
+  EXT_ROW(SLOPE) = -mean_gx * factor;
+  EXT_ROW(OFFSET) = -(mean_g + mean_gx * EXT_ROW(SHIFT));
 }

@@ -27,7 +27,7 @@ EXT_INLINE void NAME(add_vectors)(ext_dtype dtype, const NAME(adding) * a, int64
     d[v] -= r[RECORD_CENTRE];
     y_grad[v] = load(a->token->y_grad, dtype, c + v * LANES, lanes);
     const vector g = y_grad[v] * load(a->scale, REAL_DTYPE, c + v * LANES, lanes);
-    terms[v] = g * r[RECORD_FACTOR] + (d[v] * r[RECORD_SLOPE] + r[RECORD_OFFSET]);
+    terms[v] = (g + r[RECORD_OFFSET] + d[v] * r[RECORD_SLOPE]) * r[RECORD_FACTOR];
     a->sum[at] = a->is_first ? terms[v] : a->sum[at] + terms[v];
   }
   for (int64_t v = 0, at = c / LANES; a->of_scale && v < count; v++, at++) {

@@ -123,13 +123,12 @@ struct terms_of_tokens : token_terms {
         for (int c = 0; c < N; c++) v[c] += row.get(c);
       }
       const Real *r = s.record;
-      Real term[N];
+      Real unscaled[N];  // the term, but for its factor
 #pragma unroll
       for (int c = 0; c < N; c++) {
         v[c] -= r[RECORD_CENTRE];
-        term[c] = fma(from.y_grad.get(c) * scale[c], r[RECORD_FACTOR],
-                      fma(v[c], r[RECORD_SLOPE], r[RECORD_OFFSET]));
-        sum.at[c] += term[c];
+        unscaled[c] = fma(v[c], r[RECORD_SLOPE], from.y_grad.get(c) * scale[c] + r[RECORD_OFFSET]);
+        sum.at[c] = fma(unscaled[c], r[RECORD_FACTOR], sum.at[c]);
       }
       if (!has_extras) return;
 #pragma unroll
@@ -140,7 +139,8 @@ struct terms_of_tokens : token_terms {
       }
 #pragma unroll
       for (int i = 0; i < SMALL_ROWS * N; i++)
-        extras[OF_SMALL_TABLE + i / N].at[i % N] += s.small_row == i / N ? term[i % N] : 0;
+        extras[OF_SMALL_TABLE + i / N].at[i % N] +=
+            s.small_row == i / N ? unscaled[i % N] * r[RECORD_FACTOR] : 0;
     }
   };
 };
