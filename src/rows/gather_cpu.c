@@ -39,7 +39,8 @@ EXT_INLINE void add_floats(ext_dtype dtype, float *out, const char *const *rows,
     for (int v = 0; v < vectors; v++)
       sums[v] += ext_f32v_load(rows[k], dtype, c + v * EXT_F32_LANES, lanes);
   }
-  memcpy(out + c, sums, (size_t)vectors * sizeof *sums);
+  for (int v = 0; v < vectors; v++)
+    ext_f32v_store(out, EXT_FLOAT32, c + v * EXT_F32_LANES, EXT_F32_LANES, sums[v]);
 }
 
 EXT_INLINE ext_status add_float_rows(ext_dtype dtype, float *out, const char *const *rows,

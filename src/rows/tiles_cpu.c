@@ -37,6 +37,8 @@ typedef struct worker {
   ext_status status;
 } worker;
 
+static int padded(int columns) { return (columns + ROW_LANES - 1) & -ROW_LANES; }
+
 static char *address_of(const cursor *c, int64_t row, int64_t column) {
   const ext_row_operand *o = c->operand;
   if (!o->data) return (char *)&o->bits;
@@ -123,20 +125,31 @@ static void fill_buffer(const worker *w, cursor *c, int rows) {
   }
 }
 
-/* A gathered value's offset is the number of its row. */
-static void gather_rows(worker *w, cursor *c) {
+/* A gathered value's offset is the number of its row. It takes as many columns as its buffer holds,
+ * so that a row's last few, which are a tile of their own, don't make each pass gather anew. */
+static void open_gathered(worker *w, cursor *c, ext_row_arrays *arrays) {
   const ext_row_tile *t = &w->tile;
-  const int64_t offset = c->offset * t->width + t->first_column;
-  if (c->held_offset == offset && c->held_count == t->rows * t->columns) return;
-  c->held_offset = offset;
-  c->held_count = t->rows * t->columns;
-  if (w->status != EXT_OK) return;
-  w->status = row_gather(w->job->loop->plan.gather, buffer_of(w, c), c->offset, t->rows,
-                         t->first_column, t->columns);
+  int64_t skipped = c->offset * t->width + t->first_column - c->held_offset;
+  if (c->held_count == 0 || skipped < 0 || skipped + t->columns > c->held_count) {
+    c->held_offset += skipped;
+    c->held_count = (int)ext_min(t->width - t->first_column, w->job->tile_width);
+    skipped = 0;
+    arrays->pitch = padded(c->held_count);
+    const row_block buffer = {c->buffer, c->carrier, arrays->pitch, true};
+    if (w->status == EXT_OK)
+      w->status = row_gather(w->job->loop->plan.gather, buffer, c->offset, t->rows, t->first_column,
+                             c->held_count);
+  }
+  arrays->of_elements = c->buffer + skipped * c->carrier_size;
+  arrays->use = EXT_ROW_AS_IS_;
 }
 
 static void open_elements(worker *w, cursor *c, ext_row_arrays *arrays) {
   const ext_row_role role = c->value->role;
+  if (role == EXT_GATHERED_INPUT) {
+    open_gathered(w, c, arrays);
+    return;
+  }
   if (is_used_in_place(w, c)) {
     const int64_t first = w->tile.first_column;
     const bool sums = c->operand->sums;
@@ -149,7 +162,6 @@ static void open_elements(worker *w, cursor *c, ext_row_arrays *arrays) {
   const bool is_read = role_is_input(role) || role == EXT_ELEMENT_UNIFORM;
   arrays->of_elements = c->buffer;
   arrays->pitch = is_read && c->operand->strides[0] == 0 ? 0 : w->pitch;
-  if (role == EXT_GATHERED_INPUT) gather_rows(w, c);
   if (is_read) fill_buffer(w, c, arrays->pitch ? w->tile.rows : 1);
 }
 
@@ -216,7 +228,7 @@ static void run_pass(worker *w, int pass, int64_t begin, int64_t end) {
   do { /* at least once, so that an empty row's reductions get their starting values */
     w->tile.first_column = column;
     w->tile.columns = tile_columns(w->job, end - column);
-    w->pitch = (w->tile.columns + ROW_LANES - 1) & -ROW_LANES;
+    w->pitch = padded(w->tile.columns);
     for (int k = 0; k < w->value_count; k++) {
       if (w->cursors[k].value->passes >> pass & 1) open_elements(w, &w->cursors[k], &w->arrays[k]);
     }
