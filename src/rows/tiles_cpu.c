@@ -301,8 +301,8 @@ static bool wants_pass(const worker *w, int pass) {
   for (int k = 0; k < w->value_count && !w->job->shared_totals; k++) {
     const cursor *c = &w->cursors[k];
     if (c->value->role != EXT_ROW_WANTS_PASS || c->value->entry != pass) continue;
-    const char *bytes = w->arrays[k].of_rows;
-    char any = 0;
+    const uint8_t *bytes = w->arrays[k].of_rows;
+    uint8_t any = 0;
     for (int64_t i = 0; i < w->tile.rows * c->carrier_size; i++) any |= bytes[i];
     return any != 0;
   }
