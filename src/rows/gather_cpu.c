@@ -33,13 +33,13 @@ EXT_INLINE const char *row_at(const ext_gather_table *table, int64_t id, int64_t
 EXT_INLINE void add_floats(ext_dtype dtype, float *out, const char *const *rows, int tables,
                            int64_t c, int vectors, int64_t lanes) {
   ext_f32v sums[STEP_VECTORS];
-  for (int v = 0; v < vectors; v++)
+  for (int64_t v = 0; v < vectors; v++)
     sums[v] = ext_f32v_load(rows[0], dtype, c + v * EXT_F32_LANES, lanes);
   for (int k = 1; k < tables; k++) {
-    for (int v = 0; v < vectors; v++)
+    for (int64_t v = 0; v < vectors; v++)
       sums[v] += ext_f32v_load(rows[k], dtype, c + v * EXT_F32_LANES, lanes);
   }
-  for (int v = 0; v < vectors; v++)
+  for (int64_t v = 0; v < vectors; v++)
     ext_f32v_store(out, EXT_FLOAT32, c + v * EXT_F32_LANES, EXT_F32_LANES, sums[v]);
 }
 

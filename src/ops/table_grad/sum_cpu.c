@@ -46,8 +46,11 @@ static void sum_chunk(const summing *s, const summed_table *t, int64_t chunk, vo
   const size_t size = ext_dtype_size(g->computing), row_bytes = (size_t)t->pitch * size;
   const int64_t gradient_step = t->width * (int64_t)ext_dtype_size(t->dtype);
   char *partials = (char *)g->partials + (size_t)partial_at(t, chunk, HEAD) * size;
-  char *extras = t->partials_per_chunk > FIRST_EXTRA ? partials + FIRST_EXTRA * row_bytes : NULL;
-  if (extras) memset(extras, 0, (size_t)g->extra_count * row_bytes);
+  char *extras = NULL;
+  if (t->partials_per_chunk > FIRST_EXTRA) {
+    extras = partials + FIRST_EXTRA * row_bytes;
+    memset(extras, 0, (size_t)g->extra_count * row_bytes);
+  }
   const int64_t last = ext_min((chunk + 1) * CHUNK_KEYS, t->keys);
   for (int64_t begin = chunk * CHUNK_KEYS, end = begin; begin < last; begin = end) {
     const int64_t row = row_of_key(g, t, begin), later = row_of_key(g, t, begin + KEYS_AHEAD);
