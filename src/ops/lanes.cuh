@@ -5,7 +5,9 @@
 
 #include <ext_tensor/cuda.cuh>
 
-constexpr int chunk_bytes = 16;   // the widest access
+#include "alignment.h"
+
+constexpr int chunk_bytes = CHUNK_BYTES;
 constexpr int loose_columns = 4;  // of a thread, so that they share the cost of finding a row
 
 // How threads lie across a strip.

@@ -27,10 +27,6 @@ int64_t rounds_for(int slot_count, int64_t y_bytes) {
   return slot_count > 1 ? ext_min(y_bytes / round_bytes + 1, max_rounds) : 1;
 }
 
-bool is_whole_chunks(const void *address, int64_t bytes) {
-  return (reinterpret_cast<uintptr_t>(address) | bytes) % chunk_bytes == 0;
-}
-
 // A row keeps its place within a chunk, and has room for the whole chunks that cover it.
 tiling tiling_of(int64_t row_bytes, int64_t stride_bytes, bool is_aligned, int buffer_bytes) {
   int64_t room = is_aligned ? row_bytes : row_bytes + chunk_bytes - 1;
@@ -116,7 +112,7 @@ void plan_direct(const gpu_traits &gpu, const launch_header &l, planned_slot *sl
   const int64_t threads = int64_t{gpu.processors} * direct_processor_blocks * block_threads;
   const int64_t each = std::clamp<int64_t>(thread_steps / threads, fewest_steps, most_steps);
   for (planned_slot *s = slots; s < slots + l.slot_count; s++) {
-    s->partition = std::clamp<int64_t>(each * s->groups, most_steps, max_direct_steps(s->ids));
+    s->partition = std::clamp<int64_t>(each * s->groups, most_steps, max_direct_steps);
     s->partitions = ext_max(ext_ceil_div(s->rows + l.sequences, s->partition), 1);
   }
 }

@@ -14,7 +14,7 @@ constexpr int picks_in_flight = 4;       // rows for each thread of a first or l
 
 // For direct_gpu.cu, whose shared memory holds something of each step of a partition.
 constexpr int direct_processor_blocks = 8;
-__host__ __device__ constexpr int max_direct_steps(bool looks_up) { return looks_up ? 1024 : 4096; }
+constexpr int max_direct_steps = 1024;
 
 // In a walk, shared memory has a window of offsets, the tiles, and the threads' totals. The tiles
 // take what leaves room for all blocks, and keeps each within the 48 KB that any GPU grants.

@@ -1,5 +1,5 @@
-// The pools of concats and lookups on a GPU. They read rows straight into registers, as their
-// blocks are too short-lived, and their rows too scattered, to pay for the tiles of walk.cuh.
+// The pools of lookups on a GPU. They read rows straight into registers, as those are too scattered
+// to pay for the tiles of walk.cuh.
 //
 // A block cuts its partition of the path once more, into an equal part for each group of threads. A
 // group loads its rows a few at a time, whatever sequences they are in, and stores each sequence
@@ -12,19 +12,19 @@ namespace {
 constexpr int slack = 32;  // rows; see partition_of_path
 
 // A block's shared memory. Rows count from its first.
-template <class T, bool LooksUp>
+template <class T>
 struct staged_path {
-  static constexpr int steps = max_direct_steps(LooksUp) + slack, looked_up = LooksUp ? steps : 1;
+  static constexpr int steps = max_direct_steps + slack;
   int16_t bounds[1 + steps];  // where each sequence starts, or -1 if that was in an earlier block
-  int16_t firsts[block_threads];         // each group's first sequence
-  int64_t rows[looked_up];               // where each lies in the table, in bytes
-  ext::computing<T> weights[looked_up];  // NaN for a bad id
+  int16_t firsts[block_threads];     // each group's first sequence
+  int64_t rows[steps];               // where each lies in the table, in bytes
+  ext::computing<T> weights[steps];  // NaN for a bad id
   alignas(16) char heads[block_threads * (sizeof(T) == 4 ? 1 : 2) * chunk_bytes];
 };
 
 // A min is the max of the negated rows, which keeps the code short enough for the instruction
 // cache.
-template <class T, bool LooksUp, lane_kind Kind, pool_kind Type>
+template <class T, lane_kind Kind, pool_kind Type>
 struct group_pool {
   using Real = ext::computing<T>;
   using part = typename lane<T, Kind>::part;
@@ -32,7 +32,7 @@ struct group_pool {
   using total = values<Real, N>;
 
   const partition_of_path &p;
-  staged_path<T, LooksUp> &shared;
+  staged_path<T> &shared;
   const planned_slot &s = p.s;
   lane<T, Kind> me{s.lanes, s.groups, p.columns};
   int finished = p.finished;
@@ -94,16 +94,13 @@ struct group_pool {
 
     const char *x =
         reinterpret_cast<const char *>(static_cast<const T *>(s.x) + p.first_column + me.column);
-    const int64_t row_bytes = s.stride * sizeof(T);
-    if (!LooksUp) x += p.first_row * row_bytes;
 #pragma unroll 1
     for (bool goes_on = me.is_busy(); goes_on;) {
       part rows[in_flight] = {};
 #pragma unroll
       for (int u = 0; u < in_flight; u++) {
         if (row + u < last_row)
-          rows[u] = me.load(reinterpret_cast<const T *>(
-              x + (LooksUp ? shared.rows[row + u] : (row + u) * row_bytes)));
+          rows[u] = me.load(reinterpret_cast<const T *>(x + shared.rows[row + u]));
       }
 #pragma unroll
       for (int u = 0; u < in_flight; u++, row++) {
@@ -114,7 +111,7 @@ struct group_pool {
           end = ++i < last ? shared.bounds[i + 1] : -1;
         }
         if (!(goes_on = row < last_row)) break;
-        const Real weight = LooksUp ? shared.weights[row] : sign;
+        const Real weight = shared.weights[row];
 #pragma unroll
         for (int k = 0; k < N; k++) {
           const Real next = rows[u].get(k);
@@ -136,21 +133,14 @@ struct group_pool {
 };
 
 // Fills the shared memory, and gives whether this thread found all sound.
-template <class T, bool LooksUp>
-__device__ bool stage(const partition_of_path &p, staged_path<T, LooksUp> &shared) {
+template <class T>
+__device__ bool stage(const partition_of_path &p, staged_path<T> &shared) {
   const planned_slot &s = p.s;
   constexpr int in_flight = 4;
   if (p.rows < 0 || p.rows + p.finished > shared.steps || p.l.sequences == 0) return false;
-  if (!LooksUp && s.kind == lane_kind::single &&
-      s.stride <= 2 * s.width) {  // too few loads are in flight
-    const T *first = static_cast<const T *>(s.x) + p.first_row * s.stride;
-    for (int at = threadIdx.x * (line_bytes / sizeof(T)); at < p.rows * int(s.stride);
-         at += block_threads * line_bytes / sizeof(T))
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(first + at));
-  }
-  bool is_sound = !LooksUp || p.rows == 0 || s.table_rows > 0;
+  bool is_sound = p.rows == 0 || s.table_rows > 0;
 #pragma unroll 1
-  for (int first = threadIdx.x; LooksUp && first < p.rows; first += in_flight * block_threads) {
+  for (int first = threadIdx.x; first < p.rows; first += in_flight * block_threads) {
     int64_t ids[in_flight];
     ext::computing<T> weights[in_flight];
 #pragma unroll
@@ -180,22 +170,19 @@ __device__ bool stage(const partition_of_path &p, staged_path<T, LooksUp> &share
   return is_sound;
 }
 
-template <class T, bool LooksUp>
+template <class T>
 __global__ void __launch_bounds__(block_threads, sizeof(T) == 8 ? 6 : direct_processor_blocks)
     pool_directly(const __grid_constant__ pool_launch<slots_per_launch> l) {
-  __shared__ staged_path<T, LooksUp> shared;
+  __shared__ staged_path<T> shared;
   const assignment own = l.own_assignment();
-  if (own.partition >= own.s.partitions) {
-    if (threadIdx.x == 0 && l.crossings) l.crossings[blockIdx.x] = {};
-    return;
-  }
+  if (leaves_as_spare(l, own)) return;
   const partition_of_path p(l, own, slack);
   p.note_crossing();
   if (!__syncthreads_and(stage(p, shared))) return rescue<T>(p);
   with_lane_kind(p.s.kind, [&](auto kind) {
     if (has_winners(p.s.type))
-      return group_pool<T, LooksUp, decltype(kind)::value, POOL_MAX>{p, shared}.run();
-    group_pool<T, LooksUp, decltype(kind)::value, POOL_SUM>{p, shared}.run();
+      return group_pool<T, decltype(kind)::value, POOL_MAX>{p, shared}.run();
+    group_pool<T, decltype(kind)::value, POOL_SUM>{p, shared}.run();
   });
 }
 
@@ -205,8 +192,7 @@ ext_status pool_direct_gpu(ext_call *call, const pool_job *job) {
   return ext::with_float_type(job->dtype, [&](auto zero) {
     using T = decltype(zero);
     return for_each_launch<slots_per_launch>(call, *job, method::direct, [&](const auto &l) {
-      return launch_pool<T>(job->slots[0].ids ? pool_directly<T, true> : pool_directly<T, false>, l,
-                            job->stream);
+      return launch_pool<T>(pool_directly<T>, l, job->stream);
     });
   });
 }

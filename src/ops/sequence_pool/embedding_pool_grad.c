@@ -2,6 +2,7 @@
 #include <ext_tensor/isa.h>
 #include <stdlib.h>
 
+#include "../alignment.h"
 #include "../on_gpu.h"
 #include "embedding_pool.h"
 
@@ -18,10 +19,6 @@ typedef struct plan {
 static void *data_of(ext_tensor *const *outputs, int64_t i) {
   ext_tensor *output = outputs ? outputs[i] : NULL;
   return output ? ext_tensor_mutable_data(output, ext_tensor_dtype(output)) : NULL;
-}
-
-static bool is_whole_chunks(const void *address, int64_t bytes) {
-  return ((uintptr_t)address | (uint64_t)bytes) % 16 == 0;
 }
 
 static void add_tables(ext_call *call, bool is_sparse, plan *p) {

@@ -1,5 +1,4 @@
-/* Writes the entries of embedding_pool's gradient on the CPU. Ids and offsets were checked before.
- */
+/* Writes the entries of embedding_pool's gradient on the CPU. Its inputs are checked already. */
 #include <ext_tensor/isa.h>
 #include <ext_tensor/simd.h>
 

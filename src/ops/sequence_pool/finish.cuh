@@ -14,6 +14,13 @@ __device__ void store_result(T *to, double total, pool_kind type, int64_t length
   *to = ext::narrow<T>(result[0]);
 }
 
+// True if the block has no partition, as in a concat's last rounds. It then leaves nothing to join.
+__device__ inline bool leaves_as_spare(const launch_header &l, const assignment &own) {
+  if (own.partition < own.s.partitions) return false;
+  if (threadIdx.x == 0 && l.crossings) l.crossings[blockIdx.x] = {};
+  return true;
+}
+
 // Among bad offsets, slowly pools the sequences whose own are valid. The others get NaN.
 template <class T>
 __device__ void rescue(const partition_of_path &w) {

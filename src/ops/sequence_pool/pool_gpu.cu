@@ -1,5 +1,4 @@
-// The pools on a GPU. One slot of dense rows is walked in tiles, here; any other job goes to
-// direct_gpu.cu.
+// The pools on a GPU. Dense rows are walked in tiles, here; lookups go to direct_gpu.cu.
 #include "finish.cuh"
 #include "reduce.cuh"
 
@@ -87,10 +86,12 @@ struct pool_visitor {
   }
 };
 
-template <class T>
+template <class T, int Capacity>
 __global__ void __launch_bounds__(block_threads, blocks_per_processor)
-    pool_tiles(const __grid_constant__ pool_launch<1> l) {
-  walk<T, false> w(l, l.own_assignment());
+    pool_tiles(const __grid_constant__ pool_launch<Capacity> l) {
+  const assignment own = l.own_assignment();
+  if (leaves_as_spare(l, own)) return;
+  walk<T, false> w(l, own);
   bool is_sound;
   with_lane_kind(w.s.kind, [&](auto kind) {
     pool_visitor<T, decltype(kind)::value> visitor{w};
@@ -101,15 +102,22 @@ __global__ void __launch_bounds__(block_threads, blocks_per_processor)
   w.note_crossing();
 }
 
+template <class T, int Capacity>
+ext_status pool_in_tiles(ext_call *call, const pool_job &job) {
+  return for_each_launch<Capacity>(call, job, method::tiles, [&](const auto &l) {
+    return launch_pool<T>(pool_tiles<T, Capacity>, l, job.stream);
+  });
+}
+
 }  // namespace
 
 ext_status pool_gpu(ext_call *call, const pool_job *job) {
   EXT_TRY(pick_gpu(call, job));
-  if (job->slot_count > 1 || job->slots[0].ids) return pool_direct_gpu(call, job);
+  if (job->slots[0].ids) return pool_direct_gpu(call, job);
   return ext::with_float_type(job->dtype, [&](auto zero) {
     using T = decltype(zero);
-    return for_each_launch<1>(call, *job, method::tiles, [&](const auto &l) {
-      return launch_pool<T>(pool_tiles<T>, l, job->stream);
-    });
+    // A launch takes longer with more room for slots.
+    if (job->slot_count == 1) return pool_in_tiles<T, 1>(call, *job);
+    return pool_in_tiles<T, slots_per_launch>(call, *job);
   });
 }

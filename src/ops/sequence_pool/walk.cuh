@@ -1,4 +1,4 @@
-// How a block walks its partition of the path (see pool.h), for a single pool and for any gradient.
+// How a block walks its partition of the path (see pool.h), for dense rows and for any gradient.
 //
 // It holds a *tile* of rows and a *window* of offsets in shared memory. A *step* takes the rows
 // that both cover, and then whichever ran out is replaced. The next tile loads meanwhile.
