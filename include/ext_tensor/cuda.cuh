@@ -100,6 +100,8 @@ struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) pack {
   __device__ void store_streaming(T *to) const {
     if constexpr (sizeof(pack) == 16) {
       __stcs(reinterpret_cast<uint4 *>(to), reinterpret_cast<const uint4 &>(*this));
+    } else if constexpr (sizeof(pack) == 4) {
+      __stcs(reinterpret_cast<uint32_t *>(to), reinterpret_cast<const uint32_t &>(*this));
     } else {
       store(to);
     }
@@ -318,6 +320,11 @@ ext_status with_float_type(ext_dtype dtype, F f) {
 
 inline cudaStream_t stream_of(const ext_tensor *tensor) {
   return static_cast<cudaStream_t>(ext_tensor_stream(tensor));
+}
+
+// Asks L2 for the cache line that holds an address, and does not wait for it.
+__device__ inline void prefetch(const void *address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 // Reports a bad value (see ext_tensor/fault.h). The kernel goes on, and should write NaN or 0.

@@ -1,8 +1,7 @@
 /* A gather: row r of a `[..., H]` value is the sum of one row from each of some tables, which their
  * ids pick. The row layer reads one as an EXT_GATHERED_INPUT, and never stores it; see rows.h.
  *
- * `...` is one dim or two. Rows are numbered in row-major order, as `outer * inner_size + inner`.
- */
+ * `...` is one dim or two. A row's number is `outer * inner_size + inner`. */
 #ifndef EXT_TENSOR_GATHER_H
 #define EXT_TENSOR_GATHER_H
 
@@ -16,7 +15,6 @@ EXT_BEGIN_C
 /* Strides are in elements. Frozen. */
 typedef struct ext_gather_table {
   const void *data, *ids;
-  const void *lowest, *highest; /* the first byte that the rows span, and the one past the last */
   int64_t rows, row_stride;
   int64_t outer_stride, inner_stride; /* of the ids; 0 where they broadcast */
   ext_dtype ids_dtype;

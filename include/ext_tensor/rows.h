@@ -19,6 +19,8 @@
  *   real                                    the computing type, float or double
  *   EXT_ROW(k), EXT_ROW_INT(k)              value k of this row, as a real or an int64_t
  *   EXT_ELEMENT(k), EXT_ELEMENT_INT(k)      in a pass: value k of this element
+ *   EXT_SET_PRODUCT(k, a, b)                in a pass: sets the term of a sum of reals to a * b,
+ *                                           which a GPU then multiplies and adds in one step
  *   EXT_COLUMN                              in a pass: the element's position in its row
  *   EXT_COLUMN_AGAINST(t)                   an int with the sign of that less t, which is quicker
  *   EXT_ENTRY(k, t), EXT_ENTRY_INT(k, t)    in a row stage: element t of input k, or else 0
@@ -90,13 +92,16 @@ typedef void ext_row_constants(ext_call *call, ext_row_number *constants, bool f
 /* What a program may use besides the declared tensors. Any may be NULL. Frozen. */
 typedef struct ext_row_extras {
   /* For its one EXT_GATHERED_INPUT, and it then has no output that is summed. The gather gives the
-   * shape of the rows, so the op needs no `...`. A bad id fails the call; on a GPU its row is NaN.
-   */
+   * rows' shape, so the op needs no `...`. A bad id fails the call; on a GPU its row is NaN. */
   const ext_gather *gather;
 
   /* For the inputs and the outputs that have no name, such as tensors in scratch. */
   const ext_tensor *unnamed_input;
   ext_tensor *unnamed_output;
+
+  /* With a gather, on a GPU: the op's last kernel allows an early launch, and the program needs
+   * nothing that it writes. The two may then overlap. */
+  bool overlaps_previous;
 } ext_row_extras;
 
 /* Whether any tensor of the call is float64, so that `real` should be double. */
@@ -179,6 +184,7 @@ typedef struct ext_row_plan {
   void *(*partial_sums)(const struct ext_row_plan *plan, int value, int64_t chunks,
                         int64_t columns);
   const ext_gather *gather; /* or NULL. Its value's operand has the strides of a row's number */
+  bool overlaps_previous;
 } ext_row_plan;
 
 /* A program, compiled for the GPU for some dtypes. Frozen. */

@@ -48,6 +48,7 @@
 #define EXT_ELEMENT(k) ext_lanes_[k][ext_lane_]
 #define EXT_ELEMENT_INT(k) \
   ((int64_t *)ext_arrays_[k].of_elements)[ext_r_ * ext_arrays_[k].pitch + ext_i_ + ext_lane_]
+#define EXT_SET_PRODUCT(k, a, b) (EXT_ELEMENT(k) = (a) * (b))
 #define EXT_COLUMN (ext_first_column_ + ext_i_ + ext_lane_)
 #define EXT_COLUMN_AGAINST(t) ((int)ext_i_ + ext_lane_ - ext_distance_(ext_first_column_, t))
 #define EXT_SATURATED(x, largest) ext_minimum(ext_maximum(x, -(largest)), largest)
@@ -63,7 +64,7 @@
 #define EXT_OF_ROW_(type, copies, k) \
   (*((copies) ? &(copies)[k] : &((type *)ext_arrays_[k].of_rows)[ext_r_]))
 
-#define EXT_NO_EXTRAS_ ((ext_row_extras){NULL, NULL, NULL})
+#define EXT_NO_EXTRAS_ ((ext_row_extras){0})
 #define EXT_PROGRAM_OF_(id, constants, extras)                                                     \
   ((ext_row_program){id##_values, sizeof id##_values / sizeof *id##_values, id##_width, constants, \
                      extras})

@@ -44,8 +44,7 @@ void row_add(ext_dtype dtype, void *sums, const void *terms, int rows, int pitch
 
 /* ---- gather_cpu.c ---- */
 
-/* Some columns of `rows` neighbouring rows of a gather. `out` is padded, and of its computing type.
- */
+/* Some columns of a gather's neighbouring rows. `out` is padded, and of its computing type. */
 ext_status row_gather(const ext_gather *gather, row_block out, int64_t first_row, int rows,
                       int64_t first_column, int64_t columns);
 

@@ -23,8 +23,7 @@ ext_status row_describe_bad_index(ext_fault fault) {
                   fault.values[1], fault.values[2]);
 }
 
-/* Whether the program has a gathered value if and only if it has a gather, and can run with that.
- */
+/* A program must have a gathered value just when it has a gather, and be able to run with it. */
 static bool suits_gather(ext_call *call, ext_row_program program, ext_dtype computing) {
   int gathered = 0, summed = 0;
   for (const ext_row_value *v = program.values; v < program.values + program.value_count; v++) {
@@ -159,6 +158,16 @@ static const ext_row_kernel *find_kernel(const row_loop *loop, const ext_row_ker
   return *kernels;
 }
 
+/* Then the previous kernel is one that makes a copy, and must be waited for. */
+static bool has_copied_input(const row_loop *loop) {
+  for (int k = 0; k < loop->program.value_count; k++) {
+    const void *data = loop->operands[k].data;
+    if (role_is_input(loop->program.values[k].role) && data && data != loop->tensors[k].given.data)
+      return true;
+  }
+  return false;
+}
+
 ext_status ext_rows_gpu_(ext_call *call, ext_row_program program,
                          const ext_row_kernel *const *kernels) {
   row_loop loop;
@@ -176,6 +185,7 @@ ext_status ext_rows_gpu_(ext_call *call, ext_row_program program,
   if (has_index) EXT_TRY(ext_fault_sink_open(call, row_describe_bad_index, &loop.plan.sink));
   loop.plan.stream = place_stream(loop.place);
   EXT_TRY(row_open_operands(&loop, kernel->dtypes));
+  loop.plan.overlaps_previous = program.extras.overlaps_previous && !has_copied_input(&loop);
   EXT_TRY(kernel->launch(&loop.plan));
   return row_close_operands(&loop);
 }

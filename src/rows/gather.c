@@ -44,13 +44,9 @@ static ext_status read_table(ext_call *call, const ext_tensor *table, ext_gather
   if (table->size > 0 && table->shape[1] > 1 && table->strides[1] != 1)
     table = call_temporary(call, table, true);
   if (!table) return ext_last_status();
-  const int64_t size = dtype_table[table->dtype].size;
   to->data = table->data;
   to->rows = table->shape[0];
   to->row_stride = to->rows > 1 ? table->strides[0] : 0;
-  const int64_t reach = (to->rows - 1) * to->row_stride * size;
-  to->lowest = table->data + ext_min(reach, 0);
-  to->highest = table->data + ext_max(reach, 0) + (to->rows > 0 ? table->shape[1] * size : 0);
   return EXT_OK;
 }
 
@@ -64,8 +60,8 @@ ext_status ext_gather_open(ext_call *call, const char *ids, const char *tables,
                            const ext_tensor *like, ext_gather *gather) {
   if (!call || !ids || !tables || !like || !gather)
     return ext_fail(EXT_INVALID_ARGUMENT, "%s: an argument is NULL", __func__);
-  const ext_tensor *const *all_ids = ext_inputs(call, ids), *const *all_tables =
-                                                                ext_inputs(call, tables);
+  const ext_tensor *const *all_ids = ext_inputs(call, ids);
+  const ext_tensor *const *all_tables = ext_inputs(call, tables);
   const int64_t count = call->arguments[op_find_param(call->op, tables, strlen(tables))].count;
   if (like->ndim < 2 || like->ndim > 3 || count < 1 || count > EXT_GATHER_MAX_TABLES ||
       call->arguments[op_find_param(call->op, ids, strlen(ids))].count != count) {

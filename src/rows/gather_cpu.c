@@ -1,6 +1,7 @@
 /* Fills a tile's array with the sums of the rows that a gather picks. */
 #include "base/cpu.h"
 #include "rows/arrays.h"
+#include "rows/tiles.h"
 
 enum { STEP_VECTORS = 4 }; /* so many share the cost of going through the tables */
 
@@ -20,6 +21,17 @@ static void move_on(const ext_gather *gather, position *at) {
     at->inner++;
   } else if (at->outer + 1 < gather->outer_size) {
     *at = (position){at->outer + 1, 0};
+  }
+}
+
+/* For some rows from `at` on, as far as its sequence goes. */
+EXT_INLINE void prefetch_ids(const ext_gather *gather, position at, int rows) {
+  for (const ext_gather_table *t = gather->tables; t < gather->tables + gather->count; t++) {
+    const int64_t size = t->ids_dtype == EXT_INT64 ? 8 : 4;
+    const char *first =
+        (const char *)t->ids + (at.outer * t->outer_stride + at.inner * t->inner_stride) * size;
+    for (int64_t byte = 0; byte < rows * size + CACHE_LINE; byte += CACHE_LINE)
+      __builtin_prefetch(first + byte);
   }
 }
 
@@ -69,13 +81,30 @@ static void add_double_rows(double *out, const char *const *rows, int tables, co
   }
 }
 
+/* The largest table's rows for the next tile are fetched while this one's are added. Their ends are
+ * asked for here, all at once, so that the waits for their pages' addresses overlap. */
+static void find_next_tile(const ext_gather *gather, int64_t first_row, int rows,
+                           int64_t first_column, int64_t columns, const char **found) {
+  const int64_t size = (int64_t)ext_dtype_size(gather->dtype);
+  const ext_gather_table *largest = &gather->tables[gather->largest];
+  prefetch_ids(gather, position_of(gather, first_row + rows), rows);
+  position at = position_of(gather, first_row);
+  for (int r = 0; r < rows; r++, move_on(gather, &at))
+    found[r] =
+        row_at(largest, ext_gather_id(largest, at.outer, at.inner), size) + first_column * size;
+  for (int r = 0; r < rows; r++) {
+    __builtin_prefetch(found[r]);
+    __builtin_prefetch(found[r] + columns * size - 1);
+  }
+}
+
 ext_status row_gather(const ext_gather *gather, row_block out, int64_t first_row, int rows,
                       int64_t first_column, int64_t columns) {
   const int64_t size = (int64_t)ext_dtype_size(gather->dtype);
-  const ext_gather_table *largest = &gather->tables[gather->largest];
-  /* The largest table's rows for the next tile are fetched meanwhile. */
-  position at = position_of(gather, first_row), later = position_of(gather, first_row + rows);
-  for (int64_t r = 0; r < rows; r++, move_on(gather, &at), move_on(gather, &later)) {
+  const char *ahead[MAX_TILE_ROWS];
+  find_next_tile(gather, first_row + rows, rows, first_column, columns, ahead);
+  position at = position_of(gather, first_row);
+  for (int64_t r = 0; r < rows; r++, move_on(gather, &at)) {
     const char *picked[EXT_GATHER_MAX_TABLES];
     int k = 0;
     do {
@@ -84,14 +113,11 @@ ext_status row_gather(const ext_gather *gather, row_block out, int64_t first_row
         return row_describe_bad_id(ext_gather_bad_id_(gather, k, at.outer, at.inner));
       picked[k] = row_at(&gather->tables[k], id, size) + first_column * size;
     } while (++k < gather->count);
-    const char *ahead = row_at(largest, ext_gather_id(largest, later.outer, later.inner), size) +
-                        first_column * size;
-    __builtin_prefetch(ahead + columns * size - 1);
     if (gather->dtype == EXT_FLOAT64) {
-      add_double_rows((double *)out.data + r * out.pitch, picked, k, ahead, columns);
+      add_double_rows((double *)out.data + r * out.pitch, picked, k, ahead[r], columns);
     } else {
       EXT_TRY(EXT_DISPATCH_FLOAT(gather->dtype, add_float_rows, (float *)out.data + r * out.pitch,
-                                 picked, k, ahead, columns));
+                                 picked, k, ahead[r], columns));
     }
   }
   return EXT_OK;

@@ -24,9 +24,7 @@ static int64_t round_up(int64_t count, int64_t unit) { return ext_ceil_div(count
 static void choose_tile(row_job *job) {
   const row_loop *loop = job->loop;
   int64_t bytes = 0;
-  for (int k = 0; k < loop->program.value_count; k++) {
-    if (loop->program.values[k].passes) bytes += dtype_table[row_carrier(loop, k)].size;
-  }
+  for (int k = 0; k < loop->program.value_count; k++) bytes += (int64_t)buffered_size(loop, k);
   int64_t elements = ext_min(ext_max(TILE_BYTES / ext_max(bytes, 1), 256), MAX_TILE);
   int64_t width = ext_max(loop->plan.width, 1), tiles = ext_ceil_div(width, elements);
   job->tile_width = (int)round_up(ext_ceil_div(width, tiles), tiles > 1 ? 64 : ROW_LANES);

@@ -24,3 +24,14 @@ typedef struct row_job {
 } row_job;
 
 ext_status row_run_items(int64_t begin, int64_t end, void *job);
+
+/* A stage adds up such a value's terms by itself, so it has no array of elements. */
+static inline bool is_summed_by_stage(const ext_row_value *value) {
+  return value->role == EXT_ROW_SUM && !value->is_integer;
+}
+
+/* The bytes that value `k` may need for each element of a tile. */
+static inline size_t buffered_size(const row_loop *loop, int k) {
+  const ext_row_value *value = &loop->program.values[k];
+  return value->passes && !is_summed_by_stage(value) ? ext_dtype_size(row_carrier(loop, k)) : 0;
+}

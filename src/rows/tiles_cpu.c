@@ -18,6 +18,7 @@ typedef struct cursor {
   int64_t carrier_size, size; /* of an element in an array, and in the tensor */
   int64_t offset;             /* of the tile's first row in the tensor */
   bool is_reachable;          /* a stage can work on the tensor's own memory, by `use` */
+  bool is_preloaded;          /* a weight that its buffer holds whole, for all the rows */
   ext_row_use use;
   char *buffer;
   int64_t held_offset; /* where the buffer was filled from, if `held_count` is not 0 */
@@ -30,6 +31,7 @@ typedef struct worker {
   ext_row_tile tile; /* first, so that its callbacks can find the rest */
   const row_job *job;
   int value_count;
+  bool has_whole_rows;    /* in each tile */
   int64_t elements_after; /* in the segment's rows that follow the tile */
   int pitch;              /* of the buffers: the tile's columns, with their padding */
   ext_row_arrays *arrays;
@@ -102,6 +104,15 @@ static row_block tensor_of(const cursor *c, int64_t column) {
   return (row_block){address_of(c, 0, column), c->operand->dtype, c->operand->strides[0], false};
 }
 
+/* Halves are then widened once, and a row's last few columns need no copies. */
+static void preload(const worker *w, cursor *c) {
+  const int64_t width = w->tile.width;
+  c->is_preloaded = c->value->role == EXT_COLUMN_INPUT && c->value->passes && c->is_reachable &&
+                    width <= w->job->tile_width && (c->use != EXT_ROW_AS_IS_ || width % ROW_LANES);
+  if (c->is_preloaded)
+    row_convert(c->carrier, c->buffer, c->operand->dtype, c->operand->data, width);
+}
+
 static void fill_buffer(const worker *w, cursor *c, int rows) {
   const ext_row_operand *o = c->operand;
   const int64_t first = w->tile.first_column, offset = c->offset + first * o->step;
@@ -146,8 +157,15 @@ static void open_gathered(worker *w, cursor *c, ext_row_arrays *arrays) {
 
 static void open_elements(worker *w, cursor *c, ext_row_arrays *arrays) {
   const ext_row_role role = c->value->role;
+  if (is_summed_by_stage(c->value)) return;
   if (role == EXT_GATHERED_INPUT) {
     open_gathered(w, c, arrays);
+    return;
+  }
+  if (c->is_preloaded) {
+    arrays->of_elements = c->buffer + w->tile.first_column * c->carrier_size;
+    arrays->pitch = 0;
+    arrays->use = EXT_ROW_AS_IS_;
     return;
   }
   if (is_used_in_place(w, c)) {
@@ -182,12 +200,12 @@ static void add_to_sums(const worker *w, const cursor *c) {
   }
 }
 
-/* Adds a tile's totals to those of the tiles before it. A stage sums reals by itself. */
+/* Adds a tile's totals to those of the tiles before it. */
 static void reduce_tile(const worker *w, const cursor *c, const void *sums, bool is_first_tile) {
   const ext_row_tile *t = &w->tile;
   const ext_row_role role = c->value->role;
-  if (role == EXT_ROW_SUM && !c->value->is_integer) {
-    for (int r = 0; r < t->rows; r++) {
+  if (is_summed_by_stage(c->value)) {
+    for (int r = 0; !w->has_whole_rows && r < t->rows; r++) {
       double sum = c->carrier == EXT_FLOAT32 ? ((const float *)sums)[r] : ((const double *)sums)[r];
       c->totals[r].value.floating = is_first_tile ? sum : c->totals[r].value.floating + sum;
     }
@@ -270,6 +288,7 @@ static void finish_reductions(const worker *w, int pass, int64_t first_row, int6
     const ext_row_value *value = w->cursors[k].value;
     row_total *totals = w->cursors[k].totals;
     if (!role_is_reduction(value->role) || !(value->passes >> pass & 1)) continue;
+    if (is_summed_by_stage(value) && w->has_whole_rows) continue; /* it is in place already */
     if (job->shared_totals) {
       row_total *shared = job->shared_totals + (first_row * w->value_count + k) * job->parts;
       if (pass == job->only_pass) {
@@ -383,13 +402,13 @@ ext_status row_run_items(int64_t begin, int64_t end, void *context) {
   const size_t of_rows = whole_lines(rows * 8), totals = whole_lines(rows * sizeof(row_total));
   const size_t tile = rows * (size_t)job->tile_width;
   size_t bytes = tables + count * (of_rows + totals);
-  for (int k = 0; k < (int)count; k++)
-    bytes += loop->program.values[k].passes ? tile * ext_dtype_size(row_carrier(loop, k)) : 0;
+  for (int k = 0; k < (int)count; k++) bytes += tile * buffered_size(loop, k);
   char *memory = cpu_allocate(bytes), *rest = memory;
   if (!memory) return EXT_OUT_OF_MEMORY;
   if (loop->plan.width % ROW_LANES) memset(memory, 0, bytes); /* stages run on the padding too */
 
   worker w = {.job = job, .value_count = (int)count, .cursors = take(&rest, tables)};
+  w.has_whole_rows = job->parts == 1 && tile_columns(job, loop->plan.width) == loop->plan.width;
   w.arrays = (ext_row_arrays *)(w.cursors + count);
   w.tile = (ext_row_tile){
       .width = loop->plan.width, .arrays = w.arrays, .entry = entry, .report = report};
@@ -404,7 +423,8 @@ ext_status row_run_items(int64_t begin, int64_t end, void *context) {
     w.arrays[k].of_rows = take(&rest, of_rows);
     if (role_is_reduction(c->value->role)) memset(w.arrays[k].of_rows, 0, of_rows); /* if skipped */
     c->totals = take(&rest, totals);
-    c->buffer = take(&rest, c->value->passes ? tile * (size_t)c->carrier_size : 0);
+    c->buffer = take(&rest, tile * buffered_size(loop, k));
+    preload(&w, c);
     if (c->value->role == EXT_ROW_CONSTANT)
       row_spread(c->carrier, w.arrays[k].of_rows, c->carrier, &c->operand->bits, job->tile_rows);
   }

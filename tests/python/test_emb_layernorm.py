@@ -83,7 +83,7 @@ def test_many_tokens_each_get_their_own_rows(tokens, hidden, device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
 def test_a_full_gpu_works_at_any_hidden_size(dtype):
-    """With few tokens, each thread holds few columns and takes one turn."""
+    """With few tokens, each thread takes one turn."""
     for hidden in FULL_GPU_WIDTHS:
         ids, tables, scale, bias = to("cuda", *make(hidden, dtype, [(35,)] * 3))
         repeats = 2**23 // (35 * hidden)
@@ -93,7 +93,7 @@ def test_a_full_gpu_works_at_any_hidden_size(dtype):
 
 
 @pytest.mark.parametrize(("tokens", "hidden"), [((61, 333), 301), ((900, 333), 64)])
-def test_tokens_keep_their_places_when_a_table_is_larger_than_the_cache(tokens, hidden, device):
+def test_a_large_batch_gets_the_rows_of_a_large_table(tokens, hidden, device):
     inputs = make(hidden, shapes=[(5, tokens[1])] * 2)
     inputs[1][1] = randn((2**24 // (3 * hidden), hidden))
     inputs[0][1] = torch.randint(len(inputs[1][1]), (5, tokens[1]))

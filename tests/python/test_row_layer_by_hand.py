@@ -1,6 +1,7 @@
 """Ops that are written on the row layer with no formula: docs/rows.md's RMSNorm, and a gather."""
 
 import ext_tensor as et
+import philox
 import pytest
 import torch
 from builds import OPS
@@ -108,6 +109,19 @@ def test_a_program_with_no_reduction_stores_the_gathered_sum(
     assert_same(gathers.look_up(*to(device, *arguments)), want)
 
 
+@pytest.mark.parametrize("width", [5, 33, 101, 128, 193, 384, 385, 1023, 2049, 8199, 40_001])
+def test_each_gathered_element_counts_once_and_knows_its_column(gathers, device, width):
+    """The values are small integers, so that their sums are exact. A GPU's threads take turns."""
+    rows = 2**22 // max(width, 64)
+    keys, store = torch.randint(9, (rows,)), torch.randint(-9, 9, (9, width)).float()
+    store[range(9), [0, 1, *range(-4, 0), *torch.randint(width, (3,))]] = 9
+    like, seed = torch.empty(rows, width), torch.tensor(7)
+    draws, argmax, moment = gathers.survey(*to(device, like, [keys], [store], seed))
+    assert_same(argmax, store.argmax(1)[keys])
+    assert_same(moment, (store * (torch.arange(width) % 5)).sum(1)[keys])
+    assert_same(draws[:2].flatten(), torch.as_tensor(philox.uniform(7, 2 * width)).float())
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_gathers_ids_and_tables_may_have_any_layout(gathers, device, layout):
     (like, *lists), want = lookups((5, 3, 24), (5, 3), (1, 3))
@@ -124,9 +138,10 @@ def test_the_result_of_a_gather_may_have_any_layout(gathers, device, rows, layou
 
 
 @pytest.mark.parametrize("rows", [(3, 5), (5, 3), (300, 3)], ids=str)
-def test_an_input_beside_a_gather_may_broadcast_along_either_dim(gathers, device, rows):
-    arguments, total = lookups((*rows, 8), rows)
-    for shift in randn((rows[1], 8)), randn((rows[0], 1, 8)):
+@pytest.mark.parametrize("width", [8, 101, 385])
+def test_an_input_beside_a_gather_may_broadcast_along_any_dim(gathers, device, rows, width):
+    arguments, total = lookups((*rows, width), rows)
+    for shift in randn((rows[1], width)), randn((rows[0], 1, width)), randn((*rows, 1)):
         assert_same(gathers.look_up(*to(device, *arguments, shift)), total + shift)
 
 

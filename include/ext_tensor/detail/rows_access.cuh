@@ -68,8 +68,8 @@ __device__ inline uint64_t seed_of(const operand &o) {
   return o.data ? load_one<int64_t>(o, static_cast<char *>(o.data)) : o.bits;
 }
 
-template <class Slot, int N>
-__device__ typename Slot::carrier unpack(const pack<typename Slot::element, N> &from, int i) {
+template <class Slot, class Pack>
+__device__ typename Slot::carrier unpack(const Pack &from, int i) {
   using carrier = typename Slot::carrier;
   if constexpr (std::is_floating_point_v<computing<typename Slot::element>>) {
     return from.get(i);
@@ -162,10 +162,6 @@ __device__ pack<T, N> load_constant_singly(const T *from, uint32_t mask, T other
   return pack<T, N>::from_raw(elements);
 }
 
-__device__ inline void prefetch(const void *address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
 template <class T, int N>
 __device__ pack<T, N> spread(const operand &o, char *address) {
   const T element = load_as_is<T>(o, address);
@@ -203,9 +199,9 @@ static __device__ __noinline__ float draw_one(uint64_t seed, int64_t index, int 
   return ext_uniform(seed, index, stream);
 }
 
-template <class Real, int N>
+template <class C, class Real, int N>
 __device__ void draw(Real (&to)[N], uint64_t seed, int64_t index, int64_t step, int stream) {
-  if (N % 4 == 0 && step == 1 && index % 4 == 0) {
+  if (C::piece % 4 == 0 && step == 1 && index % 4 == 0) {
 #pragma unroll
     for (int i = 0; i + 4 <= N; i += 4) {
       const ext_random_bits bits = ext_philox(seed, uint64_t(index + i) / 4, stream);
@@ -214,7 +210,7 @@ __device__ void draw(Real (&to)[N], uint64_t seed, int64_t index, int64_t step, 
     }
   } else {
 #pragma unroll
-    for (int i = 0; i < N; i++) to[i] = draw_one(seed, index + i * step, stream);
+    for (int i = 0; i < N; i++) to[i] = draw_one(seed, index + offset_in_pack<C>(i) * step, stream);
   }
 }
 

@@ -11,12 +11,22 @@ namespace ext::rows {
 // All that a launch needs to know of its kernel, so that what follows is compiled once.
 struct traits {
   const void *function;
-  int N, K, usual_tiles, max_lanes, registers, real_size, value_count, pass_count, reduction_count;
+  int N, K, team, usual_tiles, max_lanes, registers, real_size, value_count, pass_count,
+      reduction_count;
   uint32_t reducing_passes;
-  bool is_plain, stores_elements, keeps_sums, gathers, takes_tiles, splits_launches;
+  bool is_plain, stores_elements, keeps_sums, takes_tiles, splits_launches;
 
   // The shared memory in which that many warps leave their totals. Two sets of cells take turns.
   int cell_bytes(int warps) const { return 2 * warps * reduction_count * int{sizeof(cell)}; }
+
+  cudaFuncAttributes attributes() const {
+    cudaFuncAttributes found{};
+    cudaFuncGetAttributes(&found, function);
+    return found;
+  }
+
+  // Code that was built for an older GPU has no clusters and no early launches, wherever it runs.
+  bool is_for_hopper() const { return attributes().ptxVersion >= 90; }
 };
 
 // In threads. A block keeps all its registers until its last thread ends, so a small one wastes
@@ -36,9 +46,7 @@ class cutter {
  public:
   cutter(const traits &kernel, int64_t rows, int64_t width, int multiprocessors)
       : kernel_(kernel), rows_(rows), width_(width), multiprocessors_(multiprocessors) {
-    const int spare = kernel.is_plain || kernel.gathers
-                          ? 0
-                          : kernel.N - 1;  // a shifted row may span one more pack
+    const int spare = kernel.is_plain ? 0 : kernel.N - 1;  // a shifted row may span one more pack
     packs_ = ext_max(ext_ceil_div((kernel.pass_count ? width : 0) + spare, kernel.N), 1);
   }
 
@@ -73,7 +81,7 @@ class cutter {
     if (lanes > resident_lanes() / rows_) {  // with lanes to spare, tiles would only add waits
       lanes = ext_ceil_div(lanes, kernel_.usual_tiles);
       // In a ragged kernel, one more tile costs less than lanes of which a quarter are idle.
-      if (!kernel_.is_plain && !kernel_.gathers && lanes > 8 && lanes < 64) lanes = lanes * 3 / 4;
+      if (!kernel_.is_plain && lanes > 8 && lanes < 64) lanes = lanes * 3 / 4;
     }
     if (lanes <= most) return into(1, whole_lanes(lanes));
     const int cluster = ext_min(cluster_for(lanes), largest_cluster());
@@ -105,7 +113,8 @@ class cutter {
 
   // Up to that many parts, with the fewest tiles and then the fewest lanes that cover one.
   cut into(int64_t parts, int most_lanes) const {
-    constexpr int line = 8;  // packs; parts start on a cache line where their row does
+    // In packs. Parts start on a cache line where their row does, and split no team's pack.
+    const int line = ext_max(kernel_.team, 8);
     const int64_t packs = parts > 1 ? ext_ceil_div(packs_, parts * line) * line : packs_;
     const int64_t tiles = ext_ceil_div(packs, most_lanes * kernel_.K);
     const int lanes = whole_lanes(
@@ -124,7 +133,7 @@ class cutter {
   // That slows stores most: after a load, L1 has the neighbouring packs for a while. A kernel that
   // sums columns gets fewer lanes, as it pays for all K packs even when a lane uses only some.
   int fewest_lanes() const {
-    if (kernel_.gathers) return 8;  // an octet
+    if (kernel_.team) return kernel_.team;
     if (!kernel_.stores_elements) return ext_min(ext_ceil_div(packs_, 12), 4);
     if (kernel_.keeps_sums) return packs_ >= 16 ? 4 : ext_min(packs_, 2);
     return packs_ >= 24 ? 8 : packs_ > 8 ? 4 : ext_min(packs_, 2);
@@ -145,11 +154,9 @@ class cutter {
   // The most blocks that the GPU allows in a cluster and whose totals fit in shared memory. It is 1
   // if the kernel was compiled for a GPU without clusters.
   int largest_cluster() const {
-    cudaFuncAttributes attributes{};
-    cudaFuncGetAttributes(&attributes, kernel_.function);
-    if (attributes.ptxVersion < 90) return 1;
+    if (!kernel_.is_for_hopper()) return 1;
     cudaFuncSetAttribute(kernel_.function, cudaFuncAttributeNonPortableClusterSizeAllowed, 1);
-    const int bytes = max_shared_bytes - attributes.sharedSizeBytes;
+    const int bytes = max_shared_bytes - kernel_.attributes().sharedSizeBytes;
     const cudaLaunchConfig_t config = {dim3(1), dim3(kernel_.max_lanes), size_t(bytes)};
     int blocks = 1;
     cudaOccupancyMaxPotentialClusterSize(&blocks, kernel_.function, &config);

@@ -1,172 +1,234 @@
 // Internal: the gather in front of a row kernel; see gather.h.
 //
-// A row's loads would have to wait for its ids. So a block takes many rows, and first lists them
-// all in shared memory, each with the addresses that its ids pick.
+// A gather loads several packs for each that it holds, so a load must cost next to nothing. Its
+// lanes therefore work in *teams*. Each team has a stretch of the row, in which one address serves
+// many of a lane's loads.
 //
-// Where the largest table does not fit in L2, the list is ordered by bucket of that table's id. All
-// blocks then go through the buckets at about the same pace, so a row that is picked again is
-// likely to be still in the cache.
+// Each table's row may be misaligned in its own way, and then no shift suits them all. A pack is
+// instead made of small *pieces*, which the team's lanes take in turn:
+//
+//   columns   | a a b b c c | a a b b c c |      A team of three lanes, a to c. Each has a pack of
+//                                                four elements, in two pieces.
+//
+// No load has a test. A pack that would pass the row's end moves back by whole pieces, and what it
+// then repeats is neither summed nor stored.
 #ifndef EXT_TENSOR_DETAIL_ROWS_GATHER_CUH
 #define EXT_TENSOR_DETAIL_ROWS_GATHER_CUH
 
 #include <ext_tensor/detail/rows_access.cuh>
+#include <ext_tensor/pointwise_access.cuh>
 
 namespace ext::rows {
 
-// A listed row has one of these for its distance from the block's first row, and then one for each
-// table. A bad id inverts the distance's bits, and the row's loads are then skipped.
-union listed {
-  int64_t distance;
-  const void *row;
+// A compiled program with another layout, in which a lane holds `Packs` packs. With no teams, the
+// rest of the layout is as for any program.
+template <class C, int Piece, int Pieces, int Team, int Packs>
+struct in_teams : C {
+  static constexpr int N = Piece * Pieces, piece = Piece, team = Team, team_packs = Packs;
 };
 
-template <class T>
-struct row_lister {
-  static constexpr int buckets = 32;  // more would be lost in the drift between blocks
+// A pack whose pieces each keep registers of their own, as joining them would take instructions.
+template <class T, class C>
+struct pieces {
+  pack<T, C::piece> at[C::N / C::piece];
 
-  const geometry &shape;
-  const ext_gather &gather;
-  int64_t first_number, rows_left;  // of the block's first row, and in the segment from there on
+  __device__ T raw(int i) const { return at[i / C::piece].raw(i % C::piece); }
+  __device__ computing<T> get(int i) const { return at[i / C::piece].get(i % C::piece); }
 
-  // Calls `f(place, distance, outer, inner)` for each of the block's rows, on some thread.
-  template <class F>
-  __device__ void each_row(F f) const {
-#pragma unroll 1
-    for (uint32_t place = threadIdx.y * blockDim.x + threadIdx.x; place < shape.listed_rows;
-         place += blockDim.x * blockDim.y) {
-      const int64_t distance = place / blockDim.y * shape.row_step + place % blockDim.y;
-      if (distance >= rows_left) break;
-      const uint64_t number = first_number + distance, outer = number / gather.inner_size;
-      f(place, distance, outer, number - outer * gather.inner_size);
-    }
-  }
-
-  __device__ int bucket_of(int64_t outer, int64_t inner) const {
-    return uint64_t(ext_gather_id(&gather.tables[gather.largest], outer, inner)) % buckets;
-  }
-
-  // Sets `starts` to each bucket's first place.
-  __device__ void count_buckets(int *starts) const {
-    const int thread = threadIdx.y * blockDim.x + threadIdx.x;
-    if (thread < buckets) starts[thread] = 0;
-    __syncthreads();
-    each_row([&](int, int64_t, int64_t outer, int64_t inner) {
-      atomicAdd(&starts[bucket_of(outer, inner)], 1);
-    });
-    __syncthreads();
-    if (thread < buckets) {
-      int end = starts[thread];
+  template <bool IsConstant>
+  __device__ __forceinline__ static pieces load(const T *first) {
+    if (IsConstant) asm("" : "+l"(first));  // or nvcc works the address out again for each piece
+    pieces loaded;
 #pragma unroll
-      for (int by = 1; by < buckets; by *= 2) {
-        const int before = __shfl_up_sync(~0U, end, by);
-        if (thread >= by) end += before;
-      }
-      starts[thread] = end - starts[thread];
+    for (int i = 0; i < C::N; i += C::piece) {
+      const T *from = first + offset_in_pack<C>(i);
+      loaded.at[i / C::piece] =
+          IsConstant ? load_constant<T, C::piece>(from) : pack<T, C::piece>::load(from);
     }
-    __syncthreads();
-  }
-
-  // False for a bad id, which it reports.
-  __device__ bool find_rows(listed *rows, int64_t outer, int64_t inner) const {
-    constexpr int in_flight = 4;
-    int bad = -1;
-#pragma unroll 1
-    for (int first = 0; first < gather.count; first += in_flight) {
-      int64_t ids[in_flight];
-#pragma unroll
-      for (int i = 0; i < in_flight; i++)
-        ids[i] = ext_gather_id(&gather.tables[min(first + i, gather.count - 1)], outer, inner);
-#pragma unroll
-      for (int i = 0, k = first; i < in_flight && k < gather.count; i++, k++) {
-        const ext_gather_table &table = gather.tables[k];
-        const bool is_valid = ext_gather_has_row(&table, ids[i]);
-        rows[k].row =
-            static_cast<const T *>(table.data) + (is_valid ? ids[i] * table.row_stride : 0);
-        if (bad < 0 && !is_valid) bad = k;
-      }
-    }
-    if (bad >= 0) report(gather.sink, ext_gather_bad_id_(&gather, bad, outer, inner));
-    return bad < 0;
-  }
-
-  // The whole block calls it. The order within a bucket is left to chance, and changes no result.
-  __device__ void fill(listed *list) const {
-    __shared__ int starts[buckets];
-    if (shape.orders_rows) count_buckets(starts);
-    each_row([&](int place, int64_t distance, int64_t outer, int64_t inner) {
-      if (shape.orders_rows) place = atomicAdd(&starts[bucket_of(outer, inner)], 1);
-      listed *own = list + place * (1 + gather.count);
-      own->distance = find_rows(own + 1, outer, inner) ? distance : ~distance;
-    });
-    __syncthreads();
+    return loaded;
   }
 };
 
-template <class T, int N, int K>
-struct packs_of {
-  pack<T, N> at[K];
-};
-
-// Loads those of a thread's K packs, `gap` elements apart, that start before `room`; the rest are
-// zeros. The row ends `end` elements after the first.
-template <int N, int K, bool MayBeMisaligned, class T>
-__device__ __forceinline__ packs_of<T, N, K> load_picked(const ext_gather_table &table,
-                                                         const T *first, int gap, int room,
-                                                         int end) {
-  packs_of<T, N, K> packs{}, high{};
-  const int skip =
-      MayBeMisaligned ? elements_before<T>(reinterpret_cast<const char *>(first)) % N : 0;
-  const T *low = first - skip;
-  // The span of the aligned packs that hold its elements.
-  const int span = min((end + skip + N - 1) & -N, (K - 1) * gap + 2 * N);
-  if (MayBeMisaligned && __builtin_expect(low < table.lowest || low + span > table.highest, 0)) {
+// Stores the elements that have a bit in `mask`. It streams them, which leaves L2 to the tables.
+template <class C, class T>
+__device__ __forceinline__ void store_pieces(T *to, const pack<T, C::N> &values, uint32_t mask) {
 #pragma unroll
-    for (int j = 0; j < K; j++) {
-      const uint32_t mask = j * gap < room ? (1U << min(end - j * gap, N)) - 1 : 0;
-      packs.at[j] = load_constant_singly<T, N>(first + j * gap, mask, T{});
-    }
-    return packs;
+  for (int i = 0; i < C::N; i += C::piece) {
+    pack<T, C::piece> one;
+    memcpy(&one, reinterpret_cast<const T *>(&values) + i, sizeof one);
+    if (mask >> i & 1) one.store_streaming(to + offset_in_pack<C>(i));
   }
-#pragma unroll
-  for (int j = 0; j < K; j++) {
-    if (j * gap < room) packs.at[j] = load_constant<T, N>(low + j * gap);
-    if (skip && j * gap < room && j * gap + N < span)
-      high.at[j] = load_constant<T, N>(low + j * gap + N);
-  }
-#pragma unroll
-  for (int j = 0; j < K && skip; j++) packs.at[j] = window(packs.at[j], high.at[j], skip);
-  return packs;
 }
 
-// Stores the packs that a thread has of its octet's stretch. The first may be misaligned, and the
-// row ends `end` elements after it. Each lane makes an aligned pack from the end of its neighbour's
-// and the start of its own. The whole warp must call it.
-template <class T, int N, int K>
-__device__ __forceinline__ void store_shifted(const pack<T, N> (&packs)[K], T *first, int end) {
-  constexpr int lanes = 8, gap = lanes * N;
-  const int skip = elements_before<T>(reinterpret_cast<const char *>(first)) % N,
-            lane = threadIdx.x % lanes;
-  const bool shifts = __any_sync(~0U, skip != 0);
-  auto up_to = [](int count) { return (1U << min(max(count, 0), N)) - 1; };
+// The last column at which a lane's pack may start, if the row has `room` from its first on.
+template <class C>
+__device__ int last_start(int room) {
+  if (C::piece == C::N) return room - C::N;
+  return ((room - 1) & -(C::team * C::piece)) - offset_in_pack<C>(C::N - C::piece);
+}
+
+static __device__ __noinline__ void report_bad_id(const ext_gather &gather, uint64_t row) {
+  const int64_t outer = row / gather.inner_size, inner = row % gather.inner_size;
+  int k = 0;
+  while (k + 1 < gather.count &&
+         ext_gather_has_row(&gather.tables[k], ext_gather_id(&gather.tables[k], outer, inner)))
+    k++;
+  report(gather.sink, ext_gather_bad_id_(&gather, k, outer, inner));
+}
+
+// A row's loads must wait for its ids. So in a plain kernel a group takes several rows, and at the
+// start its lanes each load the ids of one.
+struct early_ids {
+  static constexpr int most_rows = 8;  // no team has fewer lanes
+  static constexpr uint32_t bad = UINT32_MAX;
+
+  uint32_t ids[gather_argument::short_count];  // the first is `bad` if any is
+
+  __device__ __forceinline__ static early_ids of_row(const gather_argument &gather, uint32_t row) {
+    const uint32_t outer = loop::divide(row, gather.by_inner_size),
+                   inner = row - outer * uint32_t(gather.inner_size);
+    early_ids found;
+    bool is_valid = true;
 #pragma unroll
-  for (int j = 0; j < K; j++) {
-    pack<T, N> aligned = packs[j];
-    if (shifts) {
-      pack<T, N> before = j > 0 && lane == lanes - 1 ? packs[max(j - 1, 0)] : packs[j];
-#pragma unroll
-      for (auto &word : before.words) word = __shfl_sync(~0U, word, lane - 1, lanes);
-      if (skip) aligned = window(before, packs[j], N - skip);
+    for (int k = 0; k < gather.short_count; k++) {
+      const short_table &table = gather.firsts[k];
+      const uint32_t *id = table.ids + (outer * table.outer_step + inner * table.inner_step);
+      found.ids[k] = __ldg(id);
+      is_valid &= (found.ids[k] < table.rows) & ((table.has_int64_ids ? __ldg(id + 1) : 0) == 0);
     }
-    const uint32_t mask = up_to(end + skip - j * gap) & ~up_to(j == 0 && lane == 0 ? skip : 0);
-    if (mask == up_to(N)) {
-      aligned.store_streaming(first - skip + j * gap);
-    } else if (mask) {
-      store_singly(first - skip + j * gap, aligned, mask);
+    if (!is_valid) found.ids[0] = bad;
+    return found;
+  }
+
+  // Those of the group's row number `turn`. The whole warp must call it.
+  __device__ __forceinline__ early_ids in_turn(int turn) const {
+    early_ids shared;
+#pragma unroll
+    for (int k = 0; k < gather_argument::short_count; k++)
+      shared.ids[k] = __shfl_sync(~0U, ids[k], turn, most_rows);
+    return shared;
+  }
+};
+
+// Makes one thread's K packs of a gathered row.
+template <class C, int K>
+class gatherer {
+  using real = typename C::real;
+  using T = element_of<C::dtypes[C::facts.gathered]>;
+  static constexpr int N = C::N;
+  static constexpr bool is_plain = C::team > 0;
+  using index = std::conditional_t<is_plain, uint32_t, uint64_t>;
+
+  const gather_argument &gather;
+  index row, starts[K];  // the second has the packs' columns
+  real sums[K][N];
+
+ public:
+  // `column_of(j)` says where pack j starts.
+  template <class F>
+  __device__ gatherer(const gather_argument &gather, index row, F column_of)
+      : gather(gather), row(row) {
+#pragma unroll
+    for (int j = 0; j < K; j++) starts[j] = column_of(j);
+  }
+
+  // Adds up the tables' rows, in their order. A bad id is reported, and gives NaN.
+  __device__ __forceinline__ void add_up(const early_ids &early, pack<real, N> (&packs)[K]) {
+    if (__builtin_expect(!add_all(early), 0)) {
+      report_bad_id(gather, row);
+#pragma unroll
+      for (int i = 0; i < K * N; i++) sums[i / N][i % N] = NAN;
+    }
+#pragma unroll
+    for (int j = 0; j < K; j++) packs[j] = pack<real, N>::from(sums[j]);
+  }
+
+ private:
+  // These two give false if a table has no row for its id.
+  __device__ __forceinline__ bool add_all(const early_ids &early) {
+    if constexpr (is_plain) {
+      if (early.ids[0] == early.bad) return false;
+      const auto row_of = [&](int k) {
+        const short_table &table = gather.firsts[k];
+        return table.data + uint64_t{early.ids[k]} * table.row_bytes;
+      };
+      if (gather.count > 2) {
+        add_rows<true>({row_of(0), row_of(1), row_of(2)});
+        if (gather.count > 3) add_rows<false>({row_of(3)});
+      } else {
+        gather.count == 2 ? add_rows<true>({row_of(0), row_of(1)}) : add_rows<true>({row_of(0)});
+      }
+    } else if (!add_table<true>(0)) {
+      return false;
+    }
+#pragma unroll 1
+    for (int k = is_plain ? gather.short_count : 1; k < gather.count; k++) {
+      if (!add_table<false>(k)) return false;
+    }
+    return true;
+  }
+
+  template <bool IsFirst>
+  __device__ __forceinline__ bool add_table(int k) {
+    const ext_gather_table &table = gather.tables[k];
+    const index outer =
+        is_plain ? loop::divide(row, gather.by_inner_size) : row / gather.inner_size;
+    const int64_t id = ext_gather_id(&table, outer, row - outer * index(gather.inner_size));
+    if (!ext_gather_has_row(&table, id)) return false;
+    if (is_plain || gather.width > 0)
+      add_rows<IsFirst>(
+          {static_cast<const char *>(table.data) + id * table.row_stride * sizeof(T)});
+    return true;
+  }
+
+  // All the rows' loads are made before any is waited for.
+  template <bool AreFirst, int Count>
+  __device__ __forceinline__ void add_rows(const char *const (&rows)[Count]) {
+    pieces<T, C> loaded[Count][K];
+#pragma unroll
+    for (int k = 0; k < Count; k++) {
+#pragma unroll
+      for (int j = 0; j < K; j++)
+        loaded[k][j] =
+            pieces<T, C>::template load<true>(reinterpret_cast<const T *>(rows[k]) + starts[j]);
+    }
+#pragma unroll
+    for (int k = 0; k < Count; k++) {
+#pragma unroll
+      for (int i = 0; i < K * N; i++) {
+        const real next = loaded[k][i / N].get(i % N);
+        sums[i / N][i % N] = AreFirst && k == 0 ? next : sums[i / N][i % N] + next;
+      }
     }
   }
-  if (skip && lane == lanes - 1)
-    store_singly(first + (K - 1) * gap, packs[K - 1],
-                 up_to(end - (K - 1) * gap) & ~up_to(N - skip));
+};
+
+// Sets what a plain kernel reads of a gather. False if that would not fit, or if the rows are not
+// aligned pieces of that many elements.
+inline bool shorten(gather_argument &gather, int piece) {
+  const auto is_short = [](int64_t n) { return n >= 0 && n <= INT32_MAX; };
+  const int size = size_of(gather.dtype);
+  if (!is_short(gather.outer_size * gather.inner_size)) return false;
+  gather.by_inner_size = ext_loop_divisor_of(gather.inner_size);
+  for (int k = 0; k < ext_max(gather.count, gather.short_count); k++) {
+    const ext_gather_table &t = gather.tables[ext_min(k, gather.count - 1)];
+    if ((reinterpret_cast<uintptr_t>(t.data) | t.row_stride * size) % (piece * size)) return false;
+    if (k >= gather.short_count) continue;
+    const int words = size_of(t.ids_dtype) / 4;
+    const int64_t outer_step = t.outer_stride * words, inner_step = t.inner_stride * words;
+    if (!is_short(t.rows) || !is_short(t.row_stride * size) ||
+        !is_short((gather.outer_size - 1) * outer_step) ||
+        !is_short((gather.inner_size - 1) * inner_step))
+      return false;
+    gather.firsts[k] = {static_cast<const char *>(t.data),
+                        static_cast<const uint32_t *>(t.ids),
+                        uint32_t(t.rows),
+                        uint32_t(t.row_stride * size),
+                        uint32_t(outer_step),
+                        uint32_t(inner_step),
+                        words == 2};
+  }
+  return true;
 }
 
 }  // namespace ext::rows

@@ -6,7 +6,7 @@
 // registers, and finds the next ones in L2.
 //
 // Memory is quickest when blocks are short-lived, and so sweep it in order. So a thread takes one
-// row, unless it gathers or sums columns. To sum, it stays on the same ones for many rows, with
+// row, or a few if it gathers them. To sum columns, it stays on the same ones for many rows, with
 // their sums and their weights in registers.
 #ifndef EXT_TENSOR_DETAIL_ROWS_KERNEL_CUH
 #define EXT_TENSOR_DETAIL_ROWS_KERNEL_CUH
@@ -19,10 +19,13 @@
 namespace ext::rows {
 
 // What a thread may keep of a value. What goes unused takes no registers.
-template <class Slot, int N, int K>
+template <class Slot, class C, int K>
 struct kept {
-  pack<typename Slot::element, N> packs[K];
-  typename Slot::carrier terms[N], sums[K][N];
+  using T = typename Slot::element;
+  static constexpr bool is_in_pieces = C::piece < C::N && Slot::role != EXT_GATHERED_INPUT;
+
+  std::conditional_t<is_in_pieces, pieces<T, C>, pack<T, C::N>> packs[K];
+  typename Slot::carrier terms[C::N], factors[C::N], sums[K][C::N];
   total<Slot::reduces ? Slot::role : EXT_ROW_SUM, typename Slot::carrier> running;
   uint64_t seed;
 };
@@ -30,20 +33,18 @@ struct kept {
 template <class C, int K, class Indices>
 struct all_kept;
 template <class C, int K, int... Indices>
-struct all_kept<C, K, std::integer_sequence<int, Indices...>> : kept<slot<C, Indices>, C::N, K>... {
-};
+struct all_kept<C, K, std::integer_sequence<int, Indices...>> : kept<slot<C, Indices>, C, K>... {};
 
 #define EXT_SLOT_ [&](auto value) __attribute__((always_inline))
 
-template <class C, bool Plain, bool Sums, int GatheredPacks>
+template <class C, bool Plain, bool Sums>
 struct thread {
-  using shape = variant<C, Plain, Sums, GatheredPacks>;
+  using shape = variant<C, Plain, Sums>;
   using real = typename C::real;
   static constexpr int N = C::N, K = shape::K;
   static constexpr bool is_ragged = !Plain && N > 1;
-
-  // A gather's packs start where their row does, so equal rows give equal bits wherever they lie.
-  static constexpr bool shifts_stores = is_ragged && C::gathers;
+  static constexpr bool is_in_pieces = C::piece < N;
+  using gathered = slot<C, C::gathers ? C::facts.gathered : 0>;
 
   template <class Slot>
   static constexpr bool is_held =
@@ -64,23 +65,28 @@ struct thread {
   int tile_start = 0;
   int exchanges = 0;
 
-  // With a gather: this row in the block's list, and how far `v` is from the block's first row.
-  int listed_at;
-  decltype(row) distance;
-  bool has_bad_id;
+  // For a gather; see rows_gather.cuh.
+  int last;      // the last column at which a pack may start
+  int turn = 0;  // how many rows the group has done
+  early_ids ids;
 
   template <class Slot>
-  __device__ kept<Slot, N, K> &of(Slot) {
+  __device__ kept<Slot, C, K> &of(Slot) {
     return registers;
   }
 
-  // In packs: from one of a thread's to its next, and from a tile's first to this thread's.
-  __device__ int pack_gap() const { return shape::in_octets ? 8 : blockDim.x; }
-  __device__ uint32_t first_pack() const {
-    return shape::in_octets ? threadIdx.x / 8 * 8 * K + threadIdx.x % 8 : threadIdx.x;
+  // In columns: from one of a thread's packs to its next, and from a tile's start to its first.
+  __device__ int pack_gap() const { return N * (C::team ? C::team : blockDim.x); }
+  __device__ uint32_t first_column() const {
+    if constexpr (C::team > 0) {
+      return threadIdx.x / C::team * C::team * K * N + threadIdx.x % C::team * C::piece;
+    } else {
+      return threadIdx.x * N;
+    }
   }
 
-  __device__ int column_of(int pack) const { return tile_start + pack * N * pack_gap(); }
+  __device__ int column_of(int pack) const { return tile_start + pack * pack_gap(); }
+  __device__ int start_of(int column) const { return is_in_pieces ? min(column, last) : column; }
   __device__ int tiles() const { return shape::takes_tiles ? args.tiles : 1; }
   __device__ int only_pass() const { return shape::splits_launches ? args.only_pass : -1; }
   __device__ auto segment_rows() const {
@@ -101,27 +107,32 @@ struct thread {
   }
 
   __device__ bool is_edge(int column) const {
+    if (is_in_pieces) return column > last;
     return is_ragged && (column < begin || column + N > part_end);
   }
 
   // The elements of a pack that lie in the row, a bit for each.
   __device__ uint32_t mask_of(int column) const {
     constexpr uint32_t all = (1U << N) - 1;
+    if constexpr (is_in_pieces) {
+      constexpr uint32_t last_piece = all << (N - C::piece);  // which is never a repeat
+      return all << uint32_t(column - start_of(column)) / C::team | last_piece;
+    }
     return all >> max(column + N - part_end, 0) & all << max(begin - column, 0);
   }
 
   template <class Slot>
-  __device__ __forceinline__ pack<typename Slot::element, N> load_weight(Slot value, int column) {
+  __device__ __forceinline__ auto load_weight(Slot value, int column) {
     using T = typename Slot::element;
     const operand &o = args.operands[Slot::index];
-    const T *first = pointer(value, column);
-    if constexpr (Plain) {
+    const T *first = pointer(value, start_of(column));
+    if constexpr (is_in_pieces) {
+      return pieces<T, C>::template load<true>(first);
+    } else if constexpr (Plain) {
       return C::gathers || o.is_present ? load_constant<T, N>(first) : pack<T, N>{};
     } else if constexpr (!is_ragged) {
       return o.is_spread ? spread<T, N>(o, v.addresses[Slot::index]) : load_constant<T, N>(first);
     } else {
-      if (C::gathers && column + N <= row_end && !o.is_spread && pack<T, N>::is_aligned(first))
-        return load_constant<T, N>(first);
       const bool is_inside =
           column - word_margin<T> >= begin && column + N + word_margin<T> <= row_end;
       if (__builtin_expect(is_inside && !o.is_spread, 1)) return load_constant_words<T, N>(first);
@@ -130,91 +141,24 @@ struct thread {
     }
   }
 
-  __device__ listed *list() const {
-    return reinterpret_cast<listed *>(reinterpret_cast<char *>(shared) + args.list_at);
-  }
-
-  // This thread's first pack, in the row of table `k` that the list has at `at`.
-  __device__ auto *picked(int at, int k) const {
-    using T = element_of<C::dtypes[C::facts.gathered]>;
-    return static_cast<const T *>(list()[at + 1 + k].row) + v.origin;
-  }
-
-  // Adds up the tables' rows, in their order.
-  template <class Slot>
-  __device__ __forceinline__ void load_gathered(Slot value) {
-    const int room = has_bad_id || !v.exists ? 0 : part_end - tile_start;
-    auto load_table = [&](int k) __attribute__((always_inline)) {
-      return load_picked<N, K, is_ragged>(args.gather.tables[k], picked(listed_at, k) + tile_start,
-                                          N * pack_gap(), room, row_end - tile_start);
-    };
-    real sums[K][N];
-    auto add = [&](const auto &packs, bool is_first = false) __attribute__((always_inline)) {
-#pragma unroll
-      for (int i = 0; i < K * N; i++) {
-        const real next = packs.at[i / N].get(i % N);
-        sums[i / N][i % N] = is_first ? next : sums[i / N][i % N] + next;
-      }
-    };
-    int k = 1;
-    const auto firsts = load_table(0);
-    if (Plain && args.gather.count >= 3) {  // as BERT has, whose loads then wait together
-      const auto seconds = load_table(1), thirds = load_table(2);
-      add(firsts, true), add(seconds), add(thirds);
-      k = 3;
-    } else {
-      add(firsts, true);
-    }
-#pragma unroll 1
-    for (; k < args.gather.count; k++) add(load_table(k));
-    if (__builtin_expect(has_bad_id, 0)) {
-      asm volatile("");  // keeps it a branch, which costs other rows nothing
-#pragma unroll
-      for (int i = 0; i < K * N; i++) sums[i / N][i % N] += NAN;
-    }
-#pragma unroll
-    for (int j = 0; j < K; j++) of(value).packs[j] = pack<real, N>::from(sums[j]);
-  }
-
-  // Asks L2 for a listed row of one table. Each lane takes a cache line, which covers a tile.
-  __device__ __forceinline__ void prefetch_picked(int at, int k) const {
-    const int ahead = threadIdx.x * (128 / sizeof *picked(at, k)) - first_pack() * N;
-    if (ahead < part_end) prefetch(picked(at, k) + ahead);
-  }
-
-  __device__ __forceinline__ void list_rows() {
-    constexpr int k = C::facts.gathered;
-    distance = threadIdx.y;
-    end = part_end;
-    prefetch_weights();
-    row_lister<element_of<C::dtypes[k]>>{args, args.gather, v.indices[k] - distance,
-                                         segment_rows() - row}
-        .fill(list());
-    listed_at = threadIdx.y * (1 + args.gather.count);
-#pragma unroll 1
-    for (int table = 1; table < args.gather.count && threadIdx.y < segment_rows() - row; table++)
-      prefetch_picked(listed_at, table);
-  }
-
-  // Goes to the row that the list has for this group. A group past the last row stays where it is.
-  __device__ __forceinline__ void go_to_listed_row(bool is_first, bool has_next) {
-    const int step = blockDim.y * (1 + args.gather.count);
-    if (!is_first) listed_at += step;
-    const decltype(row) noted = list()[listed_at].distance;
-    has_bad_id = noted < 0;
-    const auto by = v.exists ? (has_bad_id ? ~noted : noted) - distance : 0;
-    distance += by;
-    v.advance(
-        [&](auto value, const operand &o) { return value.is_column ? 0 : by * o.strides[0]; });
-    if (has_next) prefetch_picked(listed_at + step, args.gather.largest);
-  }
-
   template <class Slot>
   __device__ __forceinline__ void load_input(Slot value) {
     using T = typename Slot::element;
     const operand &o = args.operands[Slot::index];
     const char *first = reinterpret_cast<const char *>(pointer(value, tile_start));
-    if (o.is_spread) {
+    if constexpr (is_in_pieces) {
+      if (!v.exists) return;
+#pragma unroll
+      for (int j = 0; j < K; j++) {
+        if (o.is_spread) {
+          for (auto &piece : of(value).packs[j].at)
+            piece = spread<T, C::piece>(o, v.addresses[Slot::index]);
+        } else {
+          of(value).packs[j] =
+              pieces<T, C>::template load<false>(pointer(value, start_of(column_of(j))));
+        }
+      }
+    } else if (o.is_spread) {
       const auto same = v.exists ? spread<T, N>(o, v.addresses[Slot::index]) : pack<T, N>{};
 #pragma unroll
       for (int j = 0; j < K; j++) of(value).packs[j] = same;
@@ -244,16 +188,43 @@ struct thread {
     }
   }
 
+  // A group that is past the last row gathers the first, and does nothing with it.
+  __device__ __forceinline__ void load_gathered() {
+    const auto start = [&](int j) { return v.origin + min(column_of(j), last); };
+    gatherer<C, K>(args.gather, v.exists ? v.indices[gathered::index] : 0, start)
+        .add_up(Plain ? ids.in_turn(turn) : ids, of(gathered{}).packs);
+  }
+
+  // Of the group's rows, the one whose ids this lane loads.
+  __device__ uint32_t own_turn() const { return threadIdx.x % early_ids::most_rows; }
+  __device__ int64_t own_row() const {
+    return chunk * blockDim.y + threadIdx.y + own_turn() * args.row_step;
+  }
+
+  __device__ __forceinline__ void start_gather() {
+    last = Plain ? last_start<C>(args.short_width - int(v.origin))
+                 : ext_min(args.width - 1 - v.origin, INT32_MAX);
+    if constexpr (Plain) {
+      const uint32_t number =
+          v.indices[gathered::index] + own_turn() * args.operands[gathered::index].jump;
+      end = part_end;
+      prefetch_weights();
+      ids = early_ids::of_row(args.gather, own_row() < segment_rows() ? number : 0);
+    }
+  }
+
   // Loads the tile of the inputs that any of `passes` reads, but for those that are held already.
   __device__ __forceinline__ void load(uint32_t passes, bool is_new_tile) {
     each<C>(EXT_SLOT_ {
-      if constexpr (decltype(value)::role == EXT_GATHERED_INPUT) {
-        if (passes & value.passes) load_gathered(value);
-      } else if constexpr (is_held<decltype(value)> && !decltype(value)::is_column) {
+      using S = decltype(value);
+      if constexpr (is_held<S> && S::role == EXT_ELEMENT_INPUT) {
         if (passes & value.passes && (is_new_tile || args.operands[value.index].moves))
           load_input(value);
       }
     });
+    if constexpr (C::gathers) {  // which waits for its loads, so the others have gone first
+      if (passes & gathered::passes) load_gathered();
+    }
     each<C>(EXT_SLOT_ {  // last, as a weight's packs often must be waited for
       if constexpr (is_held<decltype(value)> && decltype(value)::is_column) {
         if (passes & value.passes && (is_new_tile || args.operands[value.index].moves))
@@ -285,9 +256,9 @@ struct thread {
   // first row asks L2 for them all. More rows would only queue up for the same lines.
   __device__ __forceinline__ void prefetch_weights() {
     if (chunk != 0 || segment != 0 || threadIdx.y != 0) return;
-    const int stop = shape::in_octets ? min(end, column_of(K)) : end;
+    const int stop = C::team ? min(end, column_of(K)) : end;
 #pragma unroll 1
-    for (int column = 0; column < stop; column += N * pack_gap()) {
+    for (int column = 0; column < stop; column += pack_gap()) {
       each<C>(EXT_SLOT_ {
         if constexpr (decltype(value)::role == EXT_COLUMN_INPUT) {
           if (!args.operands[value.index].is_spread) prefetch(pointer(value, column));
@@ -301,25 +272,30 @@ struct thread {
     const operand &o = args.operands[Slot::index];
     const int column = column_of(j);
     auto &own = of(value);
-    if constexpr (Slot::reduces) {
+    if constexpr (Slot::role == EXT_ROW_SUM && !Slot::is_integer && !is_ragged) {
+      own.running.add(own.terms, own.factors, is_in_pieces ? mask_of(column) : ~0U);
+    } else if constexpr (Slot::reduces) {
+      if constexpr (Slot::role == EXT_ROW_SUM && !Slot::is_integer) {
+#pragma unroll
+        for (int i = 0; i < N; i++) own.terms[i] *= own.factors[i];
+      }
       if (__builtin_expect(is_edge(column), 0)) {
         const uint32_t mask = mask_of(column);
 #pragma unroll
         for (int i = 0; i < N; i++)
           own.terms[i] = mask >> i & 1 ? own.terms[i] : own.running.nothing();
       }
-      own.running.take(own.terms, v.origin + column);
+      own.running.template take<C>(own.terms, v.origin + start_of(column));
     } else if (Slot::is_column || (Sums && Slot::may_sum && o.sums)) {
 #pragma unroll
       for (int i = 0; i < N; i++) own.sums[j][i] += own.terms[i];
     } else if (o.is_present) {
-      auto *to = pointer(value, column);
+      auto *to = pointer(value, start_of(column));
       const auto values = packed<Slot>(own.terms);
-      if constexpr (shifts_stores) {
-        own.packs[j] = values;
+      if constexpr (C::gathers) {
+        store_pieces<C>(to, values, is_in_pieces ? mask_of(column) : ~0U);
       } else if (__builtin_expect(!is_ragged || (!is_edge(column) && values.is_aligned(to)), 1)) {
-        // A streaming store leaves L2 to the tables.
-        C::gathers ? values.store_streaming(to) : values.store(to);
+        values.store(to);
       } else if (N > 4 && blockDim.x <= 4 && values.is_aligned(to)) {  // edges are most of the row
         store_in_pieces<(N + 1) / 2>(to, values, mask_of(column));
       } else {
@@ -337,8 +313,8 @@ struct thread {
       if constexpr (S::role == EXT_COLUMN_INPUT && !is_held<S> && S::passes >> Pass & 1) {
         of(value).packs[j] = load_weight(value, column);
       } else if constexpr (S::role == EXT_ELEMENT_UNIFORM && S::passes >> Pass & 1) {
-        draw(of(value).terms, of(value).seed, v.indices[S::index] + column * o.step, o.step,
-             S::entry);
+        draw<C>(of(value).terms, of(value).seed, v.indices[S::index] + start_of(column) * o.step,
+                o.step, S::entry);
       }
     });
 #pragma unroll
@@ -352,9 +328,13 @@ struct thread {
           v.of_element(value) = unpack<S>(of(value).packs[j], i);
         }
       });
-      v.column = column + i;
+      v.column = start_of(column) + offset_in_pack<C>(i);
+      each_result<Pass>(EXT_SLOT_ { v.factors[value.index] = 1; });
       run_stage(typename C::program{}, pass<Pass>{}, real{}, v);
-      each_result<Pass>(EXT_SLOT_ { of(value).terms[i] = v.of_element(value); });
+      each_result<Pass>(EXT_SLOT_ {
+        of(value).terms[i] = v.of_element(value);
+        of(value).factors[i] = v.factors[value.index];
+      });
     }
     each_result<Pass>(EXT_SLOT_ { finish_pack(value, j); });
   }
@@ -386,15 +366,6 @@ struct thread {
       for (int j = 0; j < K; j++) {
         if (column_of(j) >= end) break;
         run_pack<Pass>(j);
-      }
-      if constexpr (shifts_stores) {
-        each_result<Pass>(EXT_SLOT_ {
-          if constexpr (!decltype(value)::reduces) {
-            if (args.operands[value.index].is_present)
-              store_shifted(of(value).packs, pointer(value, tile_start),
-                            v.exists ? part_end - tile_start : -N);
-          }
-        });
       }
       if (step >= tiles()) break;
       go_to_tile(Pass, step);
@@ -464,18 +435,19 @@ struct thread {
     merge_lanes<Pass>(lanes);
   }
 
-  // False if all the rows that exchange totals together can do without the pass. One that
-  // goes through tiles must run, as it loads the next pass's first.
+  // True if all the rows that exchange totals together can do without the pass. One that goes
+  // through tiles must run, as it loads the next pass's first.
   template <int Pass>
-  __device__ __forceinline__ bool wants_pass() {
-    bool is_wanted = true;
+  __device__ __forceinline__ bool skips_pass() {
+    bool skips = false;
     each<C>(EXT_SLOT_ {
       if constexpr (decltype(value)::role == EXT_ROW_WANTS_PASS && decltype(value)::entry == Pass) {
         const bool own = (v.exists && v.of_row(value) != 0) || only_pass() >= 0 || tiles() > 1;
-        is_wanted = __any_sync(~0U, args.cells > 1 ? __syncthreads_or(own) : own);
+        skips = !__any_sync(~0U, args.cells > 1 ? __syncthreads_or(own) : own);
+        if (skips) v.of_row(value) = 0;  // as it is already, but now the compiler knows
       }
     });
-    return is_wanted;
+    return skips;
   }
 
   // Runs the stages from row stage `Pass` on. False if it left the row to a later launch.
@@ -484,37 +456,49 @@ struct thread {
     run_stage(typename C::program{}, row_stage<Pass>{}, real{}, v);
     if constexpr (Pass == C::pass_count) {
       return true;
+    } else if constexpr (!(C::facts.optional_passes >> Pass & 1)) {
+      return run_pass<Pass>() && run_from<Pass + 1>();
     } else {
-      const bool runs = Pass >= only_pass(), is_wanted = wants_pass<Pass>();
-      if (runs && is_wanted) run_tiles<Pass>();
-      if (!is_wanted) {
+      if (skips_pass<Pass>()) {
         each_total<Pass>([&](auto value, auto &) { v.of_row(value) = 0; });
-      } else if constexpr (C::reducing_passes >> Pass & 1) {
-        const auto of_parts = [&] {
-          return args.totals + (segment * args.shape[0] + row) * C::reduction_count * args.parts;
-        };
-        if (!runs) {
-          gather<Pass, Sums ? 4 : 1>(of_parts(), args.parts, 32);
-        } else {
-          merge_lanes<Pass>(blockDim.x);
-          if (args.cells > 1) gather<Pass>(publish<Pass>(), args.cells, args.cell_lanes);
-        }
-        if (Pass == only_pass()) {
-          each_total<Pass>([&](auto value, auto &running) {
-            if (threadIdx.x == 0) running.put(of_parts() + value.cell * args.parts + part);
-          });
-          return false;
-        }
-        each_total<Pass>([&](auto value, auto &running) {
-          using S = decltype(value);
-          v.of_row(value) = running.value;
-          if constexpr (S::role == EXT_ROW_ARGMAX) running.extra = args.width ? running.extra : 0;
-          if constexpr (S::role >= EXT_ROW_ARGMAX)
-            v.of_row(slot<C, S::index + 1>{}) = running.extra;
-        });
+        // A plain kernel gets a second copy of the later stages, in which those zeros fold away.
+        if constexpr (Plain) return run_from<Pass + 1>();
+      } else if (!run_pass<Pass>()) {
+        return false;
       }
       return run_from<Pass + 1>();
     }
+  }
+
+  // False if it left the row to a later launch.
+  template <int Pass>
+  __device__ __forceinline__ bool run_pass() {
+    const bool runs = Pass >= only_pass();
+    if (runs) run_tiles<Pass>();
+    if constexpr (C::reducing_passes >> Pass & 1) {
+      const auto of_parts = [&] {
+        return args.totals + (segment * args.shape[0] + row) * C::reduction_count * args.parts;
+      };
+      if (!runs) {
+        gather<Pass, Sums ? 4 : 1>(of_parts(), args.parts, 32);
+      } else {
+        merge_lanes<Pass>(blockDim.x);
+        if (args.cells > 1) gather<Pass>(publish<Pass>(), args.cells, args.cell_lanes);
+      }
+      if (Pass == only_pass()) {
+        each_total<Pass>([&](auto value, auto &running) {
+          if (threadIdx.x == 0) running.put(of_parts() + value.cell * args.parts + part);
+        });
+        return false;
+      }
+      each_total<Pass>([&](auto value, auto &running) {
+        using S = decltype(value);
+        v.of_row(value) = running.value;
+        if constexpr (S::role == EXT_ROW_ARGMAX) running.extra = args.width ? running.extra : 0;
+        if constexpr (S::role >= EXT_ROW_ARGMAX) v.of_row(slot<C, S::index + 1>{}) = running.extra;
+      });
+    }
+    return true;
   }
 
   // A group that is past the last row goes on with no elements, as the others in its warp or block
@@ -525,10 +509,10 @@ struct thread {
     end = v.exists ? part_end : INT32_MIN;
     // The empty asm says that `origin` changes with the row. Otherwise the compiler would work out
     // every element's column once, and spend registers to keep them all.
-    if (shape::takes_many_rows) asm("" : "+l"(v.origin) : "r"(int(row)));
+    if (Sums) asm("" : "+l"(v.origin) : "r"(int(row)));
+    if (is_in_pieces) asm("" : "+r"(last) : "r"(int(row)));  // and so each pack's start
     go_to_tile(max(only_pass(), 0), 0);
     const bool has_next = rows_left > decltype(row)(args.row_step);
-    if constexpr (C::gathers) go_to_listed_row(is_first, has_next);
     // The first pass loads its own inputs, whatever else it does.
     const uint32_t loaded =
         !C::reducing_passes ? ~0U : args.loaded_first | (shape::splits_launches ? 0 : 1);
@@ -543,12 +527,27 @@ struct thread {
     if (!shape::takes_many_rows && C::facts.column_bytes > 0) prefetch_weights();
     if (Sums && args.prefetches && has_next) prefetch_next_row();
 
-    if (!run_from<0>() || !v.exists || threadIdx.x != 0 || part != 0) return;
+    if (!run_from<0>() || !v.exists || threadIdx.x != (C::team ? turn : 0) || part != 0) return;
     each<C>(EXT_SLOT_ {
       using S = decltype(value);
-      if constexpr (S::role == EXT_ROW_OUTPUT) {
+      if constexpr (S::role == EXT_ROW_OUTPUT && C::team) {
+        of(value).terms[0] = v.of_row(value);
+      } else if constexpr (S::role == EXT_ROW_OUTPUT) {
         if (args.operands[S::index].is_present)
           store_one(args.operands[S::index], v.addresses[S::index], v.of_row(value));
+      }
+    });
+  }
+
+  // The lane that loaded a row's ids has kept its outputs, so that the group stores them together.
+  __device__ __forceinline__ void finish_gather() {
+    if (threadIdx.x >= early_ids::most_rows || own_row() >= segment_rows() || part != 0) return;
+    each<C>(EXT_SLOT_ {
+      if constexpr (decltype(value)::role == EXT_ROW_OUTPUT) {
+        const operand &o = args.operands[value.index];
+        if (o.is_present)
+          store_one(o, static_cast<char *>(o.data) + v.offset_of_piece(value, own_row(), 0),
+                    of(value).terms[0]);
       }
     });
   }
@@ -604,9 +603,9 @@ struct thread {
     segment = blockIdx.z * gridDim.y + blockIdx.y;
     row = chunk * blockDim.y;
     const int start = part * args.part_length;
-    v.locate_pack(row + threadIdx.y, uint32_t(start) / N + first_pack());
+    v.locate_piece(row + threadIdx.y, uint32_t(start) / C::piece + first_column() / C::piece);
     begin = 0;
-    row_end = part_end = min(args.short_width - start, args.part_length) - first_pack() * N;
+    row_end = part_end = min(args.short_width - start, args.part_length) - first_column();
   }
 
   __device__ __forceinline__ void find_columns() {
@@ -623,7 +622,7 @@ struct thread {
           shift = elements_before<typename S::element>(v.addresses[S::index]) % N;
       }
     });
-    const int first = first_pack() * N - shift;  // in the part
+    const int first = first_column() - shift;  // in the part
     const int64_t start = int64_t{part} * args.part_length;
     v.go_along(start + first);
     begin = (part ? -2 * N : 0) - first;
@@ -646,13 +645,15 @@ struct thread {
         for (int i = 0; i < K * N; i++) of(value).sums[i / N][i % N] = 0;
       }
     });
-    if constexpr (C::gathers) list_rows();
+    if constexpr (C::gathers) start_gather();
 #pragma unroll 1
     for (bool is_first = true;; is_first = false) {
       run_row(is_first);
       if (!shape::takes_many_rows || (row += args.row_step) >= segment_rows()) break;
-      if (!C::gathers) v.go_to_next_row();
+      v.go_to_next_row();
+      turn++;
     }
+    if constexpr (C::team > 0) finish_gather();
     if (only_pass() >= 0 && only_pass() != C::pass_count - 1) return;
     each<C>(EXT_SLOT_ {
       if constexpr (Sums && decltype(value)::may_sum) {
@@ -664,12 +665,15 @@ struct thread {
 
 #undef EXT_SLOT_
 
-template <class C, bool Plain, bool Sums, int GatheredPacks>
-__global__ void __maxnreg__((variant<C, Plain, Sums, GatheredPacks>::registers))
+template <class C, bool Plain, bool Sums>
+__global__ void __maxnreg__((variant<C, Plain, Sums>::registers))
     kernel(const __grid_constant__ arguments<C> args) {
   extern __shared__ cell shared[];
-  thread<C, Plain, Sums, GatheredPacks> own{args, shared, stage_values<C>(args)};
+  thread<C, Plain, Sums> own{args, shared, stage_values<C>(args)};
   own.run();
+#if __CUDA_ARCH__ >= 900  // so that work which follows this kernel follows one that it overlaps too
+  if (C::team && blockIdx.x + 1 == gridDim.x) cudaGridDependencySynchronize();
+#endif
 }
 
 }  // namespace ext::rows

@@ -61,10 +61,13 @@ EXT_TARGET_ EXT_INLINE ext_halves_ EXT_OWN_(ext_to_bfloat16)(ext_reals_ reals) {
 
 /* `at` counts from the start of the value's array. */
 EXT_TARGET_ EXT_INLINE void EXT_OWN_(ext_load)(const ext_row_arrays *from, int64_t at,
+                                               __attribute__((unused)) ext_row_role role,
                                                bool prefetches, ext_reals_ *lanes) {
   ext_reals_ loaded[EXT_VECTORS_]; /* which, unlike the lanes, can leave a branch in registers */
 #if EXT_TAKES_HALVES_
-  if (from->use != EXT_ROW_AS_IS_) {
+  /* Only an element input is often read as halves: the library widens most others. */
+  const bool has_halves = role != EXT_GATHERED_INPUT && from->use != EXT_ROW_AS_IS_;
+  if (role == EXT_ELEMENT_INPUT ? has_halves : __builtin_expect(has_halves, 0)) {
     const ext_halves_ *halves = (const ext_halves_ *)((const uint16_t *)from->of_elements + at);
     if (prefetches) ext_prefetch_ahead_(halves, EXT_LANES_ * sizeof(uint16_t));
     if (from->use == EXT_ROW_AS_FLOAT16_) {
@@ -157,7 +160,7 @@ EXT_TARGET_ EXT_INLINE void EXT_OWN_(ext_fill_lanes)(ext_pass_ pass, int64_t row
   EXT_UNROLLED_(k, pass.count) {
     if (ext_job_in_pass_(pass, k) != EXT_LANES_ARE_LOADED_) continue;
     const bool is_first_use = __builtin_ctz(pass.values[k].passes) == pass.number;
-    EXT_OWN_(ext_load)(&pass.arrays[k], row * pass.arrays[k].pitch + column,
+    EXT_OWN_(ext_load)(&pass.arrays[k], row * pass.arrays[k].pitch + column, pass.values[k].role,
                        is_first_use && pass.values[k].role == EXT_ELEMENT_INPUT,
                        (ext_reals_ *)lanes[k]);
   }

@@ -5,7 +5,6 @@
 
 #include <ext_tensor/detail/rows_cut.cuh>
 #include <ext_tensor/detail/rows_kernel.cuh>
-#include <numeric>
 
 namespace ext::rows {
 
@@ -48,7 +47,6 @@ class launcher {
     choose_groups();
     choose_chunks();
     g_.row_step = int64_t{g_.chunks} * groups_;
-    if (plan_.gather) choose_list();
     g_.by_parts = ext_loop_divisor_of(g_.parts);
     g_.by_chunks = ext_loop_divisor_of(g_.chunks);
     return g_;
@@ -65,11 +63,16 @@ class launcher {
     if (plan_.segments > max_blocks / g_.parts / g_.chunks)
       return ext_fail(EXT_INVALID_ARGUMENT,
                       "its tensors are broadcast or sliced into too many pieces for one launch");
-    cudaLaunchAttribute cluster;
+    cudaLaunchAttribute attribute;
     const unsigned second = plan_.ndim > 1 ? plan_.shape[1] : 1, third = plan_.segments / second;
     const dim3 grid = kernel_.is_plain ? dim3(g_.chunks * g_.parts, second, third)
                                        : dim3(plan_.segments * g_.chunks * g_.parts);
-    const cudaLaunchConfig_t config = configuration(grid, cluster);
+    cudaLaunchConfig_t config = configuration(grid, attribute);
+    if (plan_.overlaps_previous && kernel_.team && g_.cluster == 1 && kernel_.is_for_hopper()) {
+      attribute = {cudaLaunchAttributeProgrammaticStreamSerialization};
+      attribute.val.programmaticStreamSerializationAllowed = 1;
+      config.numAttrs = 1;
+    }
     void *argument = &args;
     if (!splits_launches()) {
       args.only_pass = -1;
@@ -91,12 +94,9 @@ class launcher {
  private:
   static constexpr int64_t max_rows_in_sum = 1024;  // which bounds the terms in a thread's sum
   static constexpr int64_t max_blocks = INT32_MAX;
-  static constexpr int max_list_bytes = 17 << 10;  // holds a warp's rows with the most tables
 
   int64_t rows() const { return plan_.segments * plan_.shape[0]; }
   bool splits_launches() const { return kernel_.reducing_passes && int(g_.parts) != g_.cluster; }
-
-  int listed_row_bytes() const { return (1 + plan_.gather->count) * sizeof(listed); }
 
   void choose_groups() {
     // Larger blocks leave fewer partial sums, but two must still fit.
@@ -104,8 +104,6 @@ class launcher {
     const int per_warp = ext_max(32 / lanes_, 1);
     groups_ = g_.parts > 1 ? 1 : ext_max(threads / lanes_, 1);
     groups_ = ext_min(groups_, ext_ceil_div(plan_.shape[0], per_warp) * per_warp);
-    if (plan_.gather)
-      groups_ = ext_min(groups_, max_list_bytes / listed_row_bytes() / per_warp * per_warp);
     const int totals = g_.cells > 1 ? kernel_.cell_bytes(groups_ * g_.cells) : 0;
     const int staged = groups_ * lanes_ * kernel_.K * kernel_.N * kernel_.real_size;
     const int shifts = ext_ceil_div(groups_, 4) * sizeof(int4);  // nvcc reads them four at a time
@@ -134,7 +132,7 @@ class launcher {
 
   // Rows that are a multiple of this many apart are aligned alike, in every tensor.
   int shift_period() const {
-    if (kernel_.is_plain || kernel_.gathers) return 1;
+    if (kernel_.is_plain) return 1;
     int64_t strides = kernel_.N;
     for (int k = 0; k < kernel_.value_count; k++) {
       const ext_row_operand &o = plan_.operands[k];
@@ -143,44 +141,21 @@ class launcher {
     return kernel_.N / (strides & -strides);
   }
 
-  // The fewest chunks with which a thread's rows are a multiple of `period` apart.
-  int64_t chunks_for(int64_t period) const { return period / std::gcd<int64_t>(period, groups_); }
-
   void choose_chunks() {
     const int64_t steps = ext_ceil_div(plan_.shape[0], groups_), others = plan_.segments * g_.parts;
     int64_t chunks = steps;
-    if (has_sums_ || plan_.gather) {
-      // Only as many as run at once, as each leaves a row of sums, or makes a list.
-      const int64_t wave = ext_max(resident_blocks() / others, 1);
-      const int64_t most_steps =
-          has_sums_ ? max_rows_in_sum : max_list_bytes / listed_row_bytes() / groups_;
-      const int64_t fewest = ext_ceil_div(steps, most_steps);
+    if (has_sums_) {
+      // Only as many as run at once, as each leaves a row of sums.
+      chunks = ext_max(resident_blocks() / others, ext_ceil_div(steps, max_rows_in_sum));
       // A thread's rows must have the same shift, to keep its columns.
-      int64_t unit = chunks_for(shift_period());
-      chunks = has_sums_ ? ext_max(wave, fewest) : ext_ceil_div(fewest, wave) * wave;
-      if (plan_.gather) {
-        // If few blocks are lost by it, a group stays at one place in the sequences of a batch. The
-        // row that it takes from a table of positions then stays in L1.
-        const int64_t staying = chunks_for(plan_.gather->inner_size);
-        if (chunks % staying < chunks / 8) unit = staying;
-      }
-      chunks = ext_max(chunks / unit, has_sums_ ? 1 : ext_ceil_div(fewest, unit)) * unit;
+      const int period = shift_period(), unit = period / ext_min(period, groups_ & -groups_);
+      chunks = ext_max(chunks / unit, 1) * unit;
+    } else if (kernel_.team) {
+      // Whole waves of blocks, so that they end together.
+      const int64_t wave = ext_max(resident_blocks() / others, 1);
+      chunks = ext_ceil_div(steps, wave * early_ids::most_rows) * wave;
     }
     g_.chunks = ext_min(ext_min(chunks, steps), max_blocks + 1);
-  }
-
-  // Groups can take a block's rows in any order, unless other blocks share them.
-  void choose_list() {
-    const ext_gather &gather = *plan_.gather;
-    const ext_gather_table &largest = gather.tables[gather.largest];
-    const int64_t steps = ext_ceil_div(plan_.shape[0], g_.row_step);
-    g_.listed_rows = steps * groups_;
-    g_.list_at = shared_bytes_;
-    shared_bytes_ += g_.listed_rows * listed_row_bytes();
-    // Half of L2 is about what a table can count on.
-    const int64_t table_bytes = largest.rows * gather.width * size_of(gather.dtype);
-    g_.orders_rows =
-        g_.parts == 1 && steps > 2 && table_bytes > device_attribute(cudaDevAttrL2CacheSize) / 2;
   }
 
   const ext_row_plan &plan_;
@@ -212,7 +187,7 @@ inline operand operand_of(const ext_row_plan &plan, int k, ext_row_role role, in
     if (d < 3) o.short_strides[d] = o.strides[d] / unit;
   }
   o.unit = unit;
-  o.pack_step = o.step != 0;
+  o.piece_step = o.step != 0;
   is_plain &= o.sums || (fits && units <= UINT32_MAX &&
                          !(role == EXT_COLUMN_INPUT && o.is_present && o.is_spread));
   return o;
@@ -238,78 +213,114 @@ inline int leader_of(const ext_row_plan &plan, const ext_row_value *values, int 
   return leader;
 }
 
-template <class C, bool Plain, bool Sums, int GatheredPacks = 3>
-traits traits_of() {
-  using shape = variant<C, Plain, Sums, GatheredPacks>;
-  return {reinterpret_cast<const void *>(kernel<C, Plain, Sums, GatheredPacks>),
-          C::N,
-          shape::K,
-          shape::usual_tiles,
-          shape::max_lanes,
-          shape::registers,
-          sizeof(typename C::real),
-          C::count,
-          C::pass_count,
-          C::reduction_count,
-          C::reducing_passes,
-          Plain,
-          C::facts.stores_elements,
-          Sums,
-          C::gathers,
-          shape::takes_tiles,
-          shape::splits_launches};
+template <class C, bool Plain, bool Sums>
+launcher launcher_of(const ext_row_plan &plan, bool has_sums) {
+  using shape = variant<C, Plain, Sums>;
+  const traits described = {reinterpret_cast<const void *>(kernel<C, Plain, Sums>),
+                            C::N,
+                            shape::K,
+                            C::team,
+                            shape::usual_tiles,
+                            shape::max_lanes,
+                            shape::registers,
+                            sizeof(typename C::real),
+                            C::count,
+                            C::pass_count,
+                            C::reduction_count,
+                            C::reducing_passes,
+                            Plain,
+                            C::facts.stores_elements,
+                            Sums,
+                            shape::takes_tiles,
+                            shape::splits_launches};
+  return {plan, described, has_sums};
 }
 
-// A gather pays for the packs that it leaves idle. So it has a kernel of three and one of four.
-template <class C, bool Plain, bool Sums>
-launcher fitting_kernel(const ext_row_plan &plan, bool has_sums) {
-  const launcher usual(plan, traits_of<C, Plain, Sums>(), has_sums);
-  if constexpr (variant<C, Plain, Sums>::in_octets) {
-    const launcher of_four(plan, traits_of<C, Plain, Sums, 4>(), has_sums);
-    if ((!Plain || of_four.suits_kernel()) &&
-        of_four.room_in_packs() * 7 < usual.room_in_packs() * 8)
-      return of_four;
+// Sets the operands, for pieces of that many elements. False if a plain kernel can't take them.
+template <class C>
+bool set_operands(const ext_row_plan &plan, int piece, arguments<C> &args) {
+  bool is_plain = is_plain_shape(plan, piece);
+  for (int k = 0; k < C::count; k++) {
+    const ext_row_role role = C::program::values[k].role;
+    args.operands[k] = operand_of(plan, k, role, piece, is_plain);
+    if (C::gathers && role == EXT_COLUMN_INPUT) is_plain &= args.operands[k].is_present;
   }
-  return usual;
+  return is_plain;
 }
 
 // Each kernel takes nvcc time, so the general one serves with sums and without, and alone for
 // doubles.
 template <class C>
-launcher choose_kernel(const ext_row_plan &plan, bool is_plain, bool has_sums) {
+launcher choose_kernel(const ext_row_plan &plan, arguments<C> &args) {
   constexpr bool may_sum = C::sum_count > 0;
+  const bool is_plain = set_operands(plan, C::N, args);
+  bool has_sums = false;
+  for (const operand &o : args.operands) has_sums |= o.sums;
   if constexpr (C::N > 1) {
     if (is_plain) {
-      const launcher plain = has_sums ? fitting_kernel<C, true, may_sum>(plan, has_sums)
-                                      : fitting_kernel<C, true, C::always_sums>(plan, has_sums);
+      const launcher plain = has_sums ? launcher_of<C, true, may_sum>(plan, has_sums)
+                                      : launcher_of<C, true, C::always_sums>(plan, has_sums);
       if (plain.suits_kernel()) return plain;
     }
   }
-  return fitting_kernel<C, false, may_sum>(plan, has_sums);
+  return launcher_of<C, false, may_sum>(plan, has_sums);
+}
+
+template <class C, int Piece, int Pieces, int Team, int Packs>
+launcher team_launcher(const ext_row_plan &plan) {
+  return launcher_of<in_teams<C, Piece, Pieces, Team, Packs>, true, false>(plan, false);
+}
+
+// A gather pays for the packs that it leaves idle, so it has kernels of two sizes.
+template <class C, int Piece, int Pieces, int Team>
+launcher fitting_team(const ext_row_plan &plan) {
+  constexpr int few = C::N > 1 ? 3 : 2;
+  const launcher small = team_launcher<C, Piece, Pieces, Team, few>(plan);
+  const launcher large = team_launcher<C, Piece, Pieces, Team, few + 1>(plan);
+  return large.room_in_packs() * 7 < small.room_in_packs() * 8 ? large : small;
+}
+
+// It takes the longest pieces that are all aligned: whole packs, pairs of halves, or elements.
+// Small pieces fill a cache line only if a whole warp lies side by side, so only narrow rows of
+// those get a small team.
+template <class C, int Piece = C::N>
+launcher choose_gather_kernel(const ext_row_plan &plan, arguments<C> &args) {
+  constexpr int pieces = Piece == C::N && Piece > 1 ? 1 : 4;  // in a pack
+  constexpr int small_team = early_ids::most_rows, warp = 32, narrow_row = 192 * Piece;
+  const bool holds_a_pack = plan.width >= (pieces > 1 ? pieces * small_team : 1) * Piece;
+  if (set_operands(plan, Piece, args) && shorten(args.gather, Piece) && holds_a_pack) {
+    const launcher plain = [&] {
+      if constexpr (pieces == 1) {
+        return fitting_team<C, Piece, 1, small_team>(plan);
+      } else if (plan.width <= narrow_row) {
+        return team_launcher<C, Piece, pieces, small_team, (C::N > 1 ? 4 : 2)>(plan);
+      } else {
+        return fitting_team<C, Piece, pieces, warp>(plan);
+      }
+    }();
+    if (plain.suits_kernel()) return plain;
+  }
+  if constexpr (Piece > 1) {
+    return choose_gather_kernel<C, (Piece > 4 ? 2 : 1)>(plan, args);
+  } else {
+    return launcher_of<in_teams<C, 1, 1, 0, 0>, false, false>(plan, false);
+  }
 }
 
 template <class C>
 ext_status launch(const ext_row_plan *plan) {
   arguments<C> args{};
-  bool has_sums = false, is_plain = is_plain_shape(*plan, C::N);
-  for (int k = 0; k < C::count; k++) {
-    args.operands[k] = operand_of(*plan, k, C::program::values[k].role, C::N, is_plain);
-    has_sums |= args.operands[k].sums;
-    if (C::gathers && C::program::values[k].role == EXT_COLUMN_INPUT)
-      is_plain &= args.operands[k].is_present;
-  }
-  if constexpr (C::gathers) {
-    args.gather = *plan->gather;
-    for (int k = 0; k < args.gather.count; k++) {
-      const ext_gather_table &table = args.gather.tables[k];
-      is_plain &= table.row_stride % C::N == 0 &&
-                  pack<element_of<C::dtypes[C::facts.gathered]>, C::N>::is_aligned(table.data);
+  launcher chosen = [&] {
+    if constexpr (C::gathers) {
+      static_cast<ext_gather &>(args.gather) = *plan->gather;
+      return choose_gather_kernel(*plan, args);
+    } else {
+      return choose_kernel(*plan, args);
     }
-  }
-  launcher chosen = choose_kernel<C>(*plan, is_plain, has_sums);
+  }();
   static_cast<geometry &>(args) = chosen.deal_rows();
   args.sink = plan->sink;
-  args.leader = C::gathers ? -1 : leader_of(*plan, C::program::values, C::count);
+  args.leader = leader_of(*plan, C::program::values, C::count);
   for (int k = 0; k < C::count; k++) {
     operand &o = args.operands[k];
     o.jump = args.row_step * o.strides[0];

@@ -48,7 +48,7 @@ constexpr bool is_reduction(ext_row_role role) {
 
 // The sums and bit sets over a program's values from which its kernels take their shape.
 struct survey {
-  uint32_t passes = 0, reducing_passes = 0;
+  uint32_t passes = 0, reducing_passes = 0, optional_passes = 0;
   bool stores_elements = false;
   int gathered = -1;  // the value that is, if any
   int widest = 2;     // bytes in an element of a tensor that is read or written once
@@ -62,6 +62,7 @@ struct survey {
       const int size = values[k].passes ? size_of(dtypes[k]) : 0;
       passes |= values[k].passes;
       reducing_passes |= is_reduction(role) ? values[k].passes : 0;
+      optional_passes |= role == EXT_ROW_WANTS_PASS ? 1U << values[k].entry : 0;
       stores_elements |= role == EXT_ELEMENT_OUTPUT || role == EXT_BROADCAST_OUTPUT;
       reductions += is_reduction(role);
       row_inputs += role == EXT_ROW_INPUT;
@@ -69,8 +70,7 @@ struct survey {
       column_sums += role == EXT_COLUMN_OUTPUT;
       broadcast_sums += role == EXT_BROADCAST_OUTPUT;
       element_bytes += role == EXT_ELEMENT_INPUT ? size : 0;
-      if (role == EXT_GATHERED_INPUT)
-        gathered = k, element_bytes += size < 4 ? 4 : size;  // its sum
+      if (role == EXT_GATHERED_INPUT) gathered = k;
       column_bytes += role == EXT_COLUMN_INPUT ? size : 0;
       const bool streams = role == EXT_ELEMENT_INPUT || role == EXT_GATHERED_INPUT ||
                            role == EXT_ELEMENT_OUTPUT || role == EXT_BROADCAST_OUTPUT;
@@ -99,18 +99,28 @@ struct compiled {
   // Elements in a pack, which is 16 bytes of the widest tensor. Doubles go singly: eight bytes are
   // enough to fill the bus, and are always aligned.
   static constexpr int N = sizeof(Real) == 8 || facts.widest == 8 ? 1 : 16 / facts.widest;
+
+  // A pack is one piece of memory, and a launch says how many lanes lie side by side. Only a gather
+  // has other layouts; see `in_teams` in rows_gather.cuh.
+  static constexpr int piece = N, team = 0, team_packs = 0;
 };
 
-// One of a compiled program's kernels. A *plain* one takes rows of whole, aligned packs, which it
+// The column of a pack's element `i`, counted from its first.
+template <class C>
+__device__ constexpr int offset_in_pack(int i) {
+  return C::piece == C::N ? i : i / C::piece * C::piece * C::team + i % C::piece;
+}
+
+// One of a compiled program's kernels. A *plain* one takes rows of whole, aligned pieces, which it
 // finds with 32-bit arithmetic; the other takes any. With `Sums` it keeps the sums of columns.
-template <class C, bool Plain, bool Sums, int GatheredPacks = 3>
+template <class C, bool Plain, bool Sums>
 struct variant {
   // In a block. Each lane may then have 255 registers, or 128.
   static constexpr int max_lanes = Sums ? 256 : 512;
 
-  static constexpr bool takes_many_rows = Sums || C::gathers;
+  static constexpr bool takes_many_rows = Sums || C::team;
   static constexpr bool takes_tiles =
-      !Sums && !(Plain && C::gathers) && (C::reducing_passes || C::facts.row_inputs > 1);
+      !Sums && !C::team && (C::reducing_passes || C::facts.row_inputs > 1);
   static constexpr bool splits_launches = C::reducing_passes && (Sums || !Plain);
 
   // What a thread keeps for a column from one row to the next: its weights and its sums.
@@ -123,19 +133,15 @@ struct variant {
   // of a row that has reductions, or eight packs if it has only one input to hold.
   static constexpr bool takes_eight = C::reducing_passes && !Sums && words_per_pack <= 4;
 
-  // A gather loads several packs for each that it holds, so their addresses must cost nothing. So
-  // each eight lanes take a stretch of their own, in which a lane's packs are a constant apart.
-  static constexpr bool in_octets = C::gathers && C::N > 1;
-
   // Packs that a thread holds at once. The code for each is written out, and is long in a ragged
   // kernel. So that holds four at most, and takes eight as two tiles.
   static constexpr int K = [] {
     const int most = Plain || C::N == 1 ? 8 : 4, most_words = Sums ? 176 : 48;
     int packs = takes_eight ? 8 : C::reducing_passes ? 32 / C::N : Sums ? 16 / C::N : 4;
     while (packs > most || (packs > 1 && packs * words_per_pack > most_words)) packs /= 2;
-    return in_octets ? GatheredPacks : packs;
+    return C::team ? C::team_packs : packs;
   }();
-  static constexpr int usual_tiles = takes_eight && !in_octets ? 8 / K : 1;
+  static constexpr int usual_tiles = takes_eight && !C::team ? 8 / K : 1;
 
   // Left alone, ptxas takes so many more that few threads fit on a multiprocessor. Each step is the
   // most with which one more block of 128 threads does.
@@ -143,9 +149,13 @@ struct variant {
     const int of_weights = C::N * C::facts.column_bytes / 4;  // a pack of each
     const int base = Sums ? 46 : Plain && C::reducing_passes ? 28 + of_weights : 36;
     const int of_totals = C::reduction_count > 2 ? 4 * (C::reduction_count - 2) : 0;
-    const int of_tables = !in_octets ? 0 : Plain ? K * (12 - C::N) : 8 * K;  // loads in flight
-    const int others = base + of_totals + (Plain ? 0 : 10) + 2 * C::facts.draws * C::N + of_tables;
-    const int wanted = K * words_per_pack + others * int{sizeof(typename C::real) / 4};
+    const int others = base + of_totals + (Plain ? 0 : 10) + 2 * C::facts.draws * C::N;
+    int wanted = K * words_per_pack + others * int{sizeof(typename C::real) / 4};
+    if constexpr (C::gathers) {  // which needs most while it waits for three tables' packs
+      const int size = size_of(C::dtypes[C::facts.gathered]);
+      const int words = C::N / C::piece * ((C::piece * size + 3) / 4);
+      wanted = K * (3 * words + words_per_pack) + (Plain ? 32 : 60) + of_totals / 2;
+    }
     for (int step : {56, 64, 72, 80, 96, 128, 168}) {
       if (wanted <= step && (Sums || step <= 128)) return step;
     }
@@ -197,9 +207,9 @@ struct operand : ext_row_operand {
   // ints more quickly than the 64-bit fields that they stand for.
   int is_present, is_spread, moves;
 
-  // For a plain kernel: the strides, and the step from pack to pack, in a unit that divides them
+  // For a plain kernel: the strides, and the step from piece to piece, in a unit that divides them
   // all.
-  uint32_t unit, pack_step, short_strides[3];
+  uint32_t unit, piece_step, short_strides[3];
 };
 
 // Room for any reduction's running result, as threads hand it to one another.
@@ -231,17 +241,28 @@ struct geometry {
   uint32_t loaded_first;  // the passes whose inputs are loaded at the start
   cell *totals;           // [row, reduction, part]
   bool prefetches;        // a thread asks L2 for its next row
+};
 
-  // With a gather; see rows_gather.cuh.
-  int listed_rows, list_at;  // a block's, at most, and where its shared memory has them
-  bool orders_rows;
+// A table and its ids, in the 32-bit numbers of a plain kernel.
+struct short_table {
+  const char *data;
+  const uint32_t *ids;  // an int64 is two of these, the low one first
+  uint32_t rows, row_bytes, outer_step, inner_step, has_int64_ids;
+};
+
+struct gather_argument : ext_gather {
+  static constexpr int short_count = 4;  // BERT has three tables, and ERNIE four
+
+  // For a plain kernel. Where there are fewer tables, the last is repeated.
+  short_table firsts[short_count];
+  ext_loop_divisor by_inner_size;
 };
 
 template <class C>
 struct arguments : geometry {
   ext_fault_sink sink;
   operand operands[C::count];
-  std::conditional_t<C::gathers, ext_gather, bool> gather;
+  std::conditional_t<C::gathers, gather_argument, bool> gather;
 };
 
 }  // namespace ext::rows

@@ -70,9 +70,19 @@ struct total {
     }
   }
 
+  // Adds those of a pack's terms that have a bit in `mask`, each times its factor. A factor of 1
+  // costs nothing.
+  template <int N>
+  __device__ void add(const T (&terms)[N], const T (&factors)[N], uint32_t mask) {
+    T all = mask & 1 ? terms[0] * factors[0] : 0;
+#pragma unroll
+    for (int i = 1; i < N; i++) all = mask >> i & 1 ? fma(terms[i], factors[i], all) : all;
+    value += all;
+  }
+
   // Takes a pack's terms, of which the first is at `column`. Any that lie outside the row are
   // `nothing()`.
-  template <int N>
+  template <class C, int N>
   __device__ void take(const T (&terms)[N], int64_t column) {
     T all = terms[0];
 #pragma unroll
@@ -82,7 +92,7 @@ struct total {
       int first = 0;
 #pragma unroll
       for (int i = N - 1; i >= 0; i--) first = column + i >= 0 && !beats(all, terms[i]) ? i : first;
-      merge({all, column + first});
+      merge({all, column + offset_in_pack<C>(first)});
     } else if constexpr (Role == EXT_ROW_LOGSUMEXP) {
       const T largest = fmin(fmax(value, all), largest_finite);
       T sum = exp_of(terms[0] - largest);

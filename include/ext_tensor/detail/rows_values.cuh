@@ -19,6 +19,7 @@ struct stage_values {
   char *addresses[C::count];  // of that pack in this row, or of the row's one value
   int64_t indices[C::count];  // the same for a uniform; for a gather, the row's number
   real row_reals[C::count], element_reals[C::count];
+  real factors[C::count];  // of a sum's terms; they are 1 but for EXT_SET_PRODUCT
   int64_t row_integers[C::count], element_integers[C::count];
 
   __device__ explicit stage_values(const arguments<C> &given) : args(given) {}
@@ -63,16 +64,20 @@ struct stage_values {
   }
 
   // In a plain kernel, whose grid has the second and third dims of rows as its own.
-  __device__ __forceinline__ void locate_pack(uint32_t row, uint32_t pack) {
+  template <class Slot>
+  __device__ __forceinline__ uint64_t offset_of_piece(Slot, uint32_t row, uint32_t piece) const {
+    const operand &o = args.operands[Slot::index];
+    uint32_t units = Slot::role >= EXT_ELEMENT_INPUT ? piece * o.piece_step : 0;
+    if (!Slot::is_column)
+      units += row * o.short_strides[0] + blockIdx.y * o.short_strides[1] +
+               blockIdx.z * o.short_strides[2];
+    return uint64_t{units} * o.unit;
+  }
+
+  __device__ __forceinline__ void locate_piece(uint32_t row, uint32_t piece) {
     go_to_origin();
-    origin = pack * C::N;
-    advance([&](auto value, const operand &o) {
-      uint32_t units = value.role >= EXT_ELEMENT_INPUT ? pack * o.pack_step : 0;
-      if (!value.is_column)
-        units += row * o.short_strides[0] + blockIdx.y * o.short_strides[1] +
-                 blockIdx.z * o.short_strides[2];
-      return uint64_t{units} * o.unit;
-    });
+    origin = piece * C::piece;
+    advance([&](auto value, const operand &) { return offset_of_piece(value, row, piece); });
   }
 
   __device__ __forceinline__ void locate_row(uint32_t segment, int64_t row) {

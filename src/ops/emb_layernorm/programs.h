@@ -36,10 +36,11 @@ enum { Y_GRAD = BIAS, SUM_OF_G = Y, PRODUCTS = EPS + 1, PRODUCTS_AGAIN, SLOPE, O
   const real square = EXT_ROW(SQUARES) * EXT_ROW(INVERSE_WIDTH);         \
   const bool is_centred = 2 * mean * mean < square && square < INFINITY; \
   EXT_ROW(IS_OFF_CENTRE) = !is_centred;                                  \
-  EXT_ROW(CENTRE) = is_centred ? 0 : mean
+  EXT_ROW(CENTRE) = mean
 
 /* Squares that overflow would give a factor of 0, and so a plausible result: the bias. */
 #define SET_FACTOR_AND_SHIFT()                                                                  \
+  EXT_ROW(CENTRE) = EXT_ROW(IS_OFF_CENTRE) != 0 ? EXT_ROW(CENTRE) : 0;                          \
   const real mean = MEAN_OF(SUM), variance = MEAN_OF(SQUARES) - mean * mean;                    \
   EXT_ROW(FACTOR) = isinf(variance) ? NAN : ext_rsqrt(ext_maximum(variance, 0) + EXT_ROW(EPS)); \
   EXT_ROW(SHIFT) = -mean * EXT_ROW(FACTOR)
@@ -60,7 +61,7 @@ EXT_ROW_PROGRAM(normalise, "H",
 
 EXT_ROW_PASS(normalise, 0) {
   EXT_ELEMENT(SUM) = EXT_ELEMENT(V);
-  EXT_ELEMENT(SQUARES) = EXT_ELEMENT(V) * EXT_ELEMENT(V);
+  EXT_SET_PRODUCT(SQUARES, EXT_ELEMENT(V), EXT_ELEMENT(V));
 }
 
 EXT_ROW_STAGE(normalise, 1) { SET_CENTRE(); }
@@ -68,7 +69,7 @@ EXT_ROW_STAGE(normalise, 1) { SET_CENTRE(); }
 EXT_ROW_PASS(normalise, 1) {
   const real d = EXT_ELEMENT(V) - EXT_ROW(CENTRE);
   EXT_ELEMENT(SUM_AGAIN) = d;
-  EXT_ELEMENT(SQUARES_AGAIN) = d * d;
+  EXT_SET_PRODUCT(SQUARES_AGAIN, d, d);
 }
 
 EXT_ROW_STAGE(normalise, 2) { SET_FACTOR_AND_SHIFT(); }
@@ -100,9 +101,9 @@ EXT_ROW_PROGRAM(measure, "H",
 EXT_ROW_PASS(measure, 0) {
   const real v = EXT_ELEMENT(V), g = EXT_ELEMENT(Y_GRAD) * EXT_ELEMENT(SCALE);
   EXT_ELEMENT(SUM) = v;
-  EXT_ELEMENT(SQUARES) = v * v;
+  EXT_SET_PRODUCT(SQUARES, v, v);
   EXT_ELEMENT(SUM_OF_G) = g;
-  EXT_ELEMENT(PRODUCTS) = g * v;
+  EXT_SET_PRODUCT(PRODUCTS, g, v);
 }
 
 EXT_ROW_STAGE(measure, 1) { SET_CENTRE(); }
@@ -110,8 +111,8 @@ EXT_ROW_STAGE(measure, 1) { SET_CENTRE(); }
 EXT_ROW_PASS(measure, 1) {
   const real d = EXT_ELEMENT(V) - EXT_ROW(CENTRE);
   EXT_ELEMENT(SUM_AGAIN) = d;
-  EXT_ELEMENT(SQUARES_AGAIN) = d * d;
-  EXT_ELEMENT(PRODUCTS_AGAIN) = EXT_ELEMENT(Y_GRAD) * EXT_ELEMENT(SCALE) * d;
+  EXT_SET_PRODUCT(SQUARES_AGAIN, d, d);
+  EXT_SET_PRODUCT(PRODUCTS_AGAIN, EXT_ELEMENT(Y_GRAD) * EXT_ELEMENT(SCALE), d);
 }
 
 EXT_ROW_STAGE(measure, 2) {

@@ -47,6 +47,28 @@ EXT_OP(look_up) = {
     .shape = same_as_like,
 };
 
+static ext_status survey(ext_call *call) {
+  ext_gather gather;
+  EXT_TRY(open_gather(call, &gather));
+  const ext_row_extras extras = {.gather = &gather};
+#ifdef EXT_WITH_CUDA
+  extern const ext_row_kernel surveys_f32;
+  if (ext_tensor_place(ext_output(call, "y")).kind == EXT_PLACE_GPU)
+    return EXT_ROWS_GPU_WITH(call, surveys, NULL, extras, &surveys_f32);
+#endif
+  return EXT_ROWS_CPU_WITH(call, surveys, float, NULL, extras);
+}
+
+EXT_OP(survey) = {
+    .doc = "Gives random draws, and each gathered row's argmax and its sum with weights of 0 to 4.",
+    .inputs =
+        "like: shape float32[..., H], keys: list(K) int64[*], stores: list(K) float32[_, H], "
+        "seed: int64[]",
+    .outputs = "y: float32[..., H], argmax: int64[...], moment: float32[...]",
+    .cpu = survey,
+    .gpu = EXT_GPU(survey),
+};
+
 /* Programs that can't run with a gather. They are refused before any stage is looked for. */
 /* clang-format off */
 EXT_ROW_PROGRAM(ungathered, "H", {EXT_ELEMENT_OUTPUT, "y", PASS_0})
