@@ -1,10 +1,10 @@
 /* The gradient of emb_layernorm; see emb_layernorm.h. */
+#include "../alignment.h"
 #include "../on_gpu.h"
 #include "../table_grad/sum_cpu.h"
 #include "emb_layernorm.h"
 
-/* Each table's sums gather v again. With more tables than this, it is cheaper to store the terms.
- */
+/* Each table's sums gather v again. With more tables, it is cheaper to store the terms. */
 enum { MAX_REGATHERED = 4 };
 
 terms_adder EXT_ISA_VARIANTS(add_token_terms);
@@ -37,17 +37,14 @@ static sum_target target_of(ext_tensor *output) {
                       ext_tensor_dtype(output)};
 }
 
-static bool is_aligned(const void *address, int64_t bytes) {
-  return ((uintptr_t)address | (uint64_t)bytes) % 16 == 0;
-}
-
 static void add_table(plan *p, const token_terms *terms, int source, sum_target gradient) {
   const ext_gather *gather = &terms->gather;
   const int64_t size = (int64_t)ext_dtype_size(gather->dtype),
                 tokens = gather->outer_size * gather->inner_size;
-  bool is_packed = is_aligned(terms->y_grad, gather->width * size) && is_aligned(gradient.data, 0);
+  bool is_packed =
+      is_whole_chunks(terms->y_grad, gather->width * size) && is_whole_chunks(gradient.data, 0);
   for (int k = 0; k < gather->count; k++)
-    is_packed &= is_aligned(gather->tables[k].data, gather->tables[k].row_stride * size);
+    is_packed &= is_whole_chunks(gather->tables[k].data, gather->tables[k].row_stride * size);
   p->sources.of[p->sums.table_count] = (int8_t)source;
   p->tables[p->sums.table_count++] =
       (summed_table){.gradient = gradient.data,
@@ -62,12 +59,15 @@ static ext_status plan_sums(ext_call *call, plan *p, const ext_gather *gather) {
   return table_grad_plan(call, &p->sums, gather->outer_size * gather->inner_size);
 }
 
-static ext_status write_and_sort_keys(ext_call *call, plan *p, const ext_gather *gather) {
+/* It writes the tokens' picks too. */
+static ext_status write_and_sort_keys(ext_call *call, plan *p, const token_terms *terms) {
+  const ext_gather *gather = &terms->gather;
   table_grad *g = &p->sums;
-  if (g->is_on_gpu) EXT_TRY(ON_GPU(write_token_keys_gpu, g, gather, p->sources));
-  for (int k = 0; !g->is_on_gpu && k < g->table_count; k++) {
-    for (int64_t outer = 0; outer < gather->outer_size; outer++) {
-      for (int64_t inner = 0; inner < gather->inner_size; inner++)
+  if (g->is_on_gpu) EXT_TRY(ON_GPU(write_token_keys_gpu, g, terms, p->sources));
+  for (int64_t outer = 0; !g->is_on_gpu && outer < gather->outer_size; outer++) {
+    for (int64_t inner = 0; inner < gather->inner_size; inner++) {
+      write_token_picks(terms, outer, inner);
+      for (int k = 0; k < g->table_count; k++)
         write_token_key(g, &g->tables[k], gather, p->sources.of[k], outer, inner);
     }
   }
@@ -86,8 +86,9 @@ static ext_tensor *scratch_tensor(ext_call *call, const ext_tensor *beside, int 
               : NULL;
 }
 
-/* Gives the terms their scale and their records. */
-static ext_status record_tokens(ext_call *call, token_terms *terms) {
+/* Sorts the plan's keys, and gives the terms their scale and their records. A GPU does both at
+ * once, as a sort leaves most of it idle. */
+static ext_status sort_and_record(ext_call *call, plan *p, token_terms *terms) {
   const ext_gather *gather = &terms->gather;
   const ext_tensor *y_grad = ext_input(call, "y_grad");
   const int64_t shape[] = {gather->outer_size, gather->inner_size, RECORD_SIZE};
@@ -96,6 +97,7 @@ static ext_status record_tokens(ext_call *call, token_terms *terms) {
       scale ? scratch_tensor(call, y_grad, gather->ndim + 1, shape + 2 - gather->ndim) : NULL;
   ext_status status =
       records ? ext_tensor_copy_from(scale, ext_input(call, "scale")) : ext_last_status();
+  if (status == EXT_OK) status = write_and_sort_keys(call, p, terms);
   if (status == EXT_OK) {
     terms->scale = ext_tensor_data(scale, ext_tensor_dtype(scale));
     terms->records = ext_tensor_data(records, ext_tensor_dtype(records));
@@ -110,8 +112,9 @@ static ext_status record_tokens(ext_call *call, token_terms *terms) {
 static ext_status sum_tokens(ext_call *call, plan *p, token_terms *terms) {
   p->sums.extra_count = EXTRA_SUMS;
   EXT_TRY(plan_sums(call, p, &terms->gather));
-  EXT_TRY(record_tokens(call, terms));
-  EXT_TRY(write_and_sort_keys(call, p, &terms->gather));
+  terms->picks = ext_scratch(call, (size_t)p->tables[0].keys * sizeof(token_picks));
+  if (!terms->picks) return ext_last_status();
+  EXT_TRY(sort_and_record(call, p, terms));
   if (p->sums.is_on_gpu) return ON_GPU(sum_tokens_gpu, &p->sums, terms);
   return EXT_ISA_PICK(table_grad_sum_cpu)(&p->sums, EXT_ISA_PICK(add_token_terms), terms);
 }
@@ -129,7 +132,7 @@ static ext_status sum_stored_terms(ext_call *call, plan *p, token_terms *terms) 
   storing.sums.table_count = 0;
   add_table(&storing, terms, -1, (sum_target){stored, computing});
   EXT_TRY(sum_tokens(call, &storing, terms));
-  EXT_TRY(write_and_sort_keys(call, p, gather));
+  EXT_TRY(write_and_sort_keys(call, p, terms));
   return table_grad_sum_rows(&p->sums, (scaled_rows){computing, NULL, stored});
 }
 

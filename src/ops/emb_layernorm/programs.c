@@ -36,7 +36,7 @@ ext_status normalise_tokens(ext_call *call, const ext_gather *gather) {
 
 ext_status measure_tokens(ext_call *call, const ext_gather *gather, ext_tensor *scale,
                           ext_tensor *records) {
-  const ext_row_extras extras = {gather, scale, records};
+  const ext_row_extras extras = {gather, scale, records, .overlaps_previous = true};
 #ifdef EXT_WITH_CUDA
   if (ext_tensor_place(records).kind == EXT_PLACE_GPU)
     return EXT_ROWS_GPU_WITH(call, measure, set_constants, extras, &measure_f16, &measure_bf16,

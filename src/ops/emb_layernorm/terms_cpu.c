@@ -4,36 +4,26 @@
 #include "emb_layernorm.h"
 
 enum {
-  LINE_BYTES = 64,
   STEP_VECTORS = 4, /* so many share the cost of going through the tables */
-  TOKENS_AHEAD = 4, /* a token's rows are prefetched so long before they are read */
+  BATCH_TOKENS = 4, /* see prefetch_batch */
+  TOKENS_AHEAD = 2, /* a token's rows are prefetched so long before they are read */
 };
 
-/* What a token reads. */
-typedef struct token {
-  const char *y_grad, *rows[EXT_GATHER_MAX_TABLES];
-  int64_t number, small_row;
-} token;
-
-EXT_INLINE void find_token(const token_terms *terms, int64_t size, int64_t number, token *t) {
-  const ext_gather *gather = &terms->gather;
-  const int64_t outer = number / gather->inner_size, inner = number % gather->inner_size;
-  t->y_grad = (const char *)terms->y_grad + number * gather->width * size;
-  t->number = number;
-  t->small_row = 0; /* with no small table, that row takes terms which nothing reads */
-  int k = 0;
-  do {
-    const int64_t id = ext_gather_id(&gather->tables[k], outer, inner);
-    t->rows[k] = (const char *)gather->tables[k].data + id * gather->tables[k].row_stride * size;
-    if (k == terms->small_table) t->small_row = id;
-  } while (++k < gather->count);
+EXT_INLINE void prefetch_ends(const void *first, int64_t bytes) {
+  __builtin_prefetch(first);
+  __builtin_prefetch((const char *)first + bytes - 1);
 }
 
-EXT_INLINE void prefetch_ids(const ext_gather *gather, int64_t number) {
-  const int64_t outer = number / gather->inner_size, inner = number % gather->inner_size;
-  for (const ext_gather_table *t = gather->tables; t < gather->tables + gather->count; t++) {
-    const int64_t at = outer * t->outer_stride + inner * t->inner_stride;
-    __builtin_prefetch((const char *)t->ids + at * (t->ids_dtype == EXT_INT64 ? 8 : 4));
+/* Tokens come in no order, so each waits for its pages' addresses. Those waits overlap if a batch
+ * of tokens is asked for at once. The picks must come a batch earlier than what they point to. */
+EXT_INLINE void prefetch_batch(const table_grad *g, const token_terms *terms, int64_t key,
+                               int64_t row_bytes, int64_t record_bytes) {
+  for (int64_t i = key + BATCH_TOKENS; i < key + 2 * (int64_t)BATCH_TOKENS; i++) {
+    const int64_t token = entry_at(g, i);
+    prefetch_ends(&terms->picks[entry_at(g, i + BATCH_TOKENS)], sizeof(token_picks));
+    prefetch_ends((const char *)terms->records + token * record_bytes, record_bytes);
+    prefetch_ends((const char *)terms->y_grad + token * row_bytes, row_bytes);
+    prefetch_ends(terms->picks[token].rows[prefetched_table(terms)], row_bytes);
   }
 }
 

@@ -1,4 +1,4 @@
-/* The step "sort" on the CPU: a radix sort, from the lowest digit of the rows up. */
+/* The steps "sort" and "clear" on the CPU: a radix sort, from the lowest digit of the rows up. */
 #include <string.h>
 
 #include "sum_cpu.h"

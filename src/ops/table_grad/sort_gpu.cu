@@ -1,9 +1,8 @@
-// The step "sort" on a GPU, by CUB.
+// The steps "sort" and "clear" on a GPU.
 #include <cub/device/device_radix_sort.cuh>
 #include <cub/device/device_scan.cuh>
 
-#include "../launch.cuh"
-#include "table_grad.h"
+#include "short_sort.cuh"
 
 namespace {
 
@@ -75,7 +74,7 @@ __device__ void clear_table(const table_grad &g, const summed_table &t, int64_t 
 }
 
 __host__ __device__ int64_t row_bytes_of(const summed_table &t) {
-  return t.width * (t.dtype == EXT_FLOAT64 ? 8 : t.dtype == EXT_FLOAT32 ? 4 : 2);
+  return t.width * float_bytes(t.dtype);
 }
 
 // Wide rows come fewer at a time, so that a table of them still has enough blocks.
@@ -85,14 +84,17 @@ __host__ __device__ int block_rows_of(const summed_table &t) {
 }
 
 __global__ void __launch_bounds__(clear_threads) clear_rows(const __grid_constant__ table_grad g) {
-  let_next_kernel_start();  // which writes other rows
+  let_next_kernel_start();
   const summed_table t = g.tables_on_gpu[blockIdx.y];
   const int64_t bytes = row_bytes_of(t),
                 alignment = bytes | reinterpret_cast<uintptr_t>(t.gradient);
-  if (!t.gradient || bytes == 0) return;
-  alignment % 16 == 0  ? clear_table<uint4>(g, t, bytes / 16, block_rows_of(t))
-  : alignment % 4 == 0 ? clear_table<uint32_t>(g, t, bytes / 4, block_rows_of(t))
-                       : clear_table<uint16_t>(g, t, bytes / 2, block_rows_of(t));
+  if (t.gradient && bytes > 0) {
+    alignment % 16 == 0  ? clear_table<uint4>(g, t, bytes / 16, block_rows_of(t))
+    : alignment % 4 == 0 ? clear_table<uint32_t>(g, t, bytes / 4, block_rows_of(t))
+                         : clear_table<uint16_t>(g, t, bytes / 2, block_rows_of(t));
+  }
+  // The sums write other rows, so only the kernel after this needs them.
+  if (blockIdx.x + 1 == gridDim.x && blockIdx.y + 1 == gridDim.y) wait_for_previous_kernel();
 }
 
 ext_status number_touched_rows(ext_call *call, const table_grad &g) {
@@ -110,13 +112,7 @@ ext_status number_touched_rows(ext_call *call, const table_grad &g) {
   return launch_kernel(false, renumber, shape, g);
 }
 
-}  // namespace
-
-ext_status table_grad_upload(ext_call *call, table_grad *g) {
-  return upload(call, g->tables, g->table_count, g->stream, g->tables_on_gpu);
-}
-
-ext_status table_grad_sort_gpu(ext_call *call, table_grad *g) {
+ext_status sort_by_cub(ext_call *call, table_grad *g) {
   cub::DoubleBuffer<uint64_t> keys(g->keys, g->spare_keys);
   EXT_TRY(run_cub(call, [&](void *scratch, size_t &bytes) {
     return cub::DeviceRadixSort::SortKeys(scratch, bytes, keys, g->key_count, g->entry_bits,
@@ -125,12 +121,29 @@ ext_status table_grad_sort_gpu(ext_call *call, table_grad *g) {
   }));
   g->keys = keys.Current();
   g->spare_keys = keys.Alternate();
-  if (g->tables[0].touched) EXT_TRY(number_touched_rows(call, *g));
+  return EXT_OK;
+}
 
+}  // namespace
+
+ext_status table_grad_upload(ext_call *call, table_grad *g) {
+  if (short_sort::suits(*g)) {
+    g->digit_counts = static_cast<int *>(ext_scratch(call, short_sort::count_bytes(*g)));
+    if (!g->digit_counts) return ext_last_status();
+  }
+  return upload(call, g->tables, g->table_count, g->stream, g->tables_on_gpu);
+}
+
+ext_status table_grad_sort_gpu(ext_call *call, table_grad *g) {
+  EXT_TRY(short_sort::suits(*g) ? short_sort::run(g) : sort_by_cub(call, g));
+  return g->tables[0].touched ? number_touched_rows(call, *g) : EXT_OK;
+}
+
+ext_status table_grad_clear_gpu(const table_grad *g) {
   constexpr int max_blocks = 1 << 15;  // of all tables, since those of a small one are idle
   int64_t blocks = 1;
   for (const summed_table *t = g->tables; t < g->tables + g->table_count; t++)
     blocks = ext_max(blocks, ext_ceil_div(gradient_rows(t), block_rows_of(*t)));
   const dim3 grid(ext_min(blocks, ext_max(max_blocks / g->table_count, 256)), g->table_count);
-  return launch_kernel(false, clear_rows, {grid, clear_threads, 0, g->stream}, *g);
+  return launch_kernel(g->chunks > 0, clear_rows, {grid, clear_threads, 0, g->stream}, *g);
 }

@@ -9,9 +9,11 @@
 //
 //   element, extra_count              the type that they read, and how many extra sums they make
 //   in_flight, processor_blocks       terms that a thread loads at once, and blocks that must fit
-//   staged stage(table, entry, first_column, columns)
+//   packed_lanes                      across a strip of aligned rows, at most
+//   staged stage(table, entry, first_column)
 //                                     what a term needs, found once for the block
 //   reader<Lane>(terms, lane, first_column), which has:
+//     prefetch(staged)                two turns before the load
 //     loaded load(staged)
 //     add(staged, loaded, sum, extras, has_extras)
 #pragma once
@@ -27,8 +29,8 @@ struct strips {
   int64_t count;
   int columns, lanes;
 
-  __host__ __device__ strips(const summed_table &t, int size) {
-    constexpr int packed_lanes = 16, loose_lanes = 32;  // at most: whole cache lines of each row
+  __host__ __device__ strips(const summed_table &t, int size, int packed_lanes) {
+    constexpr int loose_lanes = 32;  // at most: whole cache lines of each row
     const int each = lane_columns(t.is_packed ? lane_kind::packed : lane_kind::loose, size);
     const int64_t all_lanes = ext_max(ext_ceil_div(t.width, each), 1);
     lanes =
@@ -115,6 +117,9 @@ struct chunk_summer {
       for (int u = 0; u < in_flight; u++)
         loaded[u] = reader.load(shared.entries[min(first + u, end - 1)]);
 #pragma unroll
+      for (int u = 0; u < in_flight; u++)
+        reader.prefetch(shared.entries[min(first + 2 * in_flight + u, end - 1)]);
+#pragma unroll
       for (int u = 0, i = first; u < in_flight && i < end; u++, i++) {
         reader.add(shared.entries[i], loaded[u], sum, extras, has_extras);
         if (row(i) == row(i + 1)) continue;
@@ -152,16 +157,18 @@ struct chunk_summer {
 
 template <class Terms>
 __global__ void __launch_bounds__(sum_threads, Terms::processor_blocks)
-    sum_chunks(const __grid_constant__ table_grad g, const __grid_constant__ Terms terms) {
+    sum_chunks(const __grid_constant__ table_grad g, const __grid_constant__ Terms terms,
+               int packed_lanes) {
   __shared__ chunk_memory<Terms> shared;
   __shared__ summed_table t;
   const summed_table *table = table_of_chunk(g.tables_on_gpu, g.table_count, blockIdx.x);
   if (threadIdx.x < sizeof t / 8)
     reinterpret_cast<uint64_t *>(&t)[threadIdx.x] =
         reinterpret_cast<const uint64_t *>(table)[threadIdx.x];
-  let_next_kernel_start();
+  wait_for_previous_kernel();
+  let_next_kernel_start();  // which needs the sorted keys too
   __syncthreads();
-  const strips cut(t, sizeof(typename Terms::element));
+  const strips cut(t, sizeof(typename Terms::element), packed_lanes);
   const int64_t chunk = blockIdx.x - t.first_chunk, first = chunk * CHUNK_KEYS;
   const int count = ext_min(CHUNK_KEYS, t.keys - first), groups = sum_threads / cut.lanes;
 #pragma unroll 1
@@ -175,8 +182,7 @@ __global__ void __launch_bounds__(sum_threads, Terms::processor_blocks)
     for (int turn = 0; turn < CHUNK_KEYS / sum_threads; turn++) {
       const int i = turn * sum_threads + threadIdx.x;
       const int64_t key = first + min(i, count - 1);  // with no branch, so that the turns overlap
-      const auto staged =
-          terms.stage(t, entry_of(&g, g.keys[t.first_key + key]), first_column, columns);
+      const auto staged = terms.stage(t, entry_of(&g, g.keys[t.first_key + key]), first_column);
       if (i < count) shared.rows[1 + i] = row_of_key(&g, &t, key), shared.entries[i] = staged;
     }
     __syncthreads();
@@ -193,20 +199,27 @@ __global__ void __launch_bounds__(sum_threads, Terms::processor_blocks)
                 : run(std::integral_constant<lane_kind, lane_kind::loose>{});
     __syncthreads();
   }
-  // The clearing of rows need not be waited for until now.
-  if (blockIdx.x + 1 == gridDim.x && blockIdx.y + 1 == gridDim.y) wait_for_previous_kernel();
 }
 
 constexpr int max_grid_height = 65535;
 
-// The steps "sum" and "join".
+// The steps "sum", "clear" and "join".
 template <class Terms>
 ext_status table_grad_sum(const table_grad &g, const Terms &terms) {
-  int64_t height = 0;
-  for (int k = 0; k < g.table_count; k++)
-    height = ext_max(height, strips(g.tables[k], sizeof(typename Terms::element)).count);
-  const dim3 grid(g.chunks, ext_min(height, max_grid_height));
-  if (g.chunks > 0 && height > 0)
-    EXT_TRY(launch_kernel(true, sum_chunks<Terms>, {grid, sum_threads, 0, g.stream}, g, terms));
+  const auto strips_of = [&](int packed_lanes) {
+    int64_t most = 0;
+    for (int k = 0; k < g.table_count; k++)
+      most =
+          ext_max(most, strips(g.tables[k], sizeof(typename Terms::element), packed_lanes).count);
+    return most;
+  };
+  constexpr int enough_blocks = 512, narrow_lanes = 16;  // to fill a large GPU
+  const int lanes = g.chunks * strips_of(Terms::packed_lanes) < enough_blocks ? narrow_lanes
+                                                                              : Terms::packed_lanes;
+  const dim3 grid(g.chunks, ext_min(strips_of(lanes), max_grid_height));
+  if (grid.x > 0 && grid.y > 0)
+    EXT_TRY(
+        launch_kernel(true, sum_chunks<Terms>, {grid, sum_threads, 0, g.stream}, g, terms, lanes));
+  EXT_TRY(table_grad_clear_gpu(&g));
   return table_grad_join_gpu(&g);
 }

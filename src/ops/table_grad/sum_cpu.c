@@ -6,7 +6,6 @@
 #include "../generic_cpu.h"
 
 enum {
-  LINE_BYTES = 64,
   BLOCK_VECTORS = 4,      /* across a row: independent sums, which hide the latency of an add */
   KEYS_AHEAD = 8,         /* a term is prefetched so long before it is added */
   THREAD_ELEMENTS = 8192, /* fewer take no longer than waking a thread */

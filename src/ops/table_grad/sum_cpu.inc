@@ -29,8 +29,12 @@ EXT_INLINE void NAME(add_rows)(ext_dtype dtype, const table_grad *g, const scale
 
 EXT_INLINE void NAME(store_row)(ext_dtype dtype, const summed_table *t, int64_t row,
                                 const void *sum) {
-  for (int64_t c = 0; c < t->width; c += LANES)
-    store(t->gradient, dtype, row * t->width + c, t->width - c, load(sum, REAL_DTYPE, c, LANES));
+  const int64_t width = t->width;
+  char *to = (char *)t->gradient + row * width * SIZE_OF(dtype);
+  int64_t c = 0;
+  for (; c + LANES <= width; c += LANES)
+    store(to, dtype, c, LANES, load(sum, REAL_DTYPE, c, LANES));
+  if (c < width) store(to, dtype, c, width - c, load(sum, REAL_DTYPE, c, LANES));
 }
 
 /* In double, since the count of partial sums has no bound. */

@@ -7,7 +7,7 @@ template <class T>
 struct row_terms {
   using element = T;
   using Real = ext::computing<T>;
-  static constexpr int extra_count = 0, in_flight = 4, processor_blocks = 7;
+  static constexpr int extra_count = 0, in_flight = 4, processor_blocks = 7, packed_lanes = 16;
 
   struct alignas(16) staged {
     const T *first;  // of the strip
@@ -16,7 +16,7 @@ struct row_terms {
 
   scaled_rows given;
 
-  __device__ staged stage(const summed_table &t, int64_t entry, int64_t first_column, int) const {
+  __device__ staged stage(const summed_table &t, int64_t entry, int64_t first_column) const {
     const scaled_row term =
         given.rows ? given.rows[entry]
                    : scaled_row{static_cast<const T *>(given.dense) + entry * t.width, 1};
@@ -31,6 +31,8 @@ struct row_terms {
     const Lane &me;
 
     __device__ reader(const row_terms &, const Lane &me, int64_t) : me(me) {}
+
+    __device__ void prefetch(const staged &) const {}  // enough loads are in flight
 
     __device__ part load(const staged &term) const {
       return term.first ? me.load(term.first + me.column) : part{};

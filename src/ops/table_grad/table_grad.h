@@ -5,9 +5,10 @@
  * sort:
  *
  *   keys   The op writes a key for each entry, with its table and row above its number.
- *   sort   That brings each row's entries together, as a *run*. Rows with no run are cleared.
+ *   sort   That brings each row's entries together, as a *run*.
  *   sum    Each table's keys are cut into chunks of one length, so that skew does not unbalance the
  *          work, and each run is added up. The op says what an entry's term is.
+ *   clear  Rows with no run get zeros. A CPU does this with its sort; a GPU, as the sums end.
  *   join   A run that crosses chunks leaves a partial sum in each, and those are added in order.
  *
  *   rows     0 0 3 3 | 3 3 3 3 | 3 7 8 8          three chunks
@@ -53,8 +54,7 @@ typedef struct table_grad {
   summed_table *tables;
   int table_count;
 
-  /* Sums over all the first table's entries, whatever their row, which the terms make on the way.
-   */
+  /* Sums that the terms make on the way, over all the first table's entries. */
   int extra_count;
   sum_target extras[MAX_EXTRA_SUMS];
 
@@ -64,6 +64,7 @@ typedef struct table_grad {
   int entry_bits, row_bits; /* of a key, from the lowest */
   uint64_t *keys, *spare_keys;
   void *partials;
+  int *digit_counts; /* for short_sort.cuh */
 } table_grad;
 
 /* Numbers the keys and chunks, and takes scratch memory. Entries are numbered below `entries`. */
@@ -89,13 +90,18 @@ typedef struct scaled_rows {
 /* The steps "sum" and "join", for such terms. sum.cuh and sum_cpu.h take any others. */
 ext_status table_grad_sum_rows(const table_grad *g, scaled_rows terms);
 
-/* What those three do on a GPU. */
+/* The same on a GPU. */
 ext_status table_grad_upload(ext_call *call, table_grad *g);
 ext_status table_grad_sort_gpu(ext_call *call, table_grad *g);
 ext_status table_grad_sum_rows_gpu(const table_grad *g, scaled_rows terms);
+ext_status table_grad_clear_gpu(const table_grad *g);
 ext_status table_grad_join_gpu(const table_grad *g);
 
 EXT_END_C
+
+EXT_INLINE int64_t float_bytes(ext_dtype dtype) {
+  return dtype == EXT_FLOAT64 ? 8 : dtype == EXT_FLOAT32 ? 4 : 2;
+}
 
 /* A bad id gets the row after the last, whose sum goes nowhere. */
 EXT_INLINE uint64_t key_of(const table_grad *g, const summed_table *t, int64_t id, int64_t entry) {
