@@ -46,7 +46,7 @@ fuzz: $(call needs,cmake)
 # launch at once, racecheck may lose track of a kernel, or hang. PyTorch's cache of memory would hide
 # the end of each tensor from them, and without it PyTorch can't allocate while a graph is captured.
 gpu_sanitizer = compute-sanitizer --error-exitcode 1 --report-api-errors no --tool $$tool
-sanitized = properties rows embedding_pool emb_layernorm emb_layernorm_grad
+sanitized = properties rows row_layer_by_hand embedding_pool emb_layernorm emb_layernorm_grad sequence_pool
 test-gpu-sanitizers: $(call needs,test) test-programs
 	for tool in memcheck racecheck initcheck; do \
 	  CK_EXCLUDE_TAGS="test_queueing.c test_memory.c $$([ $$tool != racecheck ] || echo test_sharing.c)" \
