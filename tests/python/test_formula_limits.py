@@ -2,8 +2,10 @@
 
 import re
 
+import ext_tensor as et
 import pytest
 import torch
+from builds import needs_nvcc
 from formulas import build_formulas, compile_formulas, gradients_of
 from torch.testing import assert_close
 
@@ -156,3 +158,18 @@ def test_a_formula_near_the_limits_builds_and_is_right(device):
     x = torch.randn(3, 50, dtype=torch.float64, device=device) / 4
     assert_close(op(x), reference(x), rtol=1e-11, atol=1e-11)
     assert_close(gradients_of(op, x), gradients_of(reference, x), rtol=1e-11, atol=1e-11)
+
+
+@needs_nvcc
+@pytest.mark.slow
+def test_a_gpu_keeps_many_sums_in_registers(tmp_path):
+    """A kernel whose state is left in memory is right, but many times slower."""
+    source = tmp_path / "many.op"
+    source.write_text(
+        "op many_sums(x: float16[..., H]) -> (y: nograd float16[..., H]) "
+        f"{{ y = x * ({each('sum(x + {i})', 40, ' + ')}); }}"
+    )
+    with pytest.warns(UserWarning, match="ptxas info") as report:
+        et.build(source, cuda=True, cuda_flags=["-Xptxas=-v"])
+    stacks = re.findall(r"(\d+) bytes stack frame", str(report[0].message))
+    assert max(map(int, stacks)) < 1024

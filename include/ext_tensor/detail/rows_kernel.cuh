@@ -18,14 +18,20 @@
 
 namespace ext::rows {
 
-// What a thread may keep of a value. What goes unused takes no registers.
+// What a thread may keep of a value. What goes unused takes no registers. But nvcc leaves all of a
+// `thread` in memory if it is over about 8 KB, so each array has room only where it may serve.
 template <class Slot, class C, int K>
 struct kept {
   using T = typename Slot::element;
+  static constexpr bool is_loaded =
+      Slot::role >= EXT_ELEMENT_INPUT && Slot::role <= EXT_GATHERED_INPUT;
   static constexpr bool is_in_pieces = C::piece < C::N && Slot::role != EXT_GATHERED_INPUT;
+  static constexpr int N = Slot::passes && !is_loaded ? C::N : 1;
+  using loaded = std::conditional_t<is_in_pieces, pieces<T, C>, pack<T, C::N>>;
 
-  std::conditional_t<is_in_pieces, pieces<T, C>, pack<T, C::N>> packs[K];
-  typename Slot::carrier terms[C::N], factors[C::N], sums[K][C::N];
+  std::conditional_t<is_loaded, loaded[K], bool> packs;
+  typename Slot::carrier terms[N], factors[Slot::role == EXT_ROW_SUM ? N : 1];
+  typename Slot::carrier sums[Slot::may_sum ? K : 1][Slot::may_sum ? N : 1];
   total<Slot::reduces ? Slot::role : EXT_ROW_SUM, typename Slot::carrier> running;
   uint64_t seed;
 };
@@ -75,17 +81,20 @@ struct thread {
     return registers;
   }
 
-  // In columns: from one of a thread's packs to its next, and from a tile's start to its first.
-  __device__ int pack_gap() const { return N * (C::team ? C::team : blockDim.x); }
-  __device__ uint32_t first_column() const {
+  // In packs, from one of a thread's to its next.
+  __device__ uint32_t pack_gap() const { return C::team ? C::team : blockDim.x; }
+
+  // From a tile's start to the thread's first pack.
+  __device__ uint32_t first_piece() const {
     if constexpr (C::team > 0) {
-      return threadIdx.x / C::team * C::team * K * N + threadIdx.x % C::team * C::piece;
+      return threadIdx.x / C::team * C::team * K * (N / C::piece) + threadIdx.x % C::team;
     } else {
-      return threadIdx.x * N;
+      return threadIdx.x;
     }
   }
 
-  __device__ int column_of(int pack) const { return tile_start + pack * pack_gap(); }
+  __device__ uint32_t first_column() const { return first_piece() * C::piece; }
+  __device__ int column_of(int pack) const { return tile_start + pack * N * pack_gap(); }
   __device__ int start_of(int column) const { return is_in_pieces ? min(column, last) : column; }
   __device__ int tiles() const { return shape::takes_tiles ? args.tiles : 1; }
   __device__ int only_pass() const { return shape::splits_launches ? args.only_pass : -1; }
@@ -258,7 +267,7 @@ struct thread {
     if (chunk != 0 || segment != 0 || threadIdx.y != 0) return;
     const int stop = C::team ? min(end, column_of(K)) : end;
 #pragma unroll 1
-    for (int column = 0; column < stop; column += pack_gap()) {
+    for (int column = 0; column < stop; column += N * pack_gap()) {
       each<C>(EXT_SLOT_ {
         if constexpr (decltype(value)::role == EXT_COLUMN_INPUT) {
           if (!args.operands[value.index].is_spread) prefetch(pointer(value, column));
@@ -333,7 +342,8 @@ struct thread {
       run_stage(typename C::program{}, pass<Pass>{}, real{}, v);
       each_result<Pass>(EXT_SLOT_ {
         of(value).terms[i] = v.of_element(value);
-        of(value).factors[i] = v.factors[value.index];
+        if constexpr (decltype(value)::role == EXT_ROW_SUM)
+          of(value).factors[i] = v.factors[value.index];
       });
     }
     each_result<Pass>(EXT_SLOT_ { finish_pack(value, j); });
@@ -512,7 +522,6 @@ struct thread {
     if (Sums) asm("" : "+l"(v.origin) : "r"(int(row)));
     if (is_in_pieces) asm("" : "+r"(last) : "r"(int(row)));  // and so each pack's start
     go_to_tile(max(only_pass(), 0), 0);
-    const bool has_next = rows_left > decltype(row)(args.row_step);
     // The first pass loads its own inputs, whatever else it does.
     const uint32_t loaded =
         !C::reducing_passes ? ~0U : args.loaded_first | (shape::splits_launches ? 0 : 1);
@@ -525,7 +534,7 @@ struct thread {
                      : 0;
     });
     if (!shape::takes_many_rows && C::facts.column_bytes > 0) prefetch_weights();
-    if (Sums && args.prefetches && has_next) prefetch_next_row();
+    if (Sums && args.prefetches && rows_left > decltype(row)(args.row_step)) prefetch_next_row();
 
     if (!run_from<0>() || !v.exists || threadIdx.x != (C::team ? turn : 0) || part != 0) return;
     each<C>(EXT_SLOT_ {
@@ -603,7 +612,7 @@ struct thread {
     segment = blockIdx.z * gridDim.y + blockIdx.y;
     row = chunk * blockDim.y;
     const int start = part * args.part_length;
-    v.locate_piece(row + threadIdx.y, uint32_t(start) / C::piece + first_column() / C::piece);
+    v.locate_piece(row + threadIdx.y, uint32_t(start) / C::piece + first_piece());
     begin = 0;
     row_end = part_end = min(args.short_width - start, args.part_length) - first_column();
   }
