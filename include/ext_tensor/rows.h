@@ -20,7 +20,8 @@
  *   EXT_ROW(k), EXT_ROW_INT(k)              value k of this row, as a real or an int64_t
  *   EXT_ELEMENT(k), EXT_ELEMENT_INT(k)      in a pass: value k of this element
  *   EXT_SET_PRODUCT(k, a, b)                in a pass: sets the term of a sum of reals to a * b,
- *                                           which a GPU then multiplies and adds in one step
+ *                                           which a GPU may multiply and add in one step. The pass
+ *                                           must not read or set EXT_ELEMENT(k) after it
  *   EXT_COLUMN                              in a pass: the element's position in its row
  *   EXT_COLUMN_AGAINST(t)                   an int with the sign of that less t, which is quicker
  *   EXT_ENTRY(k, t), EXT_ENTRY_INT(k, t)    in a row stage: element t of input k, or else 0
@@ -99,8 +100,9 @@ typedef struct ext_row_extras {
   const ext_tensor *unnamed_input;
   ext_tensor *unnamed_output;
 
-  /* With a gather, on a GPU: the op's last kernel allows an early launch, and the program needs
-   * nothing that it writes. The two may then overlap. */
+  /* With a gather, on a GPU: lets the program start while the op's previous kernel still runs.
+   * That kernel must allow it (cudaTriggerProgrammaticLaunchCompletion), and the program must touch
+   * nothing that it writes. Work that comes after the program still waits for both. */
   bool overlaps_previous;
 } ext_row_extras;
 

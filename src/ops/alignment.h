@@ -1,4 +1,4 @@
-/* The widest access of a GPU's thread, and whether rows can be taken in such. */
+/* A *chunk* is the 16 bytes that a GPU's thread can move at once, from an aligned address. */
 #pragma once
 
 #include <stdbool.h>

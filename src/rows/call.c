@@ -158,7 +158,7 @@ static const ext_row_kernel *find_kernel(const row_loop *loop, const ext_row_ker
   return *kernels;
 }
 
-/* Then the previous kernel is one that makes a copy, and must be waited for. */
+/* If the layer copied an input, the stream's last kernel is that copy, which the program needs. */
 static bool has_copied_input(const row_loop *loop) {
   for (int k = 0; k < loop->program.value_count; k++) {
     const void *data = loop->operands[k].data;

@@ -24,7 +24,7 @@ static void move_on(const ext_gather *gather, position *at) {
   }
 }
 
-/* For some rows from `at` on, as far as its sequence goes. */
+/* Asks for the ids of some rows from `at` on, on the guess that they lie side by side. */
 EXT_INLINE void prefetch_ids(const ext_gather *gather, position at, int rows) {
   for (const ext_gather_table *t = gather->tables; t < gather->tables + gather->count; t++) {
     const int64_t size = t->ids_dtype == EXT_INT64 ? 8 : 4;

@@ -83,7 +83,7 @@ def test_many_tokens_each_get_their_own_rows(tokens, hidden, device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
 def test_a_full_gpu_works_at_any_hidden_size(dtype):
-    """With few tokens, each thread takes one turn."""
+    """Only with this many tokens does a thread take several."""
     for hidden in FULL_GPU_WIDTHS:
         ids, tables, scale, bias = to("cuda", *make(hidden, dtype, [(35,)] * 3))
         repeats = 2**23 // (35 * hidden)

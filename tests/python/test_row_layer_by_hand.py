@@ -111,7 +111,7 @@ def test_a_program_with_no_reduction_stores_the_gathered_sum(
 
 @pytest.mark.parametrize("width", [5, 33, 101, 128, 193, 384, 385, 1023, 2049, 8199, 40_001])
 def test_each_gathered_element_counts_once_and_knows_its_column(gathers, device, width):
-    """The values are small integers, so that their sums are exact. A GPU's threads take turns."""
+    """Small integers keep the sums exact. With so many rows, a GPU's thread takes several."""
     rows = 2**22 // max(width, 64)
     keys, store = torch.randint(9, (rows,)), torch.randint(-9, 9, (9, width)).float()
     store[range(9), [0, 1, *range(-4, 0), *torch.randint(width, (3,))]] = 9

@@ -84,7 +84,7 @@ struct thread {
   // In packs, from one of a thread's to its next.
   __device__ uint32_t pack_gap() const { return C::team ? C::team : blockDim.x; }
 
-  // From a tile's start to the thread's first pack.
+  // In pieces, from a tile's start to the thread's first pack.
   __device__ uint32_t first_piece() const {
     if constexpr (C::team > 0) {
       return threadIdx.x / C::team * C::team * K * (N / C::piece) + threadIdx.x % C::team;
@@ -231,7 +231,7 @@ struct thread {
           load_input(value);
       }
     });
-    if constexpr (C::gathers) {  // which waits for its loads, so the others have gone first
+    if constexpr (C::gathers) {  // after the other loads, so that they overlap its wait for rows
       if (passes & gathered::passes) load_gathered();
     }
     each<C>(EXT_SLOT_ {  // last, as a weight's packs often must be waited for
@@ -520,7 +520,8 @@ struct thread {
     // The empty asm says that `origin` changes with the row. Otherwise the compiler would work out
     // every element's column once, and spend registers to keep them all.
     if (Sums) asm("" : "+l"(v.origin) : "r"(int(row)));
-    if (is_in_pieces) asm("" : "+r"(last) : "r"(int(row)));  // and so each pack's start
+    // The same for `last`, from which it would work out every pack's address.
+    if (is_in_pieces) asm("" : "+r"(last) : "r"(int(row)));
     go_to_tile(max(only_pass(), 0), 0);
     // The first pass loads its own inputs, whatever else it does.
     const uint32_t loaded =

@@ -59,7 +59,7 @@ static ext_status plan_sums(ext_call *call, plan *p, const ext_gather *gather) {
   return table_grad_plan(call, &p->sums, gather->outer_size * gather->inner_size);
 }
 
-/* It writes the tokens' picks too. */
+/* Writes each token's keys and its token_picks, and sorts the keys. */
 static ext_status write_and_sort_keys(ext_call *call, plan *p, const token_terms *terms) {
   const ext_gather *gather = &terms->gather;
   table_grad *g = &p->sums;
