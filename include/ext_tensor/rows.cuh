@@ -32,9 +32,9 @@
 
 #define EXT_ROW(k) ext_values_.row_reals[k]
 #define EXT_ROW_INT(k) ext_values_.row_integers[k]
-#define EXT_ELEMENT(k) ext_values_.element_reals[k]
+#define EXT_ELEMENT(k) ext_values_.element(k)
 #define EXT_ELEMENT_INT(k) ext_values_.element_integers[k]
-#define EXT_SET_PRODUCT(k, a, b) (EXT_ELEMENT(k) = (a), ext_values_.factors[k] = (b))
+#define EXT_SET_PRODUCT(k, a, b) ext_values_.set_product(k, a, b)
 #define EXT_COLUMN (ext_values_.origin + ext_values_.column)
 #define EXT_COLUMN_AGAINST(t) (ext_values_.column - ext_distance_(ext_values_.origin, t))
 #define EXT_SATURATED(x, largest) /* a float is clamped as it is stored */ \

@@ -20,8 +20,7 @@
  *   EXT_ROW(k), EXT_ROW_INT(k)              value k of this row, as a real or an int64_t
  *   EXT_ELEMENT(k), EXT_ELEMENT_INT(k)      in a pass: value k of this element
  *   EXT_SET_PRODUCT(k, a, b)                in a pass: sets the term of a sum of reals to a * b,
- *                                           which a GPU may multiply and add in one step. The pass
- *                                           must not read or set EXT_ELEMENT(k) after it
+ *                                           which a GPU may multiply and add in one step
  *   EXT_COLUMN                              in a pass: the element's position in its row
  *   EXT_COLUMN_AGAINST(t)                   an int with the sign of that less t, which is quicker
  *   EXT_ENTRY(k, t), EXT_ENTRY_INT(k, t)    in a row stage: element t of input k, or else 0

@@ -4,6 +4,8 @@
 #include <cuda_runtime.h>
 #include <ext_tensor/numeric.h>
 
+#include <ext_tensor/detail/early_launch.cuh>
+
 inline ext_status status_of(cudaError_t error) {
   if (error == cudaSuccess) return EXT_OK;
   cudaGetLastError();  // or the next call would report it again
@@ -35,21 +37,7 @@ inline ext_status find_gpu_traits(gpu_traits &traits) {
   return EXT_OK;
 }
 
-// From Hopper on, a kernel may start before the one ahead of it ends, once all that one's blocks
-// allow it. Elsewhere these two do nothing, and an early launch is a plain one.
-__device__ inline void let_next_kernel_start() {
-#if __CUDA_ARCH__ >= 900
-  cudaTriggerProgrammaticLaunchCompletion();
-#endif
-}
-
-// Comes before any access to what that kernel writes. Some block must always call it, so that later
-// work follows both kernels.
-__device__ inline void wait_for_previous_kernel() {
-#if __CUDA_ARCH__ >= 900
-  cudaGridDependencySynchronize();
-#endif
-}
+using ext::detail::let_next_kernel_start, ext::detail::wait_for_previous_kernel;
 
 struct launch_shape {
   dim3 blocks, threads;
@@ -57,21 +45,15 @@ struct launch_shape {
   void *stream;
 };
 
-// Only a kernel that follows one of the same call may be early: a stranger's may allow it too soon.
+// For `is_early`, see early_launch.cuh.
 template <class... Arguments>
 ext_status launch_kernel(bool is_early, void (*kernel)(Arguments...), launch_shape shape,
                          const Arguments &...arguments) {
-  // Code that was built for an older GPU has no wait, even where it runs on a newer one.
-  cudaFuncAttributes built{};
-  if (is_early) cudaFuncGetAttributes(&built, kernel);
-  cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
-  early.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{shape.blocks,
-                                  shape.threads,
-                                  shape.shared_bytes,
-                                  static_cast<cudaStream_t>(shape.stream),
-                                  &early,
-                                  built.ptxVersion >= 90};
+  cudaLaunchConfig_t config{shape.blocks, shape.threads, shape.shared_bytes,
+                            static_cast<cudaStream_t>(shape.stream)};
+  cudaLaunchAttribute attribute;
+  if (is_early)
+    ext::detail::launch_early(reinterpret_cast<const void *>(kernel), config, attribute);
   cudaLaunchKernelEx(&config, kernel, arguments...);
   return launch_status();
 }

@@ -23,6 +23,11 @@ def gathers():
     return et.build([OPS / "gathers.c", OPS / "gathers_gpu.cu"], cuda=et.gpu_count() > 0)
 
 
+@pytest.fixture(scope="module")
+def products():
+    return et.build([OPS / "products.c", OPS / "products_gpu.cu"], cuda=et.gpu_count() > 0)
+
+
 def with_gradients(norm, x, weight, y_grad):
     x, weight = x.detach().requires_grad_(), weight.detach().requires_grad_()
     y = norm(x, weight, 1e-6)
@@ -75,6 +80,17 @@ def test_a_sum_of_50000_values_is_as_accurate_as_pytorchs(by_hand, device, shape
 
     ours, theirs = errors(by_hand.rms_norm), errors(pytorchs)
     assert (ours <= 2 * theirs.clamp(min=torch.finfo(torch.float32).eps)).all(), (ours, theirs)
+
+
+@pytest.mark.parametrize("skipped", [0, 3], ids=["aligned", "sliced"])
+@pytest.mark.parametrize("width", [1, 7, 128, 1001, 4096, 70_001])
+def test_a_term_that_is_set_to_a_product_holds_that_product(products, device, width, skipped):
+    """Powers of two keep every step exact."""
+    x = (2.0 ** torch.randint(3, (37, skipped + width))).to(device)[:, skipped:]
+    squares = x.cpu().square()
+    sums = [terms.sum(1) for terms in (squares, squares, squares + 1, x.cpu())]
+    for got, want in zip(products.square(x), [squares, *sums], strict=True):
+        assert_same(got, want)
 
 
 # ---- The gather ----------------------------------------------------------------------------------

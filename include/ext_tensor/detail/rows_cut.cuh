@@ -4,6 +4,7 @@
 #ifndef EXT_TENSOR_DETAIL_ROWS_CUT_CUH
 #define EXT_TENSOR_DETAIL_ROWS_CUT_CUH
 
+#include <ext_tensor/detail/early_launch.cuh>
 #include <ext_tensor/detail/rows_program.cuh>
 
 namespace ext::rows {
@@ -18,15 +19,6 @@ struct traits {
 
   // The shared memory in which that many warps leave their totals. Two sets of cells take turns.
   int cell_bytes(int warps) const { return 2 * warps * reduction_count * int{sizeof(cell)}; }
-
-  cudaFuncAttributes attributes() const {
-    cudaFuncAttributes found{};
-    cudaFuncGetAttributes(&found, function);
-    return found;
-  }
-
-  // Code that was built for an older GPU has no clusters and no early launches, wherever it runs.
-  bool is_for_hopper() const { return attributes().ptxVersion >= 90; }
 };
 
 // In threads. A block keeps all its registers until its last thread ends, so a small one wastes
@@ -154,9 +146,11 @@ class cutter {
   // The most blocks that the GPU allows in a cluster and whose totals fit in shared memory. It is 1
   // if the kernel was compiled for a GPU without clusters.
   int largest_cluster() const {
-    if (!kernel_.is_for_hopper()) return 1;
+    if (!detail::is_built_for_hopper(kernel_.function)) return 1;
     cudaFuncSetAttribute(kernel_.function, cudaFuncAttributeNonPortableClusterSizeAllowed, 1);
-    const int bytes = max_shared_bytes - kernel_.attributes().sharedSizeBytes;
+    cudaFuncAttributes built{};
+    cudaFuncGetAttributes(&built, kernel_.function);
+    const int bytes = max_shared_bytes - built.sharedSizeBytes;
     const cudaLaunchConfig_t config = {dim3(1), dim3(kernel_.max_lanes), size_t(bytes)};
     int blocks = 1;
     cudaOccupancyMaxPotentialClusterSize(&blocks, kernel_.function, &config);

@@ -15,7 +15,7 @@
 #ifndef EXT_TENSOR_DETAIL_ROWS_GATHER_CUH
 #define EXT_TENSOR_DETAIL_ROWS_GATHER_CUH
 
-#include <ext_tensor/detail/rows_access.cuh>
+#include <ext_tensor/detail/rows_values.cuh>
 #include <ext_tensor/pointwise_access.cuh>
 
 namespace ext::rows {
@@ -107,6 +107,52 @@ struct early_ids {
     for (int k = 0; k < gather_argument::short_count; k++)
       shared.ids[k] = __shfl_sync(~0U, ids[k], turn, most_rows);
     return shared;
+  }
+};
+
+// A group's way through its rows in a plain kernel. Each of its first lanes has one of them as its
+// *own*: it loads that row's ids at the start, and keeps its outputs to the end, when the group
+// stores them together.
+template <class C>
+struct gather_turns {
+  static constexpr int gathered = C::facts.gathered, room = C::team ? C::count : 1;
+
+  int turn = 0;  // how many rows the group has done
+  early_ids ids;
+  typename C::real real_outputs[room];
+  int64_t integer_outputs[room];
+
+  __device__ static uint32_t own_turn() { return threadIdx.x % early_ids::most_rows; }
+
+  __device__ static int64_t own_row(const geometry &g, uint32_t chunk) {
+    return chunk * blockDim.y + threadIdx.y + own_turn() * g.row_step;
+  }
+
+  template <class Slot>
+  __device__ auto &output(Slot) {
+    if constexpr (Slot::is_integer) {
+      return integer_outputs[Slot::index];
+    } else {
+      return real_outputs[Slot::index];
+    }
+  }
+
+  __device__ __forceinline__ void load_ids(const stage_values<C> &v, uint32_t chunk) {
+    const uint32_t number = v.indices[gathered] + own_turn() * v.args.operands[gathered].jump;
+    ids = early_ids::of_row(v.args.gather, own_row(v.args, chunk) < v.args.short_rows ? number : 0);
+  }
+
+  __device__ __forceinline__ void store_outputs(const stage_values<C> &v, uint32_t chunk) {
+    const int64_t row = own_row(v.args, chunk);
+    if (threadIdx.x >= early_ids::most_rows || row >= v.args.short_rows) return;
+    each<C>([&](auto value) {
+      if constexpr (decltype(value)::role == EXT_ROW_OUTPUT) {
+        const operand &o = v.args.operands[value.index];
+        if (o.is_present)
+          store_one(o, static_cast<char *>(o.data) + v.offset_of_piece(value, row, 0),
+                    output(value));
+      }
+    });
   }
 };
 

@@ -11,12 +11,16 @@
 #ifndef EXT_TENSOR_DETAIL_ROWS_KERNEL_CUH
 #define EXT_TENSOR_DETAIL_ROWS_KERNEL_CUH
 
+#include <ext_tensor/detail/early_launch.cuh>
 #include <ext_tensor/detail/rows_gather.cuh>
 #include <ext_tensor/detail/rows_totals.cuh>
 #include <ext_tensor/detail/rows_values.cuh>
 #include <ext_tensor/pointwise_access.cuh>
 
 namespace ext::rows {
+
+template <class Slot>
+constexpr bool adds_products = Slot::role == EXT_ROW_SUM && !Slot::is_integer;
 
 // What a thread may keep of a value. What goes unused takes no registers. But nvcc leaves all of a
 // `thread` in memory if it is over about 8 KB, so each array has room only where it may serve.
@@ -30,7 +34,7 @@ struct kept {
   using loaded = std::conditional_t<is_in_pieces, pieces<T, C>, pack<T, C::N>>;
 
   std::conditional_t<is_loaded, loaded[K], bool> packs;
-  typename Slot::carrier terms[N], factors[Slot::role == EXT_ROW_SUM ? N : 1];
+  typename Slot::carrier terms[N], factors[adds_products<Slot> ? N : 1];
   typename Slot::carrier sums[Slot::may_sum ? K : 1][Slot::may_sum ? N : 1];
   total<Slot::reduces ? Slot::role : EXT_ROW_SUM, typename Slot::carrier> running;
   uint64_t seed;
@@ -72,9 +76,8 @@ struct thread {
   int exchanges = 0;
 
   // For a gather; see rows_gather.cuh.
-  int last;      // the last column at which a pack may start
-  int turn = 0;  // how many rows the group has done
-  early_ids ids;
+  int last;  // the last column at which a pack may start
+  gather_turns<C> turns;
 
   template <class Slot>
   __device__ kept<Slot, C, K> &of(Slot) {
@@ -201,24 +204,16 @@ struct thread {
   __device__ __forceinline__ void load_gathered() {
     const auto start = [&](int j) { return v.origin + min(column_of(j), last); };
     gatherer<C, K>(args.gather, v.exists ? v.indices[gathered::index] : 0, start)
-        .add_up(Plain ? ids.in_turn(turn) : ids, of(gathered{}).packs);
-  }
-
-  // Of the group's rows, the one whose ids this lane loads.
-  __device__ uint32_t own_turn() const { return threadIdx.x % early_ids::most_rows; }
-  __device__ int64_t own_row() const {
-    return chunk * blockDim.y + threadIdx.y + own_turn() * args.row_step;
+        .add_up(Plain ? turns.ids.in_turn(turns.turn) : turns.ids, of(gathered{}).packs);
   }
 
   __device__ __forceinline__ void start_gather() {
     last = Plain ? last_start<C>(args.short_width - int(v.origin))
                  : ext_min(args.width - 1 - v.origin, INT32_MAX);
     if constexpr (Plain) {
-      const uint32_t number =
-          v.indices[gathered::index] + own_turn() * args.operands[gathered::index].jump;
       end = part_end;
       prefetch_weights();
-      ids = early_ids::of_row(args.gather, own_row() < segment_rows() ? number : 0);
+      turns.load_ids(v, chunk);
     }
   }
 
@@ -276,24 +271,29 @@ struct thread {
     }
   }
 
+  // Makes a reduction pass over those of a pack's terms that lie outside the row.
+  template <class Slot>
+  __device__ __forceinline__ void blank_outside_row(Slot value, int column) {
+    if (__builtin_expect(!is_edge(column), 1)) return;
+    auto &own = of(value);
+    const uint32_t mask = mask_of(column);
+#pragma unroll
+    for (int i = 0; i < N; i++) {
+      own.terms[i] = mask >> i & 1 ? own.terms[i] : own.running.nothing();
+      if constexpr (adds_products<Slot>) own.factors[i] = mask >> i & 1 ? own.factors[i] : 1;
+    }
+  }
+
   template <class Slot>
   __device__ __forceinline__ void finish_pack(Slot value, int j) {
     const operand &o = args.operands[Slot::index];
     const int column = column_of(j);
     auto &own = of(value);
-    if constexpr (Slot::role == EXT_ROW_SUM && !Slot::is_integer && !is_ragged) {
+    if constexpr (adds_products<Slot>) {
+      if (is_ragged) blank_outside_row(value, column);
       own.running.add(own.terms, own.factors, is_in_pieces ? mask_of(column) : ~0U);
     } else if constexpr (Slot::reduces) {
-      if constexpr (Slot::role == EXT_ROW_SUM && !Slot::is_integer) {
-#pragma unroll
-        for (int i = 0; i < N; i++) own.terms[i] *= own.factors[i];
-      }
-      if (__builtin_expect(is_edge(column), 0)) {
-        const uint32_t mask = mask_of(column);
-#pragma unroll
-        for (int i = 0; i < N; i++)
-          own.terms[i] = mask >> i & 1 ? own.terms[i] : own.running.nothing();
-      }
+      blank_outside_row(value, column);
       own.running.template take<C>(own.terms, v.origin + start_of(column));
     } else if (Slot::is_column || (Sums && Slot::may_sum && o.sums)) {
 #pragma unroll
@@ -328,6 +328,7 @@ struct thread {
     });
 #pragma unroll
     for (int i = 0; i < N; i++) {
+      v.clear_factors();
       each<C>(EXT_SLOT_ {
         using S = decltype(value);
         if constexpr (S::role == EXT_ELEMENT_UNIFORM && S::passes >> Pass & 1) {
@@ -338,12 +339,14 @@ struct thread {
         }
       });
       v.column = start_of(column) + offset_in_pack<C>(i);
-      each_result<Pass>(EXT_SLOT_ { v.factors[value.index] = 1; });
       run_stage(typename C::program{}, pass<Pass>{}, real{}, v);
       each_result<Pass>(EXT_SLOT_ {
-        of(value).terms[i] = v.of_element(value);
-        if constexpr (decltype(value)::role == EXT_ROW_SUM)
+        if constexpr (adds_products<decltype(value)>) {
+          of(value).terms[i] = v.element_reals[value.index];
           of(value).factors[i] = v.factors[value.index];
+        } else {
+          of(value).terms[i] = v.of_element(value);
+        }
       });
     }
     each_result<Pass>(EXT_SLOT_ { finish_pack(value, j); });
@@ -537,27 +540,15 @@ struct thread {
     if (!shape::takes_many_rows && C::facts.column_bytes > 0) prefetch_weights();
     if (Sums && args.prefetches && rows_left > decltype(row)(args.row_step)) prefetch_next_row();
 
-    if (!run_from<0>() || !v.exists || threadIdx.x != (C::team ? turn : 0) || part != 0) return;
+    if (!run_from<0>() || !v.exists || threadIdx.x != (C::team ? turns.turn : 0) || part != 0)
+      return;
     each<C>(EXT_SLOT_ {
       using S = decltype(value);
       if constexpr (S::role == EXT_ROW_OUTPUT && C::team) {
-        of(value).terms[0] = v.of_row(value);
+        turns.output(value) = v.of_row(value);
       } else if constexpr (S::role == EXT_ROW_OUTPUT) {
         if (args.operands[S::index].is_present)
           store_one(args.operands[S::index], v.addresses[S::index], v.of_row(value));
-      }
-    });
-  }
-
-  // The lane that loaded a row's ids has kept its outputs, so that the group stores them together.
-  __device__ __forceinline__ void finish_gather() {
-    if (threadIdx.x >= early_ids::most_rows || own_row() >= segment_rows() || part != 0) return;
-    each<C>(EXT_SLOT_ {
-      if constexpr (decltype(value)::role == EXT_ROW_OUTPUT) {
-        const operand &o = args.operands[value.index];
-        if (o.is_present)
-          store_one(o, static_cast<char *>(o.data) + v.offset_of_piece(value, own_row(), 0),
-                    of(value).terms[0]);
       }
     });
   }
@@ -661,9 +652,11 @@ struct thread {
       run_row(is_first);
       if (!shape::takes_many_rows || (row += args.row_step) >= segment_rows()) break;
       v.go_to_next_row();
-      turn++;
+      turns.turn++;
     }
-    if constexpr (C::team > 0) finish_gather();
+    if constexpr (C::team > 0) {
+      if (part == 0) turns.store_outputs(v, chunk);
+    }
     if (only_pass() >= 0 && only_pass() != C::pass_count - 1) return;
     each<C>(EXT_SLOT_ {
       if constexpr (Sums && decltype(value)::may_sum) {
@@ -681,9 +674,7 @@ __global__ void __maxnreg__((variant<C, Plain, Sums>::registers))
   extern __shared__ cell shared[];
   thread<C, Plain, Sums> own{args, shared, stage_values<C>(args)};
   own.run();
-#if __CUDA_ARCH__ >= 900  // so that work which follows this kernel follows one that it overlaps too
-  if (C::team && blockIdx.x + 1 == gridDim.x) cudaGridDependencySynchronize();
-#endif
+  if (C::team && blockIdx.x + 1 == gridDim.x) detail::wait_for_previous_kernel();
 }
 
 }  // namespace ext::rows

@@ -68,11 +68,8 @@ class launcher {
     const dim3 grid = kernel_.is_plain ? dim3(g_.chunks * g_.parts, second, third)
                                        : dim3(plan_.segments * g_.chunks * g_.parts);
     cudaLaunchConfig_t config = configuration(grid, attribute);
-    if (plan_.overlaps_previous && kernel_.team && g_.cluster == 1 && kernel_.is_for_hopper()) {
-      attribute = {cudaLaunchAttributeProgrammaticStreamSerialization};
-      attribute.val.programmaticStreamSerializationAllowed = 1;
-      config.numAttrs = 1;
-    }
+    if (plan_.overlaps_previous && kernel_.team && g_.cluster == 1)
+      detail::launch_early(kernel_.function, config, attribute);
     void *argument = &args;
     if (!splits_launches()) {
       args.only_pass = -1;

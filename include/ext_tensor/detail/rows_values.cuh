@@ -19,10 +19,27 @@ struct stage_values {
   char *addresses[C::count];  // of that pack in this row, or of the row's one value
   int64_t indices[C::count];  // the same for a uniform; for a gather, the row's number
   real row_reals[C::count], element_reals[C::count];
-  real factors[C::count];  // of a sum's terms; they are 1 but for EXT_SET_PRODUCT
+  real factors[C::count];  // see set_product
   int64_t row_integers[C::count], element_integers[C::count];
 
   __device__ explicit stage_values(const arguments<C> &given) : args(given) {}
+
+  __device__ __forceinline__ void clear_factors() {
+#pragma unroll
+    for (real &factor : factors) factor = 1;
+  }
+
+  // The two are kept apart, so that a sum can multiply and add in one step. Any other use of the
+  // element multiplies them first. Most factors are plainly 1, and then cost nothing.
+  __device__ __forceinline__ void set_product(int k, real a, real b) {
+    element_reals[k] = a;
+    factors[k] = b;
+  }
+
+  __device__ __forceinline__ real &element(int k) {
+    set_product(k, element_reals[k] * factors[k], 1);
+    return element_reals[k];
+  }
 
   template <class Slot>
   __device__ auto &of_row(Slot) {
@@ -38,7 +55,7 @@ struct stage_values {
     if constexpr (Slot::is_integer) {
       return element_integers[Slot::index];
     } else {
-      return element_reals[Slot::index];
+      return element(Slot::index);
     }
   }
 

@@ -1,0 +1,5 @@
+#include <ext_tensor/rows.cuh>
+
+#include "products.h"
+
+EXT_ROW_KERNEL(squares_f32, squares, float, EXT_FLOAT32, EXT_FLOAT32)
