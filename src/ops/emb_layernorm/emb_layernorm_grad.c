@@ -59,14 +59,14 @@ static ext_status plan_sums(ext_call *call, plan *p, const ext_gather *gather) {
   return table_grad_plan(call, &p->sums, gather->outer_size * gather->inner_size);
 }
 
-/* Writes each token's keys and its token_picks, and sorts the keys. */
+/* Writes each token's keys, and its picks if the terms have any, and sorts the keys. */
 static ext_status write_and_sort_keys(ext_call *call, plan *p, const token_terms *terms) {
   const ext_gather *gather = &terms->gather;
   table_grad *g = &p->sums;
   if (g->is_on_gpu) EXT_TRY(ON_GPU(write_token_keys_gpu, g, terms, p->sources));
   for (int64_t outer = 0; !g->is_on_gpu && outer < gather->outer_size; outer++) {
     for (int64_t inner = 0; inner < gather->inner_size; inner++) {
-      write_token_picks(terms, outer, inner);
+      if (terms->picks) write_token_picks(terms, outer, inner);
       for (int k = 0; k < g->table_count; k++)
         write_token_key(g, &g->tables[k], gather, p->sources.of[k], outer, inner);
     }
@@ -132,6 +132,7 @@ static ext_status sum_stored_terms(ext_call *call, plan *p, token_terms *terms) 
   storing.sums.table_count = 0;
   add_table(&storing, terms, -1, (sum_target){stored, computing});
   EXT_TRY(sum_tokens(call, &storing, terms));
+  terms->picks = NULL; /* stored terms read no table */
   EXT_TRY(write_and_sort_keys(call, p, terms));
   return table_grad_sum_rows(&p->sums, (scaled_rows){computing, NULL, stored});
 }

@@ -6,7 +6,7 @@ namespace {
 
 constexpr int key_threads = 256;
 
-// Each row of blocks takes a table, and one more writes the picks.
+// Each row of blocks takes a table, and one more may write the picks.
 __global__ void write_keys(const __grid_constant__ table_grad g,
                            const __grid_constant__ token_terms terms,
                            const __grid_constant__ id_sources sources) {
@@ -139,7 +139,7 @@ struct terms_of_tokens : token_terms {
 
 ext_status write_token_keys_gpu(const table_grad *g, const token_terms *terms, id_sources sources) {
   if (g->key_count == 0) return EXT_OK;
-  const dim3 grid(ext_ceil_div(g->tables[0].keys, key_threads), g->table_count + 1);
+  const dim3 grid(ext_ceil_div(g->tables[0].keys, key_threads), g->table_count + !!terms->picks);
   return launch_kernel(false, write_keys, {grid, key_threads, 0, g->stream}, *g, *terms, sources);
 }
 
