@@ -91,7 +91,6 @@ static ext_status check_range(int64_t begin, int64_t end, void *context) {
 /* An id is bad if it is negative, or its distance to the last row is. */
 EXT_INLINE uint64_t signs_of(ext_dtype dtype, const pool_slot *slot, int64_t begin, int64_t end) {
   uint64_t signs = 0;
-#pragma omp simd reduction(| : signs)
   for (int64_t row = begin; row < end; row++) {
     const uint64_t id = (uint64_t)ext_index_at(slot->ids, dtype, row);
     signs |= id | ((uint64_t)slot->table_rows - 1 - id);
