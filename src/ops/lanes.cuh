@@ -7,14 +7,13 @@
 
 #include "alignment.h"
 
-constexpr int chunk_bytes = CHUNK_BYTES;
 constexpr int loose_columns = 4;  // of a thread, so that they share the cost of finding a row
 
 // How threads lie across a strip.
 enum class lane_kind : uint8_t { packed, loose, single };
 
 __host__ __device__ constexpr int lane_columns(lane_kind kind, int element_bytes) {
-  return kind == lane_kind::packed  ? chunk_bytes / element_bytes
+  return kind == lane_kind::packed  ? CHUNK_BYTES / element_bytes
          : kind == lane_kind::loose ? loose_columns
                                     : 1;
 }

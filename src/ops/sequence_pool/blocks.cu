@@ -29,11 +29,11 @@ int64_t rounds_for(int slot_count, int64_t y_bytes) {
 
 // A row keeps its place within a chunk, and has room for the whole chunks that cover it.
 tiling tiling_of(int64_t row_bytes, int64_t stride_bytes, bool is_aligned, int buffer_bytes) {
-  int64_t room = is_aligned ? row_bytes : row_bytes + chunk_bytes - 1;
+  int64_t room = is_aligned ? row_bytes : row_bytes + CHUNK_BYTES - 1;
   tiling t{};
-  t.pitch = ext_max(ext_min(stride_bytes, room + ((stride_bytes - room) & (chunk_bytes - 1))), 1);
-  t.rows = (buffer_bytes - line_bytes - chunk_bytes) / t.pitch;
-  while (chunk_bytes << t.chunk_bits < room) t.chunk_bits++;
+  t.pitch = ext_max(ext_min(stride_bytes, room + ((stride_bytes - room) & (CHUNK_BYTES - 1))), 1);
+  t.rows = (buffer_bytes - line_bytes - CHUNK_BYTES) / t.pitch;
+  while (CHUNK_BYTES << t.chunk_bits < room) t.chunk_bits++;
   return t;
 }
 
@@ -93,7 +93,7 @@ void plan_walk(planned_slot &s, const launch_header &l, int size, int total_byte
 
 // Here a partition is so many sequences.
 void plan_picks(planned_slot &s, int64_t sequences, int size) {
-  plan_strips(s, size, block_threads * chunk_bytes);
+  plan_strips(s, size, block_threads * CHUNK_BYTES);
   s.partition = s.groups * picks_in_flight;
   s.partitions = ext_ceil_div(ext_max(sequences, 1), s.partition);
   if (s.ids) s.partitions = ext_max(s.partitions, s.rows / checked_ids);
@@ -133,7 +133,7 @@ void plan_walks(const gpu_traits &gpu, launch_header &l, planned_slot *slots, in
     has_totals |= leaves_partials(&slots[i]);
   }
   int columns =
-      block_threads * ext_max(chunk_bytes / size, loose_columns) + 2 * max_reduced_strip / size;
+      block_threads * ext_max(CHUNK_BYTES / size, loose_columns) + 2 * max_reduced_strip / size;
   l.shared_bytes = totals_at + has_totals * columns * total_bytes;
 
   // One slot fills one wave, and no more: a few blocks over would take as long again.

@@ -19,7 +19,7 @@ struct staged_path {
   int16_t firsts[block_threads];     // each group's first sequence
   int64_t rows[steps];               // where each lies in the table, in bytes
   ext::computing<T> weights[steps];  // NaN for a bad id
-  alignas(16) char heads[block_threads * (sizeof(T) == 4 ? 1 : 2) * chunk_bytes];
+  alignas(16) char heads[block_threads * (sizeof(T) == 4 ? 1 : 2) * CHUNK_BYTES];
 };
 
 // A min is the max of the negated rows, which keeps the code short enough for the instruction

@@ -51,8 +51,8 @@ template <class T>
 __device__ __noinline__ ext::computing<T> dot_products(const T *a, const T *b, int64_t width) {
   const uintptr_t bits =
       reinterpret_cast<uintptr_t>(a) | reinterpret_cast<uintptr_t>(b) | width * sizeof(T);
-  return __all_sync(~0U, bits % chunk_bytes == 0)
-             ? dot_products<T, chunk_bytes / sizeof(T)>(a, b, width)
+  return __all_sync(~0U, bits % CHUNK_BYTES == 0)
+             ? dot_products<T, CHUNK_BYTES / sizeof(T)>(a, b, width)
              : dot_products<T, 1>(a, b, width);
 }
 

@@ -53,7 +53,7 @@ struct writer {
   }
 
   __device__ void start_window(int64_t sequence, int count) {
-    bool is_at_edge = sequence < chunk_bytes || sequence + count > w.l.sequences - chunk_bytes;
+    bool is_at_edge = sequence < CHUNK_BYTES || sequence + count > w.l.sequences - CHUNK_BYTES;
     y_grad = load_tile<T>(w.y_buffer(), s.y_tiles, y_patch(sequence, count), is_at_edge);
   }
 

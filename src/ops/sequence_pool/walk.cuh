@@ -99,7 +99,7 @@ struct walk : partition_of_path {
     }
     patch from(static_cast<const T *>(s.x) + row * s.stride + first_column, s.stride, tile.count(),
                columns);
-    bool is_at_edge = row < chunk_bytes || row + tile.count() > s.rows - chunk_bytes;
+    bool is_at_edge = row < CHUNK_BYTES || row + tile.count() > s.rows - CHUNK_BYTES;
     return load_tile<T>(tiles_at + buffer * s.tile_bytes, s.x_tiles, from, is_at_edge);
   }
 
