@@ -151,7 +151,7 @@ def check(case, device):
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_every_pool_type_works_at_any_width(dtype, weighted, device):
-    for width in (1, 2, 3, 7, 8, 17, 32, 33, 128, 257, 384, 1030, 2048):
+    for width in (1, 2, 3, 4, 7, 8, 16, 17, 32, 33, 64, 128, 257, 384, 1030, 2048):
         check(make([SHORT] * 7, [(23, width)], KINDS, dtype, weighted=weighted), device)
 
 

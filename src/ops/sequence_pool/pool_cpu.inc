@@ -42,6 +42,7 @@ typedef struct NAME(block) {
 EXT_INLINE void NAME(go_across)(ext_dtype dtype, pool_kind type, bool looks_up, const pool_task *t,
                                 NAME(block) * b, int count, int64_t lanes, int64_t limit) {
   const pool_slot *slot = b->slot;
+  const bool may_weigh = looks_up && count < MAX_BLOCK_VECTORS;
   for (; b->column + count * LANES <= limit; b->column += count * LANES) {
     vector results[MAX_BLOCK_VECTORS];
 #pragma GCC unroll 16
@@ -51,13 +52,13 @@ EXT_INLINE void NAME(go_across)(ext_dtype dtype, pool_kind type, bool looks_up, 
       const char *ahead = row_ahead(looks_up, slot, t, row) + b->column * SIZE_OF(dtype);
       /* A table's row need not start on a cache line, and no neighbour fetches its last one. */
       if (looks_up) __builtin_prefetch(ahead + ((count - 1) * LANES + lanes) * SIZE_OF(dtype) - 1);
-      const real weight = looks_up && slot->weights ? REAL_AT(slot->weights, dtype, row) : 1;
+      const real weight = may_weigh && slot->weights ? REAL_AT(slot->weights, dtype, row) : 1;
 #pragma GCC unroll 16
       for (int v = 0; v < count; v++) {
         if (v * LANES * SIZE_OF(dtype) % 64 == 0)
           __builtin_prefetch(ahead + v * LANES * SIZE_OF(dtype));
         const vector next = load(x, dtype, v * LANES, lanes);
-        results[v] = NAME(combine)(type, results[v], looks_up ? next * weight : next);
+        results[v] = NAME(combine)(type, results[v], may_weigh ? next * weight : next);
       }
     }
 #pragma GCC unroll 16
@@ -76,7 +77,7 @@ EXT_INLINE void NAME(reduce_wide)(ext_dtype dtype, pool_kind type, bool looks_up
   for (int64_t row = begin; row < end; row += block_rows) {
     NAME(block) b = {slot, row, ext_min(row + block_rows, end), 0, row == begin, results};
     /* Only a plain sum needs no register besides its results. */
-    if (type == POOL_SUM && dtype == REAL_DTYPE && !looks_up)
+    if (type == POOL_SUM && dtype == REAL_DTYPE && !(looks_up && slot->weights))
       NAME(go_across)(dtype, type, looks_up, t, &b, MAX_BLOCK_VECTORS, LANES, limit);
     /* With no instruction to widen a float16, that sets the pace, however many go together. */
     if (dtype != EXT_FLOAT16 || EXT_VECTOR_BYTES > 16) {
@@ -141,14 +142,38 @@ EXT_INLINE int64_t NAME(pool_narrow)(ext_dtype dtype, pool_kind type, const pool
   return s;
 }
 
+/* The same for lookups whose rows are `count` vectors, while each sequence is one block. */
+EXT_INLINE int64_t NAME(pool_lookups)(ext_dtype dtype, pool_kind type, const pool_task *t,
+                                      int count, int64_t s) {
+  const pool_slot *slot = t->slot;
+  for (int64_t begin = offset_at(slot, s), end; s < t->last; s++, begin = end) {
+    end = offset_at(slot, s + 1);
+    if (begin == end || end - begin > LOOKUP_BLOCK_ROWS) break;
+    vector results[MAX_BLOCK_VECTORS];
+    NAME(block) b = {slot, begin, end, 0, true, results};
+    NAME(go_across)(dtype, type, true, t, &b, count, LANES, count * LANES);
+    prefetch_y(t, s);
+    const real divisor = (real)divisor_of(slot->type, end - begin);
+    NAME(deliver)(dtype, (NAME(target)){t->y + s * t->y_step, false, divisor}, count * LANES,
+                  results);
+  }
+  return s;
+}
+
 EXT_INLINE void NAME(pool)(ext_dtype dtype, pool_kind type, bool looks_up, const pool_task *given) {
-  const pool_task task = *given, *t = &task; /* copies, which no store can alias */
-  const pool_slot slot = *t->slot;
+  const pool_slot slot = *given->slot; /* copies, which no store can alias */
+  pool_task task = *given, *t = &task;
+  task.slot = &slot;
   const folding f = folding_of(t, LANES);
   vector results[MAX_COLUMNS / LANES];
   for (int64_t s = t->first; s <= t->last; s++) {
     if (!looks_up && s > t->first && slot.stride <= LANES && slot.type < POOL_FIRST)
       s = NAME(pool_narrow)(dtype, type, t, &f, s);
+    if (looks_up && s > t->first && slot.type < POOL_FIRST) {
+      if (t->columns == 4 * LANES) s = NAME(pool_lookups)(dtype, type, t, 4, s);
+      if (t->columns == 2 * LANES) s = NAME(pool_lookups)(dtype, type, t, 2, s);
+      if (t->columns == LANES) s = NAME(pool_lookups)(dtype, type, t, 1, s);
+    }
     int64_t begin = offset_at(&slot, s), end = offset_at(&slot, s + 1), length = end - begin;
     void *partial;
     if (!take_rows(t, s, &begin, &end, &partial)) continue;
