@@ -1,10 +1,12 @@
 """Makes inputs, on any device and in any layout, and compares results."""
 
 import contextlib
+import ctypes
 import functools
 import os
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import capsules
@@ -67,6 +69,28 @@ def to(device, *arguments):
 def stall():
     """Keeps the current stream busy until the host has queued all that follows."""
     torch.cuda._sleep(400_000_000)
+
+
+@contextlib.contextmanager
+def never_waiting_for(stream):
+    """Holds the stream up until the block ends, however slow the host is, and then stalls it. A
+    block that waits for the stream fails, once a timer has let it through."""
+    torch.cuda._sleep(0)  # loads the kernel of the stall, which would else wait for the gate
+    gate = torch.zeros(1, dtype=torch.int32, pin_memory=True)
+    timer = threading.Timer(30, gate.fill_, [1])
+    handles = map(ctypes.c_void_p, (stream.cuda_stream, gate.data_ptr()))
+    assert ctypes.CDLL("libcuda.so.1").cuStreamWaitValue32_v2(*handles, 1, 0) == 0  # for gate >= 1
+    passed = stream.record_event()
+    timer.start()
+    try:
+        with torch.cuda.stream(stream):
+            stall()
+        yield
+        assert not passed.query(), "it waited for the stream"
+    finally:
+        timer.cancel()
+        gate.fill_(1)
+        passed.synchronize()  # the GPU reads the gate until then
 
 
 def overwrite(targets, sources):

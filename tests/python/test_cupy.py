@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from ext_tensor import ops
-from support import assert_same, refused, run_python, stall, to
+from support import assert_same, never_waiting_for, refused, run_python, stall, to
 from torch.utils._pytree import tree_leaves, tree_map
 from workloads import WORKLOADS
 
@@ -36,11 +36,9 @@ STREAMS = {
 
 
 def stall_cupy():
-    """Stalls CuPy's current stream, and gives an event that is done when the stall is."""
     stream = cupy.cuda.get_current_stream()
     with torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr)):
         stall()
-    return stream.record()
 
 
 def cupy_copies(tensors):
@@ -175,10 +173,9 @@ def test_an_op_queues_on_the_current_stream_and_never_waits(name, side):
     overwrite(inputs, inputs)  # loading a kernel or getting memory may wait, so do both first
     call(*inputs)
     torch.cuda.synchronize()
-    stalled = stall_cupy()
-    overwrite(inputs, late)
-    got = call(*inputs)
-    assert not stalled.done
+    with never_waiting_for(torch.cuda.ExternalStream(side.ptr)):
+        overwrite(inputs, late)
+        got = call(*inputs)
     assert type(got) is cupy.ndarray
     assert_same(got, want)
 

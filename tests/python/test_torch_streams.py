@@ -5,7 +5,7 @@ import ext_tensor.torch
 import pytest
 import torch
 from ext_tensor import ops
-from support import overwrite, stall
+from support import never_waiting_for, overwrite, stall
 from torch._dynamo.utils import counters
 from torch.testing import assert_close
 from torch_cases import CASES, Inputs, leaves_of, model, value_and_gradients
@@ -26,11 +26,9 @@ def test_forward_and_backward_queue_behind_a_slow_producer_and_never_wait(case):
         value_and_gradients(op, arguments)
         torch.cuda.synchronize()
 
-        stall()
-        stalled = side.record_event()
-        overwrite(arguments, late)
-        got = value_and_gradients(op, arguments)
-        assert not stalled.query()
+        with never_waiting_for(side):
+            overwrite(arguments, late)
+            got = value_and_gradients(op, arguments)
         assert_close(got, want, rtol=0, atol=0)
 
 
