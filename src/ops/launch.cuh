@@ -18,7 +18,8 @@ inline ext_status launch_status() { return status_of(cudaGetLastError()); }
 
 // Of the current GPU. Shared memory is in bytes.
 struct gpu_traits {
-  int processors, processor_shared;
+  int processors, processor_threads, processor_shared;
+  int reserved_shared;  // by the driver, for each block
 };
 
 inline ext_status find_gpu_traits(gpu_traits &traits) {
@@ -30,6 +31,9 @@ inline ext_status find_gpu_traits(gpu_traits &traits) {
     cudaDeviceGetAttribute(&known.processors, cudaDevAttrMultiProcessorCount, device);
     cudaDeviceGetAttribute(&known.processor_shared, cudaDevAttrMaxSharedMemoryPerMultiprocessor,
                            device);
+    cudaDeviceGetAttribute(&known.processor_threads, cudaDevAttrMaxThreadsPerMultiProcessor,
+                           device);
+    cudaDeviceGetAttribute(&known.reserved_shared, cudaDevAttrReservedSharedMemoryPerBlock, device);
     EXT_TRY(launch_status());
     known_device = device;
   }

@@ -34,10 +34,14 @@ struct cut {
   int cluster, part_length, tiles, lanes;
 };
 
+struct gpu_size {
+  int multiprocessors, threads_each;
+};
+
 class cutter {
  public:
-  cutter(const traits &kernel, int64_t rows, int64_t width, int multiprocessors)
-      : kernel_(kernel), rows_(rows), width_(width), multiprocessors_(multiprocessors) {
+  cutter(const traits &kernel, int64_t rows, int64_t width, gpu_size gpu)
+      : kernel_(kernel), rows_(rows), width_(width), gpu_(gpu) {
     const int spare = kernel.is_plain ? 0 : kernel.N - 1;  // a shifted row may span one more pack
     packs_ = ext_max(ext_ceil_div((kernel.pass_count ? width : 0) + spare, kernel.N), 1);
   }
@@ -50,6 +54,7 @@ class cutter {
   }
 
  private:
+  // The first two are the same on every GPU from the T4 on.
   static constexpr int registers_per_multiprocessor = 64 << 10;
   static constexpr int max_shared_bytes = 48 << 10;    // that a kernel gets without asking
   static constexpr int64_t max_part_length = 1 << 22;  // which bounds the terms in a thread's sum
@@ -97,7 +102,7 @@ class cutter {
   cut cluster_or_more(int cluster, int most_lanes) const {
     constexpr int lanes = 2 * small_block, blocks_to_fill = 4;  // a multiprocessor
     const int64_t to_fill =
-        ext_min(ext_ceil_div(blocks_to_fill * multiprocessors_, rows_), parts_of(lanes));
+        ext_min(ext_ceil_div(blocks_to_fill * gpu_.multiprocessors, rows_), parts_of(lanes));
     const int64_t fewest = ext_ceil_div(width_, max_part_length);
     return to_fill <= 4 * cluster && fewest <= cluster ? into_cluster(cluster, most_lanes)
                                                        : into(ext_max(to_fill, fewest), lanes);
@@ -161,7 +166,8 @@ class cutter {
   int64_t parts_of(int lanes) const { return ext_ceil_div(lanes_to_hold(), lanes); }
 
   int resident_lanes() const {
-    return registers_per_multiprocessor / kernel_.registers * multiprocessors_;
+    return ext_min(registers_per_multiprocessor / kernel_.registers, gpu_.threads_each) *
+           gpu_.multiprocessors;
   }
 
   // The most lanes with which a block leaves room for another, to work while it waits.
@@ -172,7 +178,7 @@ class cutter {
 
   const traits &kernel_;
   int64_t rows_, width_, packs_;
-  int multiprocessors_;
+  gpu_size gpu_;
 };
 
 }  // namespace ext::rows

@@ -8,24 +8,27 @@
 
 namespace ext::rows {
 
-inline int device_attribute(cudaDeviceAttr which) {
-  int device = 0, value = 1;
+inline gpu_size size_of_current_gpu() {
+  int device = 0;
+  gpu_size size = {1, 1};
   cudaGetDevice(&device);
-  cudaDeviceGetAttribute(&value, which, device);
-  return value;
+  cudaDeviceGetAttribute(&size.multiprocessors, cudaDevAttrMultiProcessorCount, device);
+  cudaDeviceGetAttribute(&size.threads_each, cudaDevAttrMaxThreadsPerMultiProcessor, device);
+  return size;
 }
 
 class launcher {
  public:
   launcher(const ext_row_plan &plan, const traits &kernel, bool has_sums)
       : plan_(plan), kernel_(kernel), has_sums_(has_sums) {
-    multiprocessors_ = device_attribute(cudaDevAttrMultiProcessorCount);
+    const gpu_size gpu = size_of_current_gpu();
+    multiprocessors_ = gpu.multiprocessors;
     g_.width = plan.width;
     g_.ndim = plan.ndim;
     memcpy(g_.shape, plan.shape, sizeof g_.shape);
     g_.short_width = plan.width;
     g_.short_rows = plan.shape[0];
-    const cut chosen = cutter(kernel, rows(), plan.width, multiprocessors_).choose();
+    const cut chosen = cutter(kernel, rows(), plan.width, gpu).choose();
     g_.parts = chosen.parts;
     g_.cluster = chosen.cluster;
     g_.part_length = chosen.part_length;

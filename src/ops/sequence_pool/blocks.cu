@@ -16,8 +16,17 @@ constexpr int checked_ids = 8192;  // by a block that only picks rows
 // Strips, in bytes. Wide ones stream best, but those that leave partials need long partitions too.
 constexpr int min_strip = 128, max_reduced_strip = 512, max_strip = 1024;
 
-// The tile of y_grad. A slot that reads x has less room for it.
-constexpr int wide_y_bytes = 96 * line_bytes, narrow_y_bytes = 48 * line_bytes;
+// Tiles are sized in pairs of cache lines, so that each of two equal ones starts on a line.
+constexpr int tile_unit = 2 * line_bytes;
+
+// A block's tiles take most of its share of a multiprocessor's shared memory, and leave the rest
+// for its totals. At the least they hold a few rows of the widest strip, though fewer blocks then
+// fit. At the most they keep a block within the 48 KB that every GPU grants.
+int all_tile_bytes(const gpu_traits &gpu) {
+  constexpr int fewest_units = 48, most_units = 127;
+  const int share = gpu.processor_shared / blocks_per_processor - gpu.reserved_shared - tiles_at;
+  return std::clamp(share * 4 / 5 / tile_unit, fewest_units, most_units) * tile_unit;
+}
 
 // A concat's blocks come in rounds, each with a part of every slot. So the slots pass a row of y at
 // about the same time, and its cache lines are whole before they leave for memory.
@@ -61,8 +70,10 @@ void plan_tiles(planned_slot &s, const launch_header &l, int size) {
   int64_t strip_bytes = s.strip_columns * size;
   bool is_packed = s.kind == lane_kind::packed;
   bool is_y_aligned = is_packed && is_whole_chunks(l.y, s.column * size | l.y_width * size);
-  int y_bytes = !s.x ? wide_y_bytes : s.x_grad ? narrow_y_bytes : 0;
-  s.tile_bytes = (all_tile_bytes - y_bytes) / (s.x ? 2 : 1);
+  // The tile of y_grad gets 3/8 of the room, or half of that in a slot that also reads x.
+  const int room = l.totals_at - tiles_at, y_sixteenths = !s.x ? 6 : s.x_grad ? 3 : 0;
+  const int y_bytes = ext_ceil_div(room * y_sixteenths, 16 * tile_unit) * tile_unit;
+  s.tile_bytes = (room - y_bytes) / (s.x ? 2 : 1);
   s.x_tiles = tiling_of(strip_bytes, ext_max(s.ids ? s.width : s.stride, 1) * size, is_packed,
                         s.tile_bytes);
   if (s.x_grad)
@@ -109,7 +120,8 @@ void plan_direct(const gpu_traits &gpu, const launch_header &l, planned_slot *sl
     plan_strips(*s, size, max_reduced_strip, widest_single);
     thread_steps += (s->rows + l.sequences) * s->strips * s->lanes;
   }
-  const int64_t threads = int64_t{gpu.processors} * direct_processor_blocks * block_threads;
+  const int64_t threads =
+      gpu.processors * ext_min(direct_processor_blocks * block_threads, gpu.processor_threads);
   const int64_t each = std::clamp<int64_t>(thread_steps / threads, fewest_steps, most_steps);
   for (planned_slot *s = slots; s < slots + l.slot_count; s++) {
     s->partition = std::clamp<int64_t>(each * s->groups, most_steps, max_direct_steps);
@@ -119,8 +131,7 @@ void plan_direct(const gpu_traits &gpu, const launch_header &l, planned_slot *sl
 
 // How many blocks the GPU runs at once.
 int64_t wave_of(const gpu_traits &gpu, int shared_bytes) {
-  constexpr int reserved_bytes = 1024;  // by the driver, for each block
-  const int fitting = gpu.processor_shared / (shared_bytes + reserved_bytes);
+  const int fitting = gpu.processor_shared / (shared_bytes + gpu.reserved_shared);
   return gpu.processors * std::clamp(fitting, 1, blocks_per_processor);
 }
 
@@ -134,7 +145,8 @@ void plan_walks(const gpu_traits &gpu, launch_header &l, planned_slot *slots, in
   }
   int columns =
       block_threads * ext_max(CHUNK_BYTES / size, loose_columns) + 2 * max_reduced_strip / size;
-  l.shared_bytes = totals_at + has_totals * columns * total_bytes;
+  l.totals_at = tiles_at + all_tile_bytes(gpu);
+  l.shared_bytes = l.totals_at + has_totals * columns * total_bytes;
 
   // One slot fills one wave, and no more: a few blocks over would take as long again.
   int64_t wave = wave_of(gpu, l.shared_bytes);

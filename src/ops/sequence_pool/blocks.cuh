@@ -16,12 +16,10 @@ constexpr int picks_in_flight = 4;       // rows for each thread of a first or l
 constexpr int direct_processor_blocks = 8;
 constexpr int max_direct_steps = 1024;
 
-// In a walk, shared memory has a window of offsets, the tiles, and the threads' totals. The tiles
-// take what leaves room for all blocks, and keeps each within the 48 KB that any GPU grants.
+// In a walk, shared memory has a window of offsets, the tiles, and the threads' totals. The tiles'
+// size follows the GPU's, so a launch says where the totals are.
 constexpr int window_sequences = 1024;
 constexpr int tiles_at = window_sequences * sizeof(int) + line_bytes;
-constexpr int all_tile_bytes = 254 * line_bytes;
-constexpr int totals_at = tiles_at + all_tile_bytes;
 
 extern __shared__ __align__(line_bytes)
 char shared_memory[];
@@ -69,7 +67,7 @@ struct launch_header {
   crossing *crossings;  // per block
   bool *gave_up;        // per partition
   uint32_t blocks, round_blocks;
-  int slot_count, shared_bytes;
+  int slot_count, shared_bytes, totals_at;
 };
 
 // A block's partition and strip.

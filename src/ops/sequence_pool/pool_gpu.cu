@@ -76,7 +76,7 @@ struct pool_visitor {
 
   template <pool_kind Type>
   __device__ void take_as(const step &now) const {
-    reduce_step(w, now, totals_at, pool_reducer<T, Kind, Type>{w, me, y});
+    reduce_step(w, now, pool_reducer<T, Kind, Type>{w, me, y});
   }
 
   __device__ void take(const step &now) const {

@@ -60,7 +60,7 @@ struct writer {
   __device__ void take(const step &now) {
     tile = has_winners(s.type) ? now.x : tile_in(tiles_at, x_grad_patch(now.tile).first);
     if (has_winners(s.type)) {
-      reduce_step(w, now, totals_at, *this);
+      reduce_step(w, now, *this);
     } else if (me.is_busy()) {
       spread(now);
     }

@@ -15,11 +15,11 @@ constexpr int bundle_pieces = 8;  // about the root of the most groups
 //   leave_partial(total, step, i, goes_on)
 //   finish(total, step, i)      for sequence `i` of the window, all of which was in this block
 template <class Walk, class Reducer>
-__device__ void reduce_step(const Walk &w, const step &now, int buffer, const Reducer &r) {
+__device__ void reduce_step(const Walk &w, const step &now, const Reducer &r) {
   using total = typename Reducer::total;
   const planned_slot &s = w.s;
   // One for each thread's piece, and then two rows of carries.
-  total *totals = shared_at<total>(buffer);
+  total *totals = shared_at<total>(w.l.totals_at);
   int group = r.me.group, across = threadIdx.x - group * s.lanes;
   auto add_pieces = [&](total &sum, span groups, int gap) {
 #pragma unroll 2
