@@ -64,6 +64,15 @@ def test_the_advice_for_a_missing_ext_tensor_works(tmp_path):
     assert len(list(tmp_path.glob("ops-0.1.0-py3-none-linux_*.whl"))) == 1
 
 
+def test_pip_is_never_told_to_fetch_ext_tensor(tmp_path):
+    project = write_project(tmp_path / "ops")
+    lines = (project / "pyproject.toml").read_text().splitlines()
+    assert [x for x in lines if re.search("ext.tensor", x.partition("#")[0], re.IGNORECASE)] == []
+    without = ["-S", "-c", "import ops"]  # no site-packages
+    complaint = run(sys.executable, *without, PYTHONPATH=project / "python", fails=True)
+    assert "ops needs ext_tensor, from its repository or its wheel, and not from PyPI" in complaint
+
+
 @pytest.mark.parametrize(
     ("name", "package", "distribution"),
     [
