@@ -17,6 +17,12 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 add_compile_options("$<$<COMPILE_LANGUAGE:C>:-Wall;-Wextra;-Wshadow>")
 
+# Shared unless that is turned off, as a program can then load op libraries. Python needs to.
+set(ext_library_kind SHARED)
+if(DEFINED BUILD_SHARED_LIBS AND NOT BUILD_SHARED_LIBS AND NOT EXT_PYTHON)
+  set(ext_library_kind STATIC)
+endif()
+
 include(cmake/dlpack.cmake)
 include(cmake/flags.cmake)
 include(cmake/op_library.cmake)

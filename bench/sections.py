@@ -22,6 +22,7 @@ from .measure import Failures, Machine, Outsider, Peers, Result, describe
 from .report import Report, geomean, hardware, micros, ratio
 from .rows import ROWS
 from .scaling import MEGABYTES, SCALING
+from .serving import serving_rows
 from .sweep import sweep
 from .third_party import THIRD_PARTY_ROWS
 from .warm_up import compile_peers
@@ -67,6 +68,7 @@ class Run:
         self.on_host(call_rows(self.device))
         self.on_host(host_rows(self.device))
         self.on_host(step_rows(self.device))
+        self.serving()
         self.fixed_rows()
         self.table(GRADIENT_ROWS)
         self.table(LOOKUP_ROWS)
@@ -215,6 +217,17 @@ class Run:
         for name, times in measured.items():
             lead = times["PyTorch"] / times["ours"] if "PyTorch" in times else None
             self.report.cells(name, *(micros(times.get(k)) for k in ["ours", *peers]), ratio(lead))
+
+    def serving(self) -> None:
+        if not (measured := self.attempts(serving_rows(self.device))):
+            return
+        ways = ["", " in a graph"] if self.device == "cuda" else [""]
+        titles = [title + way for way in ways for title in ("Ours", "Stock", "Stock / ours")]
+        self.report.table("In ONNX Runtime", *titles)
+        for name, times in measured.items():
+            pairs = [(times["Ours" + way], times["Stock" + way]) for way in ways]
+            cells = [(micros(ours), micros(stock), ratio(stock / ours)) for ours, stock in pairs]
+            self.report.cells(name, *(cell for each in cells for cell in each))
 
     def llama(self) -> None:
         row = partial(measure_llama, self.options.peers, self.failures)

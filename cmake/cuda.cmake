@@ -24,15 +24,18 @@ function(ext_choose_nvcc_)
   option(EXT_CUDA "Build the GPU kernels (the default where there is an nvcc)" ${has_nvcc})
 endfunction()
 
-# Builds for this machine's GPU. With none, it builds for Hopper, with PTX for later GPUs.
+# Builds for this machine's GPU, or with none, for any.
 function(ext_choose_architectures_)
   if(DEFINED CMAKE_CUDA_ARCHITECTURES OR NOT "$ENV{CUDAARCHS}" STREQUAL "")
     return()
   endif()
-  execute_process(COMMAND nvidia-smi -L RESULT_VARIABLE no_gpu OUTPUT_QUIET ERROR_QUIET)
-  if(no_gpu)
-    set(CMAKE_CUDA_ARCHITECTURES 90 CACHE STRING "GPU architectures")
-  else()
-    set(CMAKE_CUDA_ARCHITECTURES native CACHE STRING "GPU architectures")
+  set(chosen native)
+  execute_process(COMMAND nvidia-smi -L RESULT_VARIABLE no_gpu OUTPUT_VARIABLE gpus ERROR_QUIET)
+  if(no_gpu OR NOT gpus MATCHES "GPU [0-9]" OR "$ENV{CUDA_VISIBLE_DEVICES}" STREQUAL "-1"
+     OR (DEFINED ENV{CUDA_VISIBLE_DEVICES} AND "$ENV{CUDA_VISIBLE_DEVICES}" STREQUAL ""))
+    file(STRINGS "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/architectures.txt" chosen REGEX "^[0-9]")
+    message(STATUS "No GPU is visible, so the kernels are built for any: ${chosen}. "
+                   "That takes longer than for one, which CUDAARCHS can name.")
   endif()
+  set(CMAKE_CUDA_ARCHITECTURES "${chosen}" CACHE STRING "GPU architectures")
 endfunction()

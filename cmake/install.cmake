@@ -19,6 +19,7 @@ endif()
 install(DIRECTORY include/ DESTINATION "${include}")
 install(TARGETS ext_tensor EXPORT ext_tensorTargets
   LIBRARY DESTINATION "${lib}" ${namelink}
+  ARCHIVE DESTINATION "${lib}"
   INCLUDES DESTINATION "${include}")
 
 # The formula compiler, and its sources, which a cross build compiles for the machine that it runs on.
@@ -30,13 +31,15 @@ install(EXPORT ext_tensorTargets NAMESPACE ext_tensor:: DESTINATION "${lib}/cmak
 write_basic_package_version_file(package/ext_tensorConfigVersion.cmake
   COMPATIBILITY SameMajorVersion)
 install(FILES
-  cmake/cuda.cmake cmake/ext_tensorConfig.cmake cmake/extract_pointwise.cmake cmake/flags.cmake
-  cmake/formulas.cmake cmake/op_library.cmake "${PROJECT_BINARY_DIR}/package/ext_tensorConfigVersion.cmake"
+  cmake/architectures.txt cmake/cuda.cmake cmake/ext_tensorConfig.cmake cmake/extract_pointwise.cmake
+  cmake/flags.cmake cmake/formulas.cmake cmake/op_library.cmake
+  "${PROJECT_BINARY_DIR}/package/ext_tensorConfigVersion.cmake"
   DESTINATION "${lib}/cmake/ext_tensor")
 
 cmake_path(ABSOLUTE_PATH lib BASE_DIRECTORY "${CMAKE_INSTALL_PREFIX}" OUTPUT_VARIABLE full_lib)
 cmake_path(ABSOLUTE_PATH include BASE_DIRECTORY "${CMAKE_INSTALL_PREFIX}" OUTPUT_VARIABLE full_include)
 cmake_path(RELATIVE_PATH full_include BASE_DIRECTORY "${full_lib}" OUTPUT_VARIABLE include_from_lib)
 string(JOIN " " op_cflags -O3 -fPIC -fvisibility=hidden ${ext_host_flags})
+string(JOIN " " libs -lext_tensor ${ext_static_libraries})
 configure_file(cmake/ext_tensor.pc.in package/ext_tensor.pc @ONLY)
 install(FILES "${PROJECT_BINARY_DIR}/package/ext_tensor.pc" DESTINATION "${lib}/pkgconfig")

@@ -1,5 +1,5 @@
-# ext_add_op_library(<name> <source>...) adds the shared library <name>, built as ext_tensor.build
-# would build it. docs/shipping.md is its manual.
+# ext_add_op_library(<name> <source>...) adds the library <name>, built as ext_tensor.build would
+# build it. It is shared or static as ext_tensor is. docs/shipping.md is its manual.
 cmake_policy(VERSION 3.25)
 include("${CMAKE_CURRENT_LIST_DIR}/cuda.cmake")
 include("${CMAKE_CURRENT_LIST_DIR}/formulas.cmake")
@@ -36,7 +36,7 @@ function(ext_add_op_target_ name)
   list(FILTER formulas INCLUDE REGEX "[.][oO][pP]$")
   list(REMOVE_ITEM sources ${per_isa} ${formulas})
 
-  add_library(${name} SHARED ${sources})
+  ext_add_library_like_ours_(${name} ${sources})
   ext_set_op_properties_(${name})
   ext_set_op_flags_(${name})
   if(formulas)
@@ -48,6 +48,19 @@ function(ext_add_op_target_ name)
   if(EXT_CUDA AND host_sources)
     ext_add_pointwise_lines_(${name} ${host_sources} ${headers})
   endif()
+endfunction()
+
+function(ext_add_library_like_ours_ name)
+  get_target_property(kind ext_tensor::ext_tensor TYPE)
+  if(kind STREQUAL "SHARED_LIBRARY")
+    add_library(${name} SHARED ${ARGN})
+    return()
+  endif()
+  add_library(${name} STATIC ${ARGN})
+  # A program names an op only in a string, so the linker would find no use for its files.
+  target_link_options(${name} INTERFACE
+    "SHELL:-Wl,--whole-archive \"$<TARGET_FILE:${name}>\" -Wl,--no-whole-archive")
+  set_property(TARGET ${name} APPEND PROPERTY INTERFACE_LINK_LIBRARIES ext_tensor::ext_tensor)
 endfunction()
 
 function(ext_find_per_isa_ result)

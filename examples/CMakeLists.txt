@@ -4,7 +4,8 @@ foreach(name tensor elementwise prelu sequence_pool emb_layernorm embedding_pool
   add_test(NAME example_${name} COMMAND example_${name})
 endforeach()
 
-if(TARGET ext_tensor::onnx AND (ONNXRUNTIME_LIBRARY OR NOT EXT_ONNX STREQUAL "AUTO"))
+include(../cmake/onnxruntime.cmake)
+if(EXT_ONNX AND ONNXRUNTIME_INCLUDE_DIR AND ONNXRUNTIME_LIBRARY)
   add_executable(example_run_model onnx/run_model.c)
   target_include_directories(example_run_model SYSTEM PRIVATE "${ONNXRUNTIME_INCLUDE_DIR}")
   target_link_libraries(example_run_model PRIVATE ext_tensor::onnx "${ONNXRUNTIME_LIBRARY}")

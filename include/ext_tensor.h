@@ -334,11 +334,16 @@ enum {
   EXT_OP_NONDETERMINISTIC = 2,
   /* The samples along `...` are independent: an output at one index of `...` depends only on the
    * inputs at that index, and on those that have no `...`. The gradient of an input that has no
-   * `...`, or is `broadcast`, is a sum over the samples. So a host may run a vmap as one call. */
+   * `...`, or is `broadcast`, is a sum over the samples. So a host may run a vmap as one call,
+   * or shard the samples. */
   EXT_OP_ROWWISE = 4,
   /* A result also depends on its element's row-major index, as random numbers do. So a host must
-   * not merge the samples of a vmap into one call, whatever the other flags say. */
+   * neither merge the samples of a vmap into one call nor shard them, whatever the other flags say.
+   */
   EXT_OP_POSITIONAL = 8,
+  /* With EXT_OP_ROWWISE: so are the columns, which lie along the one named dim that tensors end in,
+   * as H is in `x: T[..., H], bias: T[H]`. The gradient of an input without that dim is a sum. */
+  EXT_OP_COLUMNWISE = 16,
 };
 
 /* The declaration, in the notation of docs/declarations.md. Any field may be left out. It may grow

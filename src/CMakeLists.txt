@@ -5,16 +5,19 @@ add_compile_options(
 add_compile_definitions(_GNU_SOURCE EXT_LIBRARY="ext_tensor" $<$<BOOL:${EXT_CUDA}>:EXT_WITH_CUDA>)
 include_directories(../include)
 
-add_library(ext_tensor SHARED)
+add_library(ext_tensor ${ext_library_kind})
 add_library(ext_tensor::ext_tensor ALIAS ext_tensor)
-set_target_properties(ext_tensor PROPERTIES SOVERSION 0 LINK_DEPENDS "${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
 target_include_directories(ext_tensor INTERFACE "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>")
-target_link_libraries(ext_tensor PRIVATE OpenMP::OpenMP_C m ${CMAKE_DL_LIBS})
-target_link_options(ext_tensor PRIVATE
-  "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map"
-  "LINKER:-Bsymbolic-functions,--no-undefined,-z,nodelete")
+if(ext_library_kind STREQUAL "SHARED")
+  set_target_properties(ext_tensor PROPERTIES
+    SOVERSION 0 LINK_DEPENDS "${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
+  target_link_libraries(ext_tensor PRIVATE OpenMP::OpenMP_C m ${CMAKE_DL_LIBS})
+  target_link_options(ext_tensor PRIVATE
+    "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map"
+    "LINKER:-Bsymbolic-functions,--no-undefined,-z,nodelete")
+endif()
 
-# All the library's code, for tests that link it in another way.
+# All the library's code, for the static library and for tests that link it in another way.
 add_library(ext_objects INTERFACE)
 target_link_libraries(ext_objects INTERFACE ext_internals OpenMP::OpenMP_C m ${CMAKE_DL_LIBS})
 target_include_directories(ext_objects INTERFACE ../include)
@@ -41,7 +44,10 @@ function(ext_add_part name)
   foreach(target IN LISTS targets)
     target_link_libraries(${target} PRIVATE ${part_USES})
   endforeach()
-  target_link_libraries(ext_tensor PRIVATE ${targets})
+  if(ext_library_kind STREQUAL "SHARED")
+    target_link_libraries(ext_tensor PRIVATE ${targets})
+  endif()
+  add_dependencies(ext_tensor ${targets})
   list(TRANSFORM targets REPLACE ".+" "$<TARGET_OBJECTS:\\0>")
   target_sources(ext_objects INTERFACE ${targets})
 endfunction()
@@ -54,7 +60,7 @@ ext_add_part(ext_runtime
   SOURCES
     base/cpu.c base/crc32.c base/dtype.c base/error.c base/guard.c base/parallel.c base/size.c
     base/team.c base/threads.c base/version.c
-    cuda/place.c
+    cuda/code.c cuda/place.c
     loop/copy.c loop/cut.c loop/gradient.c loop/plan.c loop/run_cpu.c loop/run_gpu.c
     tensor/copy.c tensor/data.c tensor/dlpack.c tensor/layout.c tensor/pinned.c tensor/storage.c
     tensor/tensor.c tensor/view.c
@@ -68,6 +74,7 @@ ext_add_part(ext_runtime
     rows/call.c rows/gather.c rows/layout.c rows/operands.c
     bound/bind.c bound/call.c bound/expressions.c bound/infer.c bound/restore.c bound/save.c
     bound/weights.c
+    hosts/libtorch/call.c hosts/libtorch/schema.c
   PER_ISA
     cast/cast_cpu.c
     loop/move_cpu.c loop/rows_cpu.c loop/short_cpu.c loop/sum_cpu.c loop/track_cpu.c
@@ -88,3 +95,6 @@ endif()
 
 add_subdirectory(formula)
 add_subdirectory(ops)
+if(ext_library_kind STREQUAL "STATIC")
+  include(../cmake/static_library.cmake)
+endif()

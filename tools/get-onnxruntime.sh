@@ -7,7 +7,7 @@ folder=$(realpath -m "${1:-$(dirname "$0")/../build/onnxruntime}")
 if [ -e "$folder/lib/libonnxruntime.so" ]; then exit 0; fi
 
 if ! conda=$(command -v micromamba || command -v mamba || command -v conda); then
-  echo "ONNX Runtime's header was not fetched, as there is no micromamba, mamba or conda." >&2
+  echo "ONNX Runtime's C library, which only an example and some tests need, was not fetched, as there is no micromamba, mamba or conda." >&2
   exit 0
 fi
 rm -rf "$folder.part"

@@ -1,6 +1,6 @@
 /* Runs an ONNX model that uses ext_tensor's ops, with no Python in the process.
  *
- *     example_run_model MODEL [OP_LIBRARY...] < inputs > outputs
+ *     example_run_model [--cuda] MODEL [OP_LIBRARY...] < inputs > outputs
  *
  * Each tensor is a line of text: its name, "float" or "int64", its rank, its sizes and its values.
  *
@@ -121,6 +121,9 @@ static void run(OrtSession *session) {
 }
 
 int main(int argc, char **argv) {
+  bool on_gpu = argc >= 2 && strcmp(argv[1], "--cuda") == 0;
+  argc -= on_gpu;
+  argv += on_gpu;
   require(argc >= 2, "pass a model, and then any op libraries that it needs");
   OrtEnv *env;
   OrtSessionOptions *options;
@@ -130,6 +133,8 @@ int main(int argc, char **argv) {
   check(ort->CreateEnv(ORT_LOGGING_LEVEL_WARNING, "example", &env));
   check(ort->GetAllocatorWithDefaultOptions(&allocator));
   check(ort->CreateSessionOptions(&options));
+  OrtCUDAProviderOptions cuda = {.gpu_mem_limit = SIZE_MAX, .do_copy_in_default_stream = true};
+  if (on_gpu) check(ort->SessionOptionsAppendExecutionProvider_CUDA(options, &cuda));
 
   /* This is all that ext_tensor adds. */
   for (int i = 2; i < argc; i++) {

@@ -86,7 +86,8 @@ def _list(args: argparse.Namespace) -> int:
 
 
 def _show_info(args: argparse.Namespace) -> int:
-    print(*[_info.SETTINGS[setting]() for setting in args.settings] or [_info.report()])
+    settings = [_info.SETTINGS[setting]() for setting in args.settings]
+    print(*settings or [_info.report(list(map(load, args.libraries)))])
     return CLEAN
 
 
@@ -152,6 +153,9 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument(
             f"--{setting}", dest="settings", action="append_const", const=setting, help="only this"
         )
+    command.add_argument(
+        "libraries", nargs="*", metavar="LIBRARY", help="a built one, whose GPU code to show"
+    )
     command.set_defaults(run=_show_info, settings=[])
 
     command = commands.add_parser("check", help="look for bugs in a library's ops; 1 on a finding")

@@ -82,6 +82,7 @@ class Declaration(NamedTuple):
     has_shape_rule: bool
     pointwise: bool
     rowwise: bool
+    columnwise: bool
     positional: bool
     deterministic: bool
     params: list[Param]

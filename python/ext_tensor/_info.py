@@ -9,7 +9,10 @@ from collections.abc import Callable
 
 from . import _core
 from ._build import toolchain
+from ._library import Library, builtins
 from ._paths import cache_dir, get_cmake_dir, get_include, get_library_dir
+
+_LABEL_WIDTH = 14
 
 SETTINGS: dict[str, Callable[[], str]] = {
     "cflags": lambda: shlex.join([*toolchain.HOST_FLAGS, f"-I{get_include()}"]),
@@ -31,6 +34,19 @@ def _gpus() -> str:
     return ", ".join(f"cuda:{i} {name} (sm_{number})" for i, (name, number) in enumerate(gpus))
 
 
+def _gpu_code(library: Library) -> str:
+    """What it holds, and which of this machine's GPUs can't run that."""
+    op = next(iter(library._declarations.values())).handle
+    held = _core.gpu_code(op)
+    numbers = {_core.describe_gpu(index)[1] for index in range(_core.gpu_count())}
+    try:
+        for number in sorted(numbers):
+            _core.check_gpu_code(op, number)
+    except RuntimeError as error:
+        return f"missing: {error}"
+    return f"{library.name} holds {held or 'none'}"
+
+
 def _compiler(language: str) -> str:
     try:
         command = toolchain.compiler(language)
@@ -48,7 +64,7 @@ def _package(name: str) -> str:
         return f"missing: pip install {name}"
 
 
-def report() -> str:
+def report(libraries: list[Library]) -> str:
     libc = " ".join(platform.libc_ver())
     rows = {
         "ext_tensor": f"{_core.__version__}, ABI {_core.ABI_VERSION}",
@@ -57,10 +73,11 @@ def report() -> str:
         "PyTorch": _package("torch"),
         "CPU": f"{_core.cpu_isa()}, {_core.get_num_threads()} threads",
         "GPU": _gpus(),
+        "GPU code": ("\n" + " " * _LABEL_WIDTH).join(map(_gpu_code, [builtins, *libraries])),
         "C compiler": _compiler("c"),
         "C++ compiler": _compiler("c++"),
         "nvcc": _compiler("cuda"),
         "nvcc flags": shlex.join([*toolchain.CUDA_FLAGS, *toolchain.architecture_flags()]),
         **{name: setting() for name, setting in SETTINGS.items()},
     }
-    return "\n".join(f"{name:<14}{value}" for name, value in rows.items())
+    return "\n".join(f"{name:<{_LABEL_WIDTH}}{value}" for name, value in rows.items())

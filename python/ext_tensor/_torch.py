@@ -17,6 +17,7 @@ from ._torch_private import (
     increment_versions,
     is_autocasting,
     native_layout,
+    profiler_event,
 )
 
 __all__ = [  # which the extension looks up
@@ -96,6 +97,19 @@ def constant(value: Any) -> Any:
 
 def is_capturing(device: Any) -> bool:
     return getattr(device, "type", "") == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def begin_event(library: str, op: str, arguments: list[Any]) -> Any:
+    """Shows a call in the profiler, as the dispatcher would. The extension ends the event."""
+
+    def shown(value: Any) -> Any:
+        if isinstance(value, (list, tuple)) and all(isinstance(each, Tensor) for each in value):
+            return list(value)
+        return value if isinstance(value, (Tensor, int, float)) else None
+
+    event = profiler_event(f"{library}::{op}", list(map(shown, arguments)))
+    event.__enter__()
+    return event
 
 
 def has_tangent(tensor: Tensor) -> bool:

@@ -6,6 +6,7 @@ tested, and only where the name is still there. No other file may use one.
 
 import ctypes
 import re
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import cache, partial
@@ -53,6 +54,11 @@ is_autocasting: Callable[[], bool] = _either(
     lambda: torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"),
 )
 
+# An event of the profiler, from a name and the inputs. The public form takes no inputs.
+profiler_event: Callable[[str, list[Any]], AbstractContextManager[Any]] = _either(
+    lambda: _C._profiler._RecordFunctionFast, lambda name, _: torch.profiler.record_function(name)
+)
+
 # A tensor can have a tangent only while this entry is not negative. With no entry, each is asked.
 dual_level = "_current_level"
 forward_ad_state: dict[str, Any] = _either(lambda: vars(forward_ad), {})
@@ -64,6 +70,7 @@ _CPP_FUNCTIONS = (  # in the order of torch_native.c. None of them throws.
     "_ZN2at4impl27torch_function_mode_enabledEv",
     "_ZN3c108GradMode10is_enabledEv",
     "_ZNK3c1010TensorImpl13requires_gradEv",
+    "_ZN5torch8profiler4impl15profilerEnabledEv",
 )
 
 
@@ -260,17 +267,35 @@ class Functionalization(NamedTuple):
 
     mode: type
     base_of: Callable[[Tensor], Tensor | None]  # the whole tensor that a view is of
+    node_of: Callable[[Tensor], Any]  # what gives a tensor in the graph so far, or None
 
 
 def _find_functionalization() -> Functionalization:
     from torch._higher_order_ops.auto_functionalize import get_base
-    from torch._subclasses.functional_tensor import FunctionalTensorMode
+    from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 
-    return Functionalization(FunctionalTensorMode, get_base)
+    def node_of(tensor: Any) -> Any:
+        mode = get_proxy_mode()
+        if not mode or not isinstance(tensor, FunctionalTensor):
+            return None
+        slot = get_proxy_slot(tensor.from_functional(), mode.tracer, None)
+        return slot and slot.proxy.node
+
+    return Functionalization(FunctionalTensorMode, get_base, node_of)
 
 
 # With None, calls are rewritten in their autograd kernel, and written tensors are copied.
 functionalization = _either(_find_functionalization, None)
+
+
+def _is_compiling_ahead() -> bool:
+    state = getattr(sys.modules.get("torch._inductor.virtualized"), "V", None)  # slow to import
+    return getattr(state, "aot_compilation", False) is True
+
+
+# Whether AOTInductor is tracing. With None, it can't be told from any other export.
+is_compiling_ahead = _either(lambda: _is_compiling_ahead, None)
 
 
 def _find_hint() -> Callable[[Any], Any]:
@@ -282,6 +307,14 @@ def _find_hint() -> Callable[[Any], Any]:
 
 # For a message: the size that a symbol has in this trace, or else the symbol.
 hint_of: Callable[[Any], Any] = _either(_find_hint, lambda symbol: symbol)
+
+
+# ---- DTensor ----
+
+
+def replicates_implicitly(dtensor: Any) -> bool:
+    """Whether `implicit_replication()` is on. If that can't be told, it is taken to be off."""
+    return _either(lambda: bool(dtensor._op_dispatcher._allow_implicit_replication), False)
 
 
 # ---- Modules ----

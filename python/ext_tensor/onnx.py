@@ -9,16 +9,12 @@ __all__ = ["register"]
 
 
 def register(session_options: Any) -> None:
-    """Lets the sessions made from these options run every op that is loaded by now, on the CPU.
+    """Lets the sessions made from these options run every op that is loaded by now, on the CPU
+    provider or the CUDA provider.
 
     A node's domain is the name of its op's library. Call this again after loading another.
     """
     adapter = Path(get_library_dir(), "libext_tensor_onnx.so")
     if not adapter.exists():
-        raise RuntimeError(
-            "ext_tensor was built without its adapter for ONNX Runtime, as onnxruntime_c_api.h was "
-            "not found. That header is in conda-forge's onnxruntime-cpp, and in ONNX Runtime's own "
-            "releases. Set ONNXRUNTIME_ROOT to the folder that holds their include/, or run "
-            "tools/get-onnxruntime.sh in a checkout, and install ext_tensor again"
-        )
+        raise RuntimeError("ext_tensor was built with EXT_ONNX=OFF; install it again without that")
     session_options.register_custom_ops_library(str(adapter))

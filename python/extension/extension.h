@@ -156,6 +156,10 @@ int torch_place_of_unread(PyObject *object, ext_place *place);
 int torch_borrow(PyObject *object, ext_tensor *tensor, PyObject **resolved);
 int torch_note_write(PyObject *object);
 
+/* Around a call, an event of PyTorch's profiler. The second steals both, and gives the result. */
+PyObject *torch_begin_event(const ext_op *op, PyObject *arguments);
+PyObject *torch_end_event(PyObject *event, PyObject *result);
+
 /* Tries once to make torch_native.c ready. That needs a plain tensor to look at, and can't make
  * one, as that might be traced. */
 int torch_seek_natives(PyObject *example);
@@ -168,6 +172,7 @@ int native_load(PyObject *given);
 extern bool native_is_ready;
 
 bool native_is_intercepted(void); /* by a mode, a transform or a tracer */
+bool native_is_profiling(void);
 
 typedef struct native_facts {
   bool is_ordinary; /* dense memory on the CPU or a GPU, which holds its values */

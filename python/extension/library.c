@@ -116,7 +116,7 @@ static PyObject *describe_op(const ext_op *op) {
     append(&types, Py_BuildValue("sN", op->type_variables[i].name,
                                  names_of_dtypes(op->type_variables[i].dtypes)));
   /* clang-format off */
-  return Py_BuildValue("{sN ss sN s{sNsNsNsN} sO sO sO sO sO sO sO sN sN}",
+  return Py_BuildValue("{sN ss sN s{sNsNsNsN} sO sO sO sO sO sO sO sO sN sN}",
       "handle", PyCapsule_New((void *)op, op_capsule, NULL),
       "name", op->name,
       "doc", text_of(op->def.doc ? op->def.doc : ""),
@@ -127,6 +127,7 @@ static PyObject *describe_op(const ext_op *op) {
       "has_shape_rule", truth(op->def.shape != NULL),
       "pointwise", truth(op_is_pointwise(op)),
       "rowwise", truth(op->def.flags & EXT_OP_ROWWISE),
+      "columnwise", truth(op->def.flags & EXT_OP_COLUMNWISE),
       "positional", truth(op->def.flags & EXT_OP_POSITIONAL),
       "deterministic", truth(!(op->def.flags & EXT_OP_NONDETERMINISTIC)),
       "params", params,

@@ -149,6 +149,29 @@ static PyObject *describe_gpu(PyObject *Py_UNUSED(module), PyObject *argument) {
   return Py_BuildValue("si", name.chars, architecture);
 }
 
+static PyObject *gpu_code(PyObject *Py_UNUSED(module), PyObject *handle) {
+  const ext_op *op = op_of_capsule(handle);
+  return op ? PyUnicode_FromString(ext_host_gpu_code(op).chars) : NULL;
+}
+
+static PyObject *check_gpu_code(PyObject *Py_UNUSED(module), PyObject *args) {
+  PyObject *handle;
+  int architecture;
+  const ext_op *op =
+      PyArg_ParseTuple(args, "Oi", &handle, &architecture) ? op_of_capsule(handle) : NULL;
+  if (!op) return NULL;
+  if (ext_host_check_gpu_code(op, architecture) != EXT_OK) return raise_last_error();
+  Py_RETURN_NONE;
+}
+
+static PyObject *torch_schema(PyObject *Py_UNUSED(module), PyObject *handle) {
+  const ext_op *op = op_of_capsule(handle);
+  char *text = op ? ext_host_torch_schema(op) : NULL;
+  PyObject *schema = text ? PyUnicode_FromString(text) : raise_last_error();
+  free(text);
+  return schema;
+}
+
 static PyMethodDef functions[] = {
     {"from_dlpack", from_dlpack, METH_O,
      "from_dlpack(x, /)\n--\n\nA Tensor that shares the memory of x, which has __dlpack__ or is a "
@@ -169,6 +192,9 @@ static PyMethodDef functions[] = {
     {"cpu_isa", cpu_isa, METH_NOARGS,
      "cpu_isa()\n--\n\nThe instruction set in use: 'baseline', 'avx2' or 'avx512'."},
     {"describe_gpu", describe_gpu, METH_O, NULL},
+    {"gpu_code", gpu_code, METH_O, NULL},
+    {"check_gpu_code", check_gpu_code, METH_VARARGS, NULL},
+    {"torch_schema", torch_schema, METH_O, NULL},
     {"finish", finish, METH_NOARGS, NULL},
     {"place_of", place_of, METH_O, NULL},
     {"swap_stream", swap_stream, METH_VARARGS, NULL},

@@ -101,15 +101,33 @@ static PyObject *call_in(PyObject *adapter, const py_op *state, PyObject *const 
   return result;
 }
 
+static PyObject *call_at_once(const py_op *state, route way, PyObject *const *given,
+                              PyObject *out) {
+  return way == ROUTE_PLAIN ? call_plainly(state->op, given, out, false)
+                            : call_recorded(state, given);
+}
+
+/* PyTorch's profiler sees what its dispatcher does, so it has to be told of any other call. */
+COLD static PyObject *call_profiled(const py_op *state, route way, PyObject *const *given,
+                                    PyObject *out) {
+  PyObject *arguments = list_of_arguments(state->op, given);
+  PyObject *event = arguments ? torch_begin_event(state->op, arguments) : NULL;
+  Py_XDECREF(arguments);
+  return event ? torch_end_event(event, call_at_once(state, way, given, out)) : NULL;
+}
+
 static PyObject *call_op(PyObject *self, PyObject *const *args, Py_ssize_t count, PyObject *names) {
   const py_op *state = PyModule_GetState(self);
   PyObject *given[MAX_PARAMS], *out = NULL, *claimant = NULL;
   if (arguments_match(state->op, args, count, names, given, &out) < 0) return NULL;
   if (out == Py_None) out = NULL;
   if (state->dispatch == Py_None) return call_plainly(state->op, given, out, true);
-  switch (route_of(state->op, given, out, state->record != NULL, &claimant)) {
-    case ROUTE_PLAIN: return call_plainly(state->op, given, out, false);
-    case ROUTE_RECORDED: return call_recorded(state, given);
+  route way = route_of(state->op, given, out, state->record != NULL, &claimant);
+  switch (way) {
+    case ROUTE_PLAIN:
+    case ROUTE_RECORDED:
+      if (native_is_ready && native_is_profiling()) return call_profiled(state, way, given, out);
+      return call_at_once(state, way, given, out);
     case ROUTE_DISPATCHER: return call_again(state->dispatch, args, count, names);
     case ROUTE_FRAMEWORK: return call_in(claimant, state, given, out);
     default: return NULL;

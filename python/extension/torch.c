@@ -236,6 +236,20 @@ int torch_borrow(PyObject *object, ext_tensor *tensor, PyObject **resolved) {
   return *resolved ? describe(*resolved, tensor) : -1;
 }
 
+PyObject *torch_begin_event(const ext_op *op, PyObject *arguments) {
+  return PyObject_CallMethod(torch.adapter, "begin_event", "ssO", op->library, op->name, arguments);
+}
+
+PyObject *torch_end_event(PyObject *event, PyObject *result) {
+  PyObject *type, *value, *traceback;
+  PyErr_Fetch(&type, &value, &traceback);
+  Py_XDECREF(PyObject_CallMethod(event, "__exit__", "OOO", Py_None, Py_None, Py_None));
+  Py_DECREF(event);
+  if (type) PyErr_Restore(type, value, traceback);
+  if (PyErr_Occurred()) Py_CLEAR(result);
+  return result;
+}
+
 int torch_note_write(PyObject *object) {
   PyObject *tensors = PyTuple_Pack(1, object);
   PyObject *result =

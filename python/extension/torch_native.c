@@ -25,6 +25,7 @@ static struct {
   bool (*has_function_mode)(void);
   bool (*is_grad_enabled)(void);
   bool (*requires_grad)(const void *impl);
+  bool (*is_profiling)(void);
   int32_t (*data)(const void *tensor, void **data);
   int32_t (*dtype)(const void *tensor, int32_t *scalar_type);
   int32_t (*gpu)(const void *tensor, int32_t *index);
@@ -34,7 +35,7 @@ static struct {
   int32_t (*storage_offset)(const void *tensor, int64_t *offset);
 } torch;
 
-/* PyTorch's stable ABI. The addresses of the five C++ functions above come with the layout. */
+/* PyTorch's stable ABI. The addresses of the six C++ functions above come with the layout. */
 static const struct {
   void *slot;
   const char *name;
@@ -78,12 +79,13 @@ static int parse_address(PyObject *number, void *slot) {
 int native_load(PyObject *given) {
   PyObject *library;
   unsigned short *keys = layout.intercepting_keys;
-  if (!PyArg_ParseTuple(given, "Onn(KKK)(HHH)(O&O&O&O&O&)", &library, &layout.tensor_offset,
+  if (!PyArg_ParseTuple(given, "Onn(KKK)(HHH)(O&O&O&O&O&O&)", &library, &layout.tensor_offset,
                         &layout.keys_offset, &layout.cpu_keys, &layout.gpu_keys,
                         &layout.harmless_keys, &keys[0], &keys[1], &keys[2], parse_address,
                         &torch.includes_key, parse_address, &torch.count_dispatch_modes,
                         parse_address, &torch.has_function_mode, parse_address,
-                        &torch.is_grad_enabled, parse_address, &torch.requires_grad))
+                        &torch.is_grad_enabled, parse_address, &torch.requires_grad, parse_address,
+                        &torch.is_profiling))
     return -1;
   native_is_ready = find_functions(PyLong_AsVoidPtr(library));
   return 0;
@@ -99,6 +101,8 @@ bool native_is_intercepted(void) {
   }
   return torch.count_dispatch_modes() > 0 || torch.has_function_mode();
 }
+
+bool native_is_profiling(void) { return torch.is_profiling(); }
 
 /* Any key that is left, but for the device's, makes it lazy, sparse, a wrapper or the like. */
 static uint64_t keys_of(const char *const *tensor) {

@@ -38,7 +38,7 @@ void pinned_retire(pinned_block *block) {}
 void gpu_retire(gpu_retiree *retiree) { retiree->finish(retiree); }
 void gpu_help_collect(void) {}
 ext_status gpu_raise_fault(ext_place gpu) { return refuse(); }
-ext_status gpu_check_if_asked(ext_place gpu) { return refuse(); }
+ext_status gpu_check_if_asked(ext_place gpu, bool is_asked) { return refuse(); }
 
 ext_status gpu_tie_to_graph(int index, void *stream, void (*release)(void *), void *object) {
   return refuse();

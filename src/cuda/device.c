@@ -115,7 +115,13 @@ void gpu_find_owner(const void *managed, int *index) {
   }
 }
 
-ext_status gpu_launch_status(void) { return cuda_status(cudaGetLastError(), "launch a kernel"); }
+ext_status gpu_launch_status(void) {
+  int index;
+  ext_status status = cuda_status(cudaGetLastError(), "launch a kernel");
+  if (status == EXT_RUNTIME_ERROR && gpu_current(&index) == EXT_OK)
+    gpu_explain_failure(EXT_LIBRARY, index);
+  return status;
+}
 
 static ext_status drain_used_devices(bool trim) {
   for (int index = 0; index < MAX_GPUS; index++) {

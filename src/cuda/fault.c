@@ -119,8 +119,8 @@ ext_status gpu_raise_any_fault(void) {
   return EXT_OK;
 }
 
-ext_status gpu_check_if_asked(ext_place gpu) {
-  if (!check_each_call || gpu_is_capturing(gpu)) return EXT_OK;
+ext_status gpu_check_if_asked(ext_place gpu, bool is_asked) {
+  if (!(is_asked || check_each_call) || gpu_is_capturing(gpu)) return EXT_OK;
   EXT_TRY(cuda_status(cudaStreamSynchronize(place_stream(gpu)), "run a kernel"));
   ext_fault_record taken;
   return records && take(find_record(gpu, false), &taken) ? taken.describe(taken.fault) : EXT_OK;

@@ -42,6 +42,17 @@ void gpu_find_owner(const void *managed, int *index);
 /* The failure, if any, of this thread's latest launch. */
 ext_status gpu_launch_status(void);
 
+/* ---- code.c: a library is given by its name, which must lie in that library's own memory ---- */
+
+/* The architectures that it has code for, as "sm_80, compute_90"; or "". */
+ext_text gpu_code_text(const char *library);
+
+/* Fails if it has code, but none that a GPU of this compute capability can run. */
+ext_status gpu_code_check(const char *library, int architecture);
+
+/* Rewords this thread's latest failure, if that library or our own lacks code for the GPU. */
+void gpu_explain_failure(const char *library, int index);
+
 /* ---- stream.c ---- */
 
 /* Makes later work on `stream` wait for earlier work on `other`. */
@@ -142,8 +153,9 @@ ext_status gpu_open_fault_sink(ext_place gpu, const char *op, ext_fault_describe
 /* Raises, once, a bad value that an earlier kernel on the current stream reported. */
 ext_status gpu_raise_fault(ext_place gpu);
 
-/* Under EXT_TENSOR_SYNC=1, waits for the call just queued and raises its bad value. */
-ext_status gpu_check_if_asked(ext_place gpu);
+/* If asked, here or by EXT_TENSOR_SYNC=1, waits for the call just queued and raises its bad value.
+ */
+ext_status gpu_check_if_asked(ext_place gpu, bool is_asked);
 
 /* Waits for the GPUs, prints each bad value that nothing has raised, and says if there was any. */
 bool gpu_print_lost_faults(void);

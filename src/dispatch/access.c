@@ -187,5 +187,6 @@ ext_status ext_fault_sink_open(ext_call *call, ext_fault_describer *describe,
     return ext_fail(EXT_RUNTIME_ERROR, "%s needs a call on a GPU, a describer and a sink",
                     __func__);
   }
+  call->opened_sink = true;
   return gpu_open_fault_sink(call->place, call->op->name, describe, sink);
 }

@@ -71,9 +71,10 @@ static ext_status run_on_gpu(ext_call *call) {
     status = ext_fail(EXT_RUNTIME_ERROR, "CUDA failed in its kernel: %s", cuda_error);
   /* A kernel that failed may have queued work first. */
   if (call->survey.any_storage) EXT_TRY(visit_tensors(call, end_use));
+  if (status == EXT_RUNTIME_ERROR) gpu_explain_failure(call->op->library, call->place.index);
   EXT_TRY(status);
   EXT_TRY(call_finish_outputs(call));
-  return gpu_check_if_asked(call->place);
+  return gpu_check_if_asked(call->place, call->opened_sink && call->host->awaits_bad_values);
 }
 
 static ext_status run(ext_call *call) {
@@ -128,6 +129,7 @@ void call_start(ext_call *call, const ext_op *op, ext_host *host) {
   call->survey = (call_survey){0};
   call->inference = NULL;
   call->shaped = call->paused = call->alike = call->partial = call->blames_another = false;
+  call->opened_sink = false;
   call->lacking = 0;
   call->failure = EXT_OK;
   call->results = NULL;

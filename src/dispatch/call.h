@@ -48,6 +48,7 @@ struct ext_call {
   bool alike;               /* its inputs are; see alike.c */
   bool partial;             /* it ends at the checks, and any input may be left out */
   bool blames_another; /* it fails with the bad value of an earlier call, which has that name */
+  bool opened_sink;    /* its kernel may report a bad value */
   param_set lacking;   /* those inputs; optional ones are merely absent */
   ext_place place;
   call_survey survey;

@@ -29,6 +29,12 @@ ext_status ext_host_describe_gpu(int index, ext_text *name, int *architecture) {
   return gpu_describe(index, name, architecture);
 }
 
+ext_text ext_host_gpu_code(const ext_op *op) { return gpu_code_text(op->library); }
+
+ext_status ext_host_check_gpu_code(const ext_op *op, int architecture) {
+  return gpu_code_check(op->library, architecture);
+}
+
 bool ext_host_is_captured(ext_place gpu, void *stream) {
   return gpu_capture_of(gpu.index, stream) != 0;
 }

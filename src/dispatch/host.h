@@ -26,6 +26,7 @@ typedef struct ext_host {
   void (*resume)(struct ext_host *host);
   bool takes_saved;
   bool allocates_cpu_scratch; /* which otherwise comes from malloc, as that is quicker */
+  bool awaits_bad_values; /* a GPU kernel that may report one is waited for, and fails its call */
 } ext_host;
 
 EXT_API ext_status ext_host_call(ext_host *host, const ext_op *op, int arg_count,
@@ -51,6 +52,9 @@ EXT_API ext_status ext_host_describe(ext_inference *inference, ext_tensor *tenso
 EXT_API ext_status ext_host_infer(ext_inference *inference, const ext_op *op, int arg_count,
                                   const ext_arg *args);
 
+/* The op's schema in PyTorch, which the caller frees; NULL on failure. */
+EXT_API char *ext_host_torch_schema(const ext_op *op);
+
 /* The latest library of a name, or NULL. */
 EXT_API const ext_library *ext_host_library(const char *name);
 
@@ -75,6 +79,12 @@ EXT_API ext_status ext_host_stream(ext_place place, void **stream);
 
 /* A GPU's name and compute capability. If there is no such GPU, the failure says why. */
 EXT_API ext_status ext_host_describe_gpu(int index, ext_text *name, int *architecture);
+
+/* The GPU code in an op's library, as "sm_80, compute_90"; or "" if it has none. */
+EXT_API ext_text ext_host_gpu_code(const ext_op *op);
+
+/* Fails, and says how to rebuild, unless that code suits a GPU of this compute capability. */
+EXT_API ext_status ext_host_check_gpu_code(const ext_op *op, int architecture);
 
 /* Whether a stream of a GPU is being captured in a CUDA graph. */
 EXT_API bool ext_host_is_captured(ext_place gpu, void *stream);

@@ -121,6 +121,12 @@ static ext_library *library_in(void *handle) {
 
 const ext_library *ext_library_load(const char *path) {
   if (!path) return FAIL_NULL(EXT_INVALID_ARGUMENT, "%s: path is NULL", __func__);
+#ifdef EXT_STATIC /* the file would register its ops with a second copy of the runtime */
+  return FAIL_NULL(EXT_RUNTIME_ERROR,
+                   "can't load %.300s, as ext_tensor is linked statically; link that op library "
+                   "into the program too, and use ext_op_find",
+                   path);
+#endif
   loaded_file *file = calloc(1, sizeof *file);
   bool is_new = false;
   ext_status status = file ? open_file(path, file, &is_new) : error_no_memory(sizeof *file);

@@ -91,8 +91,8 @@ static bool is_newer(const ext_op_def *known, const ext_op_def *def, size_t def_
   for (size_t i = sizeof *def; i < def_size; i++) {
     if (((const char *)def)[i]) return true;
   }
-  const uint64_t flags =
-      EXT_OP_POINTWISE | EXT_OP_NONDETERMINISTIC | EXT_OP_ROWWISE | EXT_OP_POSITIONAL;
+  const uint64_t flags = EXT_OP_POINTWISE | EXT_OP_NONDETERMINISTIC | EXT_OP_ROWWISE |
+                         EXT_OP_POSITIONAL | EXT_OP_COLUMNWISE;
   return known->flags & ~flags;
 }
 

@@ -50,6 +50,14 @@ static void print_direction(graph *g, const direction *d, formula_outputs to, in
   print_declaration(to.c, p, print_kernels(to.cuda, p, kernels_so_far));
 }
 
+static bool mixes_columns(const graph *g) {
+  for (int id = 0; id < g->count; id++) {
+    const node *n = g->nodes[id];
+    if (is_reduction(n) || n->op == WIDTH || n->op == COLUMN || n->op == ENTRY) return true;
+  }
+  return false;
+}
+
 static void compile(source *s, const char *text, size_t size, formula_outputs to) {
   take_text(s, text, size);
   const formula_file *builtins = parse_file(s, prelude), *file = parse_file(s, s->text);
@@ -64,6 +72,7 @@ static void compile(source *s, const char *text, size_t size, formula_outputs to
     node *results[MAX_PARAMS] = {NULL};
     direction forward, backward;
     lower(&g, file, builtins, op, results);
+    g.mixes_columns = mixes_columns(&g); /* now, as a gradient adds sums that parts can share */
     bool is_differentiable = derive(&g, results, &forward, &backward);
     print_direction(&g, &forward, to, &kernel_count);
     if (is_differentiable) print_direction(&g, &backward, to, &kernel_count);

@@ -147,6 +147,7 @@ typedef struct graph {
   int count, capacity;
   int visit, rewritten_count; /* the number of this rewriting, and the nodes that all have met */
   const char *at;             /* what new nodes get */
+  bool mixes_columns;         /* in the forward: a column depends on another, or on where it is */
 } graph;
 
 static inline bool is_reduction(const node *n) { return n->op >= SUM && n->op <= LOGSUMEXP; }

@@ -133,11 +133,13 @@ static void print_kernel_functions(FILE *to, source *s, const char *name, int ke
   fputs(");\n}\n#endif\n\n", to);
 }
 
-static bool draws_random_numbers(const program *p) {
-  for (int id = 0; id < p->g->count; id++) {
-    if (p->g->nodes[id]->op == UNIFORM) return true;
-  }
-  return false;
+static const char *flags_text(const graph *g) {
+  bool draws_numbers = false;
+  for (int id = 0; id < g->count; id++) draws_numbers |= g->nodes[id]->op == UNIFORM;
+  const char *columns = g->mixes_columns ? "" : " | EXT_OP_COLUMNWISE";
+  return text_of(g->source, "EXT_OP_ROWWISE%s%s",
+                 g->op->is_pointwise ? " | EXT_OP_POINTWISE" : columns,
+                 draws_numbers ? " | EXT_OP_POSITIONAL" : "");
 }
 
 void print_declaration(FILE *to, const program *p, int kernel_count) {
@@ -167,7 +169,5 @@ void print_declaration(FILE *to, const program *p, int kernel_count) {
   print_field(to, "outputs", outputs.text);
   print_field(to, "types", types.text);
   fprintf(to, "    .cpu = op_%s_on_cpu,\n    .gpu = EXT_GPU(op_%s_on_gpu),\n", name, name);
-  fprintf(to, "    .flags = EXT_OP_ROWWISE%s%s,\n};\n\n",
-          op->is_pointwise ? " | EXT_OP_POINTWISE" : "",
-          draws_random_numbers(p) ? " | EXT_OP_POSITIONAL" : "");
+  fprintf(to, "    .flags = %s,\n};\n\n", flags_text(p->g));
 }

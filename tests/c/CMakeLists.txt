@@ -98,6 +98,27 @@ if(EXT_CUDA)
   add_test(NAME c_gpu_memory COMMAND ext_tensor_tests gpu)
   set_tests_properties(c_gpu_memory PROPERTIES
     ENVIRONMENT CK_INCLUDE_TAGS=test_memory.c SKIP_RETURN_CODE 77 LABELS alone RUN_SERIAL ON)
+
+  # The library again, under its own name, to stand in for it by way of LD_LIBRARY_PATH.
+  add_library(ext_tensor_as_t4 SHARED t4_limits.c)
+  set_target_properties(ext_tensor_as_t4 PROPERTIES
+    OUTPUT_NAME ext_tensor SOVERSION 0 LIBRARY_OUTPUT_DIRECTORY as_t4 LINKER_LANGUAGE CUDA)
+  target_link_libraries(ext_tensor_as_t4 PRIVATE ext_objects CUDA::cudart_static)
+  target_link_options(ext_tensor_as_t4 PRIVATE "LINKER:--wrap=cudaDeviceGetAttribute,-z,nodelete"
+    "LINKER:--version-script=${PROJECT_SOURCE_DIR}/src/exports.map")
+  add_test(NAME c_gpu_as_t4 COMMAND ext_tensor_tests gpu)
+  set_tests_properties(c_gpu_as_t4 PROPERTIES SKIP_RETURN_CODE 77 ENVIRONMENT
+    "CK_EXCLUDE_TAGS=test_memory.c;LD_LIBRARY_PATH=$<TARGET_FILE_DIR:ext_tensor_as_t4>:$ENV{LD_LIBRARY_PATH}")
+endif()
+
+# Compiling this file is the test.
+include(../../cmake/onnxruntime.cmake)
+set(compile ${CMAKE_C_COMPILER} -fsyntax-only -I${PROJECT_SOURCE_DIR}/src
+  ${CMAKE_CURRENT_SOURCE_DIR}/ort_header.c)
+add_test(NAME ort_own_header COMMAND ${compile} -DOWN_DECLARATIONS)
+add_test(NAME ort_real_header COMMAND ${compile} -I${ONNXRUNTIME_INCLUDE_DIR})
+if(NOT ONNXRUNTIME_INCLUDE_DIR)
+  set_tests_properties(ort_real_header PROPERTIES DISABLED ON)
 endif()
 
 add_subdirectory(failures)

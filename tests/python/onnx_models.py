@@ -4,18 +4,17 @@ import os
 import re
 from pathlib import Path
 
-import ext_tensor as et
 import ext_tensor.onnx
 import numpy as np
 import pytest
 
 onnxruntime = pytest.importorskip("onnxruntime")
 parser = pytest.importorskip("onnx.parser")
-if not Path(et.get_library_dir(), "libext_tensor_onnx.so").exists():
-    pytest.skip("the adapter for ONNX Runtime was not built", allow_module_level=True)
+sessions = pytest.importorskip("bench.onnx_sessions")
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "ops"
 RUN_MODEL = Path(os.environ.get("RUN_MODEL", "build/cmake/examples/example_run_model")).absolute()
+default_device = "cpu"
 
 
 def model_of(graph):
@@ -33,9 +32,20 @@ def new_options():
     return options
 
 
-def session_of(model, options=None):
+def session_of(model, options=None, device=None, **settings):
+    """By default it is on the test's `provider`, or on the CPU."""
+    device = device or default_device
+    if device == "cuda" and not sessions.has_cuda_provider():
+        pytest.skip("ONNX Runtime has no CUDA provider; install onnxruntime-gpu")
     model = model_of(model) if isinstance(model, str) else model
-    return onnxruntime.InferenceSession(model, options or new_options(), ["CPUExecutionProvider"])
+    return sessions.open_session(model, options or new_options(), device, **settings)
+
+
+@pytest.fixture
+def provider(device, monkeypatch):
+    """Runs a test once for each provider."""
+    monkeypatch.setitem(globals(), "default_device", device)
+    return device
 
 
 def run(session, *inputs):

@@ -85,6 +85,8 @@ def test_info_says_what_is_there():
     for fact in (et.__version__, et.cpu_isa(), et.get_include(), "-ffp-contract=off"):
         assert fact in said
     assert ("(sm_" in said) == (et.gpu_count() > 0)
+    has_gpu_kernels = et._library.builtins._declarations["cast"].has_gpu
+    assert ("ext_tensor holds none" not in said) == has_gpu_kernels
 
 
 def test_info_says_how_to_get_what_is_missing(tmp_path):

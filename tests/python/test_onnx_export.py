@@ -33,15 +33,16 @@ def export(model, inputs, dynamic=(), **options):
     return program.model_proto
 
 
-def assert_runs_alike(proto, model, *batches):
-    session = session_of(proto.SerializeToString())
+def assert_runs_alike(proto, model, *batches, device="cpu"):
+    session = session_of(proto.SerializeToString(), device=device)
     for inputs in batches:
         with torch.no_grad():
-            want = [torch.from_dlpack(each) for each in model(inputs) if each is not None]
+            results = model([each.to(device) for each in inputs])
+            want = [torch.from_dlpack(each).cpu() for each in results if each is not None]
         assert_equal(run(session, *inputs), want)
 
 
-def test_every_built_in_op_and_its_gradient():
+def test_every_built_in_op_and_its_gradient(device):
     binary = [f"elementwise_{name}" for name in ["add", "sub", "mul", "div", "min", "max", "pow"]]
 
     def every_op(x, alpha, offsets, ids):
@@ -79,7 +80,7 @@ def test_every_built_in_op_and_its_gradient():
     model = Model(every_op)
     proto = export(model, inputs(3, 0, 4), [1, 0, 1, 2])
     assert {node.op_type for node in proto.graph.node if node.domain} == set(ops.__all__)
-    assert_runs_alike(proto, model, inputs(3, 0, 4), inputs(9, 1, 1, 5), inputs(1))
+    assert_runs_alike(proto, model, inputs(3, 0, 4), inputs(9, 1, 1, 5), inputs(1), device=device)
 
 
 def test_the_layers_from_an_exported_program():

@@ -4,11 +4,14 @@ import ext_tensor as et
 import numpy as np
 import pytest
 from ext_tensor import ops
-from onnx_models import EXAMPLES, assert_equal, run, session_of
+from onnx_models import EXAMPLES, assert_equal, provider, run, session_of  # noqa: F401
 from support import refused
 
 X = np.float32([[-1, 2, -3], [4, -5, 6]])
 ROW = np.float32([1, -2, 3, -4, 5, 6])
+
+
+pytestmark = pytest.mark.usefixtures("provider")
 
 
 @pytest.fixture(autouse=True)

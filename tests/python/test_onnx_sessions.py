@@ -27,7 +27,7 @@ def square(name, factor):
 
 def test_without_the_adapter_register_says_how_to_get_it(monkeypatch, tmp_path):
     monkeypatch.setattr(ext_tensor.onnx, "get_library_dir", lambda: str(tmp_path))
-    with refused(RuntimeError, "onnxruntime_c_api.h", "onnxruntime-cpp", "ONNXRUNTIME_ROOT"):
+    with refused(RuntimeError, "EXT_ONNX=OFF", "install it again"):
         new_options()
 
 

@@ -246,13 +246,12 @@ def test_out_is_refused_where_a_gradient_would_be_lost():
             ops.prelu(plain, alpha, out=out)
 
 
-def test_a_plain_call_skips_the_dispatcher(device):
+def test_a_plain_call_skips_the_dispatcher(device, monkeypatch):
     weight = torch.nn.Parameter(torch.ones(2, device=device))
+    monkeypatch.setitem(et._library.builtins._in_torch, "elementwise_add", lambda *_: None)
 
     def dispatched(*arguments):
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-            ops.elementwise_add(*arguments)
-        return "ext_tensor::elementwise_add" in [event.name for event in profile.events()]
+        return ops.elementwise_add(*arguments) is None
 
     with torch.device(device):  # which is a mode
         assert dispatched(weight, 1)

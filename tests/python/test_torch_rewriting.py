@@ -94,6 +94,18 @@ VIEWS = {
 }
 
 
+@pytest.mark.parametrize("part", [slice(None), slice(1, None)], ids=["whole", "view"])
+def test_a_write_to_the_clone_of_a_slice_starts_from_that_slice(part, declared, compiled, device):
+    def step(x):
+        table = x.cumsum(0)
+        copy = table[2:].clone()
+        declared.step(copy[part], x[2:][part], 0.5)
+        return copy, table
+
+    x = torch.arange(6.0, device=device)
+    assert_close(compiled(step)(x), step(x))
+
+
 @pytest.mark.parametrize("view", VIEWS)
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_a_write_lands_where_it_does_eagerly(view, dynamic, declared, compiled, device):

@@ -4,7 +4,9 @@ import os
 import re
 import shlex
 import shutil
+from pathlib import Path
 
+from .._paths import get_cmake_dir
 from . import gpus
 
 # Loops with calls and `?:` vectorise only with the two -fno flags, which change no result. No
@@ -56,11 +58,16 @@ def compiler(language: str) -> list[str]:
     raise RuntimeError(MISSING[language])
 
 
+def _for_any_gpu() -> list[str]:
+    text = Path(get_cmake_dir(), "architectures.txt").read_text()
+    return [line for line in text.splitlines() if line[:1].isdigit()]
+
+
 def architectures() -> list[str]:
-    """Those that CUDAARCHS names as CMake reads it, or else this machine's, or else Hopper."""
+    """Those that CUDAARCHS names as CMake reads it, or else this machine's, or else any GPU's."""
     setting = os.environ.get("CUDAARCHS", "").strip().lower()
     if setting in ("", "native"):
-        return [f"{number}-real" for number in gpus.architectures()] or ["90"]
+        return [f"{number}-real" for number in gpus.architectures()] or _for_any_gpu()
     named = setting.split(";")
     if not all(re.fullmatch(r"\d+[af]?(-real|-virtual)?", each) for each in named):
         raise ValueError(f"CUDAARCHS is {setting!r}, but must be like '80;90'")

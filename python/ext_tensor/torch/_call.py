@@ -14,7 +14,7 @@ from .._core import from_dlpack
 from .._declaration import Param, as_returned
 from .._torch import Unread
 from . import _jagged
-from ._rewrite import invoke_on_copies
+from ._copies import invoke_on_copies
 from ._schema import Operator, Wanted, invoke, is_number
 
 

@@ -24,10 +24,10 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from .._backward import gathered, places_of, spread
 from .._declaration import Declaration
-from .._torch_private import functionalization, untraced
-from . import _onnx
+from .._torch_private import functionalization, is_compiling_ahead, untraced
+from . import _aoti, _copies, _onnx
 from ._op import Op
-from ._schema import Operator, Wanted, invoke, received, returned, schema_of
+from ._schema import Wanted, invoke, received, returned, schema_of
 from ._shapes import infer
 
 _WHOLE, _ABSENT = -1, -2  # in `views`, in place of a rank
@@ -59,16 +59,23 @@ def rule_for(op: Op) -> Callable[..., Any]:
 
 def rewritten(op: Op, arguments: list[Any], wanted: Wanted) -> list[Any] | None:
     """The results, or None if the call is to be traced as it is."""
+    if any(hasattr(each, "device_mesh") for each in spread(arguments, op.lists)[0]):
+        return None  # a DTensor's call comes by here again, on its local tensors
     if torch.onnx.is_in_onnx_export():
         # An autograd kernel is also run only to learn shapes, when nothing records what it calls.
         is_recorded = functionalization or get_proxy_mode()
         return _onnx.as_node(op, arguments, wanted) if is_recorded else None
-    if torch.compiler.is_exporting():  # what it traces is saved, so it must hold no variant
-        return (
-            invoke_on_copies(op.operator, arguments, wanted)
-            if _writes_a_view(op, arguments)
-            else None
-        )
+    is_ahead = is_compiling_ahead() if is_compiling_ahead else None
+    if is_ahead:
+        _aoti.refuse_what_it_would_miscompile(op, arguments)
+    is_saved = is_ahead or torch.compiler.is_exporting()  # so it must hold no variant
+    may_be_ahead = is_saved and is_ahead is not False
+    if may_be_ahead and (results := _aoti.fitted(op, arguments, wanted)) is not None:
+        return results
+    if op.mutates and _copies.are_needed(op.operator, arguments, for_views=is_saved):
+        return _copies.invoke_on_copies(op.operator, arguments, wanted)
+    if is_saved:
+        return None
     entries, lengths = spread(arguments, op.lists)
     if any(isinstance(each, torch.SymFloat) for each in entries):
         infer(op.declaration, arguments)  # after which those that shapes depend on are constants
@@ -88,28 +95,6 @@ def rewritten(op: Op, arguments: list[Any], wanted: Wanted) -> list[Any] | None:
         return overload(views, numbers, places, *args, **keywords)
 
     return invoke(op.operator._replace(overload=call), arguments, wanted)
-
-
-def invoke_on_copies(op: Operator, arguments: list[Any], wanted: Wanted) -> list[Any]:
-    """A compiler can't misplace a write to a tensor that is no view."""
-    copies = [
-        param.map(lambda each: each.clone(memory_format=torch.contiguous_format), value)
-        if param.mutated
-        else value
-        for param, value in zip(op.params, arguments, strict=True)
-    ]
-    results = invoke(op, copies, wanted)
-    for param, value, copy in zip(op.params, arguments, copies, strict=True):
-        if param.mutated:
-            for original, written in zip(param.entries(value), param.entries(copy), strict=True):
-                original.copy_(written)
-    return results
-
-
-def _writes_a_view(op: Op, arguments: list[Any]) -> bool:
-    pairs = zip(op.inputs, arguments, strict=False)
-    written = [each for param, value in pairs if param.mutated for each in param.entries(value)]
-    return any(functionalization and functionalization.base_of(x) is not None for x in written)
 
 
 def _is_changing(entry: object) -> bool:

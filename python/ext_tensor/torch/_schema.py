@@ -1,43 +1,21 @@
-"""An op's schema, and a call in the schema's form and in the declaration's.
+"""A call in the form of an op's schema, and in that of its declaration.
 
-A schema has the declared arguments, and then keywords for what those can't say:
-
-    x__number: Scalar?    a Python number for the pointwise input x, which is then None. Wrapped
-                          as a tensor, it would put CPU work into a compiled GPU model
-    y__wanted: bool       False skips the optional output y, which is then None
-    ys__wanted: bool[]?   the same for each entry of a list, which then holds only the wanted ones.
-                          An empty one skips them all
-    eps__number: Scalar?  a symbol for the float attribute eps, which is then ignored. PyTorch would
-                          compile anew for each value of a `float`. For a list it is `Scalar[]?`
-
-Its results are all the outputs, `saved` ones too.
-
-Exported programs hold these names. torch.compile traces `invoke`, so it is plain Python.
+src/hosts/libtorch/schema.c writes the schemas, and says what their keywords mean. torch.compile
+traces `invoke`, so it is plain Python.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx.experimental.symbolic_shapes import has_static_value
 
+from .._core import torch_schema
 from .._declaration import Declaration, Param, as_returned
 from .._torch_private import untraced
 
 # By output: whether it is wanted, or that for each entry. None wants them all.
 Wanted = Sequence[bool | Sequence[bool]] | None
-
-_TYPES = {
-    "input": "Tensor",
-    "output": "Tensor",
-    "bool": "bool",
-    "int": "SymInt",
-    "float": "float",
-    "string": "str",
-    "choice": "str",
-    "dtype": "ScalarType",
-}
 
 
 class Operator(NamedTuple):
@@ -49,57 +27,9 @@ class Operator(NamedTuple):
     outputs: tuple[Param, ...]
 
 
-def _literal(param: Param) -> str | None:
-    """The default as a schema spells it, if it can."""
-    value = param.default
-    if param.kind == "input":
-        return "None"
-    if param.is_list:
-        return None
-    if param.kind == "float":
-        return repr(value) if math.isfinite(value) else None
-    if param.kind in ("string", "choice"):
-        return f'"{value}"' if value.isascii() and value.isidentifier() else None
-    return None if param.kind == "dtype" else repr(value)
-
-
-def _takes_number(op: Declaration, param: Param) -> bool:
-    return op.pointwise and not param.mutated
-
-
-def _argument(op: Declaration, index: int) -> str:
-    param = op.params[index]
-    kind = _TYPES[param.kind] + f"(a{index}!)" * param.mutated + "[]" * param.is_list
-    if param.kind == "input" and not param.is_list and (param.optional or _takes_number(op, param)):
-        kind += "?"
-    # A schema has no default for a list of tensors, or for what comes before a required argument.
-    if any(p.is_required or (p.kind == "input" and p.is_list) for p in op.arguments[index:]):
-        return f"{kind} {param.name}"
-    literal = _literal(param)
-    return f"{kind} {param.name}={literal}" if literal else f"{kind}? {param.name}=None"
-
-
 def schema_of(op: Declaration, suffix: str = "", first: Sequence[str] = ()) -> str:
     """A variant of the op has a suffix to its name, and arguments that come `first`."""
-    arguments = [*first, *(_argument(op, index) for index in range(len(op.arguments)))]
-    keywords = [
-        f"Scalar? {param.name}__number=None" for param in op.inputs if _takes_number(op, param)
-    ]
-    keywords += [
-        f"bool[]? {param.name}__wanted=None" if param.is_list else f"bool {param.name}__wanted=True"
-        for param in op.outputs
-        if param.optional
-    ]
-    keywords += [
-        f"Scalar{'[]' * param.is_list}? {param.name}__number=None"
-        for param in op.arguments
-        if param.kind == "float"
-    ]
-    results = ", ".join("Tensor[]" if param.is_list else "Tensor" for param in op.outputs)
-    if len(op.outputs) != 1:
-        results = f"({results})"
-    params = ", ".join(arguments + ["*"] * bool(keywords) + keywords)
-    return f"{op.name}{suffix}({params}) -> {results}"
+    return torch_schema(op.handle).replace("(", f"{suffix}({''.join(f'{a}, ' for a in first)}", 1)
 
 
 def as_list(op: Operator, returned: Any) -> list[Any]:
@@ -126,6 +56,9 @@ def invoke(op: Operator, arguments: Sequence[Any], wanted: Wanted = None) -> lis
         elif param.kind == "float" and any([_is_symbol(each) for each in param.entries(args[i])]):
             keywords[param.name + "__number"] = args[i]
             args[i] = [] if param.is_list else 0.0
+        elif param.kind == "dtype" and any([isinstance(x, str) for x in param.entries(args[i])]):
+            keywords[param.name + "__string"] = args[i]
+            args[i] = [] if param.is_list else torch.int8
     if wanted is None:
         return as_list(op, op.overload(*args, **keywords))
 
@@ -149,6 +82,8 @@ def received(
         number = keywords.get(param.name + "__number") if keywords else None
         if number is not None and (arguments[i] is None or param.kind == "float"):
             arguments[i] = number
+        elif param.kind == "dtype" and keywords.get(param.name + "__string") is not None:
+            arguments[i] = keywords[param.name + "__string"]
         elif arguments[i] is None:
             arguments[i] = param.default
     if not keywords:

@@ -3,9 +3,50 @@
 
 typedef struct onnx_kernel {
   onnx_node node;
+  ext_place place;
+  onnx_scratch *scratch; /* on a GPU */
+  ext_tensor **scalars;  /* by input: a copy on the CPU to use in its place, or NULL */
   size_t output_count;
   ext_tensor **slots; /* EXT_UNWANTED for an output with no name. The runtime writes none */
 } onnx_kernel;
+
+static ext_status borrow(const onnx_kernel *kernel, size_t index, const OrtValue *value,
+                         ext_tensor *tensor) {
+  const OrtApi *api = kernel->node.api;
+  const param *p = onnx_input_param(&kernel->node, index);
+  OrtTensorTypeAndShapeInfo *info;
+  onnx_layout layout;
+  void *data;
+  if (!value) return ext_fail(EXT_INVALID_ARGUMENT, "%s has no value", p->name);
+  ONNX_TRY(api, GetTensorMutableData((OrtValue *)value, &data));
+  ONNX_TRY(api, GetTensorTypeAndShape(value, &info));
+  ext_status status = onnx_read_layout(api, info, p->name, &layout);
+  api->ReleaseTensorTypeAndShapeInfo(info);
+  EXT_TRY(status);
+  static max_align_t nothing; /* an empty tensor's data, without which it would be unallocated */
+  return ext_host_wrap(tensor, kernel->place, layout.dtype, layout.ndim, layout.shape, NULL,
+                       data ? data : &nothing);
+}
+
+/* A pointwise op's scalar may have a wider dtype than its other inputs, but only on the CPU. So one
+ * that is a constant is brought back, once. Some input must stay, for the call to be on the GPU. */
+static ext_status fetch_constant_scalars(onnx_kernel *kernel, const OrtKernelInfo *info) {
+  size_t count = kernel->node.input_count, left_on_gpu = count;
+  for (size_t i = 0; i < count && left_on_gpu > 1; i++) {
+    int is_constant;
+    const OrtValue *value;
+    ext_tensor on_gpu = {0};
+    ONNX_TRY(kernel->node.api, KernelInfoGetConstantInput_tensor(info, i, &is_constant, &value));
+    if (is_constant) EXT_TRY(borrow(kernel, i, value, &on_gpu));
+    if (!is_constant || on_gpu.ndim > 0) continue;
+    ext_tensor *scalar = kernel->scalars[i] = ext_tensor_new(ext_cpu(), on_gpu.dtype, 0, NULL);
+    void *data = scalar ? ext_tensor_mutable_data(scalar, on_gpu.dtype) : NULL;
+    if (!data) return ext_last_status();
+    EXT_TRY(ext_host_fetch(data, on_gpu.data, kernel->place, ext_dtype_size(on_gpu.dtype)));
+    left_on_gpu--;
+  }
+  return EXT_OK;
+}
 
 static ext_status read_kernel(const onnx_op *op, const OrtKernelInfo *info, onnx_kernel *kernel) {
   const OrtApi *api = op->api;
@@ -15,12 +56,15 @@ static ext_status read_kernel(const onnx_op *op, const OrtKernelInfo *info, onnx
   ONNX_TRY(api, KernelInfo_GetOutputCount(info, &kernel->output_count));
   EXT_TRY(onnx_read_node((onnx_source){api, .info = info}, op->op, input_count, &kernel->node));
   kernel->slots = onnx_allocate(&kernel->node.blocks, kernel->output_count, sizeof(ext_tensor *));
-  if (!kernel->slots) return EXT_OUT_OF_MEMORY;
+  kernel->scalars = onnx_allocate(&kernel->node.blocks, input_count, sizeof(ext_tensor *));
+  if (!kernel->slots || !kernel->scalars) return EXT_OUT_OF_MEMORY;
   for (size_t i = 0, name_bytes; i < kernel->output_count; i++) {
     ONNX_TRY(api, KernelInfo_GetOutputName(info, i, NULL, &name_bytes));
     if (name_bytes == sizeof "") kernel->slots[i] = EXT_UNWANTED;
   }
-  return EXT_OK;
+  if (!op->is_for_gpu) return EXT_OK;
+  EXT_TRY(onnx_scratch_open(api, info, &kernel->scratch, &kernel->place));
+  return op_is_pointwise(op->op) ? fetch_constant_scalars(kernel, info) : EXT_OK;
 }
 
 OrtStatus *onnx_create_kernel(const OrtCustomOp *callbacks, const OrtApi *api,
@@ -35,8 +79,12 @@ OrtStatus *onnx_create_kernel(const OrtCustomOp *callbacks, const OrtApi *api,
   return onnx_status_of(api, status);
 }
 
-void onnx_destroy_kernel(void *kernel) {
-  onnx_free(((onnx_kernel *)kernel)->node.blocks);
+void onnx_destroy_kernel(void *given) {
+  onnx_kernel *kernel = given;
+  for (size_t i = 0; kernel->scalars && i < kernel->node.input_count; i++)
+    ext_tensor_release(kernel->scalars[i]);
+  if (kernel->scratch) onnx_scratch_close(kernel->scratch);
+  onnx_free(kernel->node.blocks);
   free(kernel);
 }
 
@@ -46,6 +94,7 @@ typedef struct onnx_run {
   OrtKernelContext *context;
   size_t first_of[MAX_PARAMS + 1]; /* where each output's entries start among the node's */
   ext_tensor *absent;
+  void *stream;
   onnx_block *blocks;
 } onnx_run;
 
@@ -67,7 +116,9 @@ static ext_tensor **slots_of(ext_host *host, int output, int64_t count) {
 
 static ext_status allocate(ext_host *host, const ext_tensor *layout, int output, int64_t entry,
                            void **data) {
-  const onnx_run *run = (const onnx_run *)host;
+  onnx_run *run = (onnx_run *)host;
+  if (output == HOST_SCRATCH)
+    return onnx_scratch_take(run->kernel->scratch, run, run->stream, (size_t)layout->size, data);
   const onnx_node *node = &run->kernel->node;
   OrtValue *value;
   EXT_TRY(onnx_check_output_dtype(&node->op->params[node->op->arg_count + output], layout->dtype));
@@ -76,44 +127,42 @@ static ext_status allocate(ext_host *host, const ext_tensor *layout, int output,
   return onnx_check(node->api, node->api->GetTensorMutableData(value, data));
 }
 
-static ext_status borrow(const onnx_run *run, size_t index, ext_tensor *tensor) {
-  const onnx_node *node = &run->kernel->node;
-  const OrtApi *api = node->api;
-  const param *p = onnx_input_param(node, index);
-  const OrtValue *value;
-  OrtTensorTypeAndShapeInfo *info;
-  onnx_layout layout;
-  void *data;
-  ONNX_TRY(api, KernelContext_GetInput(run->context, index, &value));
-  if (!value) return ext_fail(EXT_INVALID_ARGUMENT, "%s has no value", p->name);
-  ONNX_TRY(api, GetTensorMutableData((OrtValue *)value, &data));
-  ONNX_TRY(api, GetTensorTypeAndShape(value, &info));
-  ext_status status = onnx_read_layout(api, info, p->name, &layout);
-  api->ReleaseTensorTypeAndShapeInfo(info);
-  EXT_TRY(status);
-  static max_align_t nothing; /* an empty tensor's data, without which it would be unallocated */
-  return ext_host_wrap(tensor, ext_cpu(), layout.dtype, layout.ndim, layout.shape, NULL,
-                       data ? data : &nothing);
-}
-
 static ext_status call(onnx_run *run) {
   const onnx_node *node = &run->kernel->node;
   ext_tensor *tensors = onnx_allocate(&run->blocks, node->input_count, sizeof *tensors);
   const ext_tensor **inputs = onnx_allocate(&run->blocks, node->input_count, sizeof(ext_tensor *));
   if (!tensors || !inputs) return EXT_OUT_OF_MEMORY;
   for (size_t i = 0; i < node->input_count; i++) {
-    EXT_TRY(onnx_blame(node->op, borrow(run, i, &tensors[i])));
-    inputs[i] = &tensors[i];
+    const OrtValue *value;
+    ONNX_TRY(node->api, KernelContext_GetInput(run->context, i, &value));
+    EXT_TRY(onnx_blame(node->op, borrow(run->kernel, i, value, &tensors[i])));
+    inputs[i] = run->kernel->scalars[i] ? run->kernel->scalars[i] : &tensors[i];
   }
   ext_arg args[MAX_PARAMS];
   onnx_arguments(node, inputs, args);
   return ext_host_call(&run->host, node->op, node->arg_count, args);
 }
 
+/* A bad id is found only when its kernel runs. Left for a later call to raise, it would give this
+ * Run NaN and fail the next, which in a server is another user's. So such a kernel is waited for.
+ */
+static ext_status call_on_gpu(onnx_run *run) {
+  const onnx_kernel *kernel = run->kernel;
+  void *previous; /* this may be the thread on which Python makes its own calls */
+  run->host.awaits_bad_values = true;
+  ONNX_TRY(kernel->node.api, KernelContext_GetGPUComputeStream(run->context, &run->stream));
+  EXT_TRY(ext_host_stream(kernel->place, &previous));
+  EXT_TRY(ext_set_stream(kernel->place, run->stream));
+  ext_status status = call(run);
+  onnx_scratch_give_back(kernel->scratch, run);
+  EXT_TRY(ext_set_stream(kernel->place, previous));
+  return status;
+}
+
 OrtStatus *onnx_compute(void *kernel, OrtKernelContext *context) {
   onnx_run run = {
       .host = {.slots = slots_of, .allocate = allocate}, .kernel = kernel, .context = context};
-  ext_status status = call(&run);
+  ext_status status = place_is_gpu(run.kernel->place) ? call_on_gpu(&run) : call(&run);
   onnx_free(run.blocks);
   return onnx_status_of(run.kernel->node.api, status);
 }

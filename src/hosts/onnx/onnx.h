@@ -1,20 +1,22 @@
 /* The adapter for ONNX Runtime. docs/onnx.md says how a node spells a call. */
 #pragma once
 
-#include <onnxruntime_c_api.h>
+#include <stdlib.h>
+#include <string.h>
 
 #include "dispatch/host.h"
+#include "hosts/onnx/ort_api.h"
 
-/* The first that leaves a variadic output's type to its op. Whichever header is used, nothing newer
- * may be called. */
+/* The first that leaves a variadic output's type to its op. Nothing newer may be called. */
 enum { ONNX_API = 18 };
 
-/* An op as ONNX Runtime has it. It takes and gives any number of tensors of any dtypes, so that the
- * checks, and their messages, are our own. */
+/* An op as one of ONNX Runtime's providers has it. It takes and gives any number of tensors of any
+ * dtypes, so that the checks, and their messages, are our own. */
 typedef struct onnx_op {
   OrtCustomOp callbacks; /* first, so that they can find the rest */
   const OrtApi *api;
   const ext_op *op;
+  bool is_for_gpu;
   size_t settable_outputs; /* by the shape callback, which is not told how many a node has */
 } onnx_op;
 
@@ -129,6 +131,21 @@ OrtStatus *onnx_infer_shapes(const OrtCustomOp *callbacks, OrtShapeInferContext 
 
 /* Fails if the node's input types show that no Run of it can succeed. */
 ext_status onnx_check_shapes(const onnx_node *node, const OrtKernelInfo *info, size_t output_count);
+
+/* ---- scratch.c ---- */
+
+/* What the nodes of a session share, on one GPU. */
+typedef struct onnx_scratch onnx_scratch;
+
+/* For a node of the CUDA provider. It also finds which GPU that node is on. */
+ext_status onnx_scratch_open(const OrtApi *api, const OrtKernelInfo *info, onnx_scratch **scratch,
+                             ext_place *gpu);
+void onnx_scratch_close(onnx_scratch *scratch);
+
+/* Memory for work on `stream`. `user` is any address that stands for one call. */
+ext_status onnx_scratch_take(onnx_scratch *scratch, const void *user, void *stream, size_t bytes,
+                             void **data);
+void onnx_scratch_give_back(onnx_scratch *scratch, const void *user);
 
 /* ---- kernel.c ---- */
 

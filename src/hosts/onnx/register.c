@@ -32,9 +32,12 @@ static int least_outputs(const OrtCustomOp *callbacks) {
 }
 
 static const char *name(const OrtCustomOp *callbacks) { return op_of(callbacks)->name; }
-static const char *cpu_provider(const OrtCustomOp *callbacks) { return (void)callbacks, NULL; }
 static size_t one(const OrtCustomOp *callbacks) { return (void)callbacks, 1; }
 static int zero(const OrtCustomOp *callbacks) { return (void)callbacks, 0; }
+
+static const char *provider(const OrtCustomOp *callbacks) {
+  return ((const onnx_op *)callbacks)->is_for_gpu ? "CUDAExecutionProvider" : NULL;
+}
 
 static ONNXTensorElementDataType any_type(const OrtCustomOp *callbacks, size_t index) {
   return (void)callbacks, (void)index, ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED;
@@ -49,7 +52,7 @@ static OrtMemType default_memory(const OrtCustomOp *callbacks, size_t index) {
 static const OrtCustomOp callbacks = {
     .version = ONNX_API,
     .GetName = name,
-    .GetExecutionProviderType = cpu_provider,
+    .GetExecutionProviderType = provider,
     .GetInputTypeCount = one,
     .GetInputType = any_type,
     .GetInputCharacteristic = variadic,
@@ -67,15 +70,21 @@ static const OrtCustomOp callbacks = {
     .KernelDestroy = onnx_destroy_kernel,
 };
 
+/* Each op is offered to the CPU provider, so that one with no kernel there gets our own message. If
+ * it has none for the GPU, ONNX Runtime falls back on that provider, and copies the tensors. */
+static int providers_of(const ext_op *op) { return op->def.gpu ? 2 : 1; }
+
 static ext_status fill_domain(onnx_domain *made, const ext_op *newest, const char *release) {
   const OrtApi *api = made->api;
   bool checks_outputs = strverscmp(release, first_to_check_outputs) >= 0;
   ONNX_TRY(api, CreateCustomOpDomain(ext_library_name(made->library), &made->domain));
   onnx_op *next = made->ops;
-  for (const ext_op *op = newest; op; op = op->older, next++) {
-    *next = (onnx_op){callbacks, api, op, SIZE_MAX};
-    if (!checks_outputs) next->settable_outputs = (size_t)least_outputs(&next->callbacks);
-    ONNX_TRY(api, CustomOpDomain_Add(made->domain, &next->callbacks));
+  for (const ext_op *op = newest; op; op = op->older) {
+    for (int i = 0; i < providers_of(op); i++, next++) {
+      *next = (onnx_op){callbacks, api, op, .is_for_gpu = i == 1, .settable_outputs = SIZE_MAX};
+      if (!checks_outputs) next->settable_outputs = (size_t)least_outputs(&next->callbacks);
+      ONNX_TRY(api, CustomOpDomain_Add(made->domain, &next->callbacks));
+    }
   }
   return EXT_OK;
 }
@@ -84,7 +93,7 @@ static onnx_domain *make_domain(const OrtApiBase *base, const ext_library *libra
                                 onnx_domain *older) {
   const ext_op *newest = ext_host_newest_op(library);
   size_t count = 0;
-  for (const ext_op *op = newest; op; op = op->older) count++;
+  for (const ext_op *op = newest; op; op = op->older) count += (size_t)providers_of(op);
   onnx_domain *made = malloc(sizeof *made + count * sizeof *made->ops);
   if (!made) return FAIL_NULL(EXT_OUT_OF_MEMORY, "there is no memory for a domain");
   *made = (onnx_domain){.older = older, .api = base->GetApi(ONNX_API), .library = library};

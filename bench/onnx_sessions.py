@@ -1,0 +1,39 @@
+"""Sessions of ONNX Runtime on either device, run on PyTorch's tensors with no copy."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import onnxruntime
+from torch import Tensor
+
+CUDA = "CUDAExecutionProvider"
+
+
+def has_cuda_provider() -> bool:
+    return CUDA in onnxruntime.get_available_providers()
+
+
+def open_session(model: bytes, options: Any, device: str, **settings: str) -> Any:
+    """`settings` are the CUDA provider's."""
+    if device == "cpu":
+        return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(model, options, [(CUDA, settings)])
+    if CUDA not in session.get_providers():  # it would quietly run on the CPU
+        raise RuntimeError("ONNX Runtime has no working CUDA provider; install onnxruntime-gpu")
+    session.disable_fallback()
+    return session
+
+
+def bound_run(
+    session: Any, inputs: Sequence[Tensor], outputs: Sequence[Tensor], run_options: Any = None
+) -> Callable[[], None]:
+    """A call that reads and writes those tensors, which the caller keeps. All are contiguous."""
+    binding = session.io_binding()
+    for bind, names, tensors in [
+        (binding.bind_input, session.get_inputs(), inputs),
+        (binding.bind_output, session.get_outputs(), outputs),
+    ]:
+        for described, tensor in zip(names, tensors, strict=True):
+            dtype = tensor.new_empty(0, device="cpu").numpy().dtype
+            bind(described.name, tensor.device.type, 0, dtype, tensor.shape, tensor.data_ptr())
+    return lambda: session.run_with_iobinding(binding, run_options)

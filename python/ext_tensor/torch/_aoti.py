@@ -1,0 +1,48 @@
+"""Fits a call to what AOTInductor can compile. A package must hold only the ops themselves, which
+C++ defines too (see ext_tensor/libtorch.hpp), and none of the variants of _rewrite.py."""
+
+from typing import Any
+
+import torch
+
+from .._adapters import dtype_name
+from ._op import Op
+from ._schema import Wanted, invoke
+from ._shapes import infer
+
+
+def fitted(op: Op, arguments: list[Any], wanted: Wanted) -> list[Any] | None:
+    """The results, or None if the call needs no change.
+
+    AOTInductor can't take None for a tensor that an op returns, so each is computed, wanted or not.
+    And some releases turn a dtype into its neighbour on loading a package, so it goes by name.
+    """
+    pairs = list(zip(op.outputs, wanted or [True] * len(op.outputs), strict=True))
+    given = list(zip(op.operator.params, arguments, strict=True))
+    has_dtype = any(isinstance(x, torch.dtype) for p, value in given for x in p.entries(value))
+    if not has_dtype and all(want or param.is_list for param, want in pairs):
+        return None
+    named = [p.map(dtype_name, value) if p.kind == "dtype" else value for p, value in given]
+    results = invoke(op.operator, named, [want if p.is_list else True for p, want in pairs])
+    return [y if want or p.is_list else None for (p, want), y in zip(pairs, results, strict=True)]
+
+
+def refuse_what_it_would_miscompile(op: Op, arguments: list[Any]) -> None:
+    given = list(zip(op.operator.params, arguments, strict=True))
+    problems = [
+        f"{param.name} is empty, which AOTInductor would pass on as its default; declare it with "
+        "no default"
+        for param, value in given
+        if param.kind == "int" and param.is_list and param.default and not value
+    ]
+    written = {param.name: param.entries(value) for param, value in given if param.mutated}
+    if written and not any(written.values()):
+        problems.append(f"AOTInductor needs an input to write, so pass {' or '.join(written)}")
+    layouts = infer(op.declaration, arguments)[len(op.inputs) :]
+    problems += [
+        f"AOTInductor needs a tensor for {param.name}, so pass {param.name.removesuffix('_grad')}"
+        for param, entries in zip(op.outputs, layouts, strict=True)
+        if not param.is_list and entries[0] is None
+    ]
+    if problems:
+        raise RuntimeError(f"{op.declaration.name}: {problems[0]}")
