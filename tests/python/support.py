@@ -182,6 +182,13 @@ def run_script(name, *arguments, **environment):
     return run_interpreter([Path(__file__).with_name(name), *arguments], **environment)
 
 
+def run_ranks(count, script, *arguments):
+    """The same for that many processes of torch.distributed, on this machine alone."""
+    options = ["--standalone", f"--nproc-per-node={count}", "--local-addr=127.0.0.1"]
+    command = ["-m", "torch.distributed.run", *options, script, *arguments]
+    return run_interpreter(command, GLOO_SOCKET_IFNAME="lo")
+
+
 def run_python(code, **environment):
     """What the code prints in a new interpreter."""
     done = run_interpreter(["-c", code], **environment)

@@ -1,7 +1,5 @@
 """DistributedDataParallel. The test starts this file under torchrun, as each rank's script."""
 
-import os
-import subprocess
 import sys
 from datetime import timedelta
 from pathlib import Path
@@ -10,7 +8,7 @@ import pytest
 import torch
 from ext_tensor import ops
 from ext_tensor.torch import EmbLayerNorm, PReLU, SequencePool
-from support import run_python
+from support import run_python, run_ranks
 from torch import distributed, nn
 
 pytestmark = pytest.mark.slow
@@ -64,16 +62,7 @@ def run_rank(device, folder):
 
 
 def test_each_rank_gets_the_gradients_of_one_process_on_the_whole_batch(device, tmp_path):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-    options = [f"--nproc-per-node={RANKS}", "--local-addr=127.0.0.1"]
-    done = subprocess.run(
-        [*torchrun, *options, __file__, device, tmp_path],
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
-        capture_output=True,
-        text=True,
-        timeout=300,
-        check=False,
-    )
+    done = run_ranks(RANKS, __file__, device, tmp_path)
     assert done.returncode == 0, done.stderr
     wanted = train(model_on(device, seed=0), device, slice(None))
     for rank in range(RANKS):

@@ -67,7 +67,9 @@ def _in_any_case(
 ) -> Sequence[Tensor | None]:
     def zeros(index: int) -> Tensor:
         shape, dtype, device = layouts[index]
-        return torch.zeros(shape, dtype=dtype, device=device)
+        return torch.zeros((), dtype=dtype, device=device).expand(
+            shape
+        )  # which goes with a DTensor
 
     def call(arguments: list[Any]) -> list[Any]:
         assert op.gradient

@@ -196,6 +196,10 @@ def _add_default_kernels(entry: _Entry, library: Any) -> None:
     )
     batch = partial(_vmap.batch, op.declaration, operator)
     torch.library.register_vmap(operator.overload, batch, lib=library)  # type: ignore[no-untyped-call]
+    if torch.distributed.is_available():
+        from . import _sharding
+
+        _sharding.register(op, library)
     if functionalization:
         torch.library.register_torch_dispatch(
             operator.overload, functionalization.mode, _rewrite.rule_for(op), lib=library
