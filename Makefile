@@ -1,18 +1,19 @@
-# make demo            builds, and runs the C examples, the PyTorch examples and the example ops
+# make demo            builds and runs the C examples, and then those for PyTorch and the example ops
 # make test            builds, and runs the C and Python tests on all cores
 # make test-quick      the same, without the tests that are marked slow or huge
 # make test-packaging  builds, and tests the wheel, the CMake package and `ext-tensor new`
+# make wheel           builds the release wheel, for every supported GPU, into build/dist
 # make bench           builds, and runs the benchmark; pass its flags as BENCH="--only pool"
 # make minilm          builds, and runs, exports and fine-tunes MiniLM (downloads the model)
 # make llama           builds, and runs and fine-tunes SmolLM2 with formulas (downloads the model)
 # make hosts           builds, and runs one op library from C, NumPy, PyTorch, JAX and ONNX Runtime
 # make lint            runs the format checks, the linters and the type checker
 #
-# tools/checks.mk has the sanitizers, the fuzzers, AArch64 and line coverage.
+# tools/checks.mk has the sanitizers, the fuzzers, the oldest GPU, AArch64 and line coverage.
 #
 # What they need goes into .venv and build. With OFFLINE=1 nothing is fetched: PYTHON must have the
 # packages already, and CHECK_ROOT says where Check is if the system has none. ONNXRUNTIME_ROOT
-# names an ONNX Runtime to build against, in place of conda-forge's.
+# names an ONNX Runtime for the C example and its tests, in place of conda-forge's.
 
 PYTHON ?= python3
 BUILD ?= build
@@ -32,6 +33,14 @@ else
   endif
 endif
 
+has_gpu := $(shell nvidia-smi -L 2>/dev/null | grep -m1 -o GPU)
+
+# Nothing here can run GPU code without a GPU. So it is built for one kind only, to save time: the
+# oldest, whose PTX the others can run too.
+ifeq ($(has_gpu),)
+  export CUDAARCHS ?= 75
+endif
+
 check_root = $(if $(CHECK_ROOT)$(OFFLINE),$(abspath $(CHECK_ROOT)),$$(sh tools/get-check.sh "$(BUILD)/check"))
 with_tests = -Ccmake.define.EXT_TESTS=ON -Ccmake.define.CHECK_ROOT="$(check_root)"
 ctest = ctest --no-tests=error --output-on-failure --test-dir
@@ -49,20 +58,11 @@ run_model = $(BUILD)/cmake/examples/example_run_model
 # tests' ops are only formatted, as some hold bugs on purpose.
 model_ops = $(wildcard examples/ops/*.c)
 
-.PHONY: demo test test-quick test-packaging bench minilm llama hosts lint package test-programs clean
+.PHONY: demo test test-quick test-packaging wheel bench minilm llama hosts lint package test-programs clean
 .PHONY: suite-python suite-c suite-paddle suite-upgrade alone-c alone-python
 
-demo: package
-	@for source in examples/*.c; do \
-	  name=$$(basename $$source .c); echo "== $$name"; \
-	  "$(BUILD)/cmake/examples/example_$$name" || exit; \
-	done
-	$(python) examples/torch_exchange.py
-	$(python) examples/click_through.py --no-compile
-	@for script in $(filter-out %_check.py,$(sort $(wildcard examples/ops/*.py))); do \
-	  echo "== $$script"; \
-	  EXT_TENSOR_CACHE="$(BUILD)/ops" $(python) $$script || exit; \
-	done
+demo:
+	@BUILD="$(BUILD)" PYTHON="$(PYTHON)" CMAKE_FLAGS="$(CMAKE_FLAGS)" HAS_GPU="$(has_gpu)" bash tools/demo.sh
 
 # The suites run side by side. Then come the few tests that need the GPU to themselves.
 test: $(call needs,test) test-programs
@@ -90,7 +90,19 @@ alone-python:
 test-packaging: $(call needs,test) package
 	$(python) -m pytest tests/packaging
 
-bench: package $(call needs,bench$(if $(shell command -v nvidia-smi),-gpu))
+# Machine code for each kind of GPU, and PTX for those to come. The OpenMP runtime is not bundled, so
+# that a process has only one, which is PyTorch's if that is loaded.
+WHEEL_CUDAARCHS ?= 75-real;80-real;86-real;89-real;90-real;100-real;120
+WHEEL_FLAGS = -Cbuild-dir="$(BUILD)/wheel" -Ccmake.define.EXT_CUDA=ON \
+  -Ccmake.define.CMAKE_CUDA_ARCHITECTURES="$(WHEEL_CUDAARCHS)" \
+  -Ccmake.define.CMAKE_CUDA_FLAGS="--threads=0 -Xfatbin=-compress-all"
+wheel: $(call needs,wheel)
+	rm -rf "$(BUILD)/wheel/plain"
+	$(python) -m pip wheel --verbose --no-build-isolation --no-deps -w "$(BUILD)/wheel/plain" . \
+	  $(WHEEL_FLAGS) $(addprefix -Ccmake.args=,$(CMAKE_FLAGS))
+	$(python) -m auditwheel repair --exclude libgomp.so.1 -w "$(BUILD)/dist" "$(BUILD)"/wheel/plain/*.whl
+
+bench: package $(call needs,bench$(if $(has_gpu),-gpu))
 	$(python) -m bench $(BENCH)
 
 minilm: package $(call needs,minilm)
@@ -103,7 +115,7 @@ hosts: package $(call needs,test)
 	EXT_TENSOR_CACHE="$(BUILD)/ops" $(python) examples/hosts/everywhere.py
 
 lint: $(call needs,lint) test-programs
-	clang-format --dry-run --Werror $$(git ls-files '*.[ch]' '*.cpp' '*.cu' '*.cuh' '*.inc')
+	clang-format --dry-run --Werror $$(git ls-files '*.[ch]' '*.[ch]pp' '*.cu' '*.cuh' '*.inc')
 	ruff format --check .
 	ruff check .
 	mypy

@@ -13,7 +13,7 @@ cmake_build = cmake -S . -B "$(BUILD)/$(1)" -G Ninja --log-level=WARNING -DCMAKE
   cmake --build "$(BUILD)/$(1)" $(addprefix --target ,$(3)) -- --quiet
 c_tests = -DEXT_TESTS=ON -DCHECK_ROOT="$(check_root)"
 
-.PHONY: test-sanitizers test-aarch64 test-gpu-sanitizers fuzz coverage
+.PHONY: test-sanitizers test-aarch64 test-gpu-sanitizers test-oldest-gpu fuzz coverage
 
 test-sanitizers: $(call needs,cmake)
 	$(call cmake_build,address,$(c_tests) \
@@ -54,6 +54,18 @@ test-gpu-sanitizers: $(call needs,test) test-programs
 	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
 	    $(gpu_sanitizer) $(python) -m pytest -m gpu -k "not captured" $(sanitized:%=tests/python/test_%.py) || exit; \
 	done
+
+# Runs the GPU tests as a T4 would: on code that has only its instructions, which the driver compiles
+# for the GPU at hand, and with the built-in ops held to its limits. It has a build of its own.
+test-oldest-gpu: export CUDAARCHS = 75-virtual
+test-oldest-gpu: export PYTHONPATH := $(abspath $(BUILD))/oldest/site$(if $(PYTHONPATH),:$(PYTHONPATH))
+test-oldest-gpu: export CUDA_CACHE_MAXSIZE = 4294967296
+test-oldest-gpu: install_flags = --upgrade --target "$(BUILD)/oldest/site"
+test-oldest-gpu: $(call needs,test)
+	$(call install,oldest,$(with_tests))
+	$(ctest) "$(BUILD)/oldest" --tests-regex _gpu --parallel 3
+	LD_LIBRARY_PATH="$(abspath $(BUILD))/oldest/tests/c/as_t4:$$LD_LIBRARY_PATH" \
+	  $(pytest) -n auto --maxprocesses 16 --dist loadgroup -m "gpu and not alone"
 
 # With each line counted, the tests past 2^32 elements would take longer than all the rest.
 coverage: install_flags = --upgrade --target "$(BUILD)/coverage/site"

@@ -45,6 +45,24 @@ def dynamic_entries(library, kind):
     return re.findall(rf"\((?:{kind})\).*\[(.*)\]", run("readelf", "--dynamic", library))
 
 
+def copy_checkout(folder):
+    """A repository of the files as they are now, so that uncommitted ones are tested too."""
+    if not (CHECKOUT / ".git").exists():
+        pytest.skip("this is not a git checkout")
+    listed = run(
+        "git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=CHECKOUT
+    )
+    for name in listed.split("\0"):
+        if (CHECKOUT / name).is_file():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(CHECKOUT / name, folder / name)
+    author = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    commit = [*author, "commit", "--no-gpg-sign", "-m", "All"]
+    for step in (["init", "--initial-branch=main"], ["add", "."], commit):
+        run("git", *step, cwd=folder)
+    return folder
+
+
 def write_cmake_project(folder, body):
     folder.mkdir(exist_ok=True)
     start = "cmake_minimum_required(VERSION 3.25)\nproject(outside LANGUAGES C)\n"

@@ -1,9 +1,7 @@
 """What `cmake --install` gives. The wheel's folder is such a prefix too."""
 
-import os
 import re
 import shlex
-from pathlib import Path
 
 import pytest
 from outside import (
@@ -85,8 +83,6 @@ def test_the_linker_finds_the_library_by_its_short_name(root, tmp_path):
 
 def test_the_adapter_for_onnx_runtime_stands_alone(root):
     adapter = root / "lib/libext_tensor_onnx.so"
-    if not Path(os.environ.get("ONNXRUNTIME_ROOT", CHECKOUT / "build/onnxruntime")).exists():
-        pytest.skip("ONNX Runtime's header was not fetched")
     assert exported_by(adapter) == {"RegisterCustomOps"}
     assert set(dynamic_entries(adapter, "NEEDED")) == {"libext_tensor.so.0", "libc.so.6"}
     assert dynamic_entries(adapter, "RPATH|RUNPATH") == ["$ORIGIN"]

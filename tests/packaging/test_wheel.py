@@ -1,14 +1,16 @@
 """What the wheel holds, and each way in which pip installs the package."""
 
+import re
 import shlex
-import shutil
 import sys
+import zipfile
 
 import pytest
 from outside import (
     CHECKOUT,
     QUICK_BUILD,
     Venv,
+    copy_checkout,
     dynamic_entries,
     exported_by,
     halve_by_hand,
@@ -52,10 +54,11 @@ def test_the_wheel_holds_the_whole_package_and_nothing_beside_it(unpacked):
 def test_the_wheel_bundles_no_other_library(unpacked):
     heads = {name: (unpacked / name).read_bytes()[:4] for name in files_in(unpacked)}
     binaries = {name for name, head in heads.items() if head == b"\x7fELF"}
-    assert binaries - {"lib/libext_tensor_onnx.so"} == {
+    assert binaries == {
         "_core.abi3.so",
         "lib/ext_tensor/ext_formula",
         "lib/libext_tensor.so.0",
+        "lib/libext_tensor_onnx.so",
         "lib/libext_tensor_xla.so",
     }
     # By this name it shares the OpenMP runtime that PyTorch has loaded.
@@ -92,21 +95,30 @@ def test_pip_installs_the_sdist(tmp_path):
 
 @needs("git")
 @pytest.mark.network
-@pytest.mark.skipif(not (CHECKOUT / ".git").exists(), reason="this is not a git checkout")
 def test_pip_installs_a_git_url(tmp_path):
-    # A repository of the files as they are now, so that what is not committed yet is tested too.
-    repository = tmp_path / "repository"
-    listed = run(
-        "git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=CHECKOUT
-    )
-    for name in listed.split("\0"):
-        if (CHECKOUT / name).is_file():
-            (repository / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(CHECKOUT / name, repository / name)
-    author = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
-    for step in (["init"], ["add", "."], [*author, "commit", "--no-gpg-sign", "-m", "All"]):
-        run("git", *step, cwd=repository)
-
-    venv = Venv(tmp_path / "venv")
-    venv.run("pip", "install", "--no-deps", f"git+{repository.as_uri()}", **QUICK_BUILD)
+    repository, venv = copy_checkout(tmp_path / "repository"), Venv(tmp_path / "venv")
+    url = f"git+{repository.as_uri()}"
+    venv.run("pip", "install", "--no-deps", url, ONNXRUNTIME_ROOT=None, **QUICK_BUILD)
     assert_works(venv)
+    assert list(venv.folder.rglob("libext_tensor_onnx.so"))
+
+
+@pytest.mark.network
+def test_make_wheel_gives_a_manylinux_wheel_with_no_library_bundled(wheel, work):
+    """It reuses the quick build, so the GPU code is left out."""
+    (work / "release").mkdir()
+    options = [f"BUILD={work / 'release'}", f"WHEEL_FLAGS=-Cbuild-dir='{work / 'build'}'"]
+    run(
+        "make",
+        "wheel",
+        "OFFLINE=1",
+        f"PYTHON={sys.executable}",
+        *options,
+        cwd=CHECKOUT,
+        **QUICK_BUILD,
+    )
+    (released,) = (work / "release/dist").iterdir()
+    assert re.search(r"-cp310-abi3-manylinux_2_\d+_", released.name)
+    with zipfile.ZipFile(released) as repaired, zipfile.ZipFile(wheel) as plain:
+        names = [{name for name in each.namelist() if ".so" in name} for each in (repaired, plain)]
+    assert names[0] == names[1]
