@@ -5,7 +5,8 @@ foreach(name tensor elementwise prelu sequence_pool emb_layernorm embedding_pool
 endforeach()
 
 include(../cmake/onnxruntime.cmake)
-if(EXT_ONNX AND ONNXRUNTIME_INCLUDE_DIR AND ONNXRUNTIME_LIBRARY)
+# It loads op libraries, which a static ext_tensor can't.
+if(EXT_ONNX AND ONNXRUNTIME_INCLUDE_DIR AND ONNXRUNTIME_LIBRARY AND ext_library_kind STREQUAL "SHARED")
   add_executable(example_run_model onnx/run_model.c)
   target_include_directories(example_run_model SYSTEM PRIVATE "${ONNXRUNTIME_INCLUDE_DIR}")
   target_link_libraries(example_run_model PRIVATE ext_tensor::onnx "${ONNXRUNTIME_LIBRARY}")
