@@ -20,7 +20,7 @@ pytest.register_assert_rewrite("support")
 OPS = Path(__file__).parent / "ops"
 MARKERS = {
     "gpu": "needs a CUDA device, and is skipped without one",
-    "huge": "takes 45 GB of GPU memory, or 6 GB of RAM",
+    "huge": "takes up to 45 GB of GPU memory or 6 GB of RAM, or starts several PyTorches",
     "slow": "takes seconds, mostly in a compiler or a new process; `make test-quick` leaves it out",
     "alone": "measures the whole GPU, which no other test may be using",
 }

@@ -14,7 +14,7 @@ from support import offsets_of, refused
 from torch.utils._pytree import tree_leaves
 from torch_cases import model
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("aoti")]
+pytestmark = [pytest.mark.slow, pytest.mark.huge]
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "aoti"
 

@@ -7,7 +7,7 @@ import pytest
 import sharded_ranks
 from support import run_ranks
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("sharding")]
+pytestmark = [pytest.mark.slow, pytest.mark.huge]
 
 CHECKS = [(count, name) for count, checks in sharded_ranks.CHECKS.items() for name in checks]
 
