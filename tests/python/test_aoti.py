@@ -104,6 +104,9 @@ def test_a_package_gives_the_eager_results(program, device, shipped, probes, tmp
         want = Model(every_kind)(*batch)
         torch.testing.assert_close(run(program, path, batch, libraries), want, rtol=0, atol=0)
 
+    in_python = torch._inductor.aoti_load_package(path)(*batch)
+    torch.testing.assert_close(tuple(in_python), want, rtol=0, atol=0)
+
     ids, offsets, x = inputs(2, 2)
     with refused(RuntimeError, "emb_layernorm", "ids[0]", "99"):
         run(program, path, (ids.fill_(99), offsets, x), libraries)

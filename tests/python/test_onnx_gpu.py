@@ -10,7 +10,7 @@ import ext_tensor as et
 import numpy as np
 import pytest
 import torch
-from builds import OPS
+from builds import OPS, write
 from ext_tensor import ops
 from onnx_models import RUN_MODEL, model_of, new_options, onnxruntime, run, session_of
 from support import never_waiting_for, offsets_of, refused
@@ -118,6 +118,24 @@ def test_a_size_that_depends_on_the_data_is_refused_in_a_cuda_graph(shipped):
     x, y = torch.tensor([1.0, -1, 1], device="cuda"), torch.zeros(2, dtype=torch.int64).cuda()
     call = bound_run(session_of(graph, None, "cuda", enable_cuda_graph="1"), [x], [y])
     with refused(Exception, "positives", "a CUDA graph can't capture it"):
+        for _ in range(5):
+            call()
+
+
+def test_a_node_with_no_input_runs_on_the_cpu_and_its_result_is_sent(tmp_path):
+    declaration = """#include <ext_tensor.h>
+        static ext_status fill(ext_call *call) { return ext_tensor_fill(ext_output(call, "y"), 7); }
+        EXT_OP(sevens) = {.inputs = "like: optional any[*]", .outputs = "y: float32[3]",
+                          .cpu = fill, .gpu = fill};"""
+    et.build(write(tmp_path / "inputless.c", declaration), cuda=False)
+    graph = "() => (float[3] y) { a = inputless.sevens() y = Neg(a) }"
+    (y,), providers = providers_by_op(graph, [], tmp_path)
+    assert providers["sevens"] == "CUDAExecutionProvider"
+    assert y.tolist() == [-7] * 3
+
+    y = torch.zeros(3, device="cuda")
+    call = bound_run(session_of(graph, None, "cuda", enable_cuda_graph="1"), [], [y])
+    with refused(Exception, "sevens", "a CUDA graph can't capture it"):
         for _ in range(5):
             call()
 

@@ -88,6 +88,13 @@ void onnx_destroy_kernel(void *given) {
   free(kernel);
 }
 
+/* A call with no tensor runs on the CPU, even for the CUDA provider. So its results must be sent.
+ */
+typedef struct upload {
+  struct upload *next;
+  ext_tensor on_gpu, on_cpu;
+} upload;
+
 typedef struct onnx_run {
   ext_host host; /* first, so that its callbacks can find the rest */
   const onnx_kernel *kernel;
@@ -95,6 +102,7 @@ typedef struct onnx_run {
   size_t first_of[MAX_PARAMS + 1]; /* where each output's entries start among the node's */
   ext_tensor *absent;
   void *stream;
+  upload *uploads;
   onnx_block *blocks;
 } onnx_run;
 
@@ -114,6 +122,20 @@ static ext_tensor **slots_of(ext_host *host, int output, int64_t count) {
   return is_absent ? &run->absent : run->kernel->slots + first;
 }
 
+/* Swaps `*data`, an output's memory on the GPU, for some on the CPU. */
+static ext_status plan_upload(onnx_run *run, const ext_tensor *layout, void **data) {
+  upload *made = onnx_allocate(&run->blocks, 1, sizeof *made);
+  void *on_cpu = onnx_allocate(&run->blocks, (size_t)layout->size, ext_dtype_size(layout->dtype));
+  if (!made || !on_cpu) return EXT_OUT_OF_MEMORY;
+  EXT_TRY(ext_host_wrap(&made->on_gpu, run->kernel->place, layout->dtype, 1, &layout->size, NULL,
+                        *data));
+  EXT_TRY(ext_host_wrap(&made->on_cpu, ext_cpu(), layout->dtype, 1, &layout->size, NULL, on_cpu));
+  made->next = run->uploads;
+  run->uploads = made;
+  *data = on_cpu;
+  return EXT_OK;
+}
+
 static ext_status allocate(ext_host *host, const ext_tensor *layout, int output, int64_t entry,
                            void **data) {
   onnx_run *run = (onnx_run *)host;
@@ -124,7 +146,9 @@ static ext_status allocate(ext_host *host, const ext_tensor *layout, int output,
   EXT_TRY(onnx_check_output_dtype(&node->op->params[node->op->arg_count + output], layout->dtype));
   ONNX_TRY(node->api, KernelContext_GetOutput(run->context, run->first_of[output] + (size_t)entry,
                                               layout->shape, (size_t)layout->ndim, &value));
-  return onnx_check(node->api, node->api->GetTensorMutableData(value, data));
+  ONNX_TRY(node->api, GetTensorMutableData(value, data));
+  bool is_in_place = place_same(layout->place, run->kernel->place) || layout->size == 0;
+  return is_in_place ? EXT_OK : plan_upload(run, layout, data);
 }
 
 static ext_status call(onnx_run *run) {
@@ -154,6 +178,8 @@ static ext_status call_on_gpu(onnx_run *run) {
   EXT_TRY(ext_host_stream(kernel->place, &previous));
   EXT_TRY(ext_set_stream(kernel->place, run->stream));
   ext_status status = call(run);
+  for (upload *each = run->uploads; each && status == EXT_OK; each = each->next)
+    status = onnx_blame(kernel->node.op, ext_tensor_copy_from(&each->on_gpu, &each->on_cpu));
   onnx_scratch_give_back(kernel->scratch, run);
   EXT_TRY(ext_set_stream(kernel->place, previous));
   return status;

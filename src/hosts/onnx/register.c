@@ -72,7 +72,10 @@ static const OrtCustomOp callbacks = {
 
 /* Each op is offered to the CPU provider, so that one with no kernel there gets our own message. If
  * it has none for the GPU, ONNX Runtime falls back on that provider, and copies the tensors. */
-static int providers_of(const ext_op *op) { return op->def.gpu ? 2 : 1; }
+static int providers_of(const ext_op *op) {
+  bool runtime_has_cuda = ext_host_newest_op(ext_host_library("ext_tensor"))->def.gpu != NULL;
+  return op->def.gpu && runtime_has_cuda ? 2 : 1;
+}
 
 static ext_status fill_domain(onnx_domain *made, const ext_op *newest, const char *release) {
   const OrtApi *api = made->api;
