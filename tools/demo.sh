@@ -4,6 +4,7 @@
 set -euo pipefail
 
 folder=$(realpath -m "$BUILD/demo")
+build=$folder/cpu
 read -ra cmake_flags <<<"$CMAKE_FLAGS"
 
 step() { printf '\n[%d:%02d] %s\n' $((SECONDS / 60)) $((SECONDS % 60)) "$*"; }
@@ -15,22 +16,24 @@ run_c_examples() {
   for source in examples/*.c; do
     name=$(basename "$source" .c)
     echo "== $name"
-    "$folder/cmake/examples/example_$name"
+    "$build/examples/example_$name"
   done
 }
 
 step "Making an environment in $folder, with CMake and Ninja (30 MB, if they are missing)"
-# It sees the packages of the given Python too, and so a PyTorch that is there already.
-packages=$("$PYTHON" -c 'import sys; print(*(p for p in sys.path if p.endswith("-packages")), sep="\n")')
-[ -e "$folder/venv/bin/pip" ] || "$PYTHON" -m venv "$folder/venv"
-export PATH="$folder/venv/bin:$PATH"
-echo "$packages" >"$(python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/outer.pth"
+# It sees the packages and programs of the given Python too, and so a PyTorch that is there already.
+ask() { "$PYTHON" -c "import sys, sysconfig; $1"; }
+venv=$folder/$(ask 'print(sys.implementation.cache_tag)')
+outer=$(ask 'print(*(f"import site; site.addsitedir({p!r})" for p in sys.path if p.endswith("-packages")), sep="\n")')
+[ -e "$venv/bin/pip" ] || "$PYTHON" -m venv "$venv"
+PATH="$venv/bin:$(ask 'print(sysconfig.get_path("scripts"))'):$PATH"
+echo "$outer" >"$(python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/outer.pth"
 install -r requirements/cmake.txt
 
 step "Building the library and the C examples for the CPU (about a minute on two cores)"
-cmake -S . -B "$folder/cmake" -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=Release \
-  -DPython_EXECUTABLE="$folder/venv/bin/python" "${cmake_flags[@]}" -DEXT_CUDA=OFF -DEXT_PYTHON=OFF
-cmake --build "$folder/cmake"
+cmake -S . -B "$build" -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=Release \
+  -DPython_EXECUTABLE="$venv/bin/python" "${cmake_flags[@]}" -DEXT_CUDA=OFF -DEXT_PYTHON=OFF
+cmake --build "$build"
 
 step "Running the C examples"
 run_c_examples
@@ -45,13 +48,13 @@ install 'torch>=2.10' numpy 'scikit-build-core>=0.11'
 
 if [ -n "$HAS_GPU" ]; then
   step "Building the Python package, with GPU kernels if there is an nvcc (3 minutes on two cores)"
-  cuda=-UEXT_CUDA
+  build=$folder/gpu
 else
   step "Building the Python package, with no GPU kernels, as there is no GPU"
-  cuda=-DEXT_CUDA=OFF
+  cmake_flags+=(-DEXT_CUDA=OFF)
 fi
 python -m pip install --verbose --no-build-isolation --no-deps --ignore-installed . \
-  -Cbuild-dir="$folder/cmake" -Ccmake.define.EXT_EXAMPLES=ON -Ccmake.args="$cuda" \
+  -Cbuild-dir="$build" -Ccmake.define.EXT_EXAMPLES=ON \
   "${cmake_flags[@]/#/-Ccmake.args=}" 2>&1 | tee "$folder/log" | { grep --line-buffered '\[[0-9]*/[0-9]*\]' || true; } ||
   { cat "$folder/log"; exit 1; }
 
