@@ -18,7 +18,7 @@ function(ext_download_dlpack)
   set(folder "${PROJECT_BINARY_DIR}/downloads")
   set(header tvm_ffi/include/dlpack/dlpack.h)
 
-  message(STATUS "Downloading dlpack.h, in apache-tvm-ffi 0.1.16 (3 MB)")
+  message(STATUS "Downloading dlpack.h, in apache-tvm-ffi 0.1.16 (4 MB)")
   file(DOWNLOAD "${url}" "${folder}/dlpack.zip" TLS_VERIFY ON INACTIVITY_TIMEOUT 60 STATUS status)
   list(POP_FRONT status failed)
   file(SHA256 "${folder}/dlpack.zip" found)

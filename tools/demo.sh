@@ -20,7 +20,7 @@ run_c_examples() {
   done
 }
 
-step "Making an environment in $folder, with CMake and Ninja (30 MB, if they are missing)"
+step "Making an environment in $folder, with CMake and Ninja (35 MB, if they are missing)"
 # It sees the packages and programs of the given Python too, and so a PyTorch that is there already.
 ask() { "$PYTHON" -c "import sys, sysconfig; $1"; }
 venv=$folder/$(ask 'print(sys.implementation.cache_tag)')
