@@ -63,9 +63,8 @@ def _input_entries(
     for param, shapes, of_param in zip(op.inputs, given, layouts, strict=False):
         for shape, (_, _, seen, _) in zip(shapes, of_param, strict=True):
             dims = _dims_in(op, param, seen, sample_ndim)
-            own, of_rule = _long_dims(shape), _long_dims(seen)
-            if [shape[d] for d in own] == [seen[d] for d in of_rule]:  # it only added or took 1s
-                dims = {axis: own[of_rule.index(d)] for axis, d in dims.items()}
+            if [n for n in shape if n != 1] == [n for n in seen if n != 1]:
+                dims = matching_dims(dims, seen, shape)
             else:
                 reshaped |= dims.keys()
                 dims = {}
@@ -73,8 +72,10 @@ def _input_entries(
     return entries, reshaped
 
 
-def _long_dims(shape: Shape) -> list[int]:
-    return [d for d, size in enumerate(shape) if size != 1]
+def matching_dims(dims: dict[int, int], shape: Shape, other: Shape) -> dict[int, int]:
+    """Where those dims of `shape` are in `other`, which differs from it only by dims of size 1."""
+    old, new = ([d for d, size in enumerate(each) if size != 1] for each in (shape, other))
+    return {axis: new[old.index(d)] for axis, d in dims.items()}
 
 
 def _dims_in(op: Declaration, param: Param, shape: Shape, sample_ndim: int) -> dict[int, int]:

@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from .._declaration import Declaration, Shape
-from ._axes import Entry
-from ._shapes import infer
+from ._axes import Entry, matching_dims
+from ._shapes import infer, layout_of
 
 Inputs = list[tuple[Entry, Any]]  # each with its tensor or number
 
@@ -116,13 +116,13 @@ def _is_lined_up_alike(
 ) -> bool:
     """Whether a call on parts of those sizes, by axis, sees its inputs as parts of the whole's."""
 
-    def layout_of(entry: Entry, value: Any) -> Any:
+    def layout_of_part(entry: Entry, value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value
-        gpu = value.device.index or 0 if value.is_cuda else -1
-        return value.dtype, gpu, _cut_shape(entry.shape, entry.dims, sizes), (0,) * value.ndim
+        dtype, gpu, *_ = layout_of(value)
+        return dtype, gpu, _cut_shape(entry.shape, entry.dims, sizes), (0,) * value.ndim
 
-    parts = (layout_of(entry, value) for entry, value in inputs)
+    parts = (layout_of_part(entry, value) for entry, value in inputs)
     try:
         of_parts = infer(op, with_inputs(op, arguments, parts))
     except (TypeError, ValueError):
@@ -130,9 +130,7 @@ def _is_lined_up_alike(
     count = len(op.inputs)
     pairs = zip(inputs, _shapes_in(layouts[:count]), _shapes_in(of_parts[:count]), strict=True)
     for (entry, _), whole, part in pairs:
-        long_dims = [d for d, size in enumerate(whole) if size != 1]
-        order = [d for d, size in enumerate(entry.shape) if size != 1]
-        dims = {axis: long_dims[order.index(d)] for axis, d in entry.dims.items()}
+        dims = matching_dims(entry.dims, entry.shape, whole)
         if _without_leading_ones(part) != _without_leading_ones(_cut_shape(whole, dims, sizes)):
             return False
     return True

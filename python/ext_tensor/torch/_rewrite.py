@@ -59,24 +59,24 @@ def rule_for(op: Op) -> Callable[..., Any]:
 
 def rewritten(op: Op, arguments: list[Any], wanted: Wanted) -> list[Any] | None:
     """The results, or None if the call is to be traced as it is."""
-    if any(hasattr(each, "device_mesh") for each in spread(arguments, op.lists)[0]):
+    entries, lengths = spread(arguments, op.lists)
+    if any(hasattr(each, "device_mesh") for each in entries):
         return None  # a DTensor's call comes by here again, on its local tensors
     if torch.onnx.is_in_onnx_export():
         # An autograd kernel is also run only to learn shapes, when nothing records what it calls.
         is_recorded = functionalization or get_proxy_mode()
         return _onnx.as_node(op, arguments, wanted) if is_recorded else None
-    is_ahead = is_compiling_ahead() if is_compiling_ahead else None
+    is_ahead = is_compiling_ahead() if is_compiling_ahead else None  # None: unknown
     if is_ahead:
         _aoti.refuse_what_it_would_miscompile(op, arguments)
     is_saved = is_ahead or torch.compiler.is_exporting()  # so it must hold no variant
-    may_be_ahead = is_saved and is_ahead is not False
+    may_be_ahead = is_saved if is_ahead is None else is_ahead
     if may_be_ahead and (results := _aoti.fitted(op, arguments, wanted)) is not None:
         return results
     if op.mutates and _copies.are_needed(op.operator, arguments, for_views=is_saved):
         return _copies.invoke_on_copies(op.operator, arguments, wanted)
     if is_saved:
         return None
-    entries, lengths = spread(arguments, op.lists)
     if any(isinstance(each, torch.SymFloat) for each in entries):
         infer(op.declaration, arguments)  # after which those that shapes depend on are constants
     places = [at for at, each in enumerate(entries) if _is_changing(each)]

@@ -47,7 +47,7 @@ class AnyFloat:
     """Stands for a float that comes at run time, and that the shape rule is known not to read."""
 
 
-def _layout(value: Any) -> Any:
+def layout_of(value: Any) -> Any:
     if isinstance(value, Tensor):
         gpu = -1 if value.device.type in ("cpu", "meta") else value.device.index or 0
         return value.dtype, gpu, tuple(value.shape), value.stride()
@@ -63,7 +63,7 @@ def infer(op: Declaration, arguments: list[Any]) -> list[list[Any]]:
     A symbol whose value the rule reads is a constant from then on.
     """
     layouts = [
-        param.map(_layout, value) if param.kind == "input" else value
+        param.map(layout_of, value) if param.kind == "input" else value
         for param, value in zip(op.arguments, arguments, strict=True)
     ]
     return _core.infer(op.handle, tuple(layouts), _Sizes)

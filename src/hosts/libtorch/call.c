@@ -1,17 +1,11 @@
 /* Runs an op for a C++ program's PyTorch: from the arguments of its schema (see schema.c), on
  * PyTorch's stream, into tensors that PyTorch allocates. */
 #include <ext_tensor/detail/libtorch_bridge.h>
-#include <stdalign.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "base/error.h"
 #include "dispatch/host.h"
-
-typedef struct block {
-  struct block *next;
-  alignas(max_align_t) char bytes[];
-} block;
+#include "hosts/memory.h"
 
 typedef struct torch_call {
   ext_host host; /* first, so that its callbacks can find the rest */
@@ -19,17 +13,8 @@ typedef struct torch_call {
   const ext_op *op;
   ext_arg given[MAX_PARAMS]; /* by param, with no name if absent. An output's is its `__wanted` */
   ext_place place;
-  block *blocks;
+  host_block *blocks;
 } torch_call;
-
-/* Zeroed memory for the length of the call. */
-static void *take_memory(torch_call *call, int64_t count, size_t size) {
-  block *made = calloc(1, sizeof *made + (size_t)count * size);
-  if (!made) return FAIL_NULL(EXT_OUT_OF_MEMORY, "there is no memory for the arguments");
-  made->next = call->blocks;
-  call->blocks = made;
-  return made->bytes;
-}
 
 static ext_status read_dtype(const torch_call *call, const char *name, int64_t scalar_type,
                              ext_dtype *dtype) {
@@ -41,7 +26,7 @@ static ext_status read_dtype(const torch_call *call, const char *name, int64_t s
 }
 
 static ext_status read_dtypes(torch_call *call, ext_arg *arg) {
-  int64_t *dtypes = take_memory(call, arg->count, sizeof *dtypes);
+  int64_t *dtypes = host_take_memory(&call->blocks, (size_t)arg->count, sizeof *dtypes);
   if (!dtypes) return EXT_OUT_OF_MEMORY;
   for (int64_t k = 0; k < arg->count; k++) {
     ext_dtype dtype;
@@ -57,8 +42,9 @@ static ext_status read_dtypes(torch_call *call, ext_arg *arg) {
 static ext_status read_tensors(torch_call *call, ext_arg *arg) {
   static max_align_t nothing; /* an empty tensor's data, without which it would be unallocated */
   const ext_torch_tensor *given = arg->as.list;
-  ext_tensor *tensors = take_memory(call, arg->count, sizeof *tensors);
-  const ext_tensor **list = take_memory(call, arg->count, sizeof(ext_tensor *));
+  ext_tensor *tensors = host_take_memory(&call->blocks, (size_t)arg->count, sizeof *tensors);
+  const ext_tensor **list =
+      host_take_memory(&call->blocks, (size_t)arg->count, sizeof(ext_tensor *));
   if (!tensors || !list) return EXT_OUT_OF_MEMORY;
   for (int64_t k = 0; k < arg->count; k++) {
     const ext_torch_tensor *each = &given[k];
@@ -104,7 +90,7 @@ static bool is_wanted(const ext_arg *wanted, int64_t entry) {
 
 static ext_tensor **slots_of(ext_host *host, int output, int64_t count) {
   torch_call *call = (torch_call *)host;
-  ext_tensor **slots = take_memory(call, count, sizeof(ext_tensor *));
+  ext_tensor **slots = host_take_memory(&call->blocks, (size_t)count, sizeof(ext_tensor *));
   for (int64_t k = 0; slots && k < count; k++)
     slots[k] = is_wanted(&call->given[call->op->arg_count + output], k) ? NULL : EXT_UNWANTED;
   return slots;
@@ -158,9 +144,6 @@ ext_status ext_torch_call_(ext_torch_caller *caller, const ext_op *op, int arg_c
                      .caller = caller,
                      .op = op};
   ext_status status = read_and_call(&call, arg_count, args);
-  for (block *next; call.blocks; call.blocks = next) {
-    next = call.blocks->next;
-    free(call.blocks);
-  }
+  host_free_memory(call.blocks);
   return status;
 }

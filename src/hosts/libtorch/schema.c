@@ -51,8 +51,12 @@ static bool is_identifier(const char *text) {
 
 /* A default that a schema can't spell is None. */
 static void print_with_default(FILE *to, const param *p) {
+  if (p->is_list) {
+    fprintf(to, "? %s=None", p->name);
+    return;
+  }
   const param_value value = p->default_count ? p->defaults[0] : (param_value){NULL};
-  const param_kind kind = p->is_list ? PARAM_DTYPE : p->kind;
+  const param_kind kind = p->kind;
   const char *word = kind == PARAM_CHOICE   ? choice_name(p, value.integer)
                      : kind == PARAM_STRING ? value.string
                                             : "";

@@ -81,10 +81,10 @@ static ext_status refuse_text(const char *name, const char *text, ext_arg_kind k
                   kind == EXT_ARG_INT ? "an int" : "a float");
 }
 
-static ext_status read_text(char *text, const char *name, const param *p, onnx_block **blocks,
+static ext_status read_text(char *text, const char *name, const param *p, host_block **blocks,
                             ext_arg *arg) {
   ext_arg_kind kind = p->kind == PARAM_INPUT ? EXT_ARG_FLOAT : param_arg_kind(p);
-  param_value *values = onnx_allocate(blocks, p->is_list ? strlen(text) : 1, sizeof *values);
+  param_value *values = host_take_memory(blocks, p->is_list ? strlen(text) : 1, sizeof *values);
   if (!values) return EXT_OUT_OF_MEMORY;
   if (!p->is_list) {
     if (!parse(text, kind, values)) return refuse_text(name, text, kind);
@@ -100,7 +100,7 @@ static ext_status read_text(char *text, const char *name, const param *p, onnx_b
 }
 
 static ext_status read_any(onnx_source source, const char *name, const param *p,
-                           onnx_block **blocks, ext_arg *arg) {
+                           host_block **blocks, ext_arg *arg) {
   int64_t integer = 0;
   float real = 0;
   if (copied(source, name, ORT_OP_ATTR_INT, &integer, sizeof integer))
@@ -113,7 +113,7 @@ static ext_status read_any(onnx_source source, const char *name, const param *p,
                        : bytes_of(source, name, ORT_OP_ATTR_FLOATS) ? ORT_OP_ATTR_FLOATS
                                                                     : ORT_OP_ATTR_STRING;
   size_t bytes = bytes_of(source, name, type);
-  void *data = onnx_allocate(blocks, bytes + 1, 1); /* not every release ends a string */
+  void *data = host_take_memory(blocks, bytes + 1, 1); /* not every release ends a string */
   if (!data) return EXT_OUT_OF_MEMORY;
   if (!copied(source, name, type, data, bytes)) {
     return ext_fail(EXT_WRONG_TYPE,
@@ -127,7 +127,7 @@ static ext_status read_any(onnx_source source, const char *name, const param *p,
            EXT_OK;
 
   size_t count = bytes / sizeof real;
-  double *reals = onnx_allocate(blocks, count, sizeof *reals);
+  double *reals = host_take_memory(blocks, count, sizeof *reals);
   if (!reals) return EXT_OUT_OF_MEMORY;
   for (size_t i = 0; i < count; i++) reals[i] = ((const float *)data)[i];
   *arg = ext_arg_list(p->name, EXT_ARG_FLOAT, (int64_t)count, reals);
@@ -135,7 +135,7 @@ static ext_status read_any(onnx_source source, const char *name, const param *p,
 }
 
 ext_status onnx_read_attribute(onnx_source source, const char *name, const param *p,
-                               onnx_block **blocks, ext_arg *arg) {
+                               host_block **blocks, ext_arg *arg) {
   EXT_TRY(read_any(source, name, p, blocks, arg));
   /* The runtime would take one of ONNX's codes for one of its own. */
   if (p->kind != PARAM_DTYPE || arg->kind == EXT_ARG_STRING) return EXT_OK;

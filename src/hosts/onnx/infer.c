@@ -68,7 +68,7 @@ static void report(ext_inference *inference, int64_t count, const param_value *t
   struct onnx_entries *entries = &t->shapes->outputs[output];
   if (!entries->layouts) {
     entries->count = count;
-    entries->layouts = onnx_allocate(&t->shapes->blocks, (size_t)count, sizeof(onnx_layout));
+    entries->layouts = host_take_memory(&t->shapes->blocks, (size_t)count, sizeof(onnx_layout));
   }
   t->undecided |= !entries->layouts || entries->count != count;
   for (int64_t k = 0; k < count && !t->undecided; k++)
@@ -126,9 +126,9 @@ static void forget(const param *output, bool in_doubt, onnx_layout *layout) {
 
 onnx_verdict onnx_infer(const onnx_node *node, onnx_shapes *shapes) {
   const ext_op *op = node->op;
-  ext_tensor *tensors = onnx_allocate(&shapes->blocks, node->input_count, sizeof *tensors);
+  ext_tensor *tensors = host_take_memory(&shapes->blocks, node->input_count, sizeof *tensors);
   const ext_tensor **inputs =
-      onnx_allocate(&shapes->blocks, node->input_count, sizeof(ext_tensor *));
+      host_take_memory(&shapes->blocks, node->input_count, sizeof(ext_tensor *));
   if (!tensors || !inputs) return ONNX_REFUSED;
   for (size_t i = 0; i < node->input_count; i++) inputs[i] = &tensors[i];
   ext_arg args[MAX_PARAMS];

@@ -55,8 +55,9 @@ static ext_status read_kernel(const onnx_op *op, const OrtKernelInfo *info, onnx
   ONNX_TRY(api, KernelInfo_GetInputCount(info, &input_count));
   ONNX_TRY(api, KernelInfo_GetOutputCount(info, &kernel->output_count));
   EXT_TRY(onnx_read_node((onnx_source){api, .info = info}, op->op, input_count, &kernel->node));
-  kernel->slots = onnx_allocate(&kernel->node.blocks, kernel->output_count, sizeof(ext_tensor *));
-  kernel->scalars = onnx_allocate(&kernel->node.blocks, input_count, sizeof(ext_tensor *));
+  kernel->slots =
+      host_take_memory(&kernel->node.blocks, kernel->output_count, sizeof(ext_tensor *));
+  kernel->scalars = host_take_memory(&kernel->node.blocks, input_count, sizeof(ext_tensor *));
   if (!kernel->slots || !kernel->scalars) return EXT_OUT_OF_MEMORY;
   for (size_t i = 0, name_bytes; i < kernel->output_count; i++) {
     ONNX_TRY(api, KernelInfo_GetOutputName(info, i, NULL, &name_bytes));
@@ -84,7 +85,7 @@ void onnx_destroy_kernel(void *given) {
   for (size_t i = 0; kernel->scalars && i < kernel->node.input_count; i++)
     ext_tensor_release(kernel->scalars[i]);
   if (kernel->scratch) onnx_scratch_close(kernel->scratch);
-  onnx_free(kernel->node.blocks);
+  host_free_memory(kernel->node.blocks);
   free(kernel);
 }
 
@@ -103,7 +104,7 @@ typedef struct onnx_run {
   ext_tensor *absent;
   void *stream;
   upload *uploads;
-  onnx_block *blocks;
+  host_block *blocks;
 } onnx_run;
 
 static ext_tensor **slots_of(ext_host *host, int output, int64_t count) {
@@ -124,8 +125,9 @@ static ext_tensor **slots_of(ext_host *host, int output, int64_t count) {
 
 /* Swaps `*data`, an output's memory on the GPU, for some on the CPU. */
 static ext_status plan_upload(onnx_run *run, const ext_tensor *layout, void **data) {
-  upload *made = onnx_allocate(&run->blocks, 1, sizeof *made);
-  void *on_cpu = onnx_allocate(&run->blocks, (size_t)layout->size, ext_dtype_size(layout->dtype));
+  upload *made = host_take_memory(&run->blocks, 1, sizeof *made);
+  void *on_cpu =
+      host_take_memory(&run->blocks, (size_t)layout->size, ext_dtype_size(layout->dtype));
   if (!made || !on_cpu) return EXT_OUT_OF_MEMORY;
   EXT_TRY(ext_host_wrap(&made->on_gpu, run->kernel->place, layout->dtype, 1, &layout->size, NULL,
                         *data));
@@ -153,8 +155,9 @@ static ext_status allocate(ext_host *host, const ext_tensor *layout, int output,
 
 static ext_status call(onnx_run *run) {
   const onnx_node *node = &run->kernel->node;
-  ext_tensor *tensors = onnx_allocate(&run->blocks, node->input_count, sizeof *tensors);
-  const ext_tensor **inputs = onnx_allocate(&run->blocks, node->input_count, sizeof(ext_tensor *));
+  ext_tensor *tensors = host_take_memory(&run->blocks, node->input_count, sizeof *tensors);
+  const ext_tensor **inputs =
+      host_take_memory(&run->blocks, node->input_count, sizeof(ext_tensor *));
   if (!tensors || !inputs) return EXT_OUT_OF_MEMORY;
   for (size_t i = 0; i < node->input_count; i++) {
     const OrtValue *value;
@@ -189,6 +192,6 @@ OrtStatus *onnx_compute(void *kernel, OrtKernelContext *context) {
   onnx_run run = {
       .host = {.slots = slots_of, .allocate = allocate}, .kernel = kernel, .context = context};
   ext_status status = place_is_gpu(run.kernel->place) ? call_on_gpu(&run) : call(&run);
-  onnx_free(run.blocks);
+  host_free_memory(run.blocks);
   return onnx_status_of(run.kernel->node.api, status);
 }

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "dispatch/host.h"
+#include "hosts/memory.h"
 #include "hosts/onnx/ort_api.h"
 
 /* The first that leaves a variadic output's type to its op. Nothing newer may be called. */
@@ -27,8 +28,6 @@ typedef struct onnx_source {
   const OrtShapeInferContext *context;
 } onnx_source;
 
-typedef struct onnx_block onnx_block;
-
 /* A call of an op, but for its tensors. Once read it never changes, so Runs may share it. */
 typedef struct onnx_node {
   const OrtApi *api;
@@ -36,7 +35,7 @@ typedef struct onnx_node {
   ext_arg args[MAX_PARAMS]; /* every input, with its count, and then the attributes it gives */
   int arg_count;
   size_t input_count;
-  onnx_block *blocks;
+  host_block *blocks;
 } onnx_node;
 
 /* ---- values.c ---- */
@@ -53,10 +52,6 @@ OrtStatus *onnx_status_of(const OrtApi *api, ext_status status);
 
 /* Puts the op's name before a failure, as the runtime does. */
 ext_status onnx_blame(const ext_op *op, ext_status status);
-
-/* Zeroed memory that lasts until onnx_free is given the same list. */
-void *onnx_allocate(onnx_block **blocks, size_t count, size_t size);
-void onnx_free(onnx_block *blocks);
 
 /* UNDEFINED for a dtype that ONNX Runtime has no tensors of. */
 ONNXTensorElementDataType onnx_type_of(ext_dtype dtype);
@@ -78,7 +73,7 @@ bool onnx_has_attribute(onnx_source source, const char *name);
 /* Reads an attribute that the node has as an argument for `p`, which if it is an input takes a
  * number. The runtime checks its kind. */
 ext_status onnx_read_attribute(onnx_source source, const char *name, const param *p,
-                               onnx_block **blocks, ext_arg *arg);
+                               host_block **blocks, ext_arg *arg);
 
 /* ---- spelling.c ---- */
 
@@ -110,7 +105,7 @@ typedef struct onnx_shapes {
     int64_t count;
     onnx_layout *layouts;
   } outputs[MAX_PARAMS];
-  onnx_block *blocks;
+  host_block *blocks;
 } onnx_shapes;
 
 typedef enum onnx_verdict {

@@ -5,8 +5,9 @@
 #include "hosts/onnx/onnx.h"
 
 static ext_status make_room(const onnx_node *node, onnx_shapes *shapes) {
-  shapes->inputs = onnx_allocate(&shapes->blocks, node->input_count, sizeof *shapes->inputs);
-  shapes->names = onnx_allocate(&shapes->blocks, node->input_count * EXT_MAX_NDIM, sizeof(char *));
+  shapes->inputs = host_take_memory(&shapes->blocks, node->input_count, sizeof *shapes->inputs);
+  shapes->names =
+      host_take_memory(&shapes->blocks, node->input_count * EXT_MAX_NDIM, sizeof(char *));
   return shapes->inputs && shapes->names ? EXT_OK : EXT_OUT_OF_MEMORY;
 }
 
@@ -16,7 +17,7 @@ static ext_status find_symbol(onnx_shapes *shapes, const char *name, int64_t *si
   *size = FIRST_SYMBOL + number;
   if (number < shapes->symbol_count) return EXT_OK;
   size_t bytes = strlen(name) + 1;
-  char *kept = onnx_allocate(&shapes->blocks, bytes, 1);
+  char *kept = host_take_memory(&shapes->blocks, bytes, 1);
   if (kept) shapes->names[shapes->symbol_count++] = memcpy(kept, name, bytes);
   return kept ? EXT_OK : EXT_OUT_OF_MEMORY;
 }
@@ -146,8 +147,8 @@ OrtStatus *onnx_infer_shapes(const OrtCustomOp *callbacks, OrtShapeInferContext 
   onnx_node node = {0};
   onnx_shapes shapes = {0};
   infer_shapes((const onnx_op *)callbacks, context, &node, &shapes);
-  onnx_free(node.blocks);
-  onnx_free(shapes.blocks);
+  host_free_memory(node.blocks);
+  host_free_memory(shapes.blocks);
   return NULL; /* any other would leak */
 }
 
@@ -190,6 +191,6 @@ ext_status onnx_check_shapes(const onnx_node *node, const OrtKernelInfo *info,
   if (verdict == ONNX_REFUSED) status = ext_last_status();
   if (verdict == ONNX_SHAPED)
     status = onnx_blame(node->op, check_outputs(node->op, &shapes, output_count));
-  onnx_free(shapes.blocks);
+  host_free_memory(shapes.blocks);
   return status;
 }

@@ -1,6 +1,4 @@
-/* Statuses, dtypes and layouts, between ONNX Runtime's terms and ours; and memory. */
-#include <stdalign.h>
-
+/* Statuses, dtypes and layouts, between ONNX Runtime's terms and ours. */
 #include "hosts/onnx/onnx.h"
 
 ext_status onnx_check(const OrtApi *api, OrtStatus *status) {
@@ -23,26 +21,6 @@ OrtStatus *onnx_status_of(const OrtApi *api, ext_status status) {
 
 ext_status onnx_blame(const ext_op *op, ext_status status) {
   return status == EXT_OK ? EXT_OK : ext_fail(status, "%s: %s", op->name, ext_last_error());
-}
-
-struct onnx_block {
-  onnx_block *next;
-  alignas(max_align_t) char bytes[];
-};
-
-void *onnx_allocate(onnx_block **blocks, size_t count, size_t size) {
-  onnx_block *block = calloc(1, sizeof *block + count * size);
-  if (!block) return FAIL_NULL(EXT_OUT_OF_MEMORY, "can't allocate %zu bytes", count * size);
-  block->next = *blocks;
-  *blocks = block;
-  return block->bytes;
-}
-
-void onnx_free(onnx_block *blocks) {
-  for (onnx_block *next; blocks; blocks = next) {
-    next = blocks->next;
-    free(blocks);
-  }
 }
 
 ONNXTensorElementDataType onnx_type_of(ext_dtype dtype) {
