@@ -17,7 +17,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 add_compile_options("$<$<COMPILE_LANGUAGE:C>:-Wall;-Wextra;-Wshadow>")
 
-# Shared unless that is turned off, as a program can then load op libraries. Python needs to.
+# Shared by default, and always for Python, since only a shared runtime can load op libraries.
 set(ext_library_kind SHARED)
 if(DEFINED BUILD_SHARED_LIBS AND NOT BUILD_SHARED_LIBS AND NOT EXT_PYTHON)
   set(ext_library_kind STATIC)

@@ -2,7 +2,7 @@
 # make test            builds, and runs the C and Python tests on all cores
 # make test-quick      the same, without the tests that are marked slow or huge
 # make test-packaging  builds, and tests the wheel, the CMake package and `ext-tensor new`
-# make wheel           builds the release wheel, for every supported GPU, into build/dist
+# make wheel           builds the release wheel, for sm_75 to sm_120, into build/dist
 # make bench           builds, and runs the benchmark; pass its flags as BENCH="--only pool"
 # make minilm          builds, and runs, exports and fine-tunes MiniLM (downloads the model)
 # make llama           builds, and runs and fine-tunes SmolLM2 with formulas (downloads the model)

@@ -119,9 +119,8 @@ def measure(make: Callable[[torch.dtype], Problem], device: str) -> dict[str, fl
         assert program
         for way, settings in ways.items():
             options = onnxruntime.SessionOptions()
-            options.add_session_config_entry(
-                "session.intra_op.allow_spinning", "0"
-            )  # or it slows ours
+            # ONNX Runtime's idle threads would spin, and take cores from our ops' threads.
+            options.add_session_config_entry("session.intra_op.allow_spinning", "0")
             ext_tensor.onnx.register(options)
             session = open_session(
                 program.model_proto.SerializeToString(), options, device, **settings

@@ -72,7 +72,8 @@ static void compile(source *s, const char *text, size_t size, formula_outputs to
     node *results[MAX_PARAMS] = {NULL};
     direction forward, backward;
     lower(&g, file, builtins, op, results);
-    g.mixes_columns = mixes_columns(&g); /* now, as a gradient adds sums that parts can share */
+    /* Asked before `derive` adds the sums in weights' gradients, which don't forbid sharding. */
+    g.mixes_columns = mixes_columns(&g);
     bool is_differentiable = derive(&g, results, &forward, &backward);
     print_direction(&g, &forward, to, &kernel_count);
     if (is_differentiable) print_direction(&g, &backward, to, &kernel_count);

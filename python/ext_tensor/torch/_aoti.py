@@ -14,8 +14,8 @@ from ._shapes import infer
 def fitted(op: Op, arguments: list[Any], wanted: Wanted) -> list[Any] | None:
     """The results, or None if the call needs no change.
 
-    AOTInductor can't take None for a tensor that an op returns, so each is computed, wanted or not.
-    And some releases turn a dtype into its neighbour on loading a package, so it goes by name.
+    AOTInductor fails if an op returns None for a tensor, so every output is computed, wanted or
+    not. And under some releases a package's float32 arrives as float64, so dtypes go by name.
     """
     pairs = list(zip(op.outputs, wanted or [True] * len(op.outputs), strict=True))
     given = list(zip(op.operator.params, arguments, strict=True))

@@ -1,8 +1,9 @@
 """The *axes* of a call: the directions along which its declaration lets it be cut into parts.
 
-An axis may be another dim of each tensor, and some tensors lack it. For `x: T[..., H], bias: T[H]`
-on shapes [B, S, H] and [H], B and S are axes that only x has. H is one too, which both have, if the
-op treats each column alone. A tensor that is broadcast along an axis counts as lacking it.
+The same axis may be dim 2 of one tensor and dim 0 of another, and some tensors lack it. Take
+`x: T[..., H], bias: T[H]` on shapes [B, S, H] and [H]. B and S are axes, which only x has. If the
+op treats each column alone, H is an axis too, which both have. A tensor that is broadcast along an
+axis counts as lacking it.
 """
 
 from collections.abc import Sequence
@@ -99,7 +100,11 @@ def _column_of(op: Declaration) -> Any:
 
 
 def _must_have_every_axis(op: Declaration, param: Param) -> bool:
-    """A gradient that lacks an axis is the sum of each part's, but nothing else that is written can
-    be put together from parts. Nor may an incoming gradient lack it: each part would add it all."""
+    """Whether the call can be cut only along axes that this tensor has.
+
+    That holds for what the op writes, as every part would write the whole tensor. A gradient is the
+    exception, since the parts' results can be summed. It also holds for an incoming gradient, which
+    would otherwise be counted once for each part.
+    """
     is_gradient = param.name.endswith("_grad") and op.is_gradient
     return not is_gradient if param.kind == "output" else param.mutated or is_gradient

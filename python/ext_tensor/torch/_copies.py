@@ -50,7 +50,8 @@ def _may_become_offset_view(node: Any) -> bool:
 
 
 def _lasting_copy(tensor: Tensor) -> Tensor:
-    """A contiguous one that Inductor can't drop, as it has a spare element at first."""
+    """A contiguous copy that Inductor keeps. It would drop a plain clone, so this one is made by
+    padding the tensor with an element and then cutting that off."""
     padded = torch.nn.functional.pad(tensor.flatten(), (0, 1))
     return padded[:-1].view(tensor.shape).clone()
 

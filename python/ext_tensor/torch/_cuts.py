@@ -85,7 +85,10 @@ def _suits_every_rank(
     cuts: list[Cut | None],
     mesh_shape: Shape,
 ) -> bool:
-    """A shape rule might line small parts up in another way, and an attribute may give a size."""
+    """Whether the op accepts each rank's parts, and reads them as it reads the whole tensors.
+
+    It may not: a shape rule can match dims by their sizes, and an attribute can state a size.
+    """
     sizes: dict[int, list[int]] = {}
     for cut, ranks in zip(cuts, mesh_shape, strict=True):
         if cut:
@@ -101,7 +104,8 @@ def _suits_every_rank(
 
 
 def _are_laid_out_alike(inputs: Inputs, cuts: list[Cut | None]) -> bool:
-    """FSDP over tensor parallelism interleaves its shards. They can be kept, but not made."""
+    """Whether no input has to be moved. FSDP on top of tensor parallelism interleaves its shards,
+    and we can work on such shards, but can't bring another tensor into that layout."""
     return len({len(entry.shape) for entry, _ in inputs}) == 1 and all(
         getattr(each, "placements", None) == placements_of(entry, cuts) for entry, each in inputs
     )

@@ -67,9 +67,8 @@ def _in_any_case(
 ) -> Sequence[Tensor | None]:
     def zeros(index: int) -> Tensor:
         shape, dtype, device = layouts[index]
-        return torch.zeros((), dtype=dtype, device=device).expand(
-            shape
-        )  # which goes with a DTensor
+        # One expanded element, as only such a plain tensor may be passed beside a DTensor.
+        return torch.zeros((), dtype=dtype, device=device).expand(shape)
 
     def call(arguments: list[Any]) -> list[Any]:
         assert op.gradient

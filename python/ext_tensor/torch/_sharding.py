@@ -78,7 +78,8 @@ def _mesh_of(op: Declaration, by_param: list[list[Any]]) -> Any:
 
 
 def _is_one_value(tensor: Tensor) -> bool:
-    """As a number is, and what a backward makes up for a gradient of zero or an unread input."""
+    """Whether it is one element, perhaps expanded, so that it needs no placement. A backward passes
+    such tensors for a gradient of zero, and for an input that is not read."""
     return all(
         step == 0 or size == 1 for size, step in zip(tensor.shape, tensor.stride(), strict=True)
     )
@@ -96,7 +97,8 @@ def _local_parts(inputs: Inputs, cuts: list[Cut | None], mesh: Any) -> list[Any]
         if isinstance(value, DTensor):
             placements = placements_of(entry, cuts)
             if value.placements != placements:
-                detached: Any = value.detach()  # or some releases try to, in place, and fail
+                # Some releases of PyTorch would otherwise detach it in place, which fails.
+                detached: Any = value.detach()
                 value = detached.redistribute(placements=placements)
             value = value.to_local()
             sizes |= {axis: value.shape[d] for axis, d in entry.dims.items() if d < value.ndim}

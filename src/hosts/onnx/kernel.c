@@ -89,8 +89,8 @@ void onnx_destroy_kernel(void *given) {
   free(kernel);
 }
 
-/* A call with no tensor runs on the CPU, even for the CUDA provider. So its results must be sent.
- */
+/* A result that must be copied to the GPU. A call with no input tensor runs on the CPU, even under
+ * the CUDA provider. */
 typedef struct upload {
   struct upload *next;
   ext_tensor on_gpu, on_cpu;
@@ -170,9 +170,8 @@ static ext_status call(onnx_run *run) {
   return ext_host_call(&run->host, node->op, node->arg_count, args);
 }
 
-/* A bad id is found only when its kernel runs. Left for a later call to raise, it would give this
- * Run NaN and fail the next, which in a server is another user's. So such a kernel is waited for.
- */
+/* Waits for a kernel that checks ids, as a bad one is found only when that kernel runs. Otherwise
+ * this Run would give NaN, and the error would go to the next, which may be another user's. */
 static ext_status call_on_gpu(onnx_run *run) {
   const onnx_kernel *kernel = run->kernel;
   void *previous; /* this may be the thread on which Python makes its own calls */
