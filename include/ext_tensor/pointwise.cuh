@@ -13,7 +13,7 @@
 #define EXT_TENSOR_POINTWISE_CUH
 
 #include <algorithm>
-#include <ext_tensor/pointwise_walk.cuh>
+#include <ext_tensor/detail/pointwise_walk.cuh>
 #include <utility>
 
 namespace ext {

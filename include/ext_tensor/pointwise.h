@@ -15,7 +15,7 @@
 #ifndef EXT_TENSOR_POINTWISE_H
 #define EXT_TENSOR_POINTWISE_H
 
-#include <ext_tensor/pointwise_stamp.h>
+#include <ext_tensor/detail/pointwise_stamp.h>
 
 #define EXT_POINTWISE(name, inputs, expression)                                   \
   EXT_ASSERT_(EXT_COUNT_ inputs <= 8, "EXT_POINTWISE takes one to eight inputs"); \

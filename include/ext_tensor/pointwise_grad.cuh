@@ -15,8 +15,8 @@
 #ifndef EXT_TENSOR_POINTWISE_GRAD_CUH
 #define EXT_TENSOR_POINTWISE_GRAD_CUH
 
+#include <ext_tensor/detail/pointwise_sum.cuh>
 #include <ext_tensor/pointwise.cuh>
-#include <ext_tensor/pointwise_sum.cuh>
 
 namespace ext {
 namespace loop {  // internal

@@ -19,7 +19,7 @@
 #ifndef EXT_TENSOR_ROWS_MATH_H
 #define EXT_TENSOR_ROWS_MATH_H
 
-#include <ext_tensor/convert.h>
+#include <ext_tensor/detail/convert.h>
 
 #define ext_times(a, b) ext_select((a) == 0, 0, (a) * (b))
 

@@ -1,7 +1,7 @@
 /* Writing one tensor's values into another, whatever their dtypes, places and layouts. */
 #include "cast/cast.h"
 
-#include <ext_tensor/convert.h>
+#include <ext_tensor/detail/convert.h>
 #include <ext_tensor/isa.h>
 
 #include "base/dtype.h"

@@ -1,6 +1,6 @@
 // There is a kernel for each pair of element sizes. It moves bits, and picks the conversion once
 // for each pack.
-#include <ext_tensor/convert.h>
+#include <ext_tensor/detail/convert.h>
 #include <ext_tensor/pointwise.cuh>
 
 #include "cast/cast.h"

@@ -5,7 +5,7 @@
  * these loops convert through one, and stop at the first block with a value that does not. */
 #pragma once
 
-#include <ext_tensor/convert.h>
+#include <ext_tensor/detail/convert.h>
 #include <ext_tensor/simd.h>
 
 #ifdef __AVX2__

@@ -1,5 +1,5 @@
 /* Settles a call's place and type variables, and gives plain numbers their dtype. */
-#include <ext_tensor/convert.h>
+#include <ext_tensor/detail/convert.h>
 #include <inttypes.h>
 
 #include "dispatch/call.h"

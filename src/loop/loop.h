@@ -93,7 +93,7 @@ typedef ext_status loop_walker(const loop_plan *plan, const loop_work *work, int
 typedef void loop_transposer(char *to, int64_t pitch, const loop_operand *in, int64_t columns,
                              int64_t rows);
 
-/* ---- run_gpu.c ---- */
+/* ---- gpu_pieces.c ---- */
 
 /* The dim to halve so that the plan comes closer to fitting one launch, or -1 if it fits. That is
  * `preferred`, unless the trouble is how far an operand's strides reach. */

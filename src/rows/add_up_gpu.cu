@@ -1,4 +1,4 @@
-#include <ext_tensor/convert.h>
+#include <ext_tensor/detail/convert.h>
 
 #include <ext_tensor/cuda.cuh>
 

@@ -1,7 +1,7 @@
 /* Fills a tile's arrays, and empties them. */
 #include "rows/arrays.h"
 
-#include <ext_tensor/convert.h>
+#include <ext_tensor/detail/convert.h>
 #include <ext_tensor/random.h>
 #include <ext_tensor/simd.h>
 

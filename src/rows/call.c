@@ -1,7 +1,7 @@
 /* Takes a call of a row program to the CPU's loops, or to one of its GPU kernels. */
 #include "dispatch/call.h"
 
-#include <ext_tensor/convert.h>
+#include <ext_tensor/detail/convert.h>
 #include <ext_tensor/isa.h>
 #include <inttypes.h>
 

@@ -1,6 +1,6 @@
 /* Gives kernels their operands. They take only elements that are neighbours along a row, or all
  * one, and on a GPU only the dtypes that they were compiled for. Any other tensor is copied. */
-#include <ext_tensor/convert.h>
+#include <ext_tensor/detail/convert.h>
 
 #include "dispatch/call.h"
 #include "loop/gradient.h"

@@ -3,7 +3,7 @@
  * or stores what that left in buffers. */
 #include "rows/tiles.h"
 
-#include <ext_tensor/convert.h>
+#include <ext_tensor/detail/convert.h>
 #include <ext_tensor/random.h>
 #include <stdlib.h>
 

@@ -15,8 +15,8 @@
 #ifndef EXT_TENSOR_DETAIL_ROWS_GATHER_CUH
 #define EXT_TENSOR_DETAIL_ROWS_GATHER_CUH
 
+#include <ext_tensor/detail/pointwise_access.cuh>
 #include <ext_tensor/detail/rows_values.cuh>
-#include <ext_tensor/pointwise_access.cuh>
 
 namespace ext::rows {
 

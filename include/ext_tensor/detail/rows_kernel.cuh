@@ -12,10 +12,10 @@
 #define EXT_TENSOR_DETAIL_ROWS_KERNEL_CUH
 
 #include <ext_tensor/detail/early_launch.cuh>
+#include <ext_tensor/detail/pointwise_access.cuh>
 #include <ext_tensor/detail/rows_gather.cuh>
 #include <ext_tensor/detail/rows_totals.cuh>
 #include <ext_tensor/detail/rows_values.cuh>
-#include <ext_tensor/pointwise_access.cuh>
 
 namespace ext::rows {
 

@@ -3,7 +3,7 @@
 #include <stdatomic.h>
 
 #include "base/cpu.h"
-#include "cuda/runtime.h"
+#include "cuda/runtime/runtime.h"
 
 enum {
   CHUNK = 2 << 20,        /* a huge page, and enough to hide what a transfer costs to start */

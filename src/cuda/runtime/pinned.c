@@ -5,7 +5,7 @@
 #include <stdlib.h>
 
 #include "base/error.h"
-#include "cuda/runtime.h"
+#include "cuda/runtime/runtime.h"
 
 enum { PAGE = 4096 };
 static const size_t most_kept = (size_t)1 << 30; /* as the system can neither swap nor reclaim it */

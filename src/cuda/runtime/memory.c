@@ -2,7 +2,7 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
-#include "cuda/runtime.h"
+#include "cuda/runtime/runtime.h"
 
 /* Of a GPU's memory, one part in this many stays in the pool when it is freed: enough that a loop
  * does not go back to the driver, and little enough not to starve the host's allocator. */

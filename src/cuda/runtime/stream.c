@@ -1,7 +1,7 @@
 /* Ordering streams, waiting for them, and the few that are our own. */
 #include <stdatomic.h>
 
-#include "cuda/runtime.h"
+#include "cuda/runtime/runtime.h"
 
 /* Threads beyond this many share proxies, which may order their work more than need be. */
 enum { PROXIES = 32, SIDE_STREAM = PROXIES };

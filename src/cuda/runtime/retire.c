@@ -16,7 +16,7 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "cuda/runtime.h"
+#include "cuda/runtime/runtime.h"
 
 /* A fence holds up other threads' launches until the GPU is idle, so it must be worth that. A
  * little memory of ours waits for more, as it would be kept for reuse anyway. More, or any that is

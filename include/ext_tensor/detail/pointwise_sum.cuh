@@ -2,7 +2,7 @@
 #ifndef EXT_TENSOR_POINTWISE_SUM_CUH
 #define EXT_TENSOR_POINTWISE_SUM_CUH
 
-#include <ext_tensor/pointwise_walk.cuh>
+#include <ext_tensor/detail/pointwise_walk.cuh>
 #include <numeric>
 
 namespace ext {

@@ -3,7 +3,7 @@
 #define EXT_TENSOR_POINTWISE_WALK_CUH
 
 #include <algorithm>
-#include <ext_tensor/pointwise_access.cuh>
+#include <ext_tensor/detail/pointwise_access.cuh>
 
 namespace ext {
 namespace loop {

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "cuda/runtime.h"
+#include "cuda/runtime/runtime.h"
 
 /* A graph may be replayed on any stream, so its kernels report to one more record for each GPU,
  * which no stream looks at. So do those of any streams for which the table has no room. */

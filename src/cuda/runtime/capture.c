@@ -2,7 +2,7 @@
 #include <stdlib.h>
 
 #include "base/error.h"
-#include "cuda/runtime.h"
+#include "cuda/runtime/runtime.h"
 
 int gpu_relax_capture(void) {
   enum cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;

@@ -4,7 +4,7 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
-#include "cuda/runtime.h"
+#include "cuda/runtime/runtime.h"
 
 enum { NO_GPU = -1 };
 
