@@ -85,7 +85,7 @@ alone-c:
 	$(ctest) "$(BUILD)/cmake" --label-regex alone --no-tests=ignore
 
 alone-python:
-	$(pytest) -m alone $$(grep -l mark.alone tests/python/test_*.py)
+	$(pytest) -m alone $$(grep -rl --include='test_*.py' mark.alone tests/python)
 
 test-packaging: $(call needs,test) package
 	$(python) -m pytest tests/packaging

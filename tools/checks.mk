@@ -46,13 +46,14 @@ fuzz: $(call needs,cmake)
 # launch at once, racecheck may lose track of a kernel, or hang. PyTorch's cache of memory would hide
 # the end of each tensor from them, and without it PyTorch can't allocate while a graph is captured.
 gpu_sanitizer = compute-sanitizer --error-exitcode 1 --report-api-errors no --tool $$tool
-sanitized = properties rows row_layer_by_hand embedding_pool emb_layernorm emb_layernorm_grad sequence_pool
+sanitized = ops/test_properties sdk/test_rows manual/test_row_layer_by_hand ops/test_embedding_pool \
+  ops/test_emb_layernorm ops/test_emb_layernorm_grad ops/test_sequence_pool
 test-gpu-sanitizers: $(call needs,test) test-programs
 	for tool in memcheck racecheck initcheck; do \
 	  CK_EXCLUDE_TAGS="test_queueing.c test_memory.c $$([ $$tool != racecheck ] || echo test_sharing.c)" \
 	    $(gpu_sanitizer) "$(BUILD)/cmake/tests/c/ext_tensor_tests" gpu && \
 	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
-	    $(gpu_sanitizer) $(python) -m pytest -m gpu -k "not captured" $(sanitized:%=tests/python/test_%.py) || exit; \
+	    $(gpu_sanitizer) $(python) -m pytest -m gpu -k "not captured" $(sanitized:%=tests/python/%.py) || exit; \
 	done
 
 # Runs the GPU tests as a T4 would: on code that has only its instructions, which the driver compiles

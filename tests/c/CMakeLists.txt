@@ -65,7 +65,7 @@ add_suites(c ext_tensor_tests)
 
 # Builds <file>.so from a source that the Python tests use too. Further arguments are macros.
 function(add_test_library file source name)
-  add_library(test_ops_${file} MODULE ../python/ops/${source})
+  add_library(test_ops_${file} MODULE ../python/libraries/${source})
   set_target_properties(test_ops_${file} PROPERTIES PREFIX "" OUTPUT_NAME ${file})
   target_compile_definitions(test_ops_${file} PRIVATE EXT_LIBRARY="${name}" ${ARGN})
   target_link_libraries(test_ops_${file} PRIVATE ext_tensor m)

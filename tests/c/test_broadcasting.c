@@ -1,5 +1,5 @@
 /* What kernels are given for `broadcast` inputs, `float32 | float64` outputs and pointwise ops that
- * are beyond the shared loops. tests/python/test_samplewise*.py has such ops in each host. */
+ * are beyond the shared loops. Python's test_broadcast_inputs.py has such ops in each host. */
 #include <ext_tensor/pointwise_loop.h>
 
 #include "support.h"

@@ -1,4 +1,4 @@
-/* What each form of a declaration means to a C caller. The ops are those of tests/python/ops/. */
+/* What each form of a declaration means to a C caller. The ops are those of tests/python/libraries/. */
 #include <malloc.h>
 #include <pthread.h>
 

@@ -1,4 +1,4 @@
-/* Loading op libraries from files, which are variants of tests/python/ops/variant.c. */
+/* Loading op libraries from files, which are variants of tests/python/libraries/variant.c. */
 #include <pthread.h>
 #include <unistd.h>
 

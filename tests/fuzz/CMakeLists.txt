@@ -20,5 +20,5 @@ get_target_property(compiler_sources ext_formula_compiler SOURCES)
 target_sources(fuzz_formulas PRIVATE ${compiler_sources})
 
 # Its `echo` has every kind of attribute.
-target_sources(fuzz_saved PRIVATE ../python/ops/probes.c)
+target_sources(fuzz_saved PRIVATE ../python/libraries/probes.c)
 target_compile_definitions(fuzz_saved PRIVATE EXT_LIBRARY="probes")

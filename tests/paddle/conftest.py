@@ -7,7 +7,7 @@ import ext_tensor as et
 import numpy as np
 import pytest
 
-OPS = Path(__file__).parents[1] / "python" / "ops"
+LIBRARIES = Path(__file__).parents[1] / "python" / "libraries"
 
 
 @pytest.fixture(scope="session")
@@ -19,7 +19,7 @@ def paddle():
 def build(paddle, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("EXT_TENSOR_CACHE", str(tmp_path_factory.mktemp("cache")))
-        yield lambda name: et.build(OPS / name, cuda=False)
+        yield lambda name: et.build(LIBRARIES / name, cuda=False)
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,4 @@
 import os
-from pathlib import Path
 
 # Workers share the cores, so none may take them all, or spin. These are read on importing.
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -17,7 +16,8 @@ import torch
 
 pytest.register_assert_rewrite("support")
 
-OPS = Path(__file__).parent / "ops"
+from support.paths import LIBRARIES  # noqa: E402
+
 MARKERS = {
     "gpu": "needs a CUDA device, and is skipped without one",
     "huge": "takes up to 45 GB of GPU memory or 6 GB of RAM, or starts several PyTorches",
@@ -69,24 +69,26 @@ def share_on_cpu(request):
 
 @pytest.fixture(scope="session")
 def shipped(build_cache):
-    return et.build([OPS / "shipped.c", OPS / "shipped_gpu.cu"], cuda=et.gpu_count() > 0)
+    return et.build(
+        [LIBRARIES / "shipped.c", LIBRARIES / "shipped_gpu.cu"], cuda=et.gpu_count() > 0
+    )
 
 
 @pytest.fixture(scope="session")
 def probes(build_cache):
-    return et.build(OPS / "probes.c", cuda=False)
+    return et.build(LIBRARIES / "probes.c", cuda=False)
 
 
 @pytest.fixture(scope="session")
 def trainable(build_cache):
-    return et.build(OPS / "trainable.c", cuda=False)
+    return et.build(LIBRARIES / "trainable.c", cuda=False)
 
 
 @pytest.fixture(scope="session")
 def declared(build_cache):
     if et.gpu_count():
-        return et.build(OPS / "declared.cu", cuda_flags=["--extended-lambda"])
-    return et.build(OPS / "declared.cpp")
+        return et.build(LIBRARIES / "declared.cu", cuda_flags=["--extended-lambda"])
+    return et.build(LIBRARIES / "declared.cpp")
 
 
 @pytest.fixture

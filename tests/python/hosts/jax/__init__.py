@@ -1,0 +1,1 @@
+"""Ops in JAX: eager calls, jit and the other transforms, and export."""

@@ -1,0 +1,135 @@
+"""Row ops and the wider pointwise ops in JAX."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+from support.asserts import refused
+from support.jax_support import default_device  # noqa: F401
+from support.samplewise import (  # noqa: F401
+    CASES,
+    Reference,
+    batchings,
+    every_case,
+    inputs_of,
+    lib,
+    loss_of,
+    needs_a_loop,
+    runs_in,
+    value_and_gradients,
+)
+
+# ruff: noqa: F811
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield
+
+
+def as_jax(tensors):
+    return [jnp.asarray(x.numpy()) for x in tensors]
+
+
+def assert_close(got, want):
+    got = [torch.tensor(np.array(each)) for each in jax.tree.leaves(got)]
+    torch.testing.assert_close(got, jax.tree.leaves(want))
+
+
+def loss_in_jax(function):
+    def loss(*inputs):
+        results = jax.tree.leaves(function(*inputs))
+        return sum(jnp.sin(y).sum() for y in results if y.dtype != bool)
+
+    return loss
+
+
+def floats_among(inputs):
+    return [i for i, x in enumerate(inputs) if x.is_floating_point()]
+
+
+def assert_matches(function, reference, inputs):
+    want, gradients = value_and_gradients(reference, inputs)
+    assert_close(jax.jit(function)(*as_jax(inputs)), want)
+    got = jax.jit(jax.grad(loss_in_jax(function), floats_among(inputs)))(*as_jax(inputs))
+    assert_close(got, gradients or [torch.zeros_like(x) for x in inputs])
+
+
+def runs_of(lib, function, *arrays):
+    return runs_in(lib, lambda: jax.block_until_ready(function(*arrays)))
+
+
+@every_case
+def test_values_and_gradients_are_the_references(lib, x64, case):
+    name, inputs = inputs_of(case)
+    assert_matches(getattr(lib, name), getattr(Reference, name), inputs)
+
+
+def test_without_x64_halves_have_float32_statistics_and_a_seed_may_be_int32(lib):
+    x = jnp.ones((2, 3), jnp.bfloat16)
+    assert lib.signs(x)[1].dtype == jnp.float32
+    assert jax.grad(lambda x: lib.norm(x, x[0]).sum())(x).dtype == jnp.bfloat16
+    assert jax.jit(lib.noisy)(x[0], 1.0, 5).tolist() == [7, 8, 2]
+
+
+@every_case
+def test_vmap_is_one_call_unless_a_weight_is_batched(lib, x64, case):
+    for name, dims, inputs in batchings(case):
+        batched = jax.vmap(getattr(lib, name), dims)
+        assert_matches(batched, torch.vmap(getattr(Reference, name), dims), inputs)
+        assert runs_of(lib, batched, *as_jax(inputs)) == (5 if needs_a_loop(name, dims) else 1)
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case != "signs"])
+def test_a_gradient_for_each_sample_is_one_call_unless_it_is_a_weights(lib, x64, case):
+    for name, dims, inputs in list(batchings(case))[:3]:
+        reference = getattr(Reference, name)
+        for tracked in floats_among(inputs):
+            ours = jax.jit(jax.vmap(jax.grad(loss_in_jax(getattr(lib, name)), tracked), dims))
+            theirs = torch.func.grad(lambda *x, op=reference: loss_of(op(*x)), tracked)
+            assert_close(ours(*as_jax(inputs)), torch.vmap(theirs, dims)(*inputs))
+            if not needs_a_loop(name, dims):
+                is_weight = needs_a_loop(name, [i == tracked for i in range(len(inputs))])
+                assert runs_of(lib, ours, *as_jax(inputs)) == (6 if is_weight else 2)
+
+
+def test_vmap_finds_the_samples_in_lists_and_after_a_first_dim(lib):
+    batch, x, shift = inputs = torch.randn(5, 2, 3), torch.randn(2, 3), torch.randn(2, 1)
+    batched = jax.vmap(lambda each, x, shift: lib.shift_each([each, x], shift), (0, None, None))
+    assert_close(batched(*as_jax(inputs)), [batch + shift, (x + shift).expand(5, 2, 3)])
+    assert runs_of(lib, batched, *as_jax(inputs)) == 1
+
+
+def test_vmap_writes_references_in_one_call(lib):
+    def step(state, x):
+        state, velocity = jax.new_ref(state), jax.new_ref(state * 0)
+        lib.decay(state, x, jnp.full(4, 2.0))
+        lib.momentum(state, velocity, x)
+        return state[...], velocity[...]
+
+    state, x = torch.randn(3, 2, 4), torch.randn(2, 4)
+    batched = jax.jit(jax.vmap(step, (0, None)))
+    assert_close(batched(*as_jax([state, x])), (state * 2 + x / 2, x.expand(3, 2, 4)))
+    assert runs_of(lib, batched, *as_jax([state, x])) == 2
+
+
+def test_vmap_gives_each_sample_of_a_positional_op_its_own_indices(lib):
+    assert jax.vmap(lambda x: lib.noisy(x, 0, 1))(jnp.zeros((2, 3))).tolist() == [[1, 2, 3]] * 2
+
+
+def test_a_broadcast_input_may_have_symbolic_dims(lib):
+    def shapes(*texts):
+        scope = jax.export.SymbolicScope()
+        return [
+            jax.ShapeDtypeStruct(jax.export.symbolic_shape(t, scope=scope), "float32")
+            for t in texts
+        ]
+
+    def gated(x, scale, gate):
+        return lib.gated(x > 0, x, scale, gate)
+
+    assert str(jax.eval_shape(gated, *shapes("b, s, h", "s", "b, 1, h")).shape) == "(b, s, h)"
+    with refused(ValueError, "scale has shape [b], but must broadcast to [...], which is [b, s]"):
+        jax.eval_shape(gated, *shapes("b, s, h", "b", "h"))

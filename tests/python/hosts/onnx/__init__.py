@@ -1,0 +1,1 @@
+"""Ops in ONNX Runtime: exported models, hand-written nodes, and sessions."""

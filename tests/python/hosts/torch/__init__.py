@@ -1,0 +1,1 @@
+"""Ops in PyTorch: autograd, layers, torch.compile, export, and training on several devices."""

@@ -1,0 +1,1 @@
+"""Runs the code that the manual shows, taken from its pages."""

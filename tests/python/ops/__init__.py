@@ -1,0 +1,1 @@
+"""The built-in ops and their gradient ops: values, layouts, bad arguments and determinism."""

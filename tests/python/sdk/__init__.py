@@ -1,0 +1,1 @@
+"""Writing ops: declarations, kernels, building, loading, binding, and the command line."""

@@ -1,0 +1,1 @@
+"""What the tests share. Nothing is imported here, as some child processes must not load PyTorch."""
