@@ -1,4 +1,8 @@
+# Builds the library and its adapters, and optionally the Python extension, the examples and the C
+# tests. CMakePresets.json has the usual configurations: try `cmake --list-presets`.
 cmake_minimum_required(VERSION 3.25)
+
+# The version is stated once, in the main header.
 file(STRINGS include/ext_tensor.h version_line REGEX "define EXT_VERSION ")
 string(REGEX MATCH "[0-9.]+" version "${version_line}")
 project(ext_tensor VERSION ${version} LANGUAGES C)
@@ -8,11 +12,15 @@ option(EXT_EXAMPLES "Build the C examples" ${PROJECT_IS_TOP_LEVEL})
 option(EXT_TESTS "Build the C tests, which need Check" OFF)
 option(EXT_FUZZ "Build the fuzzers, which need Clang" OFF)
 
+include(cmake/op_library.cmake) # which also defines ext_read_settings_ and ext_enable_cuda
+ext_read_settings_(c_standard cuda_standard symbol_visibility)
+ext_read_instruction_sets_()
+
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
-set(CMAKE_C_STANDARD 11)
-set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_C_STANDARD ${c_standard})
+set(CMAKE_C_VISIBILITY_PRESET ${symbol_visibility})
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 add_compile_options("$<$<COMPILE_LANGUAGE:C>:-Wall;-Wextra;-Wshadow>")
@@ -24,13 +32,11 @@ if(DEFINED BUILD_SHARED_LIBS AND NOT BUILD_SHARED_LIBS AND NOT EXT_PYTHON)
 endif()
 
 include(cmake/dlpack.cmake)
-include(cmake/flags.cmake)
-include(cmake/op_library.cmake)
 ext_enable_cuda()
 if(EXT_CUDA)
   find_package(CUDAToolkit 12.5 REQUIRED)
-  set(CMAKE_CUDA_STANDARD 17)
-  set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+  set(CMAKE_CUDA_STANDARD ${cuda_standard})
+  set(CMAKE_CUDA_VISIBILITY_PRESET ${symbol_visibility})
   set(CMAKE_CUDA_RUNTIME_LIBRARY Static) # so that the library loads where there is no driver
 endif()
 add_subdirectory(src)

@@ -1,3 +1,6 @@
+# Decides whether GPU kernels are built, with which nvcc, and for which GPUs. ext_tensor's own build
+# and ext_add_op_library both use it.
+
 # Declares the option EXT_CUDA, and enables the language if it is on. This is a macro because CMake
 # can't enable a language within a function.
 macro(ext_enable_cuda)
@@ -10,6 +13,7 @@ macro(ext_enable_cuda)
   endif()
 endmacro()
 
+# Looks for nvcc unless the user named one, and makes EXT_CUDA on by default if there is one.
 function(ext_choose_nvcc_)
   set(has_nvcc ON)
   if(NOT CMAKE_CUDA_COMPILER AND "$ENV{CUDACXX}" STREQUAL "")
@@ -24,18 +28,31 @@ function(ext_choose_nvcc_)
   option(EXT_CUDA "Build the GPU kernels (the default where there is an nvcc)" ${has_nvcc})
 endfunction()
 
-# Builds for this machine's GPU, or with none, for any.
+# Unless the user chose the architectures, builds for this machine's GPU, or for any if it has none.
 function(ext_choose_architectures_)
   if(DEFINED CMAKE_CUDA_ARCHITECTURES OR NOT "$ENV{CUDAARCHS}" STREQUAL "")
     return()
   endif()
-  set(chosen native)
-  execute_process(COMMAND nvidia-smi -L RESULT_VARIABLE no_gpu OUTPUT_VARIABLE gpus ERROR_QUIET)
-  if(no_gpu OR NOT gpus MATCHES "GPU [0-9]" OR "$ENV{CUDA_VISIBLE_DEVICES}" STREQUAL "-1"
-     OR (DEFINED ENV{CUDA_VISIBLE_DEVICES} AND "$ENV{CUDA_VISIBLE_DEVICES}" STREQUAL ""))
-    file(STRINGS "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/architectures.txt" chosen REGEX "^[0-9]")
+  ext_is_gpu_visible_(is_visible)
+  if(is_visible)
+    set(chosen native)
+  else()
+    ext_read_settings_(portable_gpu_architectures)
+    set(chosen ${portable_gpu_architectures})
     message(STATUS "No GPU is visible, so the kernels are built for any: ${chosen}. "
                    "That takes longer than for one, which CUDAARCHS can name.")
   endif()
   set(CMAKE_CUDA_ARCHITECTURES "${chosen}" CACHE STRING "GPU architectures")
+endfunction()
+
+function(ext_is_gpu_visible_ result)
+  set(${result} OFF PARENT_SCOPE)
+  # An empty value or -1 hides every GPU from CUDA, though nvidia-smi still lists them.
+  if(DEFINED ENV{CUDA_VISIBLE_DEVICES} AND "$ENV{CUDA_VISIBLE_DEVICES}" MATCHES "^(-1)?$")
+    return()
+  endif()
+  execute_process(COMMAND nvidia-smi -L RESULT_VARIABLE status OUTPUT_VARIABLE gpus ERROR_QUIET)
+  if(status EQUAL 0 AND gpus MATCHES "GPU [0-9]")
+    set(${result} ON PARENT_SCOPE)
+  endif()
 endfunction()

@@ -1,6 +1,8 @@
-# The target ext_dlpack gives <dlpack/dlpack.h>, 1.3 or later, from the first of: DLPACK_HEADER,
-# the Python packages apache-tvm-ffi and torch, the system, and a download.
+# Defines the target ext_dlpack, which gives <dlpack/dlpack.h>, 1.3 or later. The header comes from
+# the first of these that has it: the variable DLPACK_HEADER, the Python packages apache-tvm-ffi and
+# torch, the system, or a download.
 
+# A validator for find_file. It rejects a header that is too old to have DLPack's exchange API.
 function(ext_accept_dlpack accepted header)
   file(STRINGS "${header}" table REGEX "DLPackExchangeAPIHeader")
   if(NOT table)
@@ -33,7 +35,7 @@ function(ext_download_dlpack)
   set(DLPACK_HEADER "${folder}/${header}" CACHE FILEPATH "DLPack's header" FORCE)
 endfunction()
 
-# A header that an isolated pip build found is gone by the next build.
+# pip's isolated builds install their packages in a temporary folder, so a cached path may be gone.
 if(DLPACK_HEADER AND NOT EXISTS "${DLPACK_HEADER}")
   unset(DLPACK_HEADER CACHE)
 endif()
@@ -53,7 +55,7 @@ if(NOT DLPACK_HEADER)
   ext_download_dlpack()
 endif()
 
-# The sources keep it under different folders, so the build tree gives it one name.
+# Each package keeps the header in a folder of another name, so it is copied to dlpack/dlpack.h.
 configure_file("${DLPACK_HEADER}" "${PROJECT_BINARY_DIR}/dlpack/dlpack/dlpack.h" COPYONLY)
 add_library(ext_dlpack INTERFACE)
 target_include_directories(ext_dlpack SYSTEM INTERFACE "${PROJECT_BINARY_DIR}/dlpack")

@@ -1,6 +1,7 @@
-# Turns the .op files among an op library's sources into C and CUDA.
+# The part of ext_add_op_library that turns .op files into C and CUDA, with the program ext_formula.
 
-# The command that runs the formula compiler, and what to wait for before it can.
+# Sets `command` to the formula compiler's path, and `prerequisite` to what must be built before
+# it can run.
 function(ext_find_formula_compiler_ command prerequisite)
   set(${command} "$<TARGET_FILE:ext_tensor::formula>" PARENT_SCOPE)
   set(${prerequisite} "$<TARGET_FILE:ext_tensor::formula>" PARENT_SCOPE)
@@ -8,17 +9,19 @@ function(ext_find_formula_compiler_ command prerequisite)
     return()
   endif()
 
-  # That program is for the target, so its sources are compiled again for this machine.
+  # In a cross build that program can't run here, so its sources are compiled for this machine too.
   set(program "${CMAKE_BINARY_DIR}/ext_formula_for_host")
   if(NOT TARGET ext_formula_for_host_target)
     find_program(EXT_HOST_C_COMPILER NAMES cc gcc clang NO_CMAKE_FIND_ROOT_PATH REQUIRED
       DOC "A C compiler for the machine that runs a cross build")
-    set(here "${CMAKE_CURRENT_FUNCTION_LIST_DIR}") # of an installed package, or of the checkout
+    # An installed package has the sources below this file's folder, and a checkout beside it.
+    set(here "${CMAKE_CURRENT_FUNCTION_LIST_DIR}")
     file(GLOB files "${here}/src/formula/*.[ch]" "${here}/../src/formula/*.[ch]")
     set(sources ${files})
     list(FILTER sources INCLUDE REGEX "[.]c$")
+    ext_read_settings_(c_standard)
     add_custom_command(OUTPUT "${program}"
-      COMMAND "${EXT_HOST_C_COMPILER}" -std=gnu11 -O1 ${sources} -lm -o "${program}"
+      COMMAND "${EXT_HOST_C_COMPILER}" -std=gnu${c_standard} -O1 ${sources} -lm -o "${program}"
       DEPENDS ${files}
       COMMENT "Building the formula compiler for this machine"
       VERBATIM)
@@ -28,6 +31,7 @@ function(ext_find_formula_compiler_ command prerequisite)
   set(${prerequisite} ext_formula_for_host_target PARENT_SCOPE)
 endfunction()
 
+# Compiles each of the given .op files to formulas<N>.h, .c and .cu, and adds those to target `name`.
 function(ext_add_formulas_ name)
   ext_find_formula_compiler_(compiler prerequisite)
   set(folder "${CMAKE_CURRENT_BINARY_DIR}/${name}_formulas")

@@ -1,6 +1,6 @@
 # Looks for ONNX Runtime's own header and library. Only an example and a test need them.
 
-# The last is where tools/get-onnxruntime.sh puts it.
+# The last of these roots is where tools/get-onnxruntime.sh puts it.
 set(roots ${ONNXRUNTIME_ROOT} $ENV{ONNXRUNTIME_ROOT} "${PROJECT_SOURCE_DIR}/build/onnxruntime")
 if(NOT EXISTS "${ONNXRUNTIME_INCLUDE_DIR}")
   unset(ONNXRUNTIME_INCLUDE_DIR CACHE)

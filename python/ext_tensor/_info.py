@@ -17,7 +17,7 @@ _LABEL_WIDTH = 14
 SETTINGS: dict[str, Callable[[], str]] = {
     "cflags": lambda: shlex.join([*toolchain.HOST_FLAGS, f"-I{get_include()}"]),
     "libs": lambda: shlex.join(
-        [f"-L{get_library_dir()}", f"-Wl,-rpath,{get_library_dir()}", "-lext_tensor", "-lm"]
+        [f"-L{get_library_dir()}", f"-Wl,-rpath,{get_library_dir()}", *toolchain.LIBRARIES]
     ),
     "cmake-dir": get_cmake_dir,
     "cache-dir": lambda: str(cache_dir()),

@@ -9,12 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from . import options
+from . import options, settings, toolchain
 from .job import Job, workspace
 from .recipe import Recipe
-
-# What EXT_POINTWISE leaves in the preprocessor's output: a line number, a file, and the text.
-_POINTWISE_LINE = re.compile(r'@\s*ext_pointwise\s+(\d+)\s+("(?:[^"\\]|\\.)*")([^@]*)@')
 
 Step = Callable[[Path], None]  # takes a stem, and leaves `<stem>.o` if it has anything to compile
 
@@ -74,11 +71,11 @@ class _Build:
         self.result_of([*self.job.host_command(path, language, variant), "-c", "-o", f"{stem}.o"])
 
     def compile_pointwise_lines(self, path: str, language: str, stem: Path) -> None:
-        listing = self.job.host_command(path, language, ["-E", "-P", "-w", "-DEXT_LIST_POINTWISE"])
-        found = _POINTWISE_LINE.findall(self.result_of(listing))
-        lines = "".join(f"#line {number} {file}\n{line}\n" for number, file, line in found)
+        listing = self.job.host_command(path, language, settings.words("pointwise_listing_flags"))
+        found = settings.pattern("pointwise_line_pattern").findall(self.result_of(listing))
+        lines = "".join(f"#line {number} {file}\n{code}\n" for number, file, _, code in found)
         if found:  # The user's flags have done their work on these lines, and may be for C alone.
-            text = f"#include <ext_tensor/pointwise.h>\n{lines}"
+            text = f"#include <{settings.VALUES['pointwise_header']}>\n{lines}"
             self.result_of(self.job.cuda_command(text, [], stem))
 
     def compile_formulas(self, generated: Path, part: int, parts: int, stem: Path) -> None:
@@ -92,7 +89,7 @@ class _Build:
         library, flags = self.job.work / "library.so", options.for_linker(self.recipe.flags)
         command = [*self.job.linker, *self.recipe.link_flags, *objects, *flags]
         command += self.cuda_runtime() if has_cuda else []
-        self.result_of([*command, "-lext_tensor", "-lm", "-o", str(library)])
+        self.result_of([*command, *toolchain.LIBRARIES, "-o", str(library)])
         return library.read_bytes()
 
     def cuda_runtime(self) -> list[str]:

@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 from .. import _core
 from .._paths import get_include
+from . import settings
 from .job import Job, workspace
 from .recipe import Recipe
 
@@ -45,7 +46,7 @@ def fingerprint_of(recipe: Recipe) -> Fingerprint | None:
             return None
     named = [part for flag in recipe.flags + recipe.cuda_flags for part in _paths_in(flag)]
     named += [os.fsdecode(path) for text in texts for path in _ASSEMBLED_FILE.findall(text)]
-    facts = [recipe, _core.__version__, os.environ.get("LD_RUN_PATH"), _identities(named)]
+    facts = [recipe, settings.VALUES, _core.__version__, os.environ.get("LD_RUN_PATH"), _identities(named)]
     digest = hashlib.sha256(json.dumps(facts).encode())
     for text in texts:
         digest.update(text)
@@ -106,7 +107,7 @@ def _gpu_toolchain(job: Job) -> bytes:
 def _linked_files(job: Job) -> bytes:
     """A link of nothing but the user's flags lists the files that they lead to."""
     command = [*job.linker, "-shared", *job.recipe.flags, "-Wl,--trace,-v"]
-    found, _ = job.output_of([*command, "-lm", "-o", str(job.work / "probe.so")])
+    found, _ = job.output_of([*command, *settings.words("op_system_libraries"), "-o", str(job.work / "probe.so")])
     lines = os.fsdecode(_without_temporaries(job, found)).splitlines()
     paths = sorted({re.sub(r"\(.*\)$", "", line) for line in lines})  # an archive's member
     return json.dumps([paths, _identities(paths)]).encode()

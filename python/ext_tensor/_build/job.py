@@ -1,7 +1,6 @@
 """The commands of one build. nvcc runs its steps through a shell, so it gets only paths of ours."""
 
 import os
-import platform
 import re
 import shlex
 import subprocess
@@ -13,16 +12,9 @@ from functools import cached_property
 from pathlib import Path
 
 from .._paths import get_library_dir
-from . import options, toolchain
+from . import options, settings, toolchain
 from .advice import with_advice
 from .recipe import Recipe, code_of
-
-# For a file that defines its kernels as EXT_ISA_NAME; see ext_tensor/isa.h.
-_X86_VARIANTS = [
-    ["-march=x86-64"],
-    ["-march=x86-64-v3"],
-    ["-march=x86-64-v4", "-mprefer-vector-width=512"],
-]
 
 
 @contextmanager
@@ -79,8 +71,9 @@ class Job:
         yield from ((f"{stem}.c", "c", []) for stem in self.formulas)
         for path, language in self.recipe.sources:
             if language in ("c", "c++"):
-                per_isa = platform.machine() == "x86_64" and b"EXT_ISA_NAME" in code_of(path)
-                yield from ((path, language, each) for each in (_X86_VARIANTS if per_isa else [[]]))
+                is_per_isa = settings.pattern("per_isa_source_pattern").search(code_of(path))
+                for isa_flags in toolchain.flags_of_each_isa() if is_per_isa else [[]]:
+                    yield path, language, isa_flags
 
     def host_command(self, path: str, language: str, extra: list[str]) -> list[str]:
         own = toolchain.C_FLAGS if language == "c" else toolchain.CXX_FLAGS

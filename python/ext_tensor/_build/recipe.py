@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from .. import _library
 from .._paths import absolute, get_include, get_library_dir
-from . import gpus, options, toolchain
+from . import gpus, options, settings, toolchain
 
 LANGUAGES = {".op": "formula", ".c": "c", ".cc": "c++", ".cpp": "c++", ".cxx": "c++", ".cu": "cuda"}
 # nvcc hands its arguments to a shell.
@@ -73,10 +73,10 @@ def identifier(text: str) -> str:
     return re.sub(r"\W|^(?=\d)", "_", text, flags=re.ASCII)
 
 
-def code_of(path: str) -> bytes:
-    """A source's text, less its comments and strings."""
-    prose = rb"""/\*.*?\*/|//[^\n]*|"(?:[^"\\\n]|\\.)*"|'\\?"'"""
-    return re.sub(prose, b" ", Path(path).read_bytes(), flags=re.DOTALL)
+def code_of(path: str) -> str:
+    """A source's text without its comments and strings."""
+    text = Path(path).read_bytes().decode("latin-1")  # which accepts any bytes
+    return settings.pattern("comment_or_string_pattern").sub(" ", text)
 
 
 def _checked_name(name: str) -> str:
@@ -105,7 +105,7 @@ def _language_of(path: str) -> str:
 
 def _wants_cuda(sources: list[tuple[str, str]]) -> bool:
     cuda_files = [path for path, language in sources if language == "cuda"]
-    declares = re.compile(rb"\bEXT_(OP|POINTWISE|POINTWISE_GRAD)\s*\(")
+    declares = re.compile(r"\bEXT_(OP|POINTWISE|POINTWISE_GRAD)\s*\(", re.ASCII)
     if len(cuda_files) == len(sources) or any(declares.search(code_of(f)) for f in cuda_files):
         return True
     has_gpu = bool(gpus.architectures())

@@ -1,29 +1,34 @@
 """Finds the compilers, and says what they are given."""
 
 import os
+import platform
 import re
 import shlex
 import shutil
-from pathlib import Path
 
-from .._paths import get_cmake_dir
-from . import gpus
+from . import gpus, settings
 
-# Loops with calls and `?:` vectorise only with the two -fno flags, which change no result. No
-# multiply and add are fused, so that both devices round alike.
+# For all code that runs on the CPU, be it from a C, a C++ or a CUDA file.
 HOST_FLAGS = [
-    *("-O3", "-fPIC", "-fvisibility=hidden", "-Wall", "-fopenmp-simd"),
-    *("-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off"),
+    *settings.words("op_optimization_flags", "op_position_independent_flags"),
+    "-fvisibility=" + settings.VALUES["symbol_visibility"],
+    *settings.words("op_warning_flags", "cpu_kernel_flags"),
 ]
-# Each of these would otherwise be a warning now, and a crash later.
+# Each language's own, besides those.
 C_FLAGS = [
-    *("-std=gnu11", "-Werror=implicit-function-declaration", "-Werror=return-type"),
-    *("-Werror=incompatible-pointer-types", "-Werror=int-conversion"),
+    "-std=gnu" + settings.VALUES["c_standard"],
+    *settings.words("op_c_and_cxx_error_flags", "op_c_error_flags"),
 ]
-CXX_FLAGS = ["-std=gnu++17", "-Werror=return-type"]
-# A pointwise op has several kernels, which --split-compile optimises on all cores.
-CUDA_FLAGS = ["-std=c++17", "--fmad=false", "--split-compile=0"]
-LINK_FLAGS = ["-shared", "-Wl,--no-undefined,--exclude-libs,ALL,--as-needed"]
+CXX_FLAGS = [
+    "-std=gnu++" + settings.VALUES["cxx_standard"],
+    *settings.words("op_c_and_cxx_error_flags"),
+]
+CUDA_FLAGS = [
+    "-std=c++" + settings.VALUES["cuda_standard"],
+    *settings.words("gpu_kernel_flags", "op_nvcc_flags"),
+]
+LINK_FLAGS = ["-shared", ",".join(["-Wl", *settings.words("op_linker_options")])]
+LIBRARIES = ["-lext_tensor", *settings.words("op_system_libraries")]
 
 MISSING = {
     "c": "no C compiler was found; install gcc (apt-get install gcc), or set CC",
@@ -58,16 +63,19 @@ def compiler(language: str) -> list[str]:
     raise RuntimeError(MISSING[language])
 
 
-def _for_any_gpu() -> list[str]:
-    text = Path(get_cmake_dir(), "architectures.txt").read_text()
-    return [line for line in text.splitlines() if line[:1].isdigit()]
+def flags_of_each_isa() -> list[list[str]]:
+    """The flags of each instruction set that this machine's kind of processor has."""
+    if platform.machine() != "x86_64":
+        return [[]]
+    return [settings.words(f"x86_{isa}_flags") for isa in settings.words("x86_isas")]
 
 
 def architectures() -> list[str]:
     """Those that CUDAARCHS names as CMake reads it, or else this machine's, or else any GPU's."""
     setting = os.environ.get("CUDAARCHS", "").strip().lower()
     if setting in ("", "native"):
-        return [f"{number}-real" for number in gpus.architectures()] or _for_any_gpu()
+        native = [f"{number}-real" for number in gpus.architectures()]
+        return native or settings.words("portable_gpu_architectures")
     named = setting.split(";")
     if not all(re.fullmatch(r"\d+[af]?(-real|-virtual)?", each) for each in named):
         raise ValueError(f"CUDAARCHS is {setting!r}, but must be like '80;90'")
