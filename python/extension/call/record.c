@@ -1,9 +1,11 @@
-/* Describes a call that needs a gradient, for torch/_plain_node.py to put into autograd's graph.
- * Walking the arguments in Python would take longer than a small op does. */
-#include "extension.h"
+/* Describes a call that needs a gradient, for torch/_autograd/direct.py to add to the autograd
+ * graph. It is in C because going through the arguments in Python takes longer than a small op
+ * does. */
+#include "call/call.h"
 
-/* What the plan of the backward depends on, for one entry. Borrowed. */
-static PyObject *mark_of(const param *p, PyObject *entry) {
+/* What the plan of the backward depends on, for one entry: a choice's value; True for a tensor that
+ * needs a gradient; and otherwise the entry's type. Borrowed. */
+static PyObject *key_item_of(const param *p, PyObject *entry) {
   if (p->kind == PARAM_CHOICE) return entry;
   bool may_be_tracked = p->kind == PARAM_INPUT && !p->shape_only && torch_adapter_if_plain(entry);
   if (may_be_tracked && native_facts_of(entry).needs_gradient) return Py_True;
@@ -12,7 +14,7 @@ static PyObject *mark_of(const param *p, PyObject *entry) {
 
 static int add_entry(call_record *record, const param *p, PyObject *entry) {
   if (PyList_Append(record->entries, entry) < 0) return -1;
-  return PyList_Append(record->marks, mark_of(p, entry));
+  return PyList_Append(record->key_items, key_item_of(p, entry));
 }
 
 /* A list that is absent has no entries. */
@@ -35,8 +37,8 @@ int record_start(call_record *record, const ext_op *op, PyObject *const *given,
                  PyObject *defaults) {
   record->list_count = 0;
   record->entries = PyList_New(0);
-  record->marks = record->entries ? PyList_New(0) : NULL;
-  if (!record->marks) return -1;
+  record->key_items = record->entries ? PyList_New(0) : NULL;
+  if (!record->key_items) return -1;
   for (int i = 0; i < op->arg_count; i++) {
     PyObject *value = given[i] && given[i] != Py_None ? given[i] : PyTuple_GetItem(defaults, i);
     if (!value || add_value(record, &op->params[i], value) < 0) return -1;
@@ -52,14 +54,14 @@ PyObject *record_finish(call_record *record, const ext_op *op, PyObject *results
   }
   for (int i = 0; i < record->list_count; i++) {
     PyObject *length = PyLong_FromSsize_t(record->lengths[i]);
-    int status = length ? PyList_Append(record->marks, length) : -1;
+    int status = length ? PyList_Append(record->key_items, length) : -1;
     Py_XDECREF(length);
     if (status < 0) return NULL;
   }
-  return PyList_AsTuple(record->marks);
+  return PyList_AsTuple(record->key_items);
 }
 
 void record_release(call_record *record) {
   Py_XDECREF(record->entries);
-  Py_XDECREF(record->marks);
+  Py_XDECREF(record->key_items);
 }

@@ -1,31 +1,44 @@
-/* Asks PyTorch's own libraries about a tensor and about this thread, since in Python the questions
- * that each call has cost more than a small op. Nothing is linked: the functions are looked up, and
- * where a PyTorch lacks any, every call goes through its dispatcher. */
-#include "extension.h" /* first, as Python.h must be */
+/* Asks PyTorch's C and C++ libraries about a tensor and about this thread's modes. Every call has
+ * such questions, and asking them through Python costs more than a small op does.
+ *
+ * Nothing is linked. The functions are looked up in the loaded libraries, and if any is missing,
+ * every call goes through PyTorch's dispatcher. */
+#include "frameworks/frameworks.h" /* first, as Python.h must be */
 
 #include <dlfcn.h>
 
-enum { INTERCEPTING_KEYS = 3, SCALAR_TYPES = 64 };
+enum {
+  INTERCEPTING_KEYS = 3, /* as many as native_layout gives */
+  SCALAR_TYPES = 64, /* a bound on PyTorch's numbers for dtypes; any above it is unknown to us */
+};
 
 bool native_is_ready;
 
-/* As native_layout in _torch_private.py finds it. A `tensor` is an at::Tensor, which points to an
- * `impl`. */
+/* Where PyTorch keeps what we read, as native_layout in _torch_private.py has found it:
+ *
+ *   the Python object --tensor_offset--> at::Tensor, a pointer to the
+ *   TensorImpl --------keys_offset-----> its set of dispatch keys, 64 bits
+ *
+ * The dispatch keys say what kind of tensor it is: on which device, whether sparse, and so on. */
 static struct {
-  Py_ssize_t tensor_offset, keys_offset;                /* in the Python object, and in the impl */
-  unsigned long long cpu_keys, gpu_keys, harmless_keys; /* sets of dispatch keys */
-  unsigned short intercepting_keys[INTERCEPTING_KEYS];
+  Py_ssize_t tensor_offset, keys_offset;
+  unsigned long long cpu_keys,
+      gpu_keys;                     /* the sets of an ordinary tensor, less the harmless keys */
+  unsigned long long harmless_keys; /* autograd's and autocast's */
+  unsigned short intercepting_keys[INTERCEPTING_KEYS]; /* on while a tracer or a transform is */
 } layout;
 
-static ext_dtype dtypes[SCALAR_TYPES];
+static ext_dtype dtypes[SCALAR_TYPES]; /* ours, by PyTorch's number */
 
 static struct {
+  /* C++ functions, whose addresses come from native_layout. */
   bool (*includes_key)(uint16_t key);
   int64_t (*count_dispatch_modes)(void);
   bool (*has_function_mode)(void);
   bool (*is_grad_enabled)(void);
   bool (*requires_grad)(const void *impl);
   bool (*is_profiling)(void);
+  /* Functions of the stable C ABI. They take an at::Tensor's address, and return 0 on success. */
   int32_t (*data)(const void *tensor, void **data);
   int32_t (*dtype)(const void *tensor, int32_t *scalar_type);
   int32_t (*gpu)(const void *tensor, int32_t *index);
@@ -35,11 +48,10 @@ static struct {
   int32_t (*storage_offset)(const void *tensor, int64_t *offset);
 } torch;
 
-/* PyTorch's stable ABI. The addresses of the six C++ functions above come with the layout. */
 static const struct {
-  void *slot;
+  void *destination;
   const char *name;
-} functions[] = {
+} c_functions[] = {
     {&torch.data, "aoti_torch_get_data_ptr"},
     {&torch.dtype, "aoti_torch_get_dtype"},
     {&torch.gpu, "aoti_torch_get_device_index"},
@@ -49,15 +61,15 @@ static const struct {
     {&torch.storage_offset, "aoti_torch_get_storage_offset"},
 };
 
-static bool look_up(void *library, const char *name, void *slot) {
+static bool look_up(void *library, const char *name, void *destination) {
   void *function = dlsym(library, name);
-  memcpy(slot, &function, sizeof function);
+  memcpy(destination, &function, sizeof function);
   return function != NULL;
 }
 
 static bool find_functions(void *library) {
-  for (size_t i = 0; i < sizeof functions / sizeof *functions; i++) {
-    if (!look_up(library, functions[i].name, functions[i].slot)) return false;
+  for (size_t i = 0; i < sizeof c_functions / sizeof *c_functions; i++) {
+    if (!look_up(library, c_functions[i].name, c_functions[i].destination)) return false;
   }
   for (int dtype = EXT_BOOL; dtype < DTYPE_END; dtype++) {
     ext_text name;
@@ -70,9 +82,9 @@ static bool find_functions(void *library) {
   return true;
 }
 
-static int parse_address(PyObject *number, void *slot) {
+static int parse_address(PyObject *number, void *destination) {
   void *address = PyLong_AsVoidPtr(number);
-  memcpy(slot, &address, sizeof address);
+  memcpy(destination, &address, sizeof address);
   return !PyErr_Occurred();
 }
 
@@ -91,6 +103,7 @@ int native_load(PyObject *given) {
   return 0;
 }
 
+/* The address of the at::Tensor in a Python tensor. */
 static const char *const *tensor_in(PyObject *object) {
   return (const char *const *)((char *)object + layout.tensor_offset);
 }
@@ -104,7 +117,8 @@ bool native_is_intercepted(void) {
 
 bool native_is_profiling(void) { return torch.is_profiling(); }
 
-/* Any key that is left, but for the device's, makes it lazy, sparse, a wrapper or the like. */
+/* A tensor's dispatch keys, less the harmless ones. If any is left besides the device's, the tensor
+ * is lazily negated, sparse, a wrapper or the like. */
 static uint64_t keys_of(const char *const *tensor) {
   uint64_t keys;
   memcpy(&keys, *tensor + layout.keys_offset, sizeof keys);
@@ -140,7 +154,7 @@ bool native_describe(PyObject *object, ext_tensor *described) {
       (place_is_gpu(place) && torch.gpu(tensor, &place.index)))
     return false;
   ext_dtype dtype = dtype_of(tensor);
-  /* A view of storage that has no memory has its offset for an address. */
+  /* If the storage has no memory, a view's address is its offset from NULL. */
   if (offset != 0 && (uintptr_t)data == (uintptr_t)offset * ext_dtype_size(dtype)) return false;
   return dtype && ext_host_wrap(described, place, dtype, (int)ndim, shape, strides, data) == EXT_OK;
 }

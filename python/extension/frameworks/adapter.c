@@ -1,7 +1,9 @@
-/* Asks frameworks for streams and memory. Each has a small Python module, its adapter. */
-#include "extension.h"
+/* Finds an object's adapter, and calls the adapter's functions. ext_tensor/_adapters.py lists
+ * those. For PyTorch, it goes through torch.c. */
+#include "frameworks/frameworks.h"
 
-static PyObject *adapters_by_type, *jax_adapter;
+static PyObject *adapters_by_type; /* a dict of what adapter_for has returned */
+static PyObject *jax_adapter;      /* NULL until one of JAX's objects is seen */
 
 PyObject *adapter_of(PyObject *object) {
   PyObject *type = (PyObject *)Py_TYPE(object), *adapter = torch_adapter_if_plain(object);
@@ -20,7 +22,8 @@ PyObject *adapter_of(PyObject *object) {
   return ready ? adapter : NULL;
 }
 
-/* NULL, with no error, if the adapter lacks it. `*key` keeps the name as an object. */
+/* An adapter's function, borrowed; or NULL, with no exception, if it has none of that name. `*key`
+ * caches the name as a Python string. */
 static PyObject *optional_function(PyObject *adapter, const char *name, PyObject **key) {
   if (adapter == Py_None) return NULL;
   if (!*key) *key = PyUnicode_InternFromString(name);
@@ -31,13 +34,10 @@ int adapter_needs_gradient(PyObject *adapter, PyObject *object) {
   static PyObject *key;
   PyObject *function = optional_function(adapter, "stays_in_graph", &key);
   if (!function) return PyErr_Occurred() ? -1 : 0;
-  PyObject *answer = PyObject_CallFunctionObjArgs(function, object, NULL);
-  int needs = answer ? PyObject_IsTrue(answer) : -1;
-  Py_XDECREF(answer);
-  return needs;
+  return truth_of(PyObject_CallFunctionObjArgs(function, object, NULL));
 }
 
-int adapter_claims(PyObject *adapter, PyObject *object) {
+int adapter_takes_call(PyObject *adapter, PyObject *object) {
   return adapter == jax_adapter ? 1 : adapter_needs_gradient(adapter, object);
 }
 
@@ -50,19 +50,41 @@ int adapter_stream(PyObject *adapter, ext_place gpu, void **stream) {
   return PyErr_Occurred() ? -1 : 0;
 }
 
-/* An adapter gives None for an address that DLPack can tell sooner. */
+PyObject *adapter_exportable(PyObject *adapter, PyObject *object) {
+  static PyObject *key;
+  PyObject *function = optional_function(adapter, "exportable", &key);
+  if (!function) return PyErr_Occurred() ? NULL : Py_NewRef(object);
+  return PyObject_CallFunctionObjArgs(function, object, NULL);
+}
+
+PyObject *adapter_request_capsule(PyObject *adapter, PyObject *producer, ext_place place) {
+  if (!place_is_gpu(place)) return capsule_request_on_cpu(producer);
+  void *ours, *theirs;
+  if (ext_host_stream(place, &ours) != EXT_OK) return raise_last_error();
+  theirs = ours;
+  if (adapter != Py_None && adapter_stream(adapter, place, &theirs) < 0) return NULL;
+  /* The producer makes our stream wait for its own, with an event. If only one of the two is being
+   * captured in a CUDA graph, that spoils the capture. So we then name its own stream, for which it
+   * does nothing. */
+  bool only_one_is_captured =
+      ours != theirs && ext_host_is_captured(place, ours) != ext_host_is_captured(place, theirs);
+  return capsule_request_on_gpu(producer, only_one_is_captured ? theirs : ours);
+}
+
+/* The address of a new array. An adapter gives None for it where reading a capsule is quicker. */
 static int read_address(PyObject *array, PyObject *address, void **data) {
   if (address != Py_None) return *data = PyLong_AsVoidPtr(address), PyErr_Occurred() ? -1 : 0;
   ext_tensor described;
-  PyObject *capsule = capsule_request(array, ext_cpu(), Py_None);
+  PyObject *capsule = capsule_request_on_cpu(array);
   int status = capsule ? capsule_borrow(capsule, &described) : -1;
   if (status == 0) *data = described.data;
   Py_XDECREF(capsule);
   return status;
 }
 
-/* Steals an adapter's pair of an array and its address, and gives the array. */
-static PyObject *unpack_array(PyObject *pair, void **data) {
+/* Takes the (array, address) that an adapter has allocated, and returns the array. Steals `pair`,
+ * which may be NULL. */
+static PyObject *array_of_pair(PyObject *pair, void **data) {
   PyObject *result = NULL, *address;
   bool made = pair && PyArg_ParseTuple(pair, "OO", &result, &address) &&
               read_address(result, address, data) == 0;
@@ -79,9 +101,9 @@ PyObject *adapter_allocate(PyObject *adapter, PyObject *like, const ext_tensor *
   if (shape && strides)
     result = adapter_is_torch(adapter)
                  ? torch_allocate(like, layout, shape, strides, data)
-                 : unpack_array(PyObject_CallMethod(adapter, "empty", "O(OO)s", like, shape,
-                                                    strides, ext_dtype_name(layout->dtype)),
-                                data);
+                 : array_of_pair(PyObject_CallMethod(adapter, "empty", "O(OO)s", like, shape,
+                                                     strides, ext_dtype_name(layout->dtype)),
+                                 data);
   Py_XDECREF(shape);
   Py_XDECREF(strides);
   return result;
@@ -90,15 +112,8 @@ PyObject *adapter_allocate(PyObject *adapter, PyObject *like, const ext_tensor *
 PyObject *adapter_scratch(PyObject *adapter, PyObject *like, const ext_tensor *layout,
                           void **data) {
   if (adapter_is_torch(adapter)) return adapter_allocate(adapter, like, layout, data);
-  return unpack_array(PyObject_CallMethod(adapter, "scratch", "OL", like, (long long)layout->size),
-                      data);
-}
-
-PyObject *adapter_exportable(PyObject *adapter, PyObject *object) {
-  static PyObject *key;
-  PyObject *function = optional_function(adapter, "exportable", &key);
-  if (!function) return PyErr_Occurred() ? NULL : Py_NewRef(object);
-  return PyObject_CallFunctionObjArgs(function, object, NULL);
+  return array_of_pair(PyObject_CallMethod(adapter, "scratch", "OL", like, (long long)layout->size),
+                       data);
 }
 
 int adapter_note_write(PyObject *adapter, PyObject *object) {

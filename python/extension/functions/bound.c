@@ -1,7 +1,8 @@
-/* The C half of ext_tensor.Bound, which holds a bound op in a capsule. */
-#include "bound/bound.h"
+/* The C part of ext_tensor.Bound (see _bound.py), which holds the runtime's bound op in a
+ * capsule. */
+#include "functions/functions.h" /* first, as Python.h must be */
 
-#include "extension.h"
+#include "bound/bound.h"
 
 static const char bound_capsule[] = "ext_bound";
 
@@ -9,7 +10,8 @@ static void release(PyObject *capsule) {
   ext_bound_release(PyCapsule_GetPointer(capsule, bound_capsule));
 }
 
-/* Takes back the lock that was released for the call that made `bound`. */
+/* Takes back the GIL, which was released for the call that returned `bound`, and puts that in a
+ * capsule. */
 static PyObject *resume_and_wrap(PyThreadState *paused, ext_bound *bound) {
   PyEval_RestoreThread(paused);
   if (!bound) return raise_last_error();
@@ -23,9 +25,9 @@ static int parse_bound(PyObject *capsule, void *result) {
 }
 
 static PyObject *bind(PyObject *Py_UNUSED(module), PyObject *args) {
-  PyObject *capsule, *arguments, *given[MAX_PARAMS] = {0}, *result = NULL;
-  if (!PyArg_ParseTuple(args, "OO!", &capsule, &PyDict_Type, &arguments)) return NULL;
-  py_call call = {.op = op_of_capsule(capsule), .adapter = Py_None, .is_kernel = true};
+  PyObject *handle, *arguments, *given[MAX_PARAMS] = {0}, *result = NULL;
+  if (!PyArg_ParseTuple(args, "OO!", &handle, &PyDict_Type, &arguments)) return NULL;
+  py_call call = {.op = op_of_handle(handle), .adapter = Py_None, .is_internal = true};
   if (!call.op) return NULL;
   for (int i = 0; i < call.op->arg_count; i++) {
     /* PyDict_GetItemString would take a failure for an argument that was left out. */
@@ -35,19 +37,19 @@ static PyObject *bind(PyObject *Py_UNUSED(module), PyObject *args) {
     if (PyErr_Occurred()) return NULL;
   }
 
-  operand rooms[MAX_PARAMS];
+  temp_tensor temps[MAX_PARAMS];
   ext_arg read[MAX_PARAMS];
-  int count = arguments_read(&call, given, rooms, read);
+  int count = arguments_read(&call, given, temps, read);
   if (count >= 0) {
     PyThreadState *paused = PyEval_SaveThread();
     result = resume_and_wrap(paused, ext_bind(call.op, count, read));
   }
   call_release_kept(&call);
-  if (call_leave_gpu(&call) != EXT_OK) Py_CLEAR(result);
+  if (stream_leave(&call.stream) != EXT_OK) Py_CLEAR(result);
   return result ? result : raise_last_error();
 }
 
-static PyObject *move(PyObject *Py_UNUSED(module), PyObject *args) {
+static PyObject *bound_to(PyObject *Py_UNUSED(module), PyObject *args) {
   ext_bound *bound;
   ext_place place;
   if (!PyArg_ParseTuple(args, "O&O&", parse_bound, &bound, parse_place, &place)) return NULL;
@@ -55,22 +57,22 @@ static PyObject *move(PyObject *Py_UNUSED(module), PyObject *args) {
   return resume_and_wrap(paused, ext_bound_to(bound, place));
 }
 
-static PyObject *save(PyObject *Py_UNUSED(module), PyObject *capsule) {
+static PyObject *bound_save(PyObject *Py_UNUSED(module), PyObject *capsule) {
   ext_bound *bound;
   if (!parse_bound(capsule, (void *)&bound)) return NULL;
   size_t size = ext_bound_saved_size(bound);
   PyObject *bytes = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)size);
   if (!bytes) return NULL;
-  char *room = PyBytes_AsString(bytes);
+  char *buffer = PyBytes_AsString(bytes);
   PyThreadState *paused = PyEval_SaveThread();
-  ext_status status = ext_bound_save(bound, room, size);
+  ext_status status = ext_bound_save(bound, buffer, size);
   PyEval_RestoreThread(paused);
   if (status == EXT_OK) return bytes;
   Py_DECREF(bytes);
   return raise_last_error();
 }
 
-static PyObject *restore(PyObject *Py_UNUSED(module), PyObject *args) {
+static PyObject *bound_restore(PyObject *Py_UNUSED(module), PyObject *args) {
   const char *bytes;
   Py_ssize_t size;
   ext_place place;
@@ -111,23 +113,24 @@ static PyObject *object_of_argument(const param *p, const ext_arg *arg) {
   return list;
 }
 
-/* On the framework's stream, where a capture would show. */
-static const ext_bound *bound_beside(const ext_bound *bound, ext_place place, PyObject *adapter) {
-  py_call call = {0};
-  if (torch_load(adapter) < 0 || call_enter_gpu(&call, adapter, place) < 0) return NULL;
+/* The bound op's copy on a place, which is made if there is none. That is done on the framework's
+ * stream, so that the runtime can tell if a CUDA graph is being captured. */
+static const ext_bound *bound_on(const ext_bound *bound, ext_place place, PyObject *adapter) {
+  stream_scope scope = {0};
+  if (torch_load(adapter) < 0 || stream_enter(&scope, adapter, place) < 0) return NULL;
   PyThreadState *paused = PyEval_SaveThread();
   const ext_bound *there = ext_host_bound_on(bound, place);
   PyEval_RestoreThread(paused);
-  return call_leave_gpu(&call) == EXT_OK ? there : NULL;
+  return stream_leave(&scope) == EXT_OK ? there : NULL;
 }
 
-static PyObject *arguments(PyObject *Py_UNUSED(module), PyObject *args) {
+static PyObject *bound_arguments(PyObject *Py_UNUSED(module), PyObject *args) {
   const ext_bound *bound;
   ext_place place;
   PyObject *adapter = Py_None;
   if (!PyArg_ParseTuple(args, "O&O&|O", parse_bound, &bound, parse_place, &place, &adapter))
     return NULL;
-  bound = bound_beside(bound, place, adapter);
+  bound = bound_on(bound, place, adapter);
   if (!bound) return raise_last_error();
   PyObject *named = PyDict_New();
   for (int i = 0; named && i < bound->op->arg_count; i++) {
@@ -140,13 +143,13 @@ static PyObject *arguments(PyObject *Py_UNUSED(module), PyObject *args) {
   return named;
 }
 
-static PyObject *describe(PyObject *Py_UNUSED(module), PyObject *capsule) {
+static PyObject *bound_describe(PyObject *Py_UNUSED(module), PyObject *capsule) {
   ext_bound *bound;
   if (!parse_bound(capsule, (void *)&bound)) return NULL;
   return Py_BuildValue("ssN", bound->op->library, bound->op->name, name_of_place(bound->place));
 }
 
-static PyObject *dtypes(PyObject *Py_UNUSED(module), PyObject *args) {
+static PyObject *bound_dtypes(PyObject *Py_UNUSED(module), PyObject *args) {
   ext_bound *bound;
   const char *input;
   if (!PyArg_ParseTuple(args, "O&s", parse_bound, &bound, &input)) return NULL;
@@ -159,11 +162,11 @@ static PyObject *dtypes(PyObject *Py_UNUSED(module), PyObject *args) {
 
 PyMethodDef bound_functions[] = {
     {"bind", bind, METH_VARARGS, NULL},
-    {"bound_to", move, METH_VARARGS, NULL},
-    {"bound_save", save, METH_O, NULL},
-    {"bound_restore", restore, METH_VARARGS, NULL},
-    {"bound_arguments", arguments, METH_VARARGS, NULL},
-    {"bound_describe", describe, METH_O, NULL},
-    {"bound_dtypes", dtypes, METH_VARARGS, NULL},
+    {"bound_to", bound_to, METH_VARARGS, NULL},
+    {"bound_save", bound_save, METH_O, NULL},
+    {"bound_restore", bound_restore, METH_VARARGS, NULL},
+    {"bound_arguments", bound_arguments, METH_VARARGS, NULL},
+    {"bound_describe", bound_describe, METH_O, NULL},
+    {"bound_dtypes", bound_dtypes, METH_VARARGS, NULL},
     {0},
 };

@@ -1,7 +1,7 @@
-/* An ext_tensor.Tensor as a Python value: its truth, its equality, its copies and its pickles. */
+/* A Tensor as a Python value: its truth, its equality, its copies and its pickles. */
 #include <ext_tensor/shape.h>
 
-#include "extension.h"
+#include "tensor_type/tensor_type.h"
 
 static size_t bytes_of(const ext_tensor *tensor) {
   return (size_t)tensor->size * ext_dtype_size(tensor->dtype);
@@ -15,15 +15,16 @@ int tensor_truth(PyObject *self) {
                  ext_shape_text(tensor).chars);
     return -1;
   }
-  ext_tensor *here = tensor_copy_on_stream(tensor, ext_cpu());
-  ext_tensor *flag = here ? ext_tensor_cast(here, EXT_BOOL) : NULL;
+  ext_tensor *on_cpu = tensor_copy_on_stream(tensor, ext_cpu());
+  ext_tensor *flag = on_cpu ? ext_tensor_cast(on_cpu, EXT_BOOL) : NULL;
   int truth = flag ? *flag->data != 0 : (raise_last_error(), -1);
   ext_tensor_release(flag);
-  ext_tensor_release(here);
+  ext_tensor_release(on_cpu);
   return truth;
 }
 
-/* Python's default would compare identities, and so call `t == 0` false whatever t holds. */
+/* Refuses to compare a Tensor with a number or another Tensor. Python's default compares
+ * identities, so `t == 0` would be false whatever t holds. */
 PyObject *tensor_compare(PyObject *self, PyObject *other, int Py_UNUSED(comparison)) {
   if (self == other || !(is_number(other) || tensor_unwrap(other))) Py_RETURN_NOTIMPLEMENTED;
   return PyErr_Format(PyExc_TypeError,
@@ -31,7 +32,8 @@ PyObject *tensor_compare(PyObject *self, PyObject *other, int Py_UNUSED(comparis
                       "torch.from_dlpack(t), or use `is`");
 }
 
-/* Python gives no hash to a type that has its own comparison, and a Tensor may be a key. */
+/* By identity. A class that defines comparison inherits no hash, and a Tensor may be a dict's
+ * key. */
 Py_hash_t tensor_hash(PyObject *self) { return (Py_hash_t)((uintptr_t)self / sizeof(PyObject)); }
 
 PyObject *tensor_duplicate(PyObject *self, PyObject *Py_UNUSED(memo)) {
@@ -39,19 +41,21 @@ PyObject *tensor_duplicate(PyObject *self, PyObject *Py_UNUSED(memo)) {
   return tensor_wrap(tensor_copy_on_stream(tensor, tensor->place));
 }
 
-/* Pickles hold this function's name and these arguments, so neither may change. */
+/* Saved pickles hold the name ext_tensor._core.restore_tensor and these arguments, so neither may
+ * change. */
 PyObject *tensor_reduce(PyObject *self, PyObject *Py_UNUSED(unused)) {
   const ext_tensor *tensor = tensor_unwrap(self);
   PyObject *module = PyImport_ImportModule("ext_tensor._core"), *result = NULL;
   PyObject *restore = module ? PyObject_GetAttrString(module, "restore_tensor") : NULL;
-  ext_tensor *here = restore ? tensor_copy_on_stream(tensor, ext_cpu()) : NULL;
-  if (here) {
-    result = Py_BuildValue("O(y#sNN)", restore, here->data, (Py_ssize_t)bytes_of(here),
-                           ext_dtype_name(here->dtype), tuple_of_dims(here->ndim, here->shape),
-                           name_of_place(tensor->place));
+  ext_tensor *on_cpu = restore ? tensor_copy_on_stream(tensor, ext_cpu()) : NULL;
+  if (on_cpu) {
+    result =
+        Py_BuildValue("O(y#sNN)", restore, on_cpu->data, (Py_ssize_t)bytes_of(on_cpu),
+                      ext_dtype_name(on_cpu->dtype), tuple_of_dims(on_cpu->ndim, on_cpu->shape),
+                      name_of_place(tensor->place));
   }
   if (!result) raise_last_error();
-  ext_tensor_release(here);
+  ext_tensor_release(on_cpu);
   Py_XDECREF(restore);
   Py_XDECREF(module);
   return result;
