@@ -24,6 +24,8 @@
 #include <stdint.h>
 #include <stdio.h>
 
+#include "ext_tensor/detail/dtypes.h"
+
 #ifdef __cpp_exceptions
 #include <exception>
 #include <new>
@@ -78,26 +80,17 @@ EXT_API ext_status ext_fail(ext_status status, const char *format, ...)
 
 /* ---- Dtypes -------------------------------------------------------------------------------- */
 
+/* A dtype's constant is EXT_ and then its name in capitals, as in EXT_FLOAT32, EXT_INT64 and
+ * EXT_FLOAT8_E4M3FN. docs/tensor.md describes them all. */
+#define EXT_ENUMERATOR_(constant, ...) constant,
 typedef enum ext_dtype {
   EXT_NO_DTYPE = 0, /* what a failed lookup gives */
-  EXT_BOOL,
-  EXT_INT8,
-  EXT_INT16,
-  EXT_INT32,
-  EXT_INT64,
-  EXT_UINT8,
-  EXT_UINT16,
-  EXT_UINT32,
-  EXT_UINT64,
-  EXT_FLOAT8_E4M3FN,
-  EXT_FLOAT8_E5M2,
-  EXT_FLOAT16,
-  EXT_BFLOAT16,
-  EXT_FLOAT32,
-  EXT_FLOAT64,
-  EXT_COMPLEX64,
-  EXT_COMPLEX128,
+  EXT_DTYPES_(EXT_ENUMERATOR_)
 } ext_dtype;
+
+/* Internal: one past the last dtype, which is the length of a table that dtypes index. */
+#define EXT_PLUS_ONE_(...) +1 /* NOLINT(bugprone-macro-parentheses): it is a term of a sum */
+#define EXT_DTYPE_END_ (1 EXT_DTYPES_(EXT_PLUS_ONE_))
 
 EXT_API const char *ext_dtype_name(ext_dtype dtype);     /* "float32", or "invalid"; never NULL */
 EXT_API size_t ext_dtype_size(ext_dtype dtype);          /* in bytes; 0 if invalid */

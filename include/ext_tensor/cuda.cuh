@@ -1,5 +1,6 @@
-// Small helpers for CUDA kernels: typed data, dispatch on dtype, 16-byte packs, sums, maxima
-// and bad values.
+// Helpers for writing CUDA kernels: typed pointers to a tensor's data, dispatch on its dtype, packs
+// for 16-byte loads and stores, sums and maxima over a warp or a block, and reporting a bad value.
+// docs/kernels.md shows them in use.
 #ifndef EXT_TENSOR_CUDA_CUH
 #define EXT_TENSOR_CUDA_CUH
 
@@ -15,31 +16,25 @@ constexpr bool is_half = std::is_same_v<T, ext_float16> || std::is_same_v<T, ext
 
 template <class T>
 constexpr bool is_float8 =
-    std::is_same_v<T, ext_float8_e4m3fn> || std::is_same_v<T, ext_float8_e5m2>;
+    std::is_same_v<T, ext_float8_e4m3fn> || std::is_same_v<T, ext_float8_e5m2> ||
+    std::is_same_v<T, ext_float8_e8m0fnu>;
 
 // The type in which kernels compute on T.
 template <class T>
 using computing = std::conditional_t<is_half<T> || is_float8<T>, float, T>;
 
-// CUDA's type for two halves in a word.
+// CUDA's type for two 16-bit floats in one 32-bit word.
 template <class T>
 using half_pair = std::conditional_t<std::is_same_v<T, ext_float16>, __half2, __nv_bfloat162>;
 
-// The dtype of a C type.
+// The dtype of a C type, or EXT_NO_DTYPE. The last case is for integer types that the list does not
+// name, such as `long long`.
+#define EXT_DTYPE_IF_(constant, name, type, ...) std::is_same_v<T, type> ? (constant):
 template <class T>
-constexpr ext_dtype dtype_of =
-    std::is_same_v<T, bool>                ? EXT_BOOL
-    : std::is_same_v<T, ext_float8_e4m3fn> ? EXT_FLOAT8_E4M3FN
-    : std::is_same_v<T, ext_float8_e5m2>   ? EXT_FLOAT8_E5M2
-    : std::is_same_v<T, ext_float16>       ? EXT_FLOAT16
-    : std::is_same_v<T, ext_bfloat16>      ? EXT_BFLOAT16
-    : std::is_same_v<T, float>             ? EXT_FLOAT32
-    : std::is_same_v<T, double>            ? EXT_FLOAT64
-    : std::is_same_v<T, ext_complex64>     ? EXT_COMPLEX64
-    : std::is_same_v<T, ext_complex128>    ? EXT_COMPLEX128
-    : std::is_integral_v<T> ? ext_dtype((std::is_signed_v<T> ? EXT_INT8 : EXT_UINT8) +
-                                        (sizeof(T) == 8 ? 3 : sizeof(T) / 2))
-                            : EXT_NO_DTYPE;
+constexpr ext_dtype dtype_of = EXT_DTYPES_(EXT_DTYPE_IF_) std::is_integral_v<T>
+                                   ? ext_dtype((std::is_signed_v<T> ? EXT_INT8 : EXT_UINT8) +
+                                               (sizeof(T) == 8 ? 3 : sizeof(T) / 2))
+                                   : EXT_NO_DTYPE;
 
 // A tensor's first element, or NULL for an absent tensor or one of another dtype.
 template <class T>
@@ -80,8 +75,9 @@ __host__ __device__ T narrow(computing<T> value) {
   }
 }
 
-// N neighbouring elements, moved in accesses of up to 16 bytes. They stay packed in words until
-// `get`, so that nothing waits on a load before its values are needed.
+// A pack: N consecutive elements, which a thread loads or stores up to 16 bytes at a time. They
+// stay as raw words until `get` converts one. A GPU thread waits for a load only when it first uses
+// the result, so this lets it start several loads before it waits for any.
 template <class T, int N = 16 / sizeof(T)>
 struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) pack {
   using word = std::conditional_t<N * sizeof(T) % 4 == 0, uint32_t, T>;
@@ -96,7 +92,7 @@ struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) pack {
   __device__ static pack load(const T *from) { return *reinterpret_cast<const pack *>(from); }
   __device__ void store(T *to) const { *reinterpret_cast<pack *>(to) = *this; }
 
-  // Stores, and lets the cache drop it first, so that it does not push out what will be read again.
+  // A store that the cache evicts first, so that it does not push out data that will be read again.
   __device__ void store_streaming(T *to) const {
     if constexpr (sizeof(pack) == 16) {
       __stcs(reinterpret_cast<uint4 *>(to), reinterpret_cast<const uint4 &>(*this));
@@ -107,7 +103,8 @@ struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) pack {
     }
   }
 
-  // Indices must be constants once loops are unrolled, or the pack moves to local memory.
+  // Element i as it is stored; `get` gives it in its computing type. For both, i must be a constant
+  // once loops are unrolled, or the compiler moves the pack from registers to slow local memory.
   __device__ T raw(int i) const {
     T element;
     if constexpr (sizeof(T) < sizeof(word)) {
@@ -145,7 +142,7 @@ struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) pack {
     return result;
   }
 
-  // Rounds each value once. Narrow floats go in pairs, which is one instruction.
+  // A pack of these values, each rounded once. One instruction converts two narrow floats.
   __device__ static pack from(const computing<T> (&values)[N]) {
     if constexpr (is_float8<T>) {
       return from_float8s(values);
@@ -170,8 +167,10 @@ struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) pack {
   }
 
  private:
+  // The instruction for two float8s clamps to the largest finite value, where we give infinity or
+  // NaN. So its result is used only if no value overflows.
   __device__ static pack from_float8s(const float (&values)[N]) {
-    if constexpr (N % 4 == 0) {
+    if constexpr (N % 4 == 0 && !std::is_same_v<T, ext_float8_e8m0fnu>) {
       pack result{};
       float largest = 0;
 #pragma unroll
@@ -189,7 +188,9 @@ struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) pack {
   }
 };
 
-// The pack that starts `skip` elements, modulo N, into `low`, and goes on in `high`.
+// Reads a misaligned pack out of two aligned ones. It starts at element `skip % N` of `low`:
+//
+//   low: a b c d   high: e f g h   skip 1: b c d e
 template <class T, int N>
 __device__ pack<T, N> window(const pack<T, N> &low, const pack<T, N> &high, uint32_t skip) {
   using word = typename pack<T, N>::word;
@@ -216,7 +217,8 @@ __device__ pack<T, N> window(const pack<T, N> &low, const pack<T, N> &high, uint
   return result;
 }
 
-// The first `count` elements of `low`, and the rest of `high`.
+// The first `count` elements of `low`, and the rest from `high`. For the packs above, 1 gives a f g
+// h.
 template <class T, int N>
 __device__ pack<T, N> splice(pack<T, N> low, const pack<T, N> &high, uint32_t count) {
 #pragma unroll
@@ -253,6 +255,7 @@ __device__ T minimum(T a, T b) {
 
 namespace detail {
 
+// A butterfly reduction: lanes swap values at distances 16, 8, ... 1, so all end with the result.
 template <class T, class F>
 __device__ T over_lanes(T value, int lanes, F combine) {
 #pragma unroll
@@ -263,7 +266,8 @@ __device__ T over_lanes(T value, int lanes, F combine) {
   return value;
 }
 
-// Combining with `neutral` must leave the result as it is.
+// Reduces each warp, and then the warps' results through shared memory. `neutral` fills the lanes
+// that have no warp's result, so combining with it must change nothing.
 template <class T, class F>
 __device__ T over_block(T value, T neutral, F combine) {
   __shared__ T of_warp[32];
@@ -277,21 +281,21 @@ __device__ T over_block(T value, T neutral, F combine) {
 
 }  // namespace detail
 
-// The sum over each group of `lanes` neighbouring lanes, a power of two, given to all of them.
-// The whole warp must call it.
+// Divides a warp into groups of `lanes` threads, a power of two, and gives each thread the sum over
+// its group. The whole warp must call it.
 template <class T>
 __device__ T lane_sum(T value, int lanes = 32) {
   return detail::over_lanes(value, lanes, [](T a, T b) -> T { return a + b; });
 }
 
-// The sum over a block, given to all its threads, in a fixed order. They must all call it, and be
-// whole warps along x.
+// Gives each thread the sum over its block, added in a fixed order. Every thread must call it, and
+// blockDim.x must be a multiple of 32.
 template <class T>
 __device__ T block_sum(T value) {
   return detail::over_block(value, T{}, [](T a, T b) -> T { return a + b; });
 }
 
-// As those two, for the largest value. It is NaN if any is.
+// As lane_sum and block_sum, for the maximum. It is NaN if any value is.
 template <class T>
 __device__ T lane_max(T value, int lanes = 32) {
   return detail::over_lanes(value, lanes, [](T a, T b) { return maximum(a, b); });
@@ -302,7 +306,10 @@ __device__ T block_max(T value) {
   return detail::over_block(value, value, [](T a, T b) { return maximum(a, b); });
 }
 
-// Gives the status of `f`, called with a zero of whichever of the types `dtype` names.
+// Turns a dtype into a type. It calls `f` with a zero of the listed type that `dtype` names, and
+// gives its status:
+//
+//   with_type<float, double>(dtype, [&](auto zero) { return launch<decltype(zero)>(call); })
 template <class T, class... Others, class F>
 ext_status with_type(ext_dtype dtype, F f) {
   if (dtype == dtype_of<T>) return f(T{});
@@ -329,7 +336,7 @@ __device__ inline void prefetch(const void *address) {
 
 // Reports a bad value (see ext_tensor/fault.h). The kernel goes on, and should write NaN or 0.
 __device__ inline void report(const ext_fault_sink &sink, const ext_fault &fault) {
-  // The record is across the bus, so one lane speaks for its warp.
+  // The record is in the CPU's memory, which is slow to reach, so one lane reports for its warp.
   unsigned lane;
   asm("mov.u32 %0, %%laneid;" : "=r"(lane));
   if (lane != __ffs(__activemask()) - 1) return;

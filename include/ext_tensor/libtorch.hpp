@@ -21,25 +21,9 @@
 
 namespace ext::detail {
 
-inline constexpr int torch_scalar_types[] = {// in the order of ext_dtype
-                                             -1,
-                                             int(at::kBool),
-                                             int(at::kChar),
-                                             int(at::kShort),
-                                             int(at::kInt),
-                                             int(at::kLong),
-                                             int(at::kByte),
-                                             int(at::kUInt16),
-                                             int(at::kUInt32),
-                                             int(at::kUInt64),
-                                             int(at::kFloat8_e4m3fn),
-                                             int(at::kFloat8_e5m2),
-                                             int(at::kHalf),
-                                             int(at::kBFloat16),
-                                             int(at::kFloat),
-                                             int(at::kDouble),
-                                             int(at::kComplexFloat),
-                                             int(at::kComplexDouble)};
+// PyTorch's ScalarType for each ext_dtype.
+#define EXT_TORCH_TYPE_(constant, name, type, family, dlpack, torch, ...) int(at::k##torch),
+inline constexpr int torch_scalar_types[] = {-1, EXT_DTYPES_(EXT_TORCH_TYPE_)};
 
 // Looked up, so that this header needs no CUDA, and serves a libtorch that has none.
 inline void *current_torch_stream(int gpu) {

@@ -1,4 +1,6 @@
-/* Element types that C lacks, and their conversions, for CPU and GPU code alike. */
+/* The element types that C lacks (16-bit and 8-bit floats, and complex numbers), and their
+ * conversions to and from float. It compiles as C, C++ and CUDA, and gives the same bits on both
+ * devices. A "frozen" struct keeps its layout in every later release. */
 #ifndef EXT_TENSOR_NUMERIC_H
 #define EXT_TENSOR_NUMERIC_H
 
@@ -24,7 +26,7 @@ typedef struct ext_float16 {
   uint16_t bits;
 } ext_float16;
 
-/* The top half of a float. Frozen. */
+/* The upper 16 bits of a float. Frozen. */
 typedef struct ext_bfloat16 {
   uint16_t bits;
 } ext_bfloat16;
@@ -34,10 +36,22 @@ typedef struct ext_float8_e4m3fn {
   uint8_t bits;
 } ext_float8_e4m3fn;
 
-/* The top half of a float16. Frozen. */
+/* The upper 8 bits of a float16. Frozen. */
 typedef struct ext_float8_e5m2 {
   uint8_t bits;
 } ext_float8_e5m2;
+
+/* The power of two 2^(bits - 127), or NaN if `bits` is 255. It is the scale that a block of values
+ * shares in the microscaling (MX) formats. Frozen. */
+typedef struct ext_float8_e8m0fnu {
+  uint8_t bits;
+} ext_float8_e8m0fnu;
+
+/* Two 4-bit floats, the first in the low bits. Each is a sign bit, and then three bits that select
+ * 0, 0.5, 1, 1.5, 2, 3, 4 or 6. Frozen. */
+typedef struct ext_float4_e2m1fn_x2 {
+  uint8_t bits;
+} ext_float4_e2m1fn_x2;
 
 /* Frozen. */
 typedef struct ext_complex64 {
@@ -55,7 +69,7 @@ EXT_INLINE int64_t ext_max(int64_t a, int64_t b) { return a > b ? a : b; }
 /* For a >= 0 and b > 0. */
 EXT_INLINE int64_t ext_ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
-/* The dtype in which kernels compute on `dtype`. */
+/* The dtype in which kernels compute on `dtype`: float32 for a 16-bit float, and else itself. */
 EXT_INLINE ext_dtype ext_computing_dtype(ext_dtype dtype) {
   return dtype == EXT_FLOAT16 || dtype == EXT_BFLOAT16 ? EXT_FLOAT32 : dtype;
 }
@@ -78,7 +92,8 @@ EXT_INLINE float ext_float_from_bits(uint32_t bits) {
   return value;
 }
 
-/* A binary float format with a narrower exponent than float32's. Codes are without the sign. */
+/* A binary float format with a narrower exponent than float32's. A "code" is a value's bits in
+ * that format; the two below leave out the sign bit. */
 typedef struct ext_minifloat_ {
   int sign_bit, mantissa_bits, bias;
   uint32_t overflow; /* the code after the largest finite one: infinity, unless it is `nan` */
@@ -96,8 +111,10 @@ EXT_INLINE uint32_t ext_minifloat_encode_(ext_minifloat_ format, float value) {
   int32_t clamped = magnitude < limit ? magnitude : limit, exponent = clamped & 0x7f800000;
   exponent = exponent > smallest ? exponent : smallest;
 
-  /* The last place of `anchor` is that of the result, so adding it makes the FPU round. The sum's
-   * low bits are the code, since the anchor's own hold the rest of it. */
+  /* Rounding by adding a magic number: `anchor` is so large that its last bit is worth one step of
+   * the narrow format, so the addition itself rounds the value to a whole number of steps. That
+   * number lands in the sum's low bits. The anchor's own low bits were loaded with the exponent and
+   * the sign, so those of the sum are the finished code. */
   int32_t rest =
       (exponent >> dropped) - (smallest >> dropped) + (int32_t)(bits >> 31 << format.sign_bit);
   rest += magnitude > 0x7f800000 ? (int32_t)(format.nan - format.overflow) : 0;
@@ -111,7 +128,8 @@ EXT_INLINE float ext_minifloat_decode_(ext_minifloat_ format, uint32_t code) {
   uint32_t rebias = (uint32_t)(127 - format.bias) << 23;
   float smallest = ext_float_from_bits(rebias + (1 << 23));
 
-  /* Each formula gives too much outside its own range. */
+  /* Read the code both as a normal and as a subnormal number. The wrong reading is always the
+   * larger, so taking the smaller needs no branch. */
   float normal = ext_float_from_bits((magnitude << (23 - format.mantissa_bits)) + rebias);
   float subnormal = normal + (normal - smallest);
   uint32_t bits = ext_float_to_bits(subnormal < normal ? subnormal : normal);
@@ -169,8 +187,8 @@ EXT_INLINE bool ext_overflows_float8_(ext_dtype dtype, float value) {
   return dtype == EXT_FLOAT8_E4M3FN ? size > 464 : size >= 61440;
 }
 
-/* The codes of two values, `low` in the low byte. One that overflows gives the largest finite code,
- * as the instruction of newer GPUs does. */
+/* The e4m3fn or e5m2 codes of two values, with `low`'s in the low byte. A value that overflows
+ * gives the largest finite code, as the instruction for this on newer GPUs does. */
 EXT_INLINE uint16_t ext_saturated_float8s_(ext_dtype dtype, float low, float high) {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
   uint16_t codes;
@@ -188,8 +206,24 @@ EXT_INLINE uint16_t ext_saturated_float8s_(ext_dtype dtype, float low, float hig
 #endif
 }
 
-/* The bits of either float8 dtype. A value past the range gives infinity, or NaN if it has none. */
+/* The nearest power of two, as in PyTorch: the sign is dropped, and a tie rounds up. */
+EXT_INLINE uint8_t ext_e8m0_encode_(float value) {
+  const int32_t magnitude = (int32_t)(ext_float_to_bits(value) & 0x7fffffff);
+  const int32_t infinity = 0x7f800000, first_tie = 0x00600000; /* 1.5 * 2^-127, a subnormal */
+  const int32_t rounded = ((magnitude < infinity ? magnitude : infinity) + 0x00400000) >> 23;
+  return (uint8_t)(magnitude < first_tie ? 0 : rounded);
+}
+
+/* The bits are a float's exponent field, but for the two ends: 2^-127 is subnormal, and 255 is NaN
+ * rather than infinity. Both of those need the first bit of the mantissa. */
+EXT_INLINE float ext_e8m0_decode_(uint8_t bits) {
+  return ext_float_from_bits((uint32_t)bits << 23 | (bits == 0 || bits == 255 ? 0x00400000 : 0));
+}
+
+/* The bits of a value in any of the three float8 dtypes. A value past the range gives infinity, or
+ * NaN in a dtype that has no infinity. */
 EXT_INLINE uint8_t ext_float8_from_float(ext_dtype dtype, float value) {
+  if (dtype == EXT_FLOAT8_E8M0FNU) return ext_e8m0_encode_(value);
 #ifdef __CUDA_ARCH__
   return ext_saturated_float8s_(dtype, value, 0) + ext_overflows_float8_(dtype, value);
 #else
@@ -198,6 +232,7 @@ EXT_INLINE uint8_t ext_float8_from_float(ext_dtype dtype, float value) {
 }
 
 EXT_INLINE float ext_float8_to_float(ext_dtype dtype, uint8_t bits) {
+  if (dtype == EXT_FLOAT8_E8M0FNU) return ext_e8m0_decode_(bits);
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
   uint32_t halves = (uint32_t)bits << 8;
   if (dtype == EXT_FLOAT8_E4M3FN)
@@ -225,8 +260,9 @@ EXT_INLINE void ext_set_float_at(void *array, ext_dtype dtype, int64_t position,
   }
 }
 
-/* Gives the status of `function(dtype, ...)`, with one of those three dtypes as a constant. An
- * EXT_INLINE function is so compiled once for each, and its loops don't branch on the dtype. */
+/* Calls `function(dtype, ...)` with float16, bfloat16 or float32 as a constant, and gives its
+ * status. An EXT_INLINE function is then compiled once for each, so its loops don't branch on the
+ * dtype. */
 #define EXT_DISPATCH_FLOAT(dtype, function, ...)                 \
   ((dtype) == EXT_FLOAT32   ? function(EXT_FLOAT32, __VA_ARGS__) \
    : (dtype) == EXT_FLOAT16 ? function(EXT_FLOAT16, __VA_ARGS__) \

@@ -1,28 +1,13 @@
+/* The table of dtypes, and their names. */
 #include "base/dtype.h"
 
-#include <dlpack/dlpack.h>
+#include <ext_tensor/numeric.h>
 #include <strings.h>
 
-const dtype_traits dtype_table[DTYPE_END] = {
-    [EXT_NO_DTYPE] = {.name = "invalid"},
-    [EXT_BOOL] = {"bool", 1, FAMILY_BOOL, kDLBool},
-    [EXT_INT8] = {"int8", 1, FAMILY_INT, kDLInt},
-    [EXT_INT16] = {"int16", 2, FAMILY_INT, kDLInt},
-    [EXT_INT32] = {"int32", 4, FAMILY_INT, kDLInt},
-    [EXT_INT64] = {"int64", 8, FAMILY_INT, kDLInt},
-    [EXT_UINT8] = {"uint8", 1, FAMILY_UINT, kDLUInt},
-    [EXT_UINT16] = {"uint16", 2, FAMILY_UINT, kDLUInt},
-    [EXT_UINT32] = {"uint32", 4, FAMILY_UINT, kDLUInt},
-    [EXT_UINT64] = {"uint64", 8, FAMILY_UINT, kDLUInt},
-    [EXT_FLOAT8_E4M3FN] = {"float8_e4m3fn", 1, FAMILY_FLOAT, kDLFloat8_e4m3fn},
-    [EXT_FLOAT8_E5M2] = {"float8_e5m2", 1, FAMILY_FLOAT, kDLFloat8_e5m2},
-    [EXT_FLOAT16] = {"float16", 2, FAMILY_FLOAT, kDLFloat},
-    [EXT_BFLOAT16] = {"bfloat16", 2, FAMILY_FLOAT, kDLBfloat},
-    [EXT_FLOAT32] = {"float32", 4, FAMILY_FLOAT, kDLFloat},
-    [EXT_FLOAT64] = {"float64", 8, FAMILY_FLOAT, kDLFloat},
-    [EXT_COMPLEX64] = {"complex64", 8, FAMILY_COMPLEX, kDLComplex},
-    [EXT_COMPLEX128] = {"complex128", 16, FAMILY_COMPLEX, kDLComplex},
-};
+#define TRAITS(constant, name, type, family, ...) \
+  [constant] = {name, sizeof(type), FAMILY_##family},
+const dtype_traits dtype_table[DTYPE_END] = {[EXT_NO_DTYPE] = {.name = "invalid"},
+                                             EXT_DTYPES_(TRAITS)};
 
 const char *ext_dtype_name(ext_dtype dtype) {
   return dtype_table[dtype_is_valid(dtype) ? dtype : EXT_NO_DTYPE].name;
@@ -43,6 +28,23 @@ ext_dtype ext_dtype_from_name(const char *name) {
   ext_fail(EXT_WRONG_TYPE, "'%.64s' is not a dtype; use %s", name,
            text_of_dtypes(ALL_DTYPES).chars);
   return EXT_NO_DTYPE;
+}
+
+ext_status dtype_check_castable(ext_dtype dtype) {
+  if (dtype_table[dtype].family != FAMILY_PACKED) return EXT_OK;
+  return ext_fail(EXT_WRONG_TYPE,
+                  "%s packs two values into each element, so it can be copied but not cast; "
+                  "pack or unpack it in a kernel",
+                  dtype_table[dtype].name);
+}
+
+ext_dtype dtype_widest(dtype_set set) {
+  ext_dtype widest = EXT_NO_DTYPE;
+  for (ext_dtype dtype = EXT_BOOL; dtype_is_valid(dtype); dtype++) {
+    bool is_ordinary = dtype_table[dtype].family <= FAMILY_COMPLEX; /* listed from narrow to wide */
+    if (set & dtype_bit(dtype) && (is_ordinary || !widest)) widest = dtype;
+  }
+  return widest;
 }
 
 ext_text text_of_dtypes(dtype_set set) {

@@ -16,13 +16,14 @@ static ext_status run_cast(loop_plan *plan, ext_place place) {
   return loop_run_cpu(plan, EXT_ISA_PICK(find_cast_body)(pair.from, pair.to), &pair);
 }
 
-/* Takes one step that needs a temporary, if the two can't be written directly, and goes again. */
+/* One loop can change either the dtype or the place, and only between tensors that don't overlap. A
+ * cast also needs them aligned. Anything more goes through a temporary, one step at a time. */
 static ext_status assign(ext_tensor *target, const ext_tensor *source) {
   bool same_dtype = target->dtype == source->dtype,
        same_place = ext_place_equal(target->place, source->place);
-  bool clash = layout_overlaps(target, source) && !layout_coincides(target, source);
-  if (!clash && same_dtype) return tensor_copy(target, source);
-  if (!clash && same_place && tensor_is_aligned(source) && tensor_is_aligned(target))
+  bool overlaps = layout_overlaps(target, source) && !layout_coincides(target, source);
+  if (!overlaps && same_dtype) return tensor_copy(target, source);
+  if (!overlaps && same_place && tensor_is_aligned(source) && tensor_is_aligned(target))
     return tensor_run_loop(target, source, run_cast);
 
   ext_dtype next = tensor_is_aligned(source) ? target->dtype : source->dtype;
@@ -35,6 +36,12 @@ static ext_status assign(ext_tensor *target, const ext_tensor *source) {
   return status;
 }
 
+static ext_status check_cast(ext_dtype from, ext_dtype to) {
+  if (from == to) return EXT_OK;
+  EXT_TRY(dtype_check_castable(from));
+  return dtype_check_castable(to);
+}
+
 static ext_status copy_from(ext_tensor *target, const ext_tensor *source) {
   EXT_TRY(tensor_check_writable(target, "the target"));
   EXT_TRY(tensor_check_readable(source, "the source"));
@@ -42,6 +49,7 @@ static ext_status copy_from(ext_tensor *target, const ext_tensor *source) {
     return ext_fail(EXT_INVALID_ARGUMENT, "the target has shape %s, but the source has %s",
                     ext_shape_text(target).chars, ext_shape_text(source).chars);
   }
+  EXT_TRY(check_cast(source->dtype, target->dtype));
   if (!target->data) EXT_TRY(tensor_allocate(target));
   return assign(target, source);
 }
@@ -53,6 +61,7 @@ ext_status ext_tensor_copy_from(ext_tensor *target, const ext_tensor *source) {
 static ext_status cast(ext_tensor *result, const ext_tensor *tensor, ext_dtype dtype) {
   EXT_TRY(tensor_check_readable(tensor, "the tensor"));
   EXT_TRY(tensor_init(result, tensor->place, dtype, tensor->ndim, tensor->shape));
+  EXT_TRY(check_cast(tensor->dtype, dtype));
   layout_follow(result, tensor);
   EXT_TRY(tensor_allocate(result));
   return assign(result, tensor);
@@ -68,6 +77,8 @@ ext_tensor *ext_tensor_cast(const ext_tensor *tensor, ext_dtype dtype) {
 
 static ext_status fill(ext_tensor *tensor, double value) {
   EXT_TRY(tensor_check_writable(tensor, "the tensor"));
+  bool is_packed = dtype_table[tensor->dtype].family == FAMILY_PACKED;
+  if (value != 0) EXT_TRY(dtype_check_castable(tensor->dtype)); /* packed zeros are zero bits */
   if (!tensor->data) EXT_TRY(tensor_allocate(tensor));
   if (!tensor_is_aligned(tensor)) {
     ext_tensor *aligned = ext_tensor_new(tensor->place, tensor->dtype, tensor->ndim, tensor->shape);
@@ -77,8 +88,8 @@ static ext_status fill(ext_tensor *tensor, double value) {
     ext_tensor_release(aligned);
     return status;
   }
-  _Alignas(16) char element[16];
-  ext_cast_element_(tensor->dtype, element, EXT_FLOAT64, &value);
+  _Alignas(16) char element[16] = {0};
+  if (!is_packed) ext_cast_element_(tensor->dtype, element, EXT_FLOAT64, &value);
   ext_tensor scalar = {.data = element, .place = ext_cpu(), .dtype = tensor->dtype, .size = 1};
   return tensor_run_loop(tensor, &scalar, loop_copy);
 }

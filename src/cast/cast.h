@@ -1,4 +1,4 @@
-/* What the cast's two devices offer. */
+/* The kernels of a cast: loop bodies for the CPU, and a launcher for the GPU. cast.c calls them. */
 #pragma once
 
 #include <ext_tensor/pointwise_loop.h>
@@ -10,7 +10,8 @@ typedef struct cast_pair {
   ext_dtype from, to;
 } cast_pair;
 
-/* NULL if the loop's own conversion of halves is the whole cast. */
+/* Finds the CPU's body for a cast. The loop itself converts 16-bit floats to and from float32, so a
+ * cast among those three needs no body, and gets NULL. */
 typedef ext_pointwise_body *cast_body_finder(ext_dtype from, ext_dtype to);
 
 void launch_cast(const ext_loop_piece *piece, const void *pair);

@@ -1,3 +1,14 @@
+/* Casts on the CPU.
+ *
+ * A vectorised loop for each of the 300 or so pairs of dtypes, in three instruction sets, would be
+ * far too much code. So only the common pairs have a direct loop. Any other cast chains two or
+ * three of those, through dtypes that lose nothing on the way:
+ *
+ *   float8_e5m2 -> float32 -> int16        complex128 -> float64 -> float32 -> float8_e4m3fn
+ *
+ * The loop in src/loop/ widens 16-bit floats to float32 before a body, and narrows them after it.
+ * So no body reads one. A body "to FLOAT16" writes float32s that are rounded to odd (see
+ * convert.h), and serves bfloat16 as well. */
 #include <ext_tensor/detail/convert.h>
 #include <ext_tensor/isa.h>
 
@@ -12,7 +23,8 @@ EXT_INLINE bool fits_a_float(ext_dtype dtype) {
   return dtype == EXT_FLOAT32 || ext_element_size_(dtype) <= 2;
 }
 
-/* Saturates to eight bytes. That is scalar before AVX-512, so it takes one branch, a rare one. */
+/* Stores an int64 or a uint64, clamped. Before AVX-512 that can't be vectorised, so the quickest
+ * way is one branch that is rarely taken. */
 EXT_INLINE void store_long_integer(ext_dtype to, void *out, double value) {
   if (__builtin_expect(fabs(value) < 0x1p63, 1)) {
     *(int64_t *)out = to == EXT_UINT64 ? ext_max((int64_t)value, 0) : (int64_t)value;
@@ -21,14 +33,16 @@ EXT_INLINE void store_long_integer(ext_dtype to, void *out, double value) {
   }
 }
 
-/* Where a float has no room for the low byte, the bit above it tells whether it had any. */
+/* Rounds to odd. A float can't hold all of an int32 beyond 2^24. There the low byte is cleared, and
+ * the bit above it is set if that byte was not zero. */
 EXT_INLINE float odd_float_of_int32(int32_t value) {
   bool fits = (uint32_t)value + (1U << 24) < 1U << 25;
   return (float)(fits ? value : (value | ((value & 0xff) + 0xff)) & ~0xff);
 }
 
-/* Rounds to odd at 13 bits, which is two more than any half has. A float holds that exactly, even
- * where bfloat16 is subnormal, so the conversion needs no correction as ext_odd_float_'s does. */
+/* Rounds to odd at 13 bits, which is two more than a 16-bit float has. A float holds that exactly,
+ * even where bfloat16 is subnormal, so the conversion needs no correction as ext_odd_float_'s does.
+ */
 EXT_INLINE float odd_float_of_double(double value) {
   const uint64_t lost = (UINT64_C(1) << (53 - 13)) - 1;
   uint64_t bits;
@@ -38,8 +52,7 @@ EXT_INLINE float odd_float_of_double(double value) {
   return (float)value;
 }
 
-/* The loop widens halves before a body and narrows them after it, so a body that owes a half gives
- * a float32, rounded to odd. */
+/* ext_cast_element_, in forms that vectorise. */
 EXT_INLINE void cast_computed(ext_dtype to, void *out, ext_dtype from, const void *in) {
   if (to == EXT_FLOAT16) {
     *(float *)out = from == EXT_FLOAT64  ? odd_float_of_double(*(const double *)in)
@@ -71,8 +84,8 @@ EXT_INLINE ext_status cast_groups(ext_dtype to, void *out, ext_dtype from, const
   return EXT_OK;
 }
 
-/* The casts that have a loop of their own. An integer wraps alike to either sign, so only the
- * unsigned stands for both. Likewise float16 stands for either half. */
+/* The casts that have a direct loop. An integer gives the same bits when it is cast to int8 as to
+ * uint8, and likewise for the other sizes, so only the unsigned targets are listed. */
 /* clang-format off */
 #define FROM_INTEGER(X, from) \
   X(from, BOOL) X(from, UINT8) X(from, UINT16) X(from, UINT32) X(from, UINT64) X(from, FLOAT32) X(from, FLOAT64)
@@ -86,6 +99,7 @@ EXT_INLINE ext_status cast_groups(ext_dtype to, void *out, ext_dtype from, const
   FROM_INTEGER(X, BOOL) FROM_REAL(X, FLOAT32) FROM_REAL(X, FLOAT64)                      \
   X(INT32, FLOAT16) X(INT64, FLOAT16) X(UINT32, FLOAT16) X(UINT64, FLOAT16) X(FLOAT64, FLOAT16) \
   BOTH_WAYS(X, FLOAT32, FLOAT8_E4M3FN) BOTH_WAYS(X, FLOAT32, FLOAT8_E5M2)                \
+  BOTH_WAYS(X, FLOAT32, FLOAT8_E8M0FNU)                                                  \
   BOTH_WAYS(X, FLOAT32, FLOAT64) BOTH_WAYS(X, COMPLEX64, COMPLEX128)                     \
   BOTH_WAYS(X, FLOAT32, COMPLEX64) BOTH_WAYS(X, FLOAT64, COMPLEX128)                     \
   X(COMPLEX64, BOOL) X(COMPLEX128, BOOL)
@@ -100,28 +114,28 @@ EXT_INLINE ext_status cast_groups(ext_dtype to, void *out, ext_dtype from, const
 DIRECT_CASTS(DEFINE_BODY)
 
 #define TABLE_ENTRY(from, to) [EXT_##from][EXT_##to] = from##_to_##to,
-static ext_pointwise_body *const direct[EXT_COMPLEX128 + 1][EXT_COMPLEX128 + 1] = {
-    DIRECT_CASTS(TABLE_ENTRY)};
+static ext_pointwise_body *const direct[DTYPE_END][DTYPE_END] = {DIRECT_CASTS(TABLE_ENTRY)};
 
 static ext_dtype real_part(ext_dtype dtype) {
   return dtype == EXT_COMPLEX64 ? EXT_FLOAT32 : EXT_FLOAT64;
 }
 
-/* The dtype to cast to first, which loses nothing that the target keeps. */
+/* The next dtype on the way from `from` to `to`. It loses nothing that `to` would keep. */
 static ext_dtype first_step(ext_dtype from, ext_dtype to) {
   if (direct[from][to]) return to;
   if (is_complex(from)) return real_part(from);
-  if (ext_is_float8_(from)) return EXT_FLOAT32;
+  if (ext_is_float8_(from) || from == EXT_FLOAT8_E8M0FNU) return EXT_FLOAT32;
   if (is_complex(to)) return real_part(to);
   if (ext_is_integral_(to)) return to + (EXT_UINT8 - EXT_INT8);
   return fits_a_float(from) ? EXT_FLOAT32 : EXT_FLOAT16;
 }
 
-static bool arrives(ext_dtype step, ext_dtype to) {
+/* Whether a cast to `step` has written what `to` needs. */
+static bool is_last_step(ext_dtype step, ext_dtype to) {
   return ext_is_integral_(step) || ext_computing_dtype(step) == ext_computing_dtype(to);
 }
 
-/* A cast that has no loop of its own takes two or three, through buffers in the L1 cache. */
+/* Chains direct loops, a few vectors at a time, so that the buffers between them stay in L1. */
 static ext_status cast_in_steps(int64_t groups, void *out, const void *const *in,
                                 const void *context) {
   enum { MOST_STEPS = 3, GROUPS = 4, BYTES = GROUPS * EXT_POINTWISE_LANES * 8 };
@@ -138,7 +152,7 @@ static ext_status cast_in_steps(int64_t groups, void *out, const void *const *in
     if (last == MOST_STEPS || !direct[from][step])
       return ext_fail(EXT_RUNTIME_ERROR, "a cast has no loop");
     steps[last] = direct[from][step];
-    if (arrives(step, to)) break;
+    if (is_last_step(step, to)) break;
     from = ext_computing_dtype(step);
   }
 
@@ -160,5 +174,5 @@ ext_pointwise_body *EXT_ISA_NAME(find_cast_body)(ext_dtype from, ext_dtype to) {
   from = ext_computing_dtype(from);
   if (from == ext_computing_dtype(to)) return NULL;
   ext_dtype step = first_step(from, to);
-  return arrives(step, to) ? direct[from][step] : cast_in_steps;
+  return is_last_step(step, to) ? direct[from][step] : cast_in_steps;
 }

@@ -1,3 +1,4 @@
+/* ext_tensor_print. It is in this folder as it reads elements of any dtype, by casting them. */
 #include <ext_tensor/detail/convert.h>
 #include <inttypes.h>
 
@@ -20,12 +21,15 @@ static ext_tensor *leading_values(const ext_tensor *tensor) {
 }
 
 static void print_element(FILE *file, ext_dtype dtype, const void *element) {
-  double parts[2];
-  ext_cast_element_(EXT_COMPLEX128, parts, dtype, element);
-  switch (dtype_table[dtype].family) {
+  const dtype_family family = dtype_table[dtype].family;
+  double parts[2] = {0};
+  if (family != FAMILY_PACKED) ext_cast_element_(EXT_COMPLEX128, parts, dtype, element);
+  switch (family) {
+    case FAMILY_PACKED: fprintf(file, "0x%02x", *(const uint8_t *)element); break;
     case FAMILY_BOOL: fputs(parts[0] != 0 ? "true" : "false", file); break;
     case FAMILY_INT: fprintf(file, "%" PRId64, ext_load_integer_(dtype, element)); break;
     case FAMILY_UINT: fprintf(file, "%" PRIu64, (uint64_t)ext_load_integer_(dtype, element)); break;
+    case FAMILY_SCALE:
     case FAMILY_FLOAT: fprintf(file, "%g", parts[0]); break;
     case FAMILY_COMPLEX: fprintf(file, "%g%+gi", parts[0], parts[1]); break;
   }

@@ -16,8 +16,9 @@ enum {
   BLOCK = BLOCK_VECTORS * INT32_LANES,
 };
 
-/* Shuffles and packs work on each half of a vector by itself. This puts their results in order. */
-EXT_INLINE __m256i in_order(__m256i halves) { return _mm256_permute4x64_epi64(halves, 0xd8); }
+/* AVX2's shuffles and packing instructions work on each 128 bits by itself, so they leave the four
+ * 64-bit parts of a result in the order 0, 2, 1, 3. This sorts them. */
+EXT_INLINE __m256i in_order(__m256i parts) { return _mm256_permute4x64_epi64(parts, 0xd8); }
 
 /* Eight values, truncated. Each that doesn't fit, and NaN, gives INT32_MIN. */
 EXT_INLINE __m256i load_as_int32(ext_dtype from, const void *in) {
@@ -39,7 +40,8 @@ EXT_INLINE __m256i load_as_int32(ext_dtype from, const void *in) {
   return in_order(_mm256_blendv_epi8(misfit, low, fits));
 }
 
-/* Whether each value fitted. A half is owed an exact float32, since it is rounded afterwards. */
+/* Whether every value fitted an int32. On the way to a 16-bit float it must also fit a float32
+ * exactly, or it would be rounded twice. */
 EXT_INLINE bool block_fits(ext_dtype to, const __m256i *block) {
   const int32_t excess_bits = to == EXT_FLOAT16 ? -(1 << 24) : INT32_MIN;
   __m256i sizes = _mm256_setzero_si256();

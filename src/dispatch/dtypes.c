@@ -77,21 +77,22 @@ static ext_text text_of_number(const ext_tensor *number) {
 
 static bool holds(ext_dtype dtype, const void *element, const ext_tensor *number) {
   if (number->dtype == EXT_COMPLEX128) return dtype_table[dtype].family == FAMILY_COMPLEX;
-  if (!ext_is_integral_(dtype)) return true;
+  if (!ext_is_integral_(dtype) && dtype_table[dtype].family != FAMILY_SCALE) return true;
   double given, kept;
   ext_cast_element_(EXT_FLOAT64, &given, number->dtype, number->data);
   ext_cast_element_(EXT_FLOAT64, &kept, dtype, element);
   /* From 2^63 on, a double can't tell the end of a range from what saturated to it. */
-  return kept == given && (ext_is_integral_(number->dtype) || fabs(given) < 0x1p63);
+  return kept == given &&
+         (ext_is_integral_(number->dtype) || !ext_is_integral_(dtype) || fabs(given) < 0x1p63);
 }
 
 static ext_status convert_number(ext_call *call, const param *p, param_value *value) {
   ext_dtype dtype = ext_computing_dtype(call_bound_dtype(call, p));
-  if (p->type_variable == NONE)
-    dtype = (ext_dtype)(63 - __builtin_clzll(p->dtypes)); /* the widest */
+  if (p->type_variable == NONE) dtype = dtype_widest(p->dtypes);
   if (!dtype_is_valid(dtype))
     return ext_fail(EXT_WRONG_TYPE, "%s is a number, and there is no tensor to give it a dtype",
                     p->name);
+  if (dtype_check_castable(dtype) != EXT_OK) return error_prefix(p->name);
 
   ext_tensor *converted = call_copy_fields(call, value->tensor);
   char *element = call_allocate(call, sizeof(ext_complex128));

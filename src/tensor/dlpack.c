@@ -1,4 +1,5 @@
-/* DLPack in and out, in its versioned and legacy forms. */
+/* Imports and exports tensors by DLPack, the struct through which frameworks share memory with no
+ * copy. It has two forms: DLManagedTensorVersioned, and the legacy DLManagedTensor before it. */
 #include <dlpack/dlpack.h>
 #include <stdlib.h>
 
@@ -18,13 +19,26 @@ static ext_status place_of(DLDevice device, ext_place *place) {
   }
 }
 
+/* DLPack describes a packed element as a short vector: float4_e2m1fn_x2 is two lanes of four bits.
+ */
+#define LANES(family) (FAMILY_##family == FAMILY_PACKED ? 2 : 1)
+#define DLPACK_TYPE(constant, name, type, family, code, ...) \
+  [constant] = {kDL##code, 8 * sizeof(type) / LANES(family), LANES(family)},
+static const DLDataType dlpack_types[DTYPE_END] = {EXT_DTYPES_(DLPACK_TYPE)};
+
 static ext_status dtype_of(DLDataType type, ext_dtype *dtype) {
+  for (*dtype = DTYPE_END - 1; *dtype > EXT_NO_DTYPE; --*dtype) {
+    const DLDataType ours = dlpack_types[*dtype];
+    if (ours.code == type.code && ours.bits == type.bits && ours.lanes == type.lanes) return EXT_OK;
+  }
+  if (type.code == kDLFloat4_e2m1fn) {
+    return ext_fail(EXT_BAD_BUFFER,
+                    "4-bit floats must come in pairs, as float4_e2m1fn_x2, which DLPack describes "
+                    "as 2 lanes of 4 bits; this dtype has %d of %d",
+                    type.lanes, type.bits);
+  }
   if (type.lanes != 1)
     return ext_fail(EXT_BAD_BUFFER, "the DLPack dtype has %d lanes, but must have 1", type.lanes);
-  for (*dtype = EXT_COMPLEX128; *dtype > EXT_NO_DTYPE; --*dtype) {
-    if (dtype_table[*dtype].dlpack_code == type.code && dtype_table[*dtype].size * 8 == type.bits)
-      return EXT_OK;
-  }
   return ext_fail(EXT_BAD_BUFFER, "the DLPack dtype with code %d and %d bits is not supported",
                   type.code, type.bits);
 }
@@ -34,7 +48,7 @@ ext_status tensor_from_dltensor(ext_tensor *tensor, const void *dltensor) {
   ext_place place = ext_cpu();
   ext_dtype dtype = EXT_NO_DTYPE;
   EXT_TRY(place_of(from->device, &place));
-  /* DLPack has managed memory name GPU 0, whichever it belongs to. */
+  /* DLPack gives the device id 0 for all managed memory, so ask CUDA whose it is. */
   if (from->device.device_type == kDLCUDAManaged) gpu_find_owner(from->data, &place.index);
   EXT_TRY(dtype_of(from->dtype, &dtype));
   if (tensor_init(tensor, place, dtype, from->ndim, from->shape) != EXT_OK) {
@@ -86,7 +100,8 @@ ext_tensor *ext_tensor_from_legacy_dlpack(DLManagedTensor *managed) {
   return tensor_adopt(valid ? &fields : NULL, managed->deleter ? delete_legacy : NULL, managed);
 }
 
-/* The handle is the export's own, so that later changes to the tensor don't reach it. */
+/* What an export allocates. DLPack points to a shape and strides, so it keeps a handle of its own,
+ * which a later reshape of the tensor does not change. */
 typedef struct exported {
   union {
     DLManagedTensorVersioned versioned;
@@ -114,12 +129,11 @@ static exported *begin_export(const ext_tensor *tensor, DLTensor *described) {
   }
   tensor_assign(&e->handle, tensor);
   storage_retain(tensor->storage);
-  const dtype_traits *traits = &dtype_table[tensor->dtype];
   *described = (DLTensor){
       .data = tensor->size ? tensor->data : NULL,
       .device = {place_is_gpu(tensor->place) ? kDLCUDA : kDLCPU, tensor->place.index},
       .ndim = tensor->ndim,
-      .dtype = {traits->dlpack_code, (uint8_t)(traits->size * 8), 1},
+      .dtype = dlpack_types[tensor->dtype],
       .shape = e->handle.shape,
       .strides = e->handle.strides,
   };

@@ -1,32 +1,29 @@
-/* Internal, all of it: the cast of one element, for both devices. With constant dtypes it folds to
- * a few instructions.
+/* Internal: casts one element from any dtype to any other, on the CPU or the GPU. When the dtypes
+ * are constants, it all folds to a few instructions. A packed dtype is never passed here.
  *
- * A float narrower than float32 is reached through a float32 that is rounded to odd: cut toward
- * zero, with the last bit set if anything was lost. Rounding that again gives the same result as
- * rounding the exact value once. */
-#ifndef EXT_TENSOR_CONVERT_H
-#define EXT_TENSOR_CONVERT_H
+ * A cast to a narrow float goes through float32, and rounding twice can be off by one step. To
+ * avoid that, the first rounding is "to odd": it cuts toward zero, and sets the last bit if
+ * anything was lost. Rounding that to nearest gives the same result as rounding the exact value
+ * once. */
+#ifndef EXT_TENSOR_DETAIL_CONVERT_H
+#define EXT_TENSOR_DETAIL_CONVERT_H
 
 #include <ext_tensor/numeric.h>
 #include <math.h>
 
+/* Bool or an integer. Those come first in the list of dtypes. */
 EXT_INLINE bool ext_is_integral_(ext_dtype dtype) { return dtype <= EXT_UINT64; }
 
+/* A float8 with a sign and a mantissa, so not float8_e8m0fnu. */
 EXT_INLINE bool ext_is_float8_(ext_dtype dtype) {
   return dtype == EXT_FLOAT8_E4M3FN || dtype == EXT_FLOAT8_E5M2;
 }
 
 /* ext_dtype_size, in a form that folds to a constant and runs on the GPU. */
-EXT_INLINE int ext_element_size_(ext_dtype dtype) {
-  if (dtype == EXT_COMPLEX128) return 16;
-  if (dtype == EXT_INT64 || dtype == EXT_UINT64 || dtype == EXT_FLOAT64 || dtype == EXT_COMPLEX64)
-    return 8;
-  if (dtype == EXT_INT32 || dtype == EXT_UINT32 || dtype == EXT_FLOAT32) return 4;
-  return dtype == EXT_INT16 || dtype == EXT_UINT16 || dtype == EXT_FLOAT16 || dtype == EXT_BFLOAT16
-             ? 2
-             : 1;
-}
+#define EXT_SIZE_IF_(constant, name, type, ...) dtype == (constant) ? (int)sizeof(type):
+EXT_INLINE int ext_element_size_(ext_dtype dtype) { return EXT_DTYPES_(EXT_SIZE_IF_) 1; }
 
+/* These two round to odd; see the top of the file. */
 EXT_INLINE float ext_odd_float_(double value) {
   float nearest = (float)value;
   if ((double)nearest == value || value != value) return nearest;
@@ -42,7 +39,7 @@ EXT_INLINE float ext_odd_float_of_integer_(int64_t value, bool is_unsigned) {
   return ext_odd_float_(negative ? -(double)magnitude : (double)magnitude);
 }
 
-/* A uint64 keeps its bits. */
+/* Loads a bool or an integer. A uint64 above INT64_MAX comes back negative, with its bits kept. */
 EXT_INLINE int64_t ext_load_integer_(ext_dtype dtype, const void *in) {
   switch (dtype) {
     case EXT_BOOL: return *(const uint8_t *)in != 0;
@@ -56,6 +53,7 @@ EXT_INLINE int64_t ext_load_integer_(ext_dtype dtype, const void *in) {
   }
 }
 
+/* Stores the low bits of an integer, as C converts to an unsigned type. */
 EXT_INLINE void ext_store_wrapped_(ext_dtype dtype, void *out, int64_t value) {
   switch (dtype) {
     case EXT_BOOL: *(uint8_t *)out = value != 0; break;
@@ -69,7 +67,8 @@ EXT_INLINE void ext_store_wrapped_(ext_dtype dtype, void *out, int64_t value) {
   }
 }
 
-/* Truncates and saturates. `limit` is the power of two just past the type's largest value. */
+/* Stores a float as an integer: it rounds toward zero, clamps to the range, and turns NaN into 0.
+ * `limit` is the power of two just past `high`, since a float may not hold `high` itself. */
 #define EXT_STORE_SATURATED_(real, type, low, high, limit) \
   *(type *)out = value >= (real)(limit) ? (type)(high)     \
                  : value > (real)(low)  ? (type)value      \
@@ -89,7 +88,7 @@ EXT_INLINE void ext_store_wrapped_(ext_dtype dtype, void *out, int64_t value) {
     default: EXT_STORE_SATURATED_(real, uint64_t, 0, UINT64_MAX, 0x1p64);                     \
   }
 
-/* The same for one or two bytes, in a form that takes no branch. */
+/* The same for integers of one or two bytes, with no branch, so that loops over it vectorise. */
 EXT_INLINE void ext_store_short_integer_(ext_dtype dtype, void *out, float value) {
 #ifdef __CUDA_ARCH__
   int32_t whole;
@@ -115,7 +114,8 @@ EXT_INLINE void ext_store_float_(ext_dtype dtype, void *out, float value) {
     case EXT_UINT8:
     case EXT_UINT16: ext_store_short_integer_(dtype, out, value); break;
     case EXT_FLOAT8_E4M3FN:
-    case EXT_FLOAT8_E5M2: *(uint8_t *)out = ext_float8_from_float(dtype, value); break;
+    case EXT_FLOAT8_E5M2:
+    case EXT_FLOAT8_E8M0FNU: *(uint8_t *)out = ext_float8_from_float(dtype, value); break;
     case EXT_FLOAT16: *(ext_float16 *)out = ext_float16_from_float(value); break;
     case EXT_BFLOAT16: *(ext_bfloat16 *)out = ext_bfloat16_from_float(value); break;
     case EXT_FLOAT32: *(float *)out = value; break;
@@ -176,7 +176,8 @@ EXT_INLINE void ext_cast_element_(ext_dtype to, void *out, ext_dtype from, const
 }
 
 #ifdef __CUDACC__
-/* The same by value, for C types that need only be as wide as their dtypes. */
+/* ext_cast_element_ for values in registers. To and From only carry the bits, so they may be any
+ * types of the right sizes. */
 template <class To, class From>
 __device__ To ext_cast_bits_(ext_dtype to, ext_dtype from, From element) {
   alignas(From) char before[sizeof(From)];

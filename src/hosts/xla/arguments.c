@@ -2,18 +2,13 @@
 #include "xla.h"
 
 static ext_dtype dtype_of(XLA_FFI_DataType type) {
-  static const ext_dtype dtypes[] = {
-      [XLA_FFI_DataType_PRED] = EXT_BOOL,          [XLA_FFI_DataType_S8] = EXT_INT8,
-      [XLA_FFI_DataType_S16] = EXT_INT16,          [XLA_FFI_DataType_S32] = EXT_INT32,
-      [XLA_FFI_DataType_S64] = EXT_INT64,          [XLA_FFI_DataType_U8] = EXT_UINT8,
-      [XLA_FFI_DataType_U16] = EXT_UINT16,         [XLA_FFI_DataType_U32] = EXT_UINT32,
-      [XLA_FFI_DataType_U64] = EXT_UINT64,         [XLA_FFI_DataType_F8E4M3FN] = EXT_FLOAT8_E4M3FN,
-      [XLA_FFI_DataType_F8E5M2] = EXT_FLOAT8_E5M2, [XLA_FFI_DataType_F16] = EXT_FLOAT16,
-      [XLA_FFI_DataType_BF16] = EXT_BFLOAT16,      [XLA_FFI_DataType_F32] = EXT_FLOAT32,
-      [XLA_FFI_DataType_F64] = EXT_FLOAT64,        [XLA_FFI_DataType_C64] = EXT_COMPLEX64,
-      [XLA_FFI_DataType_C128] = EXT_COMPLEX128,
-  };
-  return (size_t)type < sizeof dtypes / sizeof *dtypes ? dtypes[type] : EXT_NO_DTYPE;
+#define XLA_TYPE(constant, name, element, family, dlpack, torch, xla, ...) \
+  [constant] = XLA_FFI_DataType_##xla,
+  static const XLA_FFI_DataType types[DTYPE_END] = {EXT_DTYPES_(XLA_TYPE)};
+  for (ext_dtype dtype = EXT_BOOL; type && dtype_is_valid(dtype); dtype++) {
+    if (types[dtype] == type) return dtype;
+  }
+  return EXT_NO_DTYPE;
 }
 
 static const void *find(const XLA_FFI_CallFrame *frame, const char *name, XLA_FFI_AttrType type) {

@@ -1,3 +1,4 @@
+/* The op `cast` and its gradient. The runtime has the conversions, so both are one call to it. */
 #include <ext_tensor.h>
 
 static ext_status cast(ext_call *call) {
@@ -21,6 +22,7 @@ static ext_status cast_grad(ext_call *call) {
   return x_grad ? ext_tensor_copy_from(x_grad, ext_input(call, "y_grad")) : EXT_OK;
 }
 
+/* The dtypes that can hold a gradient. */
 #define INEXACT \
   "float8_e4m3fn | float8_e5m2 | float16 | bfloat16 | float32 | float64 | complex64 | complex128"
 
