@@ -1,12 +1,17 @@
 /* ext_tensor: a tensor for the CPU and the GPU, and operators that are written once.
  *
+ * This header has the tensor, DLPack, calling an op by name, and writing an op, in that order. It
+ * needs no CUDA, DLPack or Python header. docs/tensor.md is its manual.
+ *
  * Conventions:
  *  - A call that makes something returns NULL on failure. The others return an ext_status.
- *    Either way, ext_last_error() says why. Nothing aborts or exits. The one thing that is printed
- *    unasked is a GPU kernel's bad value that no call has raised when the process ends.
+ *    Either way, ext_last_error() says why. Nothing aborts or exits. Nothing is printed
+ *    either, with one exception: an error that a GPU kernel found, such as an id out of range, and
+ *    that no call has returned by the time the process ends.
  *  - A NULL argument fails the call unless its comment allows it. A getter then gives 0 or NULL.
- *  - The caller owns each `ext_tensor *` that a call returns, and releases it, but for those that
- *    an ext_call gives a kernel. Arguments are only borrowed, unless the comment says otherwise.
+ *  - The caller owns each `ext_tensor *` that a call returns, and releases it. The exception is
+ *    those that an ext_call gives a kernel. Arguments are only borrowed, unless the comment says
+ * otherwise.
  *  - A tensor's size, strides and offsets count elements, never bytes.
  *  - Threads may read one handle at once. A call that changes a handle needs it to itself.
  *
@@ -142,7 +147,7 @@ typedef struct ext_tensor ext_tensor;
 EXT_API ext_tensor *ext_tensor_new(ext_place place, ext_dtype dtype, int ndim,
                                    const int64_t *shape);
 
-/* An allocated CPU tensor in page-locked memory, which crosses the bus with no staging. It needs a
+/* An allocated CPU tensor in page-locked memory, which a GPU can copy directly. It needs a
  * GPU. Like borrowed memory, this is never swapped for other memory. */
 EXT_API ext_tensor *ext_tensor_new_pinned(ext_dtype dtype, int ndim, const int64_t *shape);
 
@@ -300,11 +305,15 @@ static inline ext_arg ext_arg_list(const char *name, ext_arg_kind kind, int64_t 
 /* As an entry of `outputs`, skips an optional output. */
 #define EXT_UNWANTED ((ext_tensor *)1)
 
-/* Checks the arguments and runs the op. `outputs` has an entry for each output, and for each entry
- * of one that is a list. One that is NULL receives a new tensor, and stays NULL on failure. Any
- * other is written in place, and must have the result's shape, dtype and place. So is an input that
- * is declared `mut`, despite the const. The `saved` outputs come last, and all of them may be left
- * out. On the GPU the work is queued, not awaited. */
+/* Checks the arguments and runs the op. On the GPU it queues the work, and does not wait for it.
+ *
+ * `outputs` has one entry for each output, or for each tensor of an output that is a list:
+ *  - An entry that is NULL receives a new tensor. It stays NULL on failure.
+ *  - An entry that is a tensor is written in place. It must have the result's shape, dtype and
+ * place.
+ *  - The `saved` outputs come last, and may be left out all together.
+ *
+ * An input that is declared `mut` is written in place too, despite the const. */
 EXT_API EXT_MUST_USE ext_status ext_op_call(const ext_op *op, int arg_count, const ext_arg *args,
                                             int output_count, ext_tensor **outputs);
 
@@ -331,11 +340,11 @@ enum {
    * or shard the samples. */
   EXT_OP_ROWWISE = 4,
   /* A result also depends on its element's row-major index, as random numbers do. So a host must
-   * neither merge the samples of a vmap into one call nor shard them, whatever the other flags say.
-   */
+   * neither merge the samples of a vmap into one call nor shard them, whatever other flags say. */
   EXT_OP_POSITIONAL = 8,
-  /* With EXT_OP_ROWWISE: so are the columns, which lie along the one named dim that tensors end in,
-   * as H is in `x: T[..., H], bias: T[H]`. The gradient of an input without that dim is a sum. */
+  /* Together with EXT_OP_ROWWISE, it says that the columns are independent too. The columns lie
+   * along the named dim that the tensors end in, which is H in `x: T[..., H], bias: T[H]`. The
+   * gradient of an input without that dim is a sum over them. So a host may also shard that dim. */
   EXT_OP_COLUMNWISE = 16,
 };
 
@@ -450,9 +459,10 @@ EXT_API const char *const *ext_attr_strings(ext_call *call, const char *name);
  * that entered the kernel. NULL, here or from ext_state, fails the call. */
 EXT_API void *ext_scratch(ext_call *call, size_t bytes);
 
-/* What `make` gave, such as a cuBLAS handle. It is made once for each thread and place, and shared
- * by the ops that pass the same `make`, which on failure calls ext_fail and gives NULL. `destroy`
- * may be NULL. It runs when the thread ends, but not when the process does. */
+/* State that lasts between calls, such as a cuBLAS handle. `make` is called once for each thread
+ * and place, and ops that pass the same `make` share its result. To fail, it calls ext_fail and
+ * gives NULL. `destroy` may be NULL. It runs when the thread ends, but not when the process does.
+ */
 EXT_API void *ext_state(ext_call *call, void *(*make)(ext_call *call),
                         void (*destroy)(void *state));
 

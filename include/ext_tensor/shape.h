@@ -1,9 +1,10 @@
 /* Shape rules, for what the notation of a declaration can't say.
  *
  * An op's `.shape` callback runs after the declared checks and before any output exists. It may
- * read attributes, list lengths, dtypes and ranks as a kernel does. It reads sizes only as extents,
- * and never data, so that the one rule also holds for a host whose sizes are symbols. A size that
- * it reads as a number, with ext_dim or ext_tensor_shape, makes such a host compile for each value.
+ * read attributes, list lengths, dtypes and ranks as a kernel does. It never reads
+ * data, and it reads sizes as *extents*, which may be symbolic. The same rule then also serves a
+ * host that compiles for sizes which it does not know yet. A size that it reads as a number, with
+ * ext_dim or ext_tensor_shape, makes such a host compile for each value.
  */
 #ifndef EXT_TENSOR_SHAPE_H
 #define EXT_TENSOR_SHAPE_H

@@ -1,3 +1,5 @@
+/* Chooses the instruction set for CPU kernels when the library loads, and allocates and copies CPU
+ * memory. */
 #include "base/cpu.h"
 
 #include <ext_tensor/simd.h>
@@ -10,7 +12,7 @@
 
 static const char *const isa_names[] = {"baseline", "avx2", "avx512"};
 static ext_isa best_isa, chosen_isa;
-static ext_text refused_isa;
+static ext_text refused_isa; /* a value of EXT_TENSOR_ISA that can't be used, or "" */
 
 static ext_isa detect_isa(void) {
 #ifdef __x86_64__
@@ -54,8 +56,9 @@ ext_status cpu_check_isa(void) {
       refused_isa.chars, isa_names[best_isa]);
 }
 
-/* Faulting in small pages costs more than filling them. A block of two huge ones holds a whole one
- * wherever it starts. */
+/* The first write to each 4 KB page is a page fault, which costs more than filling the page. So
+ * large blocks ask for huge pages. A block of twice that size holds a whole one wherever it starts.
+ */
 enum { HUGE_PAGE = 2 << 20, LARGE_BLOCK = 2 * HUGE_PAGE };
 
 void cpu_ask_huge_pages(void *data, size_t bytes) {
@@ -75,7 +78,9 @@ void *cpu_allocate(size_t bytes) {
 }
 
 void cpu_copy_streaming(char *to, const char *from, size_t bytes) {
-  const size_t parts = 4; /* read side by side, since the prefetcher stops at the end of a page */
+  /* The hardware prefetcher stops at the end of each page. Reading four parts of the block side by
+   * side keeps memory busy while one of them starts a new page. */
+  const size_t parts = 4;
   size_t head = -(uintptr_t)to % CACHE_LINE < bytes ? -(uintptr_t)to % CACHE_LINE : bytes;
   size_t part = (bytes - head) / (parts * CACHE_LINE) * CACHE_LINE, end = head + parts * part;
   memcpy(to, from, head);

@@ -14,5 +14,6 @@ void *cpu_allocate(size_t bytes);
 /* Asks that a block which is about to be written be faulted in as huge pages, if it is large. */
 void cpu_ask_huge_pages(void *data, size_t bytes);
 
-/* As memcpy, but its stores bypass the cache, which spares reading the lines that they replace. */
+/* As memcpy, with non-temporal stores. They bypass the cache, so the CPU need not first read the
+ * lines that it is about to overwrite. */
 void cpu_copy_streaming(char *to, const char *from, size_t bytes);

@@ -1,12 +1,14 @@
+/* CRC-32 by "slicing by 16": each step looks up 16 bytes in 16 tables. The look-ups don't depend on
+ * each other, so they overlap, where the usual loop must finish one byte before the next. */
 #include "base/crc32.h"
 
 #include <pthread.h>
 
-enum { STEP = 16 }; /* bytes at a time, whose look-ups don't wait for each other */
+enum { STEP = 16 }; /* bytes */
 
 static const uint32_t polynomial = 0xEDB88320;
 static pthread_once_t tabulated = PTHREAD_ONCE_INIT;
-static uint32_t remainders[STEP][256]; /* [n][b]: of the byte b, followed by n zeros */
+static uint32_t remainders[STEP][256]; /* [n][b] is for the byte b followed by n zero bytes */
 
 static void tabulate(void) {
   for (uint32_t byte = 0; byte < 256; byte++) {

@@ -1,3 +1,4 @@
+/* The checksum of a saved bound op. */
 #pragma once
 
 #include <stddef.h>

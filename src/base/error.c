@@ -1,3 +1,5 @@
+/* Each thread's latest error, and the short texts from which messages are built. Nothing here
+ * allocates, so running out of memory can be reported too. */
 #include "base/error.h"
 #include "base/size.h"
 

@@ -1,4 +1,6 @@
-/* Helpers around ext_fail. */
+/* Reporting failures. A function that fails records a message with ext_fail, and returns its
+ * status. Its callers may add context in front, so the user reads, for example, "prelu: x is NULL".
+ */
 #pragma once
 
 #include <ext_tensor.h>
@@ -9,7 +11,8 @@ enum { ERROR_CAPACITY = 1024 };
 /* Keeps a function, and the code that leads to it, out of the way of a call that succeeds. */
 #define COLD __attribute__((cold, noinline))
 
-/* For the less common branch of a small function, which would else save registers on each call. */
+/* For the less common branch of a small function. Inlined, it would make every call save registers.
+ */
 #define OUT_OF_LINE __attribute__((noinline))
 
 /* NOLINTNEXTLINE(readability-redundant-declaration): it adds the attribute */
@@ -21,7 +24,7 @@ COLD ext_status ext_fail(ext_status status, const char *format, ...);
 /* Puts "<context>: " before this thread's latest message, and returns its status. */
 COLD ext_status error_prefix(const char *context);
 
-/* How many failures this thread has recorded. */
+/* How many failures this thread has recorded. Its address also serves to identify the thread. */
 extern _Thread_local unsigned error_count;
 
 COLD ext_status error_null(const char *function, const char *argument);

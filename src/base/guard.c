@@ -1,3 +1,4 @@
+/* The guard of guard.h: setjmp and longjmp for an op in C, and try and catch for one in C++. */
 #include "base/guard.h"
 
 #include <omp.h>

@@ -1,21 +1,26 @@
-/* Runs an op's code in such a way that it can be left early, by a mistake or by a C++ exception. */
+/* Runs an op's own code, such as a kernel, so that it can be abandoned midway.
+ *
+ * When a kernel asks for an input that it did not declare, returning NULL would only make it crash.
+ * So the accessor records the error and jumps out of the kernel, back to guard_run. A C++ exception
+ * ends there too. */
 #pragma once
 
 #include <ext_tensor.h>
 
-/* The runtime is C, so an op library that has C++ in it lends these. In any other, both are NULL.
- */
+/* The runtime is C, and can't throw or catch. An op library with C++ in it supplies these two
+ * functions; for any other, both are NULL. */
 typedef struct unwinder {
   ext_status (*catch_exceptions)(ext_guarded_ *run, void *context);
   void (*throw_failure)(void);
 } unwinder;
 
-/* Gives the status of `run`, or else the failure with which it was left. */
+/* Calls `run`. Gives its status, or the failure with which it was abandoned. */
 ext_status guard_run(unwinder library, ext_guarded_ *run, void *context);
 
-/* That of the code which this thread is running, to guard its parallel loops with. */
+/* The unwinder of the op that this thread is running. A parallel loop passes it to its workers. */
 unwinder guard_unwinder(void);
 
-/* Leaves this thread's innermost guard_run, with its latest failure. It returns if there is no way
- * out: on a thread that the op started itself, or within an OpenMP region of the op's own. */
+/* Jumps back to this thread's innermost guard_run, which gives the latest failure. It returns
+ * instead where no jump is safe: on a thread that the op started itself, or within an OpenMP region
+ * of the op's own. */
 void guard_leave(void);

@@ -1,4 +1,14 @@
-/* The parallel loop. It runs on OpenMP so as to share the workers of PyTorch, not fight them. */
+/* ext_parallel_for. It uses OpenMP, so that it shares PyTorch's worker threads rather than
+ * competing with them for the cores.
+ *
+ * The schedule is static with work stealing. The items are cut into one share for each thread, and
+ * each share into ranges. A thread does its own share first. PyTorch's loops give it the same part
+ * of a tensor, so the data may still be in its cache. It then takes ranges that are left in the
+ * others'.
+ *
+ *   items    |-------------------------------------------------|
+ *   shares   | thread 0       | thread 1       | thread 2      |
+ *   ranges   |    |    |   |  |    |    |   |  |    |   |   |  | */
 #include <ext_tensor/numeric.h>
 #include <omp.h>
 #include <pthread.h>
@@ -10,9 +20,9 @@
 #include "base/team.h"
 
 enum {
-  RANGES_PER_THREAD = 16, /* so that uneven items, or a busy core, delay the end but little */
-  MIN_RANGES_TO_HELP =
-      4, /* in a shorter share, moving data between caches costs more than it saves */
+  RANGES_PER_THREAD = 16, /* so that slow items, or a busy core, barely delay the end */
+  /* Stealing from a shorter share would move data between caches, and cost more than it saves. */
+  MIN_RANGES_TO_STEAL = 4,
 };
 
 typedef struct range {
@@ -26,17 +36,17 @@ static ext_status call_body(void *given) {
   return r->body(r->begin, r->end, r->context);
 }
 
-/* A thread starts on a share of its own. That is the part of a tensor which PyTorch's loops give it
- * too, so it may be in its cache. Then it helps with what is left of the others. */
+/* Each has a cache line to itself, so that threads don't slow each other by counting. */
 typedef struct share {
-  _Alignas(CACHE_LINE) atomic_int taken; /* ranges */
+  _Alignas(CACHE_LINE) atomic_int taken; /* how many of its ranges have been started */
 } share;
 
 typedef struct loop {
   ext_range_body *body;
   void *context;
   unwinder library;
-  int64_t length, longer; /* of a range, and how many ranges have one item more */
+  int64_t length; /* of a range, in items */
+  int64_t longer; /* how many ranges, at the start, have one item more */
   int share_count, ranges_per_share;
   share *shares;
 
@@ -87,7 +97,7 @@ ext_status ext_parallel_for(int64_t count, int64_t grain, ext_range_body *body, 
 
   int share_count = (int)ext_min(count / grain, threads);
   int each = (int)ext_min(count / grain / share_count, RANGES_PER_THREAD);
-  if (each < MIN_RANGES_TO_HELP) each = 1;
+  if (each < MIN_RANGES_TO_STEAL) each = 1;
   int ranges = share_count * each;
   share shares[share_count];
   for (int i = 0; i < share_count; i++) atomic_init(&shares[i].taken, 0);
@@ -102,6 +112,6 @@ ext_status ext_parallel_for(int64_t count, int64_t grain, ext_range_body *body, 
             .failing = PTHREAD_MUTEX_INITIALIZER,
             .failed_at = count};
 
-  team_run(threads, run_shares, &l); /* all of them, even if there are fewer shares */
+  team_run(threads, run_shares, &l); /* not share_count: a new size restarts OpenMP's workers */
   return l.status == EXT_OK ? EXT_OK : ext_fail(l.status, "%s", l.message);
 }

@@ -1,3 +1,4 @@
+/* The parts of size.h that hand a symbol to the host. */
 #include "base/size.h"
 
 #include <inttypes.h>

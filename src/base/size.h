@@ -1,14 +1,20 @@
-/* Arithmetic on sizes. A size is a number or, while a host asks what shapes an op gives, a word
- * that stands for one of that host's symbols. Then the host does the arithmetic. */
+/* Arithmetic on sizes that may be symbolic.
+ *
+ * A host that compiles, such as torch.compile, asks what shapes an op gives before it knows the
+ * sizes: a batch may be just "s0". Our shape checks run unchanged on those, since a symbol is
+ * encoded as an int64 far outside the range of real sizes. The functions below compute plain
+ * numbers themselves, and pass any operation on a symbol to the host, which answers with another
+ * symbol. */
 #pragma once
 
 #include <ext_tensor/numeric.h>
 
 #include "base/error.h"
 
-/* Symbol number i is the word FIRST_SYMBOL + i. No size, and no likely attribute, is near. */
+/* Symbol number i is encoded as FIRST_SYMBOL + i. No size, and no likely attribute, is near that.
+ */
 #define FIRST_SYMBOL (INT64_MIN / 2)
-#define SYMBOL_WORDS (UINT64_C(1) << 32)
+#define MAX_SIZE_SYMBOLS (UINT64_C(1) << 32)
 
 typedef enum size_question {
   SIZE_ADD,
@@ -18,22 +24,22 @@ typedef enum size_question {
   SIZE_MAX_OF,
   SIZE_SAME,  /* 1 if they are known to be equal */
   SIZE_MATCH, /* 1 if they can be, which the host then requires */
-  SIZE_PIN,   /* the number that the first is in this call, to which the host then holds it */
+  SIZE_PIN,   /* the first one's value in this call; the host then compiles for it alone */
 } size_question;
 
-/* A host that can't answer gives 1, and fails the inference itself afterwards. */
+/* The host's arithmetic. If it can't answer it gives 1, and reports its own failure afterwards. */
 typedef struct size_algebra {
   int64_t (*answer)(struct size_algebra *algebra, size_question question, int64_t a, int64_t b);
   ext_text (*name)(struct size_algebra *algebra, int64_t symbol);
 } size_algebra;
 
-/* NULL on a thread that is not inferring shapes, where no word is a symbol. */
+/* NULL on a thread that is not inferring shapes, where nothing is a symbol. */
 extern _Thread_local size_algebra *current_algebra;
 
 COLD bool size_has_algebra(void);
 
 EXT_INLINE bool size_is_symbol(int64_t size) {
-  return (uint64_t)size - (uint64_t)FIRST_SYMBOL < SYMBOL_WORDS && size_has_algebra();
+  return (uint64_t)size - (uint64_t)FIRST_SYMBOL < MAX_SIZE_SYMBOLS && size_has_algebra();
 }
 
 EXT_INLINE bool size_either_is_symbol(int64_t a, int64_t b) {
@@ -79,6 +85,7 @@ static inline bool size_match(int64_t a, int64_t b) {
 /* A symbol's sign is left for the real call to check. */
 static inline bool size_is_negative(int64_t size) { return size < 0 && !size_is_symbol(size); }
 
+/* To "pin" a size is to turn it into a plain number; see SIZE_PIN. */
 static inline int64_t size_pin(int64_t size) {
   return size_is_symbol(size) ? size_ask(SIZE_PIN, size, 0) : size;
 }

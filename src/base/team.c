@@ -1,8 +1,12 @@
-/* GCC's OpenMP keeps a pool of workers for each thread that has started a team. A forked child
- * inherits the record of that pool, but not the workers, and would wait for them for ever. Nothing
- * tells whether there is such a record: any library may have used OpenMP before the fork. So in a
- * child, the thread that forked hands its teams to a new thread, the deputy, whose record is clean.
- */
+/* Starts a team of OpenMP threads, and works around two ways in which that goes wrong.
+ *
+ * After a fork. GCC's OpenMP keeps a pool of workers for each thread that has started a team. A
+ * forked child inherits the record of that pool, but not the workers, and would wait for them for
+ * ever. We can't tell whether there is such a record, as any library may have used OpenMP before
+ * the fork. So in a child, the thread that forked has a new thread, its "deputy", start the teams
+ * instead.
+ *
+ * Under a limit on threads. See size_within_limits. */
 #include "base/team.h"
 
 #include <pthread.h>
@@ -32,9 +36,9 @@ static void note_fork(void) {
   deputy.is_running = false;
 }
 
-/* A fork that came before we were loaded ran no handler of ours. But glibc counts forks, and while
- * a pthread_once runs, it keeps that count in the control word, above two bits of state. Linux's
- * own mark of a fork, in /proc, is missing in sandboxes such as gVisor. */
+/* If the process forked before this library was loaded, note_fork never ran. But glibc counts
+ * forks, and while a pthread_once runs, it keeps that count in the control word, above two bits of
+ * state. So we read it there. (/proc also marks a fork, but not in sandboxes such as gVisor.) */
 static pthread_once_t fork_count_probe = PTHREAD_ONCE_INIT;
 static void read_fork_count(void) { is_forked = *(volatile int *)&fork_count_probe >> 2 != 0; }
 
@@ -52,7 +56,7 @@ static void *pass_gate(void *gate) {
 }
 
 /* OpenMP ends the process if it can't start a worker, as under a container's limit on threads. So a
- * new size of team is tried first with threads of our own. */
+ * new size of team is tried first with threads of our own, whose failure we survive. */
 static int size_within_limits(int wanted) {
   static _Thread_local int asked, granted;
   if (wanted == asked) return granted;

@@ -13,7 +13,7 @@
 
 enum { MAX_THREADS = 1024 };
 
-static atomic_int requested, requests; /* ext_set_num_threads' latest count, and how many came */
+static atomic_int requested, requests; /* ext_set_num_threads' latest count, and its calls */
 static atomic_bool torch_was_told;     /* of that count */
 
 /* Stores a function of PyTorch's in `pointer`, or NULL if PyTorch is not loaded. */
@@ -24,14 +24,15 @@ static void find_in_torch(const char *name, void *pointer) {
   memcpy(pointer, &function, sizeof function);
 }
 
-/* PyTorch gives a thread its count when it first meets it. True if that is the latest setting. */
+/* PyTorch sets a thread's OpenMP count the first time that thread calls it, which could undo ours.
+ * So we make that happen now. True if the count that it set is the latest setting. */
 static bool introduce_to_torch(void) {
   int (*get_num_threads)(void), before = omp_get_max_threads();
   find_in_torch("_ZN2at15get_num_threadsEv", (void *)&get_num_threads);
   return get_num_threads && (get_num_threads() != before || torch_was_told);
 }
 
-static _Thread_local int seen_count, seen_requests; /* at this thread's last look */
+static _Thread_local int seen_count, seen_requests; /* when this thread last asked */
 
 int ext_num_threads(void) {
   if (team_ran_before_fork()) return 1;

@@ -1,4 +1,6 @@
-/* What a kernel asks of its call. */
+/* The accessors with which a kernel or a shape rule reads its call: ext_input, ext_attr_int,
+ * ext_dim and the rest. Each finds a param by its name, and abandons the call if there is no such
+ * param. */
 #include "dispatch/call.h"
 
 void call_note_failure(ext_call *call) {
@@ -104,7 +106,7 @@ int64_t ext_attr_int(ext_call *call, const char *name) {
   return size_pin(single(call, name, 1U << PARAM_INT | 1U << PARAM_CHOICE, __func__).integer);
 }
 
-/* In an inference a float may stand for any value, until a shape rule reads it. */
+/* While a host infers shapes, a float may have no value yet. Reading it makes the host give one. */
 static const double *floats(ext_call *call, const char *name, bool is_list, const char *function) {
   int index = find(call, name, 1U << PARAM_FLOAT, is_list, function);
   if (!call || index == NONE) return NULL;
@@ -158,7 +160,7 @@ const char *const *ext_attr_strings(ext_call *call, const char *name) {
   return list(call, name, 1U << PARAM_STRING, __func__);
 }
 
-/* Here and below, what only an absent input would give is 0. */
+/* A dim, or below a type variable, that only an absent input would set is 0. */
 int64_t call_named_size(ext_call *call, const char *name, const char *function) {
   for (int i = 0; call && name && i < call->op->symbol_count; i++) {
     if (!same_name(call->op->symbols[i], name)) continue;

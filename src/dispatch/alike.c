@@ -1,6 +1,7 @@
-/* A short cut for the commonest small call: a pointwise op on inputs that are all alike, being
- * contiguous arrays of one place, dtype and shape. No check can fail on those, and the result is
- * like them too. Nothing is refused here; whatever is in doubt goes the usual way. */
+/* A fast path for the commonest small call: a pointwise op whose inputs are all *alike*, that is,
+ * contiguous arrays of one place, dtype and shape. No check can fail on those, and the output is
+ * like them too, so most steps of a call are skipped. Nothing is refused here: any other call takes
+ * the general path, which words the errors. */
 #include "dispatch/call.h"
 
 dtype_set op_alike_dtypes(const ext_op *op) {
@@ -21,7 +22,7 @@ static inline bool is_alike(const ext_tensor *tensor, const ext_tensor *first) {
          layout_identical_shape(tensor, first) && is_array(tensor);
 }
 
-static inline const ext_tensor *tensor_in_place(const ext_arg *arg) {
+static inline const ext_tensor *positional_tensor(const ext_arg *arg) {
   return !arg->name && arg->kind == EXT_ARG_TENSOR && !arg->is_list ? arg->as.tensor : NULL;
 }
 
@@ -29,13 +30,13 @@ bool call_bind_alike(ext_call *call, int arg_count, const ext_arg *args) {
   const ext_op *op = call->op;
   int count = op->input_count;
   if (!op->alike_dtypes || arg_count < count || !args) return false;
-  const ext_tensor *first = tensor_in_place(args);
+  const ext_tensor *first = positional_tensor(args);
   if (!first || first->ndim == 0 || !(op->alike_dtypes & dtype_bit(first->dtype))) return false;
   if (!is_array(first)) return false;
 
   bool any_storage = false;
   for (int i = 0; i < count; i++) {
-    const ext_tensor *input = tensor_in_place(&args[i]);
+    const ext_tensor *input = positional_tensor(&args[i]);
     if (input != first && !(input && is_alike(input, first))) return false;
     any_storage |= input->storage != NULL;
     call->arguments[i] = (argument){1, &call->arguments[i].single, {input}};
@@ -48,7 +49,7 @@ bool call_bind_alike(ext_call *call, int arg_count, const ext_arg *args) {
   return true;
 }
 
-/* It may be an input, or be clear of it. */
+/* Whether `out` is alike too, and either is exactly an input or overlaps none. */
 static bool can_take_result(const ext_call *call, const ext_tensor *out) {
   if (!out || out == EXT_UNWANTED || out->read_only) return false;
   if (!is_alike(out, call->arguments[0].single.tensor)) return false;

@@ -1,4 +1,5 @@
-/* Matches a caller's arguments to the declared params. */
+/* Step 1 of a call: matches the caller's arguments, by position or name, to the declared params. It
+ * converts attributes, fills in defaults, and wraps a plain number as a tensor. */
 #include <inttypes.h>
 #include <string.h>
 #include <strings.h>
@@ -18,12 +19,12 @@ ext_text label_of(const param *p, int64_t index) {
   return label;
 }
 
-/* Here and below, a message goes on from the argument's label. */
+/* The messages here and below start with a verb, as `blame` puts the argument's name in front. */
 static ext_status convert_choice(const param *attribute, param_value *value) {
   const char *given = value->string;
   for (int i = 0; i < attribute->choice_count; i++) {
     const char *name = attribute->choices[i].name;
-    if ((*given ^ *name) & ~('a' ^ 'A')) continue; /* as strcasecmp is slow to start */
+    if ((*given ^ *name) & ~('a' ^ 'A')) continue; /* a quick test of the first letter */
     if (same_name(given, name) || strcasecmp(given, name) == 0) {
       value->integer = attribute->choices[i].position;
       return EXT_OK;
@@ -80,7 +81,7 @@ ext_status call_keep_shape_alone(ext_call *call, param_value *input) {
   return layout_set_shape(own, given->ndim, given->shape);
 }
 
-/* For an input that is more than just read, or that has no memory. */
+/* For an input that is declared `mut` or `shape`, or that has no memory. */
 static ext_status convert_tensor(ext_call *call, const param *input, param_value *value) {
   const ext_tensor *given = value->tensor;
   if (input->shape_only) return given->is_number ? EXT_OK : call_keep_shape_alone(call, value);

@@ -2,7 +2,7 @@
  * [B, 1, K], and the kernel sees the whole declared shape, with a stride of 0 where it repeats. */
 #include "dispatch/call.h"
 
-/* The questions come in the order of ext_extent_broadcast, and for its reason. */
+/* The order of these tests matters for symbolic sizes; see ext_extent_broadcast. */
 static bool size_broadcasts(int64_t size, int64_t full) {
   return size == 1 || size_same(size, full) || size_same(size, 1) || size_match(size, full);
 }

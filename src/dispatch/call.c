@@ -1,12 +1,13 @@
-/* Takes a call from its arguments to its kernel. */
+/* Runs the steps of a call, which call.h lists, and then the kernel. It also has ext_op_call,
+ * through which a C program acts as a host. */
 #include "dispatch/call.h"
 
 #include <inttypes.h>
 
 #include "base/cpu.h"
 
-/* Elements, in and out, from which a host is asked to let its other threads run. Less work takes
- * about as long as handing over Python's lock. */
+/* A call with this many elements, inputs and outputs together, lets the host's other threads run.
+ * A smaller one takes about as long as releasing Python's lock would. */
 enum { LONG_WORK = 1 << 15 };
 
 typedef ext_status tensor_visitor(ext_call *call, origin is, param_value *value);
@@ -120,7 +121,8 @@ static ext_status check_and_run(ext_call *call, int arg_count, const ext_arg *ar
   return run(call);
 }
 
-/* A call is large, so each step sets only what it needs. */
+/* An ext_call is several kilobytes, so it is not zeroed. Each step sets the fields that it needs.
+ */
 void call_start(ext_call *call, const ext_op *op, ext_host *host) {
   call->op = op;
   call->host = host;
@@ -155,7 +157,7 @@ ext_status ext_host_call(ext_host *host, const ext_op *op, int arg_count, const 
   return call_end(&call, status);
 }
 
-/* A C caller, as a host whose slots are one array. */
+/* A C caller, as a host. The destinations of all its outputs are one array. */
 typedef struct c_host {
   ext_host host;
   const ext_op *op;

@@ -1,4 +1,16 @@
-/* One call of an op, and the steps that it goes through. */
+/* One call of an op, on its way from the caller's arguments to the kernel.
+ *
+ * A call lives on the caller's stack, and goes through these steps. call.c runs them in order.
+ *
+ *   1. arguments.c   matches the arguments to the declared params
+ *   2. dtypes.c      decides the place, and each type variable's dtype
+ *   3. dims.c        checks the inputs' shapes, and solves for the named dims
+ *   4. shape.c       works out each output's shape and layout
+ *   5. outputs.c     finds memory for the outputs; overlap.c checks that none is shared
+ *   6. call.c        copies tensors that the kernel can't take as they are, and runs it
+ *
+ * Small calls must be cheap. So step 1 notes what the later ones would look for, and a step with
+ * nothing to do is skipped; and temporary data comes from an arena inside the call. */
 #pragma once
 
 #include <stdalign.h>
@@ -14,12 +26,14 @@ typedef struct argument {
   param_value single;
 } argument;
 
-/* Where a symbol, a type variable or `...` first got its value, for messages. */
+/* A param, and an entry of it if it is a list. It records where a named dim, a type variable or
+ * `...` first got its value, so that a message can say "H is 3 in x". */
 typedef struct origin {
-  const param *param; /* NULL while a symbol or `...` has no value */
+  const param *param; /* NULL while a named dim or `...` has no value */
   int64_t index;
 } origin;
 
+/* An allocation that is freed when the call ends. */
 typedef struct call_block {
   struct call_block *next;
   storage *on_gpu; /* scratch from our pool, to free with the block; or NULL */
@@ -33,23 +47,23 @@ enum { CALL_ARENA_BYTES = 4096 }; /* enough that a call of a few tensors allocat
 typedef struct call_survey {
   uint64_t elements;
   bool has_inputs;
-  bool mixed_places; /* of the inputs. If not, they are on the call's */
+  bool mixed_places; /* the inputs are not all on one place */
   bool any_scalar;   /* a rank-0 input on the CPU, or a number */
   bool any_unfit;    /* a tensor that the kernel can't take as it is */
-  bool any_storage;  /* of ours, whose streams need ordering */
+  bool any_storage;  /* a tensor has storage of ours, whose streams need ordering */
 } call_survey;
 
 struct ext_call {
   const ext_op *op;
   ext_host *host;
-  const unsigned *thread;   /* the error_count of the one that made the call */
-  bool paused;              /* the host is */
+  const unsigned *thread;   /* identifies the calling thread: its &error_count */
+  bool paused;              /* the host's `pause` is in force */
   ext_inference *inference; /* if set, the call ends at the shapes, and no tensor has memory */
-  bool alike;               /* its inputs are; see alike.c */
-  bool partial;             /* it ends at the checks, and any input may be left out */
-  bool blames_another; /* it fails with the bad value of an earlier call, which has that name */
-  bool opened_sink;    /* its kernel may report a bad value */
-  param_set lacking;   /* those inputs; optional ones are merely absent */
+  bool alike;               /* it takes the fast path of alike.c */
+  bool partial;             /* only checks the arguments so far, as binding weights does */
+  bool blames_another;      /* it fails with an earlier call's error, which names that op */
+  bool opened_sink;         /* its kernel may report a bad value */
+  param_set lacking;        /* the required inputs that a partial call left out */
   ext_place place;
   call_survey survey;
   argument arguments[MAX_PARAMS];
@@ -71,11 +85,11 @@ struct ext_call {
   const ext_tensor *broadcast; /* has the shape of a pointwise loop */
   call_result *results;
 
-  ext_status failure; /* of an accessor, which the op may not have passed on */
+  ext_status failure; /* set by an accessor, in case the kernel does not return it */
   ext_text failure_text;
 
   call_block *blocks;
-  char *spare; /* what is left of the arena, or of the latest block that took its place */
+  char *spare; /* the unused part of the arena, or of the latest block once that is full */
   size_t spare_bytes;
   alignas(16) char arena[CALL_ARENA_BYTES];
 };
@@ -94,7 +108,8 @@ static inline bool call_lacks(const ext_call *call, int index) {
   return call->lacking >> index & 1;
 }
 
-/* Around the steps. The end frees the call's memory, and puts the op's name before a failure. */
+/* These go around the steps. call_end frees the call's memory, and puts the op's name before a
+ * failure. */
 void call_start(ext_call *call, const ext_op *op, ext_host *host);
 ext_status call_end(ext_call *call, ext_status status);
 
@@ -104,8 +119,8 @@ ext_status call_check_places_and_dtypes(ext_call *call);                  /* dty
 ext_status call_check_dims(ext_call *call);                               /* dims.c */
 ext_status call_shape_outputs(ext_call *call);                            /* shape.c */
 
-/* alike.c: the first binds the inputs if they are alike, and then stands for the second step. The
- * other stands for call_shape_outputs and call_find_outputs. */
+/* alike.c. If call_bind_alike gives true, it has bound the inputs and done step 2. Then
+ * call_settle_alike_output replaces steps 4 and 5. */
 bool call_bind_alike(ext_call *call, int arg_count, const ext_arg *args);
 ext_status call_settle_alike_output(ext_call *call);
 
@@ -113,18 +128,19 @@ ext_status call_settle_alike_output(ext_call *call);
  * before it, or is NULL if they were all contiguous. */
 ext_status call_shape_pointwise(ext_call *call, const ext_tensor *const *given);
 
-/* Finds memory for one described output, whose slot may hold the caller's. */
+/* Finds memory for one output. `*destination` is the caller's `out`, NULL or EXT_UNWANTED. */
 ext_status call_find_memory(ext_call *call, origin is, param_value *value, ext_tensor **slot);
 
-/* The kernel runs between the first two, of which the second fills in what it need not write. */
+/* The kernel runs after call_find_outputs. call_finish_outputs then copies temporaries and `=`
+ * gradients to where they belong, and call_hand_over_outputs gives new tensors to the caller. */
 ext_status call_find_outputs(ext_call *call); /* outputs.c */
 ext_status call_finish_outputs(ext_call *call);
 void call_hand_over_outputs(ext_call *call, bool succeeded);
 
-ext_status call_drop_unread(ext_call *call);    /* reading.c */
+ext_status call_drop_unread(ext_call *call);    /* conditional_reads.c */
 ext_status call_check_overlaps(ext_call *call); /* overlap.c */
 
-/* broadcast.c: the first ends call_check_dims. The second comes just before the kernel, so that
+/* broadcast.c. The check is part of step 3. The expansion comes just before the kernel, so that
  * every other step sees such an input in the shape in which it was given. */
 ext_status call_check_broadcast_inputs(ext_call *call);
 ext_status call_expand_broadcast_inputs(ext_call *call);
@@ -135,7 +151,7 @@ ext_status call_keep_shape_alone(ext_call *call, param_value *input);
 /* "out", or "out for parts[3]". */
 COLD ext_text call_out_label(const ext_call *call, origin output);
 
-/* Holds a tensor to its declared dims. */
+/* Checks a tensor against its declared dims, and gives values to any that are still unknown. */
 ext_status call_check_shape(ext_call *call, origin here, const ext_tensor *tensor);
 
 /* The shape that a declaration without `*` gives to an output or a `broadcast` input. `?` is 0. */
@@ -171,6 +187,13 @@ ext_status call_ask_host(ext_call *call, const ext_tensor *layout, int output, i
 ext_tensor *call_temporary(ext_call *call, const ext_tensor *like, bool copy_values);
 void call_free_memory(ext_call *call);
 
+/* ---- pointwise.c, for pointwise_grad.c ---- */
+
+/* Fails unless a kernel may use the shared loop that it has called. */
+ext_status call_check_pointwise(const ext_call *call, ext_place_kind wanted, bool has_function,
+                                bool of_gradients);
+void call_add_input_to_loop(const ext_call *call, int index, loop_plan *plan);
+
 /* ---- access.c ---- */
 
 /* Runs a kernel or a shape rule, and fails if it did or if it misused an accessor. */
@@ -179,14 +202,14 @@ ext_status call_enter_op(ext_call *call, ext_kernel *function);
 /* Makes the call fail with this thread's latest error, whatever its kernel returns. */
 COLD void call_note_failure(ext_call *call);
 
-/* The same for a mistake in the op, which is left at once where that can be done: it would go on
- * with a NULL that it does not expect. */
+/* The same for a mistake in the op itself. It also jumps out of the op's code if it can (see
+ * base/guard.h), since that code would go on with a NULL that it does not expect. */
 COLD ext_status call_abandon(ext_call *call);
 
 /* The index of a param of one of `kinds`, a bit each; or NONE, and the call fails. */
 int call_find(ext_call *call, const char *name, unsigned kinds, bool is_list, const char *function);
 
-/* What ext_dim gives, but perhaps a symbol. */
+/* What ext_dim gives, but not pinned, so it may be symbolic. */
 int64_t call_named_size(ext_call *call, const char *name, const char *function);
 
 /* "x", or "xs[3]". */

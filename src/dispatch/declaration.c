@@ -1,7 +1,7 @@
-/* Parses the notation of docs/declarations.md, which has its grammar. */
+/* Parses an op's declaration: its types, inputs and outputs. parse_attributes.c and parse_dims.c do
+ * the rest. docs/declarations.md has the grammar. */
 #include <ext_tensor/pointwise_loop.h>
 #include <string.h>
-#include <strings.h>
 
 #include "base/python_names.h"
 #include "dispatch/parser.h"
@@ -14,20 +14,20 @@ int op_find_param(const ext_op *op, const char *name, size_t length) {
   return NONE;
 }
 
-static int find_type_variable(const ext_op *op, const char *name) {
+int op_find_type_variable(const ext_op *op, const char *name) {
   for (int i = 0; i < op->type_variable_count; i++) {
     if (strcmp(op->type_variables[i].name, name) == 0) return i;
   }
   return NONE;
 }
 
-/* For a mistake that is in a param as a whole. */
+/* Moves the scanner back to a param's name, to report a mistake in that param as a whole. */
 static const scanner *back_to(parser *p, const param *whole) {
   p->scan.at = p->scan.text + whole->column;
   return &p->scan;
 }
 
-static ext_status add_param(parser *p, int index, const param *added) {
+ext_status parse_add_param(parser *p, int index, const param *added) {
   ext_op *op = p->op;
   if (op->param_count == MAX_PARAMS)
     return scan_fail(back_to(p, added), "more than %d inputs, attributes and outputs", MAX_PARAMS);
@@ -42,7 +42,7 @@ static ext_status parse_dtypes(parser *p, dtype_set *dtypes, int *variable) {
   do {
     const char *name = scan_name(&p->scan);
     if (!name) return scan_fail(&p->scan, "expected a dtype");
-    int found = variable ? find_type_variable(p->op, name) : NONE;
+    int found = variable ? op_find_type_variable(p->op, name) : NONE;
     if (found != NONE) {
       if (*variable != NONE)
         return scan_fail(scan_back(&p->scan), "two type variables in one type");
@@ -63,7 +63,7 @@ static ext_status parse_type_variable(parser *p) {
   ext_op *op = p->op;
   const char *name = scan_name(&p->scan);
   if (!name) return scan_fail(&p->scan, "expected the name of a type variable");
-  if (find_type_variable(op, name) != NONE)
+  if (op_find_type_variable(op, name) != NONE)
     return scan_fail(scan_back(&p->scan), "'%s' is declared twice", name);
   if (op->type_variable_count == MAX_TYPE_VARIABLES)
     return scan_fail(scan_back(&p->scan), "more than %d type variables", MAX_TYPE_VARIABLES);
@@ -81,8 +81,7 @@ static ext_status check_argument_name(parser *p, const char *name) {
              : EXT_OK;
 }
 
-/* `name:`, and then `list(...)` if it is there. */
-static ext_status parse_head(parser *p, param_kind kind, param *to) {
+ext_status parse_head(parser *p, param_kind kind, param *to) {
   ext_op *op = p->op;
   *to = (param){.kind = kind,
                 .column = (int)(p->scan.at - p->scan.text),
@@ -142,7 +141,8 @@ static ext_status parse_qualifiers(parser *p, param *tensor) {
   }
 }
 
-/* `T | int8` leaves T open when it is int8, unless T may be that too. */
+/* Whether an input always gives its type variable a dtype. `T | int8` does not when it is int8,
+ * unless T may be int8 too. */
 static bool settles_its_variable(const ext_op *op, const param *input) {
   return input->type_variable != NONE &&
          !(input->dtypes & ~op->type_variables[input->type_variable].dtypes);
@@ -170,7 +170,7 @@ static ext_status parse_input(parser *p) {
   p->op->mutates |= input.mutated;
   /* Attributes are parsed first, as dims may name them, but inputs stand first. */
   int index = p->op->input_count++;
-  EXT_TRY(add_param(p, index, &input));
+  EXT_TRY(parse_add_param(p, index, &input));
   if (scan_keyword(&p->scan, "read")) { /* it names params that are not there yet */
     p->readings[index] = p->scan.at;
     p->scan.at += strcspn(p->scan.at, ",");
@@ -246,99 +246,9 @@ static ext_status parse_output(parser *p) {
     output.strided = true;
   }
   op->has_output_list |= output.is_list;
-  EXT_TRY(add_param(p, op->param_count - (output.saved ? 0 : op->saved_count), &output));
+  EXT_TRY(parse_add_param(p, op->param_count - (output.saved ? 0 : op->saved_count), &output));
   op->saved_count += output.saved;
   return EXT_OK;
-}
-
-/* `sum | average/mean`, of which `name` is the first word. */
-static ext_status parse_choices(parser *p, param *attribute, const char *name) {
-  for (int position = 0;; name = scan_name(&p->scan)) {
-    if (!name) return scan_fail(&p->scan, "expected a choice");
-    if (attribute->choice_count == MAX_CHOICES)
-      return scan_fail(scan_back(&p->scan), "more than %d choices", MAX_CHOICES);
-    for (int i = 0; i < attribute->choice_count; i++) {
-      if (strcasecmp(name, attribute->choices[i].name) == 0)
-        return scan_fail(scan_back(&p->scan), "'%s' is a choice already, in any letter case", name);
-    }
-    attribute->choices[attribute->choice_count++] = (choice){name, position};
-    if (scan_mark(&p->scan, "|")) {
-      position++;
-    } else if (!scan_mark(&p->scan, "/")) {
-      return position > 0
-                 ? EXT_OK
-                 : scan_fail(
-                       scan_back(&p->scan),
-                       "'%s' is not bool, int, float, string, a type variable or a list of choices",
-                       name);
-    }
-  }
-}
-
-static ext_status parse_value(parser *p, param *attribute) {
-  if (p->op->default_count == MAX_DEFAULTS)
-    return scan_fail(&p->scan, "more than %d default values", MAX_DEFAULTS);
-  param_value *value = &p->op->defaults[p->op->default_count++];
-  attribute->default_count++;
-  scanner start = p->scan;
-  bool found = false;
-  switch (attribute->kind) {
-    case PARAM_BOOL:
-      value->integer = scan_keyword(&p->scan, "true");
-      found = value->integer || scan_keyword(&p->scan, "false");
-      break;
-    case PARAM_INT: found = scan_integer(&p->scan, &value->integer); break;
-    case PARAM_FLOAT: found = scan_real(&p->scan, &value->real); break;
-    case PARAM_STRING: found = (value->string = scan_quoted(&p->scan)) != NULL; break;
-    default:
-      value->string = scan_name(&p->scan);
-      found = value->string && attribute_convert(attribute, EXT_ARG_STRING, value) == EXT_OK;
-  }
-  if (found && attribute->kind == PARAM_DTYPE)
-    found = p->op->type_variables[attribute->type_variable].dtypes &
-            dtype_bit((ext_dtype)value->integer);
-  return found ? EXT_OK
-               : scan_fail(&start, "expected a default that '%s' can hold", attribute->name);
-}
-
-static ext_status parse_default(parser *p, param *attribute) {
-  attribute->has_default = true;
-  attribute->defaults = &p->op->defaults[p->op->default_count];
-  if (!attribute->is_list) return parse_value(p, attribute);
-  scanner start = p->scan;
-  EXT_TRY(scan_expect(&p->scan, "["));
-  while (!scan_mark(&p->scan, "]")) {
-    if (attribute->default_count > 0 && !scan_mark(&p->scan, ","))
-      return scan_fail(&p->scan, "expected ',' or ']'");
-    EXT_TRY(parse_value(p, attribute));
-  }
-  if (attribute->default_count < attribute->min_length ||
-      attribute->default_count > attribute->max_length)
-    return scan_fail(&start, "the default has a length that '%s' can't have", attribute->name);
-  return EXT_OK;
-}
-
-static ext_status parse_attribute(parser *p) {
-  static const char *const plain_kinds[] = {[PARAM_BOOL] = "bool",
-                                            [PARAM_INT] = "int",
-                                            [PARAM_FLOAT] = "float",
-                                            [PARAM_STRING] = "string"};
-  param attribute;
-  EXT_TRY(parse_head(p, PARAM_CHOICE, &attribute));
-  const char *name = scan_name(&p->scan);
-  if (!name) return scan_fail(&p->scan, "expected the attribute's type");
-  attribute.type_variable = find_type_variable(p->op, name);
-  attribute.kind = attribute.type_variable == NONE ? PARAM_CHOICE : PARAM_DTYPE;
-  for (param_kind kind = PARAM_BOOL; kind <= PARAM_STRING; kind++) {
-    if (strcmp(name, plain_kinds[kind]) == 0) attribute.kind = kind;
-  }
-  if (attribute.kind == PARAM_CHOICE) EXT_TRY(parse_choices(p, &attribute, name));
-  if (attribute.kind == PARAM_INT && !attribute.is_list)
-    EXT_TRY(parse_give_symbol(p, attribute.name, &attribute));
-  if (attribute.kind == PARAM_DTYPE && !attribute.is_list)
-    p->known.type_variables |= UINT64_C(1) << attribute.type_variable;
-  if (scan_mark(&p->scan, "=")) EXT_TRY(parse_default(p, &attribute));
-  return add_param(p, p->op->param_count, &attribute);
 }
 
 static ext_status parse_field(parser *p, const char *field, const char *text, const char *separator,
@@ -356,7 +266,8 @@ size_t declaration_names_size(const ext_op_def *def) {
   const char *fields[] = {def->inputs, def->attrs, def->outputs, def->types};
   size_t length = 0;
   for (int i = 0; i < 4; i++) length += fields[i] ? strlen(fields[i]) : 0;
-  return 4 * length; /* a character is kept in a name and in a shape's text, each with an end */
+  /* At worst a character is kept twice, in a name and in a shape's text, each time with a NUL. */
+  return 4 * length;
 }
 
 static ext_status finish_input(parser *p, int index) {
@@ -377,14 +288,14 @@ static ext_status finish_input(parser *p, int index) {
   return parse_reading(p, &op->params[index]);
 }
 
-/* Notes what each call would else work out again. */
+/* Adds a param to the op's sets, which spare each call from looking through all the params. */
 static void index_param(ext_op *op, int index) {
   const param *p = &op->params[index];
   param_set bit = 1U << index;
   bool takes_any_shape = p->rule_count == 1 && p->rules[0].kind == DIM_REST;
   if (param_is_tensor(p)) op->tensors |= bit;
   if (param_is_written(p)) op->written |= bit;
-  /* A pointwise gradient equals the other only where nothing is broadcast, so its loop runs. */
+  /* In a pointwise op, `=` holds only if nothing is broadcast, so the kernel computes it anyway. */
   if (p->same_as != NONE && !op_is_pointwise(op)) op->copies |= bit;
   if (p->kind == PARAM_INPUT || p->kind == PARAM_DTYPE) op->typed_args |= bit;
   if (p->kind == PARAM_INPUT && !takes_any_shape && !p->broadcast) op->shaped_inputs |= bit;

@@ -1,14 +1,20 @@
-/* Holds shapes and list lengths to their declared dims, and solves for the named ones. */
+/* Step 3 of a call: checks shapes and list lengths against their declared dims, and solves for the
+ * named ones.
+ *
+ * Dims are taken in order, and the parser has made sure that each has at most one name that is
+ * still unknown. So each is a linear equation: for `x: T[N], y: T[2 * K + N]`, x gives N, and y
+ * then gives K. */
 #include "dispatch/call.h"
 
-/* A dim's rule with the known symbols put in: slope * unknown + constant. */
-typedef struct line {
-  int unknown, unknown_count; /* it is the first; the line holds only if there is no other */
+/* A dim's rule with the known names replaced by their values: slope * unknown + constant. */
+typedef struct linear_dim {
+  int unknown;       /* the first named dim that has no value yet */
+  int unknown_count; /* with more than one, the slope means nothing */
   int64_t slope, constant;
-} line;
+} linear_dim;
 
-static bool evaluate(const ext_call *call, const dim_rule *rule, line *result) {
-  *result = (line){NONE, 0, 0, 0};
+static bool evaluate(const ext_call *call, const dim_rule *rule, linear_dim *result) {
+  *result = (linear_dim){NONE, 0, 0, 0};
   for (int t = 0; t < rule->term_count; t++) {
     const dim_term *term = &rule->terms[t];
     int64_t product = term->coefficient, *sum = &result->constant;
@@ -26,10 +32,11 @@ static bool evaluate(const ext_call *call, const dim_rule *rule, line *result) {
   return true;
 }
 
-/* With B at 0, `B * K` says nothing of K, which waits for a later dim and is 0 until then. Only
- * such a name can be one unknown too many. */
-static bool solve_line(ext_call *call, const dim_rule *rule, int64_t size, origin here) {
-  line l;
+/* For `x: T[B * K]` with B = 0, x can't tell K. K is then read from a later dim, or is 0 if none
+ * has it. That is the only way in which a later dim can have two unknowns, and there K is taken
+ * to be 0. */
+static bool solve_linear(ext_call *call, const dim_rule *rule, int64_t size, origin here) {
+  linear_dim l;
   if (!evaluate(call, rule, &l)) return false;
   if (l.unknown_count > 1 && call->partial) return true; /* another input will tell them apart */
   while (l.unknown_count > 1) {
@@ -51,7 +58,7 @@ static bool solve_line(ext_call *call, const dim_rule *rule, int64_t size, origi
 static bool solve(ext_call *call, const dim_rule *rule, int64_t size, origin here) {
   const dim_term *term = rule->terms;
   if (rule->term_count != 1 || term->symbol_count != 1 || term->coefficient != 1)
-    return solve_line(call, rule, size, here);
+    return solve_linear(call, rule, size, here);
   int symbol = term->symbols[0];
   if (call->symbols[symbol].from.param) return size_match(size, call->symbols[symbol].value);
   call->symbols[symbol].from = here;
@@ -71,7 +78,7 @@ static bool match_shared(ext_call *call, int ndim, const int64_t *shape, origin 
   return matches;
 }
 
-/* Says what the names in the rule that failed, if there is one, stand for. */
+/* The error for a wrong shape. If one rule failed, it gives the values of that rule's names. */
 COLD static ext_status mismatch(const ext_call *call, origin here, const ext_tensor *tensor,
                                 const dim_rule *rule) {
   ext_text known = {""};
@@ -158,7 +165,7 @@ ext_status call_declared_shape(ext_call *call, const param *p, int *ndim, int64_
   }
   *ndim = 0;
   for (int r = 0; r < p->rule_count; r++) {
-    line l;
+    linear_dim l;
     if (r == p->variadic) {
       for (int d = 0; d < call->shared_dims.ndim; d++)
         shape[(*ndim)++] = call->shared_dims.shape[d];

@@ -1,10 +1,11 @@
-/* Settles a call's place and type variables, and gives plain numbers their dtype. */
+/* Step 2 of a call: checks that the inputs are on one place, binds each type variable to a dtype,
+ * and converts plain numbers to the dtype of the tensors that they go with. */
 #include <ext_tensor/detail/convert.h>
 #include <inttypes.h>
 
 #include "dispatch/call.h"
 
-/* One that is written must be on the call's place, and of its own dtype. */
+/* A `mut` input is never a scalar: it must be on the call's place, and have its declared dtype. */
 static bool is_scalar(const ext_call *call, const param *p, const ext_tensor *tensor) {
   return op_takes_as_scalar(call->op, tensor) && !p->mutated;
 }
@@ -75,6 +76,7 @@ static ext_text text_of_number(const ext_tensor *number) {
   return text;
 }
 
+/* Whether `element`, which is `number` cast to `dtype`, still has its value. Floats may round. */
 static bool holds(ext_dtype dtype, const void *element, const ext_tensor *number) {
   if (number->dtype == EXT_COMPLEX128) return dtype_table[dtype].family == FAMILY_COMPLEX;
   if (!ext_is_integral_(dtype) && dtype_table[dtype].family != FAMILY_SCALE) return true;
@@ -108,12 +110,14 @@ static ext_status convert_number(ext_call *call, const param *p, param_value *va
   return EXT_OK;
 }
 
-/* Whether a tensor's dtype may only be standing in for the halves that it goes with. */
+/* A number, or a float32 scalar, may go with float16 tensors. So it must not bind their type
+ * variable, and is checked after them. */
 static bool waits_for_others(const ext_call *call, const param *p, const ext_tensor *tensor) {
   return is_scalar(call, p, tensor) && (tensor->is_number || tensor->dtype == EXT_FLOAT32);
 }
 
-/* A float32 that is declared `T | float32` fits whatever T is, so it may settle T only last. */
+/* This runs twice. A float32 input that is declared `T | float32` fits whatever T is, so the first
+ * pass skips it. It binds T in the `last` pass, if no other input has. */
 static inline ext_status check_dtypes(ext_call *call, bool last) {
   for (param_set left = call->op->typed_args; left;) {
     int i = param_set_take(&left);

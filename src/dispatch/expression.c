@@ -1,11 +1,11 @@
-/* Reads the expressions of an EXT_POINTWISE for the places where C is not mathematics.
+/* Checks the expressions of an EXT_POINTWISE for the places where C differs from mathematics.
  *
  *  - C divides integers as integers, so `1/2 * x` is 0. An int has 32 bits, so `1 << 31` is
  *    negative. And `0 < x < 1` compares 1 with the truth of `0 < x`. Those are refused.
  *  - In a C file each literal is narrowed to float, which keeps `0.5 * x` out of double. But then
  *    `1 - 0.99999` loses digits that C++, and so the GPU, keeps. Such an op is computed in float64.
  *
- * The compiler has accepted the text already. So this is a precedence parser that follows only the
+ * The compiler has accepted the text already. So this precedence-climbing parser follows only the
  * types and the constants, and steps over whatever it does not know. */
 #include <ctype.h>
 #include <ext_tensor/pointwise_loop.h>

@@ -1,4 +1,5 @@
-/* The abstract dims of ext_tensor/shape.h. An extent's word is a size of base/size.h. */
+/* The functions on extents that shape rules use; see ext_tensor/shape.h. An extent holds a size of
+ * base/size.h, so it may be symbolic. */
 #include "dispatch/call.h"
 
 ext_extent ext_extent_of(int64_t size) { return (ext_extent){size}; }
@@ -58,8 +59,8 @@ bool ext_extent_match(ext_call *call, ext_extent a, ext_extent b) {
   return call && size_match(a.opaque, b.opaque);
 }
 
-/* Each question about a symbol may narrow the sizes that a host's compiled code serves, so the ones
- * that narrow least come first. */
+/* Each question about a symbol becomes a condition on the host's compiled code, which is compiled
+ * again when the answer changes. So the questions that commit it to least come first. */
 bool ext_extent_broadcast(ext_call *call, ext_extent a, ext_extent b, ext_extent *result) {
   if (!call || !result) return false;
   *result = a.opaque == 1 ? b : a;

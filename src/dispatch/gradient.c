@@ -1,4 +1,6 @@
-/* The rule that ties the op `f_grad` to the op `f`, by the names of their params. */
+/* Checks that the declaration of `f_grad` fits that of `f`. They are tied by names: f_grad may take
+ * f's inputs, attributes and outputs, and `y_grad` for an output y. It gives `x_grad` for an input
+ * x. */
 #include <string.h>
 
 #include "dispatch/op.h"

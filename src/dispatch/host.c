@@ -1,3 +1,4 @@
+/* The small functions of host.h. Each lends a host something that the library does not export. */
 #include "dispatch/host.h"
 
 ext_status ext_host_borrow(ext_tensor *tensor, const void *dltensor) {

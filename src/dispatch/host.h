@@ -1,32 +1,42 @@
-/* For hosts, such as the Python extension, that are built and shipped with the library. These
- * symbols are exported for them alone, and are not part of the API. */
+/* The interface for hosts: the Python extension, and the adapters for ONNX Runtime, XLA and
+ * libtorch.
+ *
+ * A host fills in an ext_host, wraps its own tensors with ext_host_wrap, and calls ext_host_call.
+ * Through the callbacks, outputs and scratch come from the host's own allocator. To learn an op's
+ * output shapes without running it, a host calls ext_host_infer instead.
+ *
+ * Hosts are built and shipped with the library. So these symbols are exported, but are not part of
+ * the API, and may change in any release. */
 #pragma once
 
 #include "dispatch/op.h"
 #include "tensor/tensor.h"
 
-/* A scalar follows the other operands: it goes with any place, and may be in the computing type. */
+/* A pointwise op takes a rank-0 CPU tensor as a scalar. It may then go with operands on any place,
+ * and may be float32 beside 16-bit floats. */
 static inline bool op_takes_as_scalar(const ext_op *op, const ext_tensor *tensor) {
   return op_is_pointwise(op) && tensor->ndim == 0 && !place_is_gpu(tensor->place);
 }
 
-enum { HOST_SCRATCH = -1 };
+enum { HOST_SCRATCH = -1 }; /* in place of an output's number */
 
 /* What a host does for the length of one call. Any function but the first may be NULL. */
 typedef struct ext_host {
-  /* The `count` entries of output number `output`, as ext_op_call takes them; NULL on failure. It
-   * is asked once for each output, in order, but for `saved` ones only if it `takes_saved`. */
+  /* Says where output number `output` goes. It gives an array of `count` entries, each a tensor to
+   * write into, NULL for a new one, or EXT_UNWANTED; or NULL on failure. It is called once for each
+   * output, in order, and for a `saved` one only if `takes_saved` is set. */
   ext_tensor **(*slots)(struct ext_host *host, int output, int64_t count);
-  /* Finds memory for `layout`, which is an entry of an output, or HOST_SCRATCH. The host keeps it,
-   * and that slot stays NULL. */
+  /* Finds memory for `layout`, which is an entry of an output, or HOST_SCRATCH. The host owns it,
+   * so that entry's destination stays NULL. */
   ext_status (*allocate)(struct ext_host *host, const ext_tensor *layout, int output, int64_t entry,
                          void **data);
-  /* Around long work on the CPU, during which no other function is called. */
+  /* Called around long work on the CPU, so that Python can release its lock. No other function is
+   * called in between. */
   void (*pause)(struct ext_host *host);
   void (*resume)(struct ext_host *host);
   bool takes_saved;
   bool allocates_cpu_scratch; /* which otherwise comes from malloc, as that is quicker */
-  bool awaits_bad_values; /* a GPU kernel that may report one is waited for, and fails its call */
+  bool awaits_bad_values;     /* wait for a GPU kernel that may report one, and fail this call */
 } ext_host;
 
 EXT_API ext_status ext_host_call(ext_host *host, const ext_op *op, int arg_count,
@@ -38,8 +48,8 @@ typedef struct ext_inference {
   /* Called for each input, as the shape rule left it, and then for each output. An absent output
    * is NULL, and a `?` has no meaningful size. */
   void (*report)(struct ext_inference *inference, int64_t count, const param_value *tensors);
-  /* The float attributes whose values are yet to come. If a shape rule reads one all the same, the
-   * function is asked to fill it in. */
+  /* The float attributes whose values the host will know only at run time. If a shape rule reads
+   * one anyway, `pin_floats` is asked to fill it in. */
   param_set open_floats;
   void (*pin_floats)(struct ext_inference *inference, int param, int64_t count,
                      param_value *values);
@@ -61,7 +71,7 @@ EXT_API const ext_library *ext_host_library(const char *name);
 /* Walks the latest library of each name, from NULL to NULL. */
 EXT_API const ext_library *ext_host_next_library(const ext_library *library);
 
-/* Follow `older` for the rest. */
+/* The head of a library's list of ops. Follow `older` for the rest. */
 EXT_API const ext_op *ext_host_newest_op(const ext_library *library);
 
 /* Fill in a tensor that is valid while its source is, from a DLTensor or a versioned one. */
@@ -69,8 +79,8 @@ EXT_API ext_status ext_host_borrow(ext_tensor *tensor, const void *dltensor);
 EXT_API ext_status ext_host_borrow_versioned(ext_tensor *tensor,
                                              const struct DLManagedTensorVersioned *managed);
 
-/* The same from its parts. With neither strides nor data it has no memory, and no layout that a
- * result could follow. */
+/* The same from its parts. With neither strides nor data, it is only a shape, as a `shape` input
+ * may be. Its strides are then 0, so that no result takes its layout. */
 EXT_API ext_status ext_host_wrap(ext_tensor *tensor, ext_place place, ext_dtype dtype, int ndim,
                                  const int64_t *shape, const int64_t *strides, void *data);
 

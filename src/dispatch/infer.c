@@ -1,4 +1,5 @@
-/* Takes a call as far as its outputs' shapes, on tensors that have no memory. */
+/* Shape inference for hosts that compile: steps 1 to 4 of a call, on tensors that have no memory
+ * and perhaps symbolic sizes. It is the very code of a real call, so the two can't disagree. */
 #include "dispatch/call.h"
 
 ext_status ext_host_describe(ext_inference *inference, ext_tensor *tensor, ext_place place,

@@ -1,4 +1,5 @@
-/* Loads an op library from a file. */
+/* ext_library_load: loads an op library from a file with dlopen. Most of this file turns dlopen's
+ * crashes and silent mistakes into errors. */
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -47,9 +48,9 @@ static ext_status inspect(const char *path, struct stat *facts) {
   return status;
 }
 
-/* dlopen knows a file by its name first, and would give the old code for a path that was built
- * anew. So no spelling is used twice: each starts with a serial number, as "/." for 1 and "/" for
- * 0. */
+/* Given a path that it has seen, dlopen returns the old code, even if the file has been rebuilt. So
+ * each load spells the path differently. A serial number is written in front in binary, with "/."
+ * for 1 and "/" for 0, which leaves the meaning alone: the fifth load opens "/.//./tmp/ops.so". */
 static ext_status open_afresh(const char *path, loaded_file *file) {
   static atomic_uint serial;
   char name[2 * 32 + PATH_MAX], *end = name;

@@ -1,4 +1,5 @@
-/* Memory that lasts for one call. */
+/* Memory that lasts for one call: the arena for small bookkeeping, a kernel's scratch, and
+ * temporary tensors. All of it is freed when the call ends. */
 #include <stdlib.h>
 
 #include "base/cpu.h"
@@ -18,8 +19,8 @@ static void *allocate_block(ext_call *call, size_t bytes) {
 }
 
 bool call_grow_arena(ext_call *call, size_t bytes) {
-  const size_t least =
-      32 << 10; /* so that a list of tensors takes a few blocks, and not one each */
+  /* Large enough that a list of tensors takes a few blocks, and not one each. */
+  const size_t least = 32 << 10;
   if (bytes < least) bytes = least;
   call->spare = allocate_block(call, bytes);
   call->spare_bytes = call->spare ? bytes : 0;

@@ -1,4 +1,9 @@
-/* An op's declaration, parsed. */
+/* An op's declaration, parsed into the form that each call is checked against. For example,
+ *
+ *   .inputs = "x: T[..., H], weight: T[H]", .attrs = "eps: float = 1e-6", .outputs = "y: T[..., H]"
+ *
+ * becomes four *params* (x, weight, eps, y), one *type variable* (T) and one *named dim* (H). Each
+ * tensor param has a *dim rule* for each entry between its brackets. */
 #pragma once
 
 #include <ext_tensor.h>
@@ -16,7 +21,7 @@ enum {
   MAX_CHOICES = 32,
   MAX_LIST_LENGTH = 4096,
   MAX_DEFAULTS = 128, /* values, over all of an op's attributes */
-  INITIALS = 32,      /* a letter each, in either case */
+  INITIALS = 32,      /* buckets for a name's first letter; both cases share one */
   NONE = -1,
 };
 
@@ -31,6 +36,7 @@ typedef enum param_kind {
   PARAM_CHOICE
 } param_kind;
 
+/* A product, such as `2 * D`, of a number and some named dims. */
 typedef struct dim_term {
   int64_t coefficient;
   int symbol_count;
@@ -51,9 +57,10 @@ typedef struct dim_rule {
   dim_term terms[MAX_TERMS];
 } dim_rule;
 
+/* One spelling in an attribute such as `pool: sum | average/mean`. */
 typedef struct choice {
   const char *name;
-  int position; /* shared by the spellings of one choice, of which the first is its name */
+  int position; /* what the kernel sees: 1 for both average and mean */
 } choice;
 
 /* A tensor, or an attribute. Bools, dtypes and choices are held as integers. */
@@ -73,25 +80,27 @@ static inline int param_set_take(param_set *set) {
   return index;
 }
 
+/* An input, an attribute or an output. */
 typedef struct param {
   const char *name;
   param_kind kind;
-  int column; /* of its name, in its field */
+  int column; /* where its name starts in the declaration's text, for messages */
   bool is_list, has_default;
   bool strided, optional, mutated, shape_only, broadcast;
   bool nograd, saved;
   bool is_open; /* an output with a `?` */
-  int symbol;   /* that a list's length, or an int attribute's value, gives; or NONE */
+  int symbol;   /* the named dim that this list's length, or this int, sets; or NONE */
   int64_t min_length, max_length;
-  int gradient_of; /* the input that an output is named after, or NONE */
-  int same_as;     /* the other gradient that such an output equals, or NONE */
+  int gradient_of; /* for the output `x_grad`, the index of the input x; or NONE */
+  int same_as;     /* for `x_grad: ... = y_grad`, the index of y_grad; or NONE */
 
-  param_set read_for; /* the outputs that alone need an input's values; or none */
-  int read_if;        /* the attribute on which that depends instead, if `read_choices` is not 0 */
-  uint32_t read_choices;
+  /* For an input whose values only some calls read; see conditional_reads.c. */
+  param_set read_for;    /* the outputs after `read for`, if any */
+  int read_if;           /* the attribute after `read if`, if `read_choices` is not 0 */
+  uint32_t read_choices; /* a bit for each choice after `is` */
 
   int type_variable; /* or NONE */
-  dtype_set dtypes;  /* allowed besides it */
+  dtype_set dtypes;  /* allowed besides the variable's, as in `T | float32` */
 
   const char *shape_text;
   int rule_count;
@@ -109,22 +118,22 @@ struct ext_op {
   ext_op_def def;
   const char *(*take_cuda_error)(void); /* may be NULL */
   unwinder unwinder;
-  const char *mistake;   /* in the declaration; if there is one, the rest is not to be read */
-  const char *ambiguity; /* why its name must not be taken to mean it, or NULL */
-  const ext_op *older;   /* in its library */
+  const char *mistake;   /* in the declaration, or NULL. With one, the rest is not valid */
+  const char *ambiguity; /* says which other op has the same name, or NULL */
+  const ext_op *older;   /* the next in its library's list */
 
   bool mutates, has_output_list, reads_at_times;
   bool gives_gradients;    /* it is pointwise, and every output is an `<input>_grad` */
-  bool suits_shared_loops; /* it is pointwise, and within the limits of pointwise.c and alike.c */
+  bool suits_shared_loops; /* it is pointwise, and within the limits of pointwise_loop.h */
   bool needs_float64;      /* for its constants; see expression.c */
   int input_count, arg_count, param_count; /* params are inputs, then attributes, then outputs */
-  int saved_count;                         /* of the outputs, among which those come last */
+  int saved_count;                         /* outputs that are declared `saved`; they come last */
   int symbol_count, type_variable_count;
   /* Sets of params, so that a step of a call looks only at those that concern it. */
   param_set tensors, written, typed_args, shaped_inputs, broadcast_inputs, symbol_givers;
-  param_set copies; /* the outputs with a `same_as`, which we fill in for the kernel */
-  bool has_dims;    /* any but `[*]`, or a named length. If not, each symbol is an int's own */
-  dtype_set alike_dtypes;               /* for which a call may take the short cut of alike.c */
+  param_set copies;       /* the outputs with a `same_as`, which we fill in for the kernel */
+  bool has_dims;          /* some shape is more than `[*]`, or some list's length has a name */
+  dtype_set alike_dtypes; /* for which a call may take the fast path of alike.c */
   uint8_t first_with_initial[INITIALS]; /* the param at which a search for a name starts */
   const char *symbols[MAX_SYMBOLS];
   struct {
@@ -164,7 +173,7 @@ static inline ext_arg_kind param_arg_kind(const param *p) {
 
 static inline int op_output_count(const ext_op *op) { return op->param_count - op->arg_count; }
 
-/* The outputs that every caller gets. */
+/* How many outputs every caller gets: all but the `saved` ones. */
 static inline int op_returned_count(const ext_op *op) {
   return op_output_count(op) - op->saved_count;
 }
@@ -206,7 +215,7 @@ static inline ext_status op_check_unambiguous(const ext_op *op) {
   return ambiguity ? ext_fail(EXT_RUNTIME_ERROR, "%s", ambiguity) : EXT_OK;
 }
 
-/* Names are too short for strcmp to be worth its call. */
+/* Names are so short that this loop is quicker than a call to strcmp. */
 static inline bool same_name(const char *a, const char *b) {
   for (; *a == *b; a++, b++) {
     if (!*a) return true;

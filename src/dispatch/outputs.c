@@ -1,4 +1,5 @@
-/* Finds memory for the outputs: the caller's own, the host's, or ours. */
+/* Step 5 of a call: finds memory for each output. It is the caller's `out` if one was given, or
+ * else from the host's allocator if there is one, or else new storage of ours. */
 #include "base/cpu.h"
 #include "dispatch/call.h"
 
@@ -20,7 +21,8 @@ ext_text call_out_label(const ext_call *call, origin output) {
   return label;
 }
 
-/* Fails unless `out` can take the result. Wording a label takes longer than a small op. */
+/* Fails unless `out` can take the result. It is called only in doubt, since merely formatting the
+ * label takes longer than a small op. */
 COLD static ext_status check_given(const call_result *r, const ext_tensor *out) {
   const ext_tensor *wanted = r->tensor;
   ext_text label = call_out_label(r->call, r->is);
@@ -133,7 +135,7 @@ ext_status call_find_memory(ext_call *call, origin is, param_value *value, ext_t
   return add_result(call, is, value, slot);
 }
 
-/* Asks the host for each output's slots, which stay NULL for a `saved` one that it leaves out. */
+/* Asks the host where each output goes. That stays NULL for a `saved` one that it leaves out. */
 static ext_status ask_for_slots(ext_call *call, ext_tensor **slots[MAX_PARAMS]) {
   const ext_op *op = call->op;
   for (int i = op->arg_count; i < op->param_count; i++) {
@@ -145,7 +147,7 @@ static ext_status ask_for_slots(ext_call *call, ext_tensor **slots[MAX_PARAMS]) 
   return EXT_OK;
 }
 
-/* The gradients that the kernel must compute, wanted or not, as a wanted one is their copy. */
+/* With `b_grad: ... = a_grad`, a caller who wants b_grad needs a_grad computed, wanted or not. */
 static param_set sources_of_copies(const ext_call *call, ext_tensor **const slots[MAX_PARAMS]) {
   param_set sources = 0;
   for (param_set left = call->op->copies; left;) {

@@ -1,4 +1,5 @@
-/* Refuses a call in which a tensor that is written shares memory with another. */
+/* Refuses a call in which a tensor that is written shares memory with another of its tensors. The
+ * one exception is a pointwise op whose `out` is exactly one of its inputs. */
 #include <stdlib.h>
 
 #include "dispatch/call.h"
@@ -46,6 +47,7 @@ static use use_of(const ext_tensor *tensor, origin from) {
   return (use){tensor, from, tensor->data + low * size, tensor->data + (high + 1) * size};
 }
 
+/* Sorts the tensors by their first address, and checks only pairs whose ranges intersect. */
 OUT_OF_LINE static ext_status check_neighbours(ext_call *call) {
   const ext_op *op = call->op;
   int64_t room = 0, count = 0;
@@ -67,7 +69,8 @@ OUT_OF_LINE static ext_status check_neighbours(ext_call *call) {
   return EXT_OK;
 }
 
-/* A written tensor is the call's own copy of the fields, so no other has its address. */
+/* `other == written` is true only of the tensor itself, even if the caller passed one handle twice,
+ * since the call has its own copy of each written handle. */
 static ext_status check_against_others(const ext_call *call, const ext_tensor *written, origin is) {
   for (param_set left = call->op->tensors; left;) {
     int i = param_set_take(&left);

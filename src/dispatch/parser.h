@@ -1,10 +1,12 @@
-/* The state of a parse, which declaration.c leads. */
+/* The state of the parser for declarations, and what its files share. It is a recursive-descent
+ * parser, which declaration.c starts. docs/declarations.md has the grammar. */
 #pragma once
 
 #include "dispatch/op.h"
 #include "dispatch/scanner.h"
 
-/* What every call has settled by the point that is being parsed, whichever inputs it leaves out. */
+/* The names that are sure to have a value at this point of the declaration, in every call. A name
+ * that only an optional input gives is not among them. An output may use only these. */
 typedef struct knowledge {
   uint64_t symbols, type_variables; /* a bit each */
   bool shared_dims;
@@ -17,7 +19,22 @@ typedef struct parser {
   const char *readings[MAX_PARAMS]; /* by input, the text after its `read`; or NULL */
 } parser;
 
-/* ---- reading.c ---- */
+/* ---- declaration.c ---- */
+
+/* The index of a variable of `.types`, or NONE. */
+int op_find_type_variable(const ext_op *op, const char *name);
+
+/* What every param starts with: `name:`, and then `list(...)` if it is there. */
+ext_status parse_head(parser *p, param_kind kind, param *to);
+
+/* Inserts a param at `index` among the op's. */
+ext_status parse_add_param(parser *p, int index, const param *added);
+
+/* ---- parse_attributes.c ---- */
+
+ext_status parse_attribute(parser *p);
+
+/* ---- conditional_reads.c ---- */
 
 /* What follows `read`, once every param is known. */
 ext_status parse_reading(parser *p, param *input);

@@ -1,3 +1,4 @@
+/* Registers ops as their libraries load, and finds them by name. */
 #include "dispatch/registry.h"
 
 #include <dlfcn.h>
@@ -13,7 +14,7 @@ static pthread_mutex_t adding = PTHREAD_MUTEX_INITIALIZER; /* readers need no lo
 static _Atomic(ext_library *) newest_library;
 static atomic_long ranks;
 
-/* Files of which an op was lost for want of memory. Noting that must need none. */
+/* Files that failed to register an op, as memory ran out. Noting that must not allocate. */
 enum { MAX_INCOMPLETE = 64 };
 static const void *incomplete[MAX_INCOMPLETE];
 static int incomplete_count;
@@ -21,10 +22,10 @@ static int incomplete_count;
 static void lock(void) { pthread_mutex_lock(&adding); }
 static void unlock(void) { pthread_mutex_unlock(&adding); }
 
-/* Or a child that is forked while another thread loads could never load. */
+/* Without this, a child that is forked while another thread holds the lock could never take it. */
 __attribute__((constructor)) static void watch_forks(void) { pthread_atfork(lock, unlock, unlock); }
 
-/* Once the list is full, any file may be. */
+/* Once the list is full, failures go unrecorded, so every file is suspect. */
 static bool is_incomplete(const void *object) {
   bool found = incomplete_count == MAX_INCOMPLETE;
   for (int i = 0; i < incomplete_count; i++) found |= incomplete[i] == object;

@@ -1,4 +1,9 @@
-/* The libraries that the process has, each with its ops. None is ever removed. */
+/* The registry of op libraries in this process, each with its ops. None is ever removed.
+ *
+ * Ops register themselves from their library's constructors, while dlopen runs. A library may be
+ * rebuilt and loaded again, so several can have one name, and the one of highest *rank* is found. A
+ * library that is being loaded is "on hold", with a rank below all others, until its declarations
+ * have passed their checks. So a faulty build never displaces a working one. */
 #pragma once
 
 #include <stdatomic.h>
@@ -30,5 +35,6 @@ ext_status registry_promote(ext_library *library);
 /* Hides what a file registered while on hold, so that no op of a failed load can be found. */
 void registry_refuse(const void *object);
 
-/* detach.c: lets a library run on whatever happens to its file. No other thread may be in it. */
+/* detach.c: lets a library keep running if its file is overwritten. No other thread may be running
+ * its code meanwhile. */
 void detach_from_file(const void *object);

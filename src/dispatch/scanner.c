@@ -1,3 +1,4 @@
+/* The tokenizer of scanner.h. */
 #include "dispatch/scanner.h"
 
 #include <ctype.h>

@@ -1,4 +1,5 @@
-/* Reads the words and marks of one field of a declaration. */
+/* The tokenizer for declarations. It reads the names, numbers and punctuation ("marks") of one
+ * field, such as `.inputs`, and words errors so that they point to a column of it. */
 #pragma once
 
 #include <ext_tensor.h>
@@ -6,7 +7,7 @@
 typedef struct scanner {
   const char *field, *text, *at;
   const char *taken; /* the start of the latest word or mark */
-  char *names;       /* where the next kept name goes */
+  char *names;       /* where the next name is copied to, so that it has its own NUL */
 } scanner;
 
 /* Each skips white space first, and takes nothing if it gives false or NULL. */

@@ -1,4 +1,6 @@
-/* Describes each output: from its declaration, its input, the op's shape rule, or broadcasting. */
+/* Step 4 of a call: works out each output's dtype, shape and layout, with no memory yet. The shape
+ * comes from the declaration, from the op's shape rule, from broadcasting in a pointwise op, or for
+ * `x_grad` from the input x. */
 #include <ext_tensor/numeric.h>
 #include <inttypes.h>
 
@@ -134,8 +136,9 @@ static ext_status broadcast_inputs(ext_call *call, int *ndim, int64_t *shape) {
   return EXT_OK;
 }
 
-/* A pointwise output takes the layout of the first input, from `first` on, that it can follow. They
- * count as they were given, since the strides of a reshaped one can't be told from symbols. */
+/* A pointwise output takes the layout of the first input, from `first` on, that it can follow. It
+ * looks at the inputs as the caller gave them, since the strides of one that a shape rule has
+ * reshaped can't be worked out when sizes are symbolic. */
 static void follow_inputs(const ext_op *op, const ext_tensor *const *given, int first,
                           ext_tensor *output) {
   for (int n = 0; n < op->input_count; n++) {
@@ -174,7 +177,8 @@ OUT_OF_LINE static ext_status check_mutated_inputs(const ext_call *call, int ndi
   return EXT_OK;
 }
 
-/* For a call that has no output of the loop's shape. */
+/* A gradient, or an op that only writes in place, has no output of the broadcast shape. So a tensor
+ * with no memory records that shape. */
 static ext_status describe_loop(ext_call *call, int ndim, const int64_t *shape) {
   ext_tensor *loop = call_allocate(call, sizeof *loop);
   if (!loop) return EXT_OUT_OF_MEMORY;

@@ -1,4 +1,5 @@
-/* What ops keep between calls, for each thread and place. */
+/* ext_state: what an op keeps between calls, such as a cuBLAS handle. Each thread has a list of its
+ * own, with an entry for each place and `make` function, so no lock is needed. */
 #include <pthread.h>
 #include <stdlib.h>
 

@@ -11,7 +11,7 @@ static ext_status begin_use(const ext_tensor *to, const ext_tensor *from) {
   return storage_begin_use(from->storage);
 }
 
-/* A step that failed may have queued work first. */
+/* This is needed even if the work failed, since it may have queued some kernels first. */
 static ext_status end_use(const ext_tensor *to, const ext_tensor *from, ext_status of_the_work) {
   ext_status of_target = storage_end_use(to->storage), of_source = storage_end_use(from->storage);
   return of_source ? of_source : of_target ? of_target : of_the_work;
@@ -42,11 +42,12 @@ static ext_tensor *contiguous_copy(const ext_tensor *tensor, ext_place place) {
 
 ext_status tensor_copy(ext_tensor *to, const ext_tensor *from) {
   if (ext_place_equal(to->place, from->place)) return tensor_run_loop(to, from, loop_copy);
-  bool packed = ext_tensor_is_contiguous(from);
-  if (packed && ext_tensor_is_contiguous(to)) return transfer(to, from);
+  bool is_contiguous = ext_tensor_is_contiguous(from);
+  if (is_contiguous && ext_tensor_is_contiguous(to)) return transfer(to, from);
 
-  /* Only dense bytes cross the bus, so a strided side is packed or unpacked where it lives. */
-  ext_tensor *between = contiguous_copy(from, packed ? to->place : from->place);
+  /* A copy between devices moves one contiguous block. So a strided source is first made contiguous
+   * on its own device, and a strided target is filled from a contiguous copy on its own. */
+  ext_tensor *between = contiguous_copy(from, is_contiguous ? to->place : from->place);
   ext_status status = between ? tensor_copy(to, between) : ext_last_status();
   ext_tensor_release(between);
   return status;

@@ -1,4 +1,4 @@
-/* Pointers to a tensor's elements. */
+/* Hands out pointers to a tensor's elements, after checking its dtype and layout. */
 #include "base/dtype.h"
 #include "base/error.h"
 #include "tensor/tensor.h"
@@ -28,7 +28,7 @@ static void *data_unless_failed(const ext_tensor *tensor, ext_status status, con
   return NULL;
 }
 
-/* What a kernel mostly has, and which passes the checks below but those on writing. */
+/* The common case, in which a read needs no further check. */
 static bool is_array_of(const ext_tensor *tensor, ext_dtype dtype) {
   return tensor && tensor->data && tensor->dtype == dtype && tensor->contiguous;
 }

@@ -1,4 +1,4 @@
-/* Arithmetic on shapes and strides. */
+/* Arithmetic on shapes and strides: setting them, reshaping, and finding overlaps. */
 #include <ext_tensor/numeric.h>
 #include <stdlib.h>
 
@@ -25,7 +25,7 @@ COLD static ext_status set_symbolic_shape(ext_tensor *tensor, int ndim, const in
   return EXT_OK;
 }
 
-/* For a shape in which layout_set_shape stopped at `size`. */
+/* layout_set_shape met `size`, which is a symbol, is negative, or makes the tensor too large. */
 COLD static ext_status set_unusual_shape(ext_tensor *tensor, int ndim, const int64_t *shape,
                                          int64_t size) {
   if (size_is_symbol(size)) return set_symbolic_shape(tensor, ndim, shape);
@@ -57,7 +57,7 @@ ext_status layout_set_shape(ext_tensor *tensor, int ndim, const int64_t *shape) 
   return EXT_OK;
 }
 
-/* Follows any change of strides. */
+/* Updates `contiguous`. It must follow any change of strides. */
 static void note_strides(ext_tensor *tensor) {
   bool contiguous = !tensor->has_symbols;
   int64_t expected = 1;
@@ -107,29 +107,31 @@ bool layout_span(const ext_tensor *tensor, int64_t *low, int64_t *high) {
   return true;
 }
 
-/* It does not if each dim steps clear of all the dims that have smaller strides. */
+/* There is no overlap if each dim's stride is larger than the distance that all the dims with
+ * smaller strides cover together. */
 bool layout_overlaps_itself(const ext_tensor *tensor) {
   for (int d = 0; d < tensor->ndim && tensor->size > 0; d++) {
     if (tensor->shape[d] == 1) continue;
-    int64_t inner_span = 0;
+    int64_t inner_reach = 0;
     for (int other = 0; other < tensor->ndim; other++) {
       if (other == d || tensor->shape[other] == 1 ||
           llabs(tensor->strides[other]) > llabs(tensor->strides[d]))
         continue;
-      inner_span += (tensor->shape[other] - 1) * llabs(tensor->strides[other]);
+      inner_reach += (tensor->shape[other] - 1) * llabs(tensor->strides[other]);
     }
-    if (llabs(tensor->strides[d]) <= inner_span) return true;
+    if (llabs(tensor->strides[d]) <= inner_reach) return true;
   }
   return false;
 }
 
-/* It is if its dims can be lined up so that each steps over all those before it. */
+/* Whether a tensor is contiguous in some order of its dims, as a channels-last image is. It looks
+ * for a dim of stride 1, then for one whose stride is that dim's size, and so on. */
 static bool is_dense(const ext_tensor *tensor) {
   bool lined_up[EXT_MAX_NDIM] = {false};
-  int64_t span = 1;
+  int64_t covered = 1;
   for (int d = tensor->ndim - 1; d >= 0; d--) {
-    if (lined_up[d] || tensor->shape[d] == 1 || !size_same(tensor->strides[d], span)) continue;
-    size_mul(span, tensor->shape[d], &span);
+    if (lined_up[d] || tensor->shape[d] == 1 || !size_same(tensor->strides[d], covered)) continue;
+    size_mul(covered, tensor->shape[d], &covered);
     lined_up[d] = true;
     d = tensor->ndim; /* start again */
   }
@@ -170,7 +172,12 @@ static interval footprint(const ext_tensor *tensor, int64_t period) {
   return bytes;
 }
 
-/* Column slices of one matrix share a span, but not their positions within a row. */
+/* Two column slices of one matrix have interleaved addresses, yet don't overlap:
+ *
+ *   a a b b
+ *   a a b b
+ *
+ * That shows when addresses are taken modulo the row's stride, so this tries each stride of `a`. */
 static bool apart_within_a_stride(const ext_tensor *a, const ext_tensor *b) {
   for (int d = 0; d < a->ndim; d++) {
     if (a->shape[d] == 1 || a->strides[d] == 0) continue;
@@ -202,19 +209,20 @@ bool layout_coincides(const ext_tensor *a, const ext_tensor *b) {
 
 bool layout_reshape(const ext_tensor *from, ext_tensor *to) {
   if (from->size == 0) return true;
-  /* From the innermost out, each new dim takes a factor of a run of evenly spaced elements. */
-  int64_t run = 1, stride = 1;
+  /* From the innermost dim out, old dims are merged while their elements stay evenly spaced. Each
+   * new dim then takes a factor of that count. */
+  int64_t merged = 1, stride = 1;
   int next = from->ndim - 1;
   for (int d = to->ndim - 1; d >= 0; d--) {
-    for (; run % to->shape[d] != 0; next--) {
+    for (; merged % to->shape[d] != 0; next--) {
       if (from->shape[next] == 1) continue;
-      if (run == 1) stride = from->strides[next];
-      if (from->strides[next] != run * stride) return false;
-      run *= from->shape[next];
+      if (merged == 1) stride = from->strides[next];
+      if (from->strides[next] != merged * stride) return false;
+      merged *= from->shape[next];
     }
     to->strides[d] = stride;
     stride *= to->shape[d];
-    run /= to->shape[d];
+    merged /= to->shape[d];
   }
   note_strides(to);
   return true;

@@ -1,3 +1,4 @@
+/* Allocates and frees storage, and keeps its uses in order across streams and CUDA graphs. */
 #include "tensor/storage.h"
 
 #include <stdlib.h>
@@ -13,7 +14,8 @@ static storage *new_storage(ext_place place, size_t bytes) {
   return s;
 }
 
-/* Another thread may use or free it, and to that one cudaStreamPerThread is another stream. */
+/* cudaStreamPerThread can't be a home stream: it means a different stream on each thread, and
+ * another thread may use or free the storage. So a real stream, the proxy, takes its place. */
 static ext_status give_proxy_if_needed(storage *s) {
   if (s->stream != PER_THREAD_STREAM || s->made_in) return EXT_OK;
   void *proxy;

@@ -1,4 +1,4 @@
-/* Making, sharing and reading handles. */
+/* Makes, shares and releases handles, and reads their fields. */
 #include "tensor/tensor.h"
 
 #include <stdlib.h>

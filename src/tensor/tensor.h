@@ -1,4 +1,7 @@
-/* The tensor's fields, and what the layers above share about it. */
+/* The fields of a tensor, and the functions on it that the rest of the runtime uses.
+ *
+ * A tensor is a handle: a place, a dtype, a shape and strides, and a pointer into storage. Several
+ * handles may share one storage, which counts them (see storage.h). */
 #pragma once
 
 #include <ext_tensor.h>
@@ -9,23 +12,25 @@
 #include "loop/loop.h"
 #include "tensor/storage.h"
 
-/* That a tensor may span. It leaves room to add two spans, or to widen the dtype. */
+/* The most bytes that a tensor may cover. It is low enough that adding two such counts, or casting
+ * to the widest dtype, can't overflow. */
 #define MAX_BYTES (INT64_MAX / 32)
 
-/* Gives memory to an op's output whose size only its kernel knows, once the kernel asks for it. */
+/* An output that is declared with `?` has a size that only its kernel knows. It starts with no
+ * memory, and `lend` finds some when the kernel asks for its data. */
 typedef struct tensor_lender {
   ext_status (*lend)(struct tensor_lender *lender);
 } tensor_lender;
 
 struct ext_tensor {
-  char *data;       /* the first element; NULL until allocated, and never for an empty tensor */
-  storage *storage; /* NULL too for memory that a host lends for one call */
+  char *data;            /* the first element; NULL only until allocated, even if it is empty */
+  storage *storage;      /* NULL too for memory that a host lends for one call */
   tensor_lender *lender; /* NULL for all but such an output */
   ext_place place;
   ext_dtype dtype;
   bool borrowed, read_only;
-  bool is_number;   /* stands for a plain number, which takes its dtype from the other operands */
-  bool has_symbols; /* among the sizes below; see base/size.h. It then has no memory */
+  bool is_number;   /* it is a plain number, like the 2 in x * 2, and adapts its dtype */
+  bool has_symbols; /* a size below is symbolic (see base/size.h), so it has no memory */
   bool contiguous;  /* dense and row-major, and has no symbols. Only layout.c writes strides */
   int ndim;
   int64_t size;
@@ -38,13 +43,14 @@ struct ext_tensor {
 ext_status tensor_init(ext_tensor *tensor, ext_place place, ext_dtype dtype, int ndim,
                        const int64_t *shape);
 
-/* As layout_span, with a message. */
+/* As layout_offset_range, but an overflow is recorded as a failure. */
 ext_status tensor_find_span(const ext_tensor *tensor, int64_t *low, int64_t *high);
 
 /* Points an initialised tensor at borrowed memory. `strides` may be NULL. */
 ext_status tensor_point_at(ext_tensor *tensor, void *data, const int64_t *strides);
 
-/* Copies the fields in use, and takes no reference. */
+/* Copies a tensor's fields, skipping its unused dims. It does not count as a user of the storage.
+ */
 static inline void tensor_assign(ext_tensor *to, const ext_tensor *from) {
   memcpy(to, from, offsetof(ext_tensor, shape));
   for (int d = 0; d < from->ndim; d++) {
@@ -56,8 +62,8 @@ static inline void tensor_assign(ext_tensor *to, const ext_tensor *from) {
 /* A new handle with these fields, and a reference to their storage. */
 ext_tensor *tensor_new_handle(const ext_tensor *fields);
 
-/* A new handle whose storage ends in `deleter`. If `fields` is NULL, or on failure, that is called
- * at once. */
+/* A new handle over someone else's memory, for which `deleter` is called after the last use. If
+ * `fields` is NULL, or on failure, it is called at once. */
 ext_tensor *tensor_adopt(ext_tensor *fields, void (*deleter)(void *), void *owner);
 
 /* Gives a tensor with a dense layout new storage, in place of any that it had. */
@@ -88,7 +94,7 @@ void layout_pin(const ext_tensor *tensor);
 
 bool layout_same_shape(const ext_tensor *a, const ext_tensor *b);
 
-/* The same, but a symbol equals only itself, so no host is asked. */
+/* As layout_same_shape, but a symbol equals only itself, so no host is asked. */
 static inline bool layout_identical_shape(const ext_tensor *a, const ext_tensor *b) {
   if (a->ndim != b->ndim) return false;
   for (int d = 0; d < a->ndim; d++) {
@@ -101,7 +107,8 @@ static inline bool layout_identical_shape(const ext_tensor *a, const ext_tensor 
  * dims. This is the layout rule of pointwise results. */
 bool layout_follow(ext_tensor *result, const ext_tensor *model);
 
-/* Both may say true of tensors that interleave in an unusual way, but never false of an overlap. */
+/* Whether two elements share an address. An exact answer can take exponential time, so these err
+ * toward true, for tensors that interleave in an unusual way. They never miss an overlap. */
 bool layout_overlaps_itself(const ext_tensor *tensor);
 bool layout_overlaps(const ext_tensor *a, const ext_tensor *b);
 
@@ -118,7 +125,8 @@ bool layout_coincides(const ext_tensor *a, const ext_tensor *b);
 /* The lowest and highest element offsets of a tensor that is not empty. False on overflow. */
 bool layout_span(const ext_tensor *tensor, int64_t *low, int64_t *high);
 
-/* Gives `to`, of the same size as `from`, strides that keep its row-major order, if any do. */
+/* Finds strides with which `to`, in its own shape, views the elements of `from` in row-major order.
+ * False if there are none, so that a copy is needed. The two must have the same size. */
 bool layout_reshape(const ext_tensor *from, ext_tensor *to);
 
 /* ---- copy.c ---- */

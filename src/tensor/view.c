@@ -1,4 +1,4 @@
-/* Other shapes and strides over the same storage. */
+/* Reshapes and views: other shapes and strides over the same storage. */
 #include <inttypes.h>
 
 #include "base/dtype.h"

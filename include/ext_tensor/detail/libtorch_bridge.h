@@ -1,6 +1,6 @@
-/* Internal: what ext_tensor/libtorch.hpp calls. That header is compiled into programs, against
- * their own libtorch. It only turns PyTorch's values into these, and the library does all the rest.
- */
+/* Internal: the C functions that ext_tensor/libtorch.hpp calls. That header is compiled into a
+ * user's program, against its own libtorch. It only converts PyTorch's values to the structs below,
+ * and the library does the rest. */
 #ifndef EXT_TENSOR_DETAIL_LIBTORCH_BRIDGE_H
 #define EXT_TENSOR_DETAIL_LIBTORCH_BRIDGE_H
 

@@ -64,7 +64,7 @@ static ext_status read_tensors(torch_call *call, ext_arg *arg) {
 
 /* The param that an argument of the schema is for. A keyword has that name and then a suffix. */
 static int param_of(const ext_op *op, const char *name) {
-  size_t length = strlen(name), suffix = strlen("__number"); /* the others are as long */
+  size_t length = strlen(name), suffix = strlen("__number"); /* every suffix has this length */
   int index = op_find_param(op, name, length);
   return index == NONE && length > suffix ? op_find_param(op, name, length - suffix) : index;
 }
@@ -74,7 +74,7 @@ static ext_status read_argument(torch_call *call, ext_arg arg) {
   if (index == NONE) return ext_fail(EXT_WRONG_TYPE, "no argument is named '%s'", arg.name);
   const param *p = &call->op->params[index];
   if (p->kind == PARAM_INPUT && call->given[index].name)
-    return EXT_OK; /* a tensor beats a number */
+    return EXT_OK; /* it has a tensor, so ignore x__number */
   arg.name = p->name;
   if (arg.kind == EXT_ARG_TENSOR) EXT_TRY(read_tensors(call, &arg));
   if (p->kind == PARAM_DTYPE && arg.kind == EXT_ARG_INT) EXT_TRY(read_dtypes(call, &arg));

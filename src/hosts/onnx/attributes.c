@@ -5,7 +5,8 @@
 
 #include "hosts/onnx/onnx.h"
 
-/* Only the message tells an attribute of another type from none. */
+/* ONNX Runtime gives one error code for a missing attribute and for one of another type, so this
+ * must read the message. */
 bool onnx_has_attribute(onnx_source source, const char *name) {
   const OrtApi *api = source.api;
   const OrtOpAttr *attribute;
@@ -137,7 +138,7 @@ static ext_status read_any(onnx_source source, const char *name, const param *p,
 ext_status onnx_read_attribute(onnx_source source, const char *name, const param *p,
                                host_block **blocks, ext_arg *arg) {
   EXT_TRY(read_any(source, name, p, blocks, arg));
-  /* The runtime would take one of ONNX's codes for one of its own. */
+  /* A dtype must be given by name, as ONNX's number for it would be mistaken for one of ours. */
   if (p->kind != PARAM_DTYPE || arg->kind == EXT_ARG_STRING) return EXT_OK;
   return ext_fail(EXT_WRONG_TYPE, "%s is a number, but must be a name, such as \"float32\"", name);
 }

@@ -1,11 +1,13 @@
-/* Runs an op's checks and shape rule on a graph's symbols.
+/* Runs an op's checks and shape rule on the symbolic sizes of an ONNX graph.
  *
- * A rule may ask whether two sizes are the same, as broadcasting does. PyTorch compiles anew when
- * the answer changes, but here one shape must hold for every Run. So the rule runs with every
- * answer no, and then once with each answer yes. A size on which these trials differ is unknown. */
+ * A rule may ask whether two sizes are the same, as broadcasting does. PyTorch compiles again when
+ * the answer changes, but here one shape must hold for every Run. So the rule is tried several
+ * times: once with every answer "no", and then once for each question with that answer "yes". A
+ * size on which these trials differ is reported as unknown. */
 #include "hosts/onnx/onnx.h"
 
-/* For a rule that reads a size as a number: large, and with many divisors, so that it will do. */
+/* What a rule gets if it reads a symbolic size as a number. 5040 is large and has many divisors, so
+ * it passes most checks. */
 enum { ANY_SIZE = 5040 };
 
 typedef struct trial {
@@ -13,9 +15,9 @@ typedef struct trial {
   const ext_op *op;
   onnx_shapes *shapes;
   int64_t next_symbol, questions;
-  int64_t yes_to;  /* one of the questions, or NONE */
+  int64_t yes_to;  /* the question that this trial answers with yes, or NONE */
   int64_t same[2]; /* the sizes that it was about */
-  int reported;    /* of the op's tensors */
+  int reported;    /* how many of the op's tensors have been reported */
   bool pinned, undecided;
 } trial;
 
@@ -115,7 +117,8 @@ static bool widen_scalars(const onnx_node *node, onnx_shapes *shapes) {
   return in_doubt;
 }
 
-/* Forgets the sizes that only the kernel knows, and all that an unknown rank may bear on. */
+/* Marks as unknown the sizes that only the kernel knows, and any that an unknown rank may affect.
+ */
 static void forget(const param *output, bool in_doubt, onnx_layout *layout) {
   if (in_doubt && (output->variadic != NONE || output->broadcast)) layout->ndim = ONNX_UNKNOWN;
   for (int r = 0; r < output->rule_count && layout->ndim != ONNX_UNKNOWN; r++) {

@@ -28,8 +28,9 @@ static ext_status borrow(const onnx_kernel *kernel, size_t index, const OrtValue
                        data ? data : &nothing);
 }
 
-/* A pointwise op's scalar may have a wider dtype than its other inputs, but only on the CPU. So one
- * that is a constant is brought back, once. Some input must stay, for the call to be on the GPU. */
+/* A pointwise op's scalar may have a wider dtype than its other inputs, but only if it is on the
+ * CPU. ONNX Runtime puts constants on the GPU, so scalar ones are copied back, once. One input must
+ * stay there, or the call would run on the CPU. */
 static ext_status fetch_constant_scalars(onnx_kernel *kernel, const OrtKernelInfo *info) {
   size_t count = kernel->node.input_count, left_on_gpu = count;
   for (size_t i = 0; i < count && left_on_gpu > 1; i++) {
@@ -96,7 +97,7 @@ typedef struct upload {
   ext_tensor on_gpu, on_cpu;
 } upload;
 
-typedef struct onnx_run {
+typedef struct onnx_call {
   ext_host host; /* first, so that its callbacks can find the rest */
   const onnx_kernel *kernel;
   OrtKernelContext *context;
@@ -105,10 +106,10 @@ typedef struct onnx_run {
   void *stream;
   upload *uploads;
   host_block *blocks;
-} onnx_run;
+} onnx_call;
 
 static ext_tensor **slots_of(ext_host *host, int output, int64_t count) {
-  onnx_run *run = (onnx_run *)host;
+  onnx_call *run = (onnx_call *)host;
   const onnx_node *node = &run->kernel->node;
   const param *p = &node->op->params[node->op->arg_count + output];
   bool is_absent = p->gradient_of != NONE && node->args[p->gradient_of].count == 0;
@@ -124,7 +125,7 @@ static ext_tensor **slots_of(ext_host *host, int output, int64_t count) {
 }
 
 /* Swaps `*data`, an output's memory on the GPU, for some on the CPU. */
-static ext_status plan_upload(onnx_run *run, const ext_tensor *layout, void **data) {
+static ext_status plan_upload(onnx_call *run, const ext_tensor *layout, void **data) {
   upload *made = host_take_memory(&run->blocks, 1, sizeof *made);
   void *on_cpu =
       host_take_memory(&run->blocks, (size_t)layout->size, ext_dtype_size(layout->dtype));
@@ -140,7 +141,7 @@ static ext_status plan_upload(onnx_run *run, const ext_tensor *layout, void **da
 
 static ext_status allocate(ext_host *host, const ext_tensor *layout, int output, int64_t entry,
                            void **data) {
-  onnx_run *run = (onnx_run *)host;
+  onnx_call *run = (onnx_call *)host;
   if (output == HOST_SCRATCH)
     return onnx_scratch_take(run->kernel->scratch, run, run->stream, (size_t)layout->size, data);
   const onnx_node *node = &run->kernel->node;
@@ -153,7 +154,7 @@ static ext_status allocate(ext_host *host, const ext_tensor *layout, int output,
   return is_in_place ? EXT_OK : plan_upload(run, layout, data);
 }
 
-static ext_status call(onnx_run *run) {
+static ext_status call(onnx_call *run) {
   const onnx_node *node = &run->kernel->node;
   ext_tensor *tensors = host_take_memory(&run->blocks, node->input_count, sizeof *tensors);
   const ext_tensor **inputs =
@@ -172,7 +173,7 @@ static ext_status call(onnx_run *run) {
 
 /* Waits for a kernel that checks ids, as a bad one is found only when that kernel runs. Otherwise
  * this Run would give NaN, and the error would go to the next, which may be another user's. */
-static ext_status call_on_gpu(onnx_run *run) {
+static ext_status call_on_gpu(onnx_call *run) {
   const onnx_kernel *kernel = run->kernel;
   void *previous; /* this may be the thread on which Python makes its own calls */
   run->host.awaits_bad_values = true;
@@ -188,7 +189,7 @@ static ext_status call_on_gpu(onnx_run *run) {
 }
 
 OrtStatus *onnx_compute(void *kernel, OrtKernelContext *context) {
-  onnx_run run = {
+  onnx_call run = {
       .host = {.slots = slots_of, .allocate = allocate}, .kernel = kernel, .context = context};
   ext_status status = place_is_gpu(run.kernel->place) ? call_on_gpu(&run) : call(&run);
   host_free_memory(run.blocks);

@@ -45,7 +45,8 @@ static bool have_one_length(const param *a, const param *b) {
   return !a->optional && !b->optional && a->symbol == b->symbol;
 }
 
-/* Params whose count is unsaid share the inputs that are left, if there is only one way to. */
+/* A node's inputs are one flat list. Those that no stated count accounts for are divided among the
+ * other params, if that can be done in only one way. */
 static ext_status share_inputs(onnx_node *node) {
   const param *params = node->op->params, *first = NULL;
   int64_t left = (int64_t)node->input_count, sharers = 0;
@@ -88,7 +89,7 @@ ext_status onnx_read_node(onnx_source source, const ext_op *op, size_t input_cou
     if (onnx_has_attribute(source, p->name)) {
       EXT_TRY(onnx_read_attribute(source, p->name, p, &node->blocks, &node->args[node->arg_count]));
       node->arg_count++;
-    } else if (source.info) { /* it is slow, and only a kernel's failure is heard */
+    } else if (source.info) { /* it is slow, and a shape callback's failure is ignored */
       EXT_TRY(onnx_check_spelling(source, op, p->name));
     }
   }

@@ -1,4 +1,9 @@
-/* The adapter for ONNX Runtime. docs/onnx.md says how a node spells a call. */
+/* The adapter for ONNX Runtime: a custom-op library that offers it every loaded op. docs/onnx.md
+ * says how a node spells a call. ONNX Runtime calls us at three times:
+ *
+ *   when options are made   register.c lists the ops
+ *   when a model loads      node.c reads a node, and shapes.c infers and checks its shapes
+ *   in each Run             kernel.c runs the op */
 #pragma once
 
 #include <stdlib.h>
@@ -8,7 +13,8 @@
 #include "hosts/memory.h"
 #include "hosts/onnx/ort_api.h"
 
-/* The first that leaves a variadic output's type to its op. Nothing newer may be called. */
+/* The version of ONNX Runtime's API that we ask for, so nothing newer may be called. It is the
+ * first that lets an op choose the type of a variadic output. */
 enum { ONNX_API = 18 };
 
 /* An op as one of ONNX Runtime's providers has it. It takes and gives any number of tensors of any
@@ -18,10 +24,11 @@ typedef struct onnx_op {
   const OrtApi *api;
   const ext_op *op;
   bool is_for_gpu;
-  size_t settable_outputs; /* by the shape callback, which is not told how many a node has */
+  size_t settable_outputs; /* the most that the shape callback may set; see register.c */
 } onnx_op;
 
-/* Where a node's attributes are: in one of these, as it is being made or its shapes asked for. */
+/* Where to read a node's attributes: `info` while its kernel is being made, or `context` while its
+ * shapes are being inferred. */
 typedef struct onnx_source {
   const OrtApi *api;
   const OrtKernelInfo *info;
@@ -44,7 +51,7 @@ typedef struct onnx_node {
 ext_status onnx_check(const OrtApi *api, OrtStatus *status);
 #define ONNX_TRY(api, call) EXT_TRY(onnx_check(api, (api)->call))
 
-/* Releases a status that only answers a question. */
+/* Releases a status, and says whether it was a success. A failure is not recorded. */
 bool onnx_succeeded(const OrtApi *api, OrtStatus *status);
 
 /* NULL for EXT_OK, and otherwise this thread's latest failure. */
@@ -70,14 +77,14 @@ ext_status onnx_read_layout(const OrtApi *api, const OrtTensorTypeAndShapeInfo *
 
 bool onnx_has_attribute(onnx_source source, const char *name);
 
-/* Reads an attribute that the node has as an argument for `p`, which if it is an input takes a
- * number. The runtime checks its kind. */
+/* Reads the node's attribute `name` as the argument for `p`. If `p` is an input, the attribute is a
+ * plain number in its place. The runtime checks its kind. */
 ext_status onnx_read_attribute(onnx_source source, const char *name, const param *p,
                                host_block **blocks, ext_arg *arg);
 
 /* ---- spelling.c ---- */
 
-/* Fails if the node has an attribute that is one slip away from `name`. */
+/* Fails if the node has an attribute whose name is one typo away from `name`. */
 ext_status onnx_check_spelling(onnx_source source, const ext_op *op, const char *name);
 
 /* ---- node.c ---- */

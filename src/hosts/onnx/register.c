@@ -19,7 +19,7 @@ static const ext_op *op_of(const OrtCustomOp *callbacks) {
   return ((const onnx_op *)callbacks)->op;
 }
 
-/* ONNX Runtime refuses a node with fewer. */
+/* The fewest outputs that a node of this op can have. ONNX Runtime refuses one with fewer. */
 static int least_outputs(const OrtCustomOp *callbacks) {
   const ext_op *op = op_of(callbacks);
   int64_t count = 0;
@@ -70,8 +70,9 @@ static const OrtCustomOp callbacks = {
     .KernelDestroy = onnx_destroy_kernel,
 };
 
-/* Each op is offered to the CPU provider, so that one with no kernel there gets our own message. If
- * it has none for the GPU, ONNX Runtime falls back on that provider, and copies the tensors. */
+/* How many providers an op is offered to. Each is offered to the CPU provider, so that one with no
+ * kernel there gets our own message. If it has none for the GPU, ONNX Runtime falls back on that
+ * provider, and copies the tensors. */
 static int providers_of(const ext_op *op) {
   bool runtime_has_cuda = ext_host_newest_op(ext_host_library("ext_tensor"))->def.gpu != NULL;
   return op->def.gpu && runtime_has_cuda ? 2 : 1;
@@ -122,7 +123,8 @@ static const onnx_domain *domain_for(const OrtApiBase *base, const ext_library *
   return found;
 }
 
-/* Options can neither take a domain twice nor give one up, so they keep a note of each. */
+/* Session options can neither take a domain twice nor drop one. So each library is noted in a
+ * config entry, and a second registration is skipped. */
 static ext_status add_library(OrtSessionOptions *options, const OrtApiBase *base,
                               const ext_library *library) {
   const OrtApi *api = base->GetApi(ONNX_API);

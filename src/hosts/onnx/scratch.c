@@ -20,7 +20,7 @@ struct onnx_scratch {
   onnx_scratch *next;
   const OrtApi *api;
   OrtAllocator *allocator;
-  const OrtMemoryInfo *memory; /* is the allocator's own, so it tells one from another */
+  const OrtMemoryInfo *memory; /* belongs to the allocator, so its address identifies that */
   int nodes;
   buffer *buffers;
 };
@@ -28,7 +28,7 @@ struct onnx_scratch {
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static onnx_scratch *open_ones;
 
-/* Takes over the allocator. */
+/* Finds or makes the scratch of the session that has this allocator, which it takes over. */
 static onnx_scratch *join(const OrtApi *api, OrtAllocator *allocator, const OrtMemoryInfo *memory) {
   pthread_mutex_lock(&lock);
   onnx_scratch *scratch = open_ones;

@@ -36,8 +36,8 @@ static ext_status read_input(const OrtApi *api, const OrtTensorTypeAndShapeInfo 
 
 /* ---- The shape callback ---- */
 
-/* ONNX Runtime takes no size without a name, and takes sizes of one name to be equal. It may have
- * saved the names of an earlier process in the model. */
+/* A unique name for an unknown size. ONNX Runtime requires one, and assumes that sizes of one name
+ * are equal. It must also differ from any that an earlier process saved in the model. */
 static ext_text new_name(void) {
   static atomic_ulong serial;
   ext_text name;
@@ -103,8 +103,8 @@ static ext_dtype guess_dtype(const onnx_node *node, const onnx_shapes *shapes,
   return EXT_NO_DTYPE;
 }
 
-/* ONNX Runtime drops this callback's failure, and would blame the missing types instead. With
- * likely ones it gets as far as the kernel, which gives the cause. */
+/* ONNX Runtime ignores this callback's failure, and would only complain that output types are
+ * missing. So we guess them. It then goes on to make the kernel, which reports the real cause. */
 static void guess_outputs(const onnx_op *op, OrtShapeInferContext *context, const onnx_node *node,
                           const onnx_shapes *shapes) {
   const param *params = op->op->params;
@@ -149,7 +149,7 @@ OrtStatus *onnx_infer_shapes(const OrtCustomOp *callbacks, OrtShapeInferContext 
   infer_shapes((const onnx_op *)callbacks, context, &node, &shapes);
   host_free_memory(node.blocks);
   host_free_memory(shapes.blocks);
-  return NULL; /* any other would leak */
+  return NULL; /* success, since ONNX Runtime would leak a failure's status */
 }
 
 /* ---- The check ---- */

@@ -1,4 +1,4 @@
-/* Statuses, dtypes and layouts, between ONNX Runtime's terms and ours. */
+/* Converts statuses, dtypes and shapes between ONNX Runtime's forms and ours. */
 #include "hosts/onnx/onnx.h"
 
 ext_status onnx_check(const OrtApi *api, OrtStatus *status) {

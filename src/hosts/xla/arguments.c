@@ -24,7 +24,7 @@ XLA_FFI_ByteSpan xla_string(const XLA_FFI_CallFrame *frame, const char *name) {
   return string ? *string : (XLA_FFI_ByteSpan){"", 0};
 }
 
-/* A saved program can meet a built-in op of another release. */
+/* This can happen when a program that was saved with one release meets a built-in op of another. */
 static ext_status refuse(const param *p) {
   return ext_fail(EXT_RUNTIME_ERROR, "the program does not give %s as it is declared", p->name);
 }
@@ -95,7 +95,8 @@ static ext_status find_numbers(xla_call *call, const param *p, XLA_FFI_Array *nu
   return at_run_time ? fetch_numbers(call, p, letters, numbers) : EXT_OK;
 }
 
-/* Here and below, every argument is read as a list, of one entry or none if it is not one. */
+/* Here and below, every argument is read as a list. One that is not declared a list has one entry,
+ * or none if it is absent. */
 static ext_status read_number(xla_call *call, const param *p, const XLA_FFI_Array *parts,
                               ext_arg *arg) {
   struct number {

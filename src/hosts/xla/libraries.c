@@ -1,4 +1,5 @@
-/* A compiled program may outlive its process, so it knows a library by a key, not an address. */
+/* Finds the op that an XLA program names. A compiled program may outlive its process, so it knows a
+ * library by a key, and not by an address. */
 #include <stdatomic.h>
 #include <stdlib.h>
 

@@ -1,4 +1,5 @@
-/* One XLA custom call serves every op. python/ext_tensor/jax/_xla.py writes what this reads.
+/* The adapter for XLA, which JAX compiles to. One custom call serves every op.
+ * python/ext_tensor/jax/_xla.py writes what this reads.
  *
  * The attribute "@library" names a build of a library, and "@op" one of its ops. Each param has an
  * attribute of its own name, unless it is absent or an empty list:

@@ -1,5 +1,9 @@
-/* Inputs whose values only some calls read: `read for y_grad`, `read if pool is max | min`. A host
- * keeps no activation for the other calls, in which the input is as if declared `shape`. */
+/* Inputs whose values only some calls read, as declared by `read for y_grad` or by
+ * `read if pool is max | min`. This parses those clauses, and applies them to a call.
+ *
+ * They save memory in training. The gradient of a sum pool needs only the shape of x, so a host
+ * need not keep x for the backward. In such a call the input is treated as if it were declared
+ * `shape`. */
 #include <string.h>
 #include <strings.h>
 
