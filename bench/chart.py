@@ -1,4 +1,4 @@
-"""Draws times over the limit: of each row, of the sweep, and by size."""
+"""Draws the charts: each case's time over its limit, and time by size."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -32,19 +32,16 @@ def save(figure: Figure, path: Path) -> None:
         figure.savefig(path, metadata={"Date": None})
 
 
-def draw_gaps(groups: Groups, outsider: str, title: str, path: Path) -> None:
-    """A line for each group, with a dot for each contestant in each of its results."""
+def draw_gaps(groups: Groups, title: str, path: Path) -> None:
+    """A line for each group. Each of its cases has a dot for us, and one for the quickest peer."""
     series: list[tuple[str, Callable[[Result], float | None], str, str]] = [
-        ("PyTorch eager", lambda r: r.eager, "s", "#9aa0a6"),
-        ("torch.compile", lambda r: r.compiled, "D", "#e69f00"),
-        (outsider, lambda r: r.outsider, "^", "#009e73"),
+        ("the quickest peer", lambda r: r.best_peer, "s", "#b0b4ba"),
         ("ext_tensor", lambda r: r.ours, "o", "#0060b0"),  # last, so that it lies on top
     ]
-    crowded = any(len(results) > 1 for results in groups.values())
-    figure, axes = start(1.4 + (0.55 if crowded else 0.24) * len(groups), title)
-    jitter = Random(0)
+    figure, axes = start(1.4 + 0.3 * len(groups), title)
+    jitter = Random(0)  # spreads a line's dots, so that they don't hide each other
     placed = [
-        (r, line + crowded * jitter.uniform(-0.35, 0.35))
+        (r, line + jitter.uniform(-0.3, 0.3))
         for line, results in enumerate(groups.values())
         for r in results
     ]
@@ -53,7 +50,7 @@ def draw_gaps(groups: Groups, outsider: str, title: str, path: Path) -> None:
         dots = [(time / r.limit, y) for r, y in placed if (time := time_of(r)) is not None]
         if dots:
             xs, ys = zip(*dots, strict=True)
-            axes.scatter(xs, ys, 10 if crowded else 28, color, marker=marker, label=label, zorder=3)
+            axes.scatter(xs, ys, 9, color, marker=marker, label=label, zorder=3)
             low, high = min(low, *xs), max(high, *xs)
 
     axes.set_xscale("log")

@@ -20,7 +20,6 @@ SHORT_NAMES = {F16: "f16", BF16: "bf16", F32: "f32"}
 WIDTH_CASES = 40
 NARROWEST, WIDEST = 32, 1_000_000
 SMALLEST, LARGEST = 50e6, 200e6  # bytes that the forward moves on a GPU, without the weights
-WIDTH_AIM = 1.4  # times the limit
 
 Maker = Callable[[Data, Matrix, torch.dtype], Formula]
 
@@ -97,9 +96,11 @@ POINTWISE_AND_MASKED = [
     Problem(formulas.masked_softmax, 65536, 1024, F16),
 ]
 
-# Each table gets its own geometric means.
-FORMULA_TABLES = [
-    rows
-    for problems in (REDUCTIONS, POINTWISE_AND_MASKED)
-    for rows in both_ways("formula", problems).values()
-]
+FORMULA_FAMILIES = {
+    f"{kind}, {way}": rows
+    for kind, problems in {
+        "row formulas": REDUCTIONS,
+        "other formulas": POINTWISE_AND_MASKED,
+    }.items()
+    for way, rows in both_ways("formula", problems).items()
+}

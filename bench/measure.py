@@ -37,10 +37,14 @@ class Result:
         return self.ours / self.limit
 
     @property
+    def best_peer(self) -> float | None:
+        peers = self.eager, self.compiled, self.outsider
+        return min((time for time in peers if time is not None), default=None)
+
+    @property
     def lead(self) -> float | None:
         """The best peer's time over ours."""
-        peers = [time for time in (self.eager, self.compiled, self.outsider) if time is not None]
-        return min(peers) / self.ours if peers else None
+        return None if self.best_peer is None else self.best_peer / self.ours
 
 
 @dataclass

@@ -4,7 +4,7 @@ import platform
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 
 import ext_tensor as et
 import torch
@@ -12,7 +12,7 @@ import torch
 from .llama import Step
 from .measure import Machine, Result
 
-SWEEP_AIM = 1.3  # times the limit
+NEAR_THE_LIMIT = 1.3  # times it
 BEHIND = 1 / 1.05  # the lead below which a peer is ahead by more than noise
 
 
@@ -87,34 +87,34 @@ class Report:
         gap, lead = geomean(r.gap for r in results), geomean(r.lead for r in results)
         self.cells("**geomean**", *[""] * (5 if self.outsider else 4), gap, lead)
 
-    def sweep(
-        self, families: Mapping[str, Sequence[Result]], aim: float = SWEEP_AIM, outsider: str = ""
-    ) -> None:
-        every = [r for results in families.values() for r in results]
+    def worst(self, results: Iterable[Result], outsider: str = "") -> None:
+        self.line("\nThe ten that are furthest from the limit:")
+        self.start_rows(outsider)
+        for r in sorted(results, key=lambda r: -r.gap)[:10]:
+            self.row(r)
+
+    def summary(self, families: Mapping[str, Sequence[Result]]) -> None:
+        """A line for each family. It gives medians, which no single case can move far."""
         self.table(
             "Family",
             "Cases",
             "Ours / limit",
             "Worst",
-            f"Over {aim}",
+            f"Over {NEAR_THE_LIMIT}",
             "Best peer / ours",
             "5% behind a peer",
         )
-        for family, results in {**families, "**all**": every}.items():
+        for family, results in families.items():
             gaps, leads = [r.gap for r in results], [r.lead for r in results if r.lead]
             self.cells(
                 family,
                 str(len(results)),
-                geomean(gaps),
+                ratio(median(gaps)),
                 ratio(max(gaps)),
-                str(sum(gap > aim for gap in gaps)),
-                geomean(leads),
+                str(sum(gap > NEAR_THE_LIMIT for gap in gaps)),
+                ratio(median(leads)) if leads else "",
                 str(sum(lead < BEHIND for lead in leads)) if leads else "",
             )
-        self.line("\nThe worst ten:")
-        self.start_rows(outsider)
-        for r in sorted(every, key=lambda r: -r.gap)[:10]:
-            self.row(r)
 
     def training(self, name: str, steps: Mapping[str, Step]) -> None:
         self.table(name, "Loss", "Gradients off by", "Step, ms", "Peak, GB", "Step / ours")

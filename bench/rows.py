@@ -88,13 +88,15 @@ def conversion(data: Data, size: int, source: torch.dtype, target: torch.dtype) 
     return cast(data.integers(0, min(torch.iinfo(source).max, 2**31 - 1), shape, source), target)
 
 
-ROWS: dict[str, Row] = {
+EMBEDDING_ROWS: dict[str, Row] = {
     "emb bert-base f16": lambda d: bert(d, (64, 512), 768, F16),
     "emb bert-base f32": lambda d: bert(d, (64, 512), 768, F32),
     "emb bert-large bf16": lambda d: bert(d, (128, 384), 1024, BF16),
     "emb minilm f16": lambda d: bert(d, (512, 256), 384, F16),
     "emb width 312 f16": lambda d: bert(d, (512, 256), 312, F16),
     "emb one sentence f16": lambda d: bert(d, (1, 128), 768, F16),
+}
+POINTWISE_ROWS: dict[str, Row] = {
     "add same f32": lambda d: same(d, "add"),
     "add channel f16": lambda d: broadcast(d, "add", (128, 256, 56, 56), (256, 1, 1), F16),
     "mul channel 7x7 f16": lambda d: broadcast(d, "mul", (1024, 2048, 7, 7), (2048, 1, 1), F16),
@@ -109,6 +111,8 @@ ROWS: dict[str, Row] = {
     "prelu channel NHWC f16": lambda d: activation(d, "channel", (128, 64, 112, 112), F16, True),
     "prelu all f32": lambda d: activation(d, "all", (2**26,), F32),
     "prelu element f32": lambda d: activation(d, "element", (128, 128, 56, 56), F32),
+}
+POOL_ROWS: dict[str, Row] = {
     "pool even sum w128": lambda d: pooled(Sequences(d, d.lengths(16384, 1, 99), 128, "sum")),
     "pool even max w768 f16": lambda d: pooled(
         Sequences(d, d.lengths(512, 8, 511), 768, "max", F16)
@@ -118,9 +122,19 @@ ROWS: dict[str, Row] = {
     "pool zipf sum w64": zipf,
     "pool concat 64 slots": concat,
     "pool concat 300 slots": narrow_concat,
+}
+CAST_ROWS: dict[str, Row] = {
     "cast f32>f16": lambda d: conversion(d, 2**26, F32, F16),
     "cast bf16>f32": lambda d: conversion(d, 2**26, BF16, F32),
     "cast u8>f16": lambda d: conversion(d, 2**27, torch.uint8, F16),
     "cast i64>i32": lambda d: conversion(d, 2**26, torch.int64, torch.int32),
     "cast bf16>e4m3": lambda d: conversion(d, 2**27, BF16, torch.float8_e4m3fn),
 }
+
+BUILT_IN_FAMILIES = {
+    "pointwise": POINTWISE_ROWS,
+    "cast": CAST_ROWS,
+    "embedding": EMBEDDING_ROWS,
+    "pool": POOL_ROWS,
+}
+ROWS = {name: row for rows in BUILT_IN_FAMILIES.values() for name, row in rows.items()}

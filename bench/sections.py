@@ -1,8 +1,9 @@
 """The parts of a run on one device. Each measures the rows that were asked for, and reports."""
 
+import json
 import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TypeVar
@@ -12,7 +13,7 @@ from .calls import call_rows
 from .case import Row
 from .chart import draw_gaps, draw_scaling
 from .cores import INTERLEAVED_ROWS, measure_settings
-from .formula_rows import FORMULA_TABLES, WIDTH_AIM, width_sweep
+from .formula_rows import FORMULA_FAMILIES, width_sweep
 from .formulas import library
 from .gradients import GRADIENT_ROWS
 from .host import host_rows
@@ -20,7 +21,7 @@ from .llama import LLAMA_ROW, measure_llama
 from .lookups import LOOKUP_GRADIENT_ROWS, LOOKUP_ROWS, step_rows
 from .measure import Failures, Machine, Outsider, Peers, Result, describe
 from .report import Report, geomean, hardware, micros, ratio
-from .rows import ROWS
+from .rows import BUILT_IN_FAMILIES, ROWS
 from .scaling import MEGABYTES, SCALING
 from .serving import serving_rows
 from .sweep import sweep
@@ -44,6 +45,7 @@ class Run:
         self.device, self.options = device, options
         self.failures = Failures()
         self.matched = False
+        self.families: dict[str, list[Result]] = {}  # what the summary and its chart show
         self.report = Report(self.path(".md"))
         self.liger_label = "Liger" if device == "cuda" else ""
 
@@ -70,13 +72,14 @@ class Run:
         self.on_host(step_rows(self.device))
         self.serving()
         self.fixed_rows()
-        self.table(GRADIENT_ROWS)
-        self.table(LOOKUP_ROWS)
-        self.table(LOOKUP_GRADIENT_ROWS)
-        self.table(THIRD_PARTY_ROWS)
+        self.family("gradients", GRADIENT_ROWS)
+        self.family("lookups", LOOKUP_ROWS)
+        self.family("lookup gradients", LOOKUP_GRADIENT_ROWS)
+        self.family("EXT_POINTWISE", THIRD_PARTY_ROWS)
         self.formulas()
         self.widths()
         self.sweep()
+        self.summarise()
         self.scaling()
         if self.device == "cpu":
             self.table(INTERLEAVED_ROWS)
@@ -114,6 +117,21 @@ class Run:
         self.report.end_rows(results)
         return results
 
+    def family(
+        self, name: str, rows: Mapping[str, Row], label: str = "", outsider: Outsider | None = None
+    ) -> None:
+        if results := self.table(rows, label, outsider):
+            self.families[name] = results
+
+    def summarise(self) -> None:
+        """Writes the summary and its chart, and saves the times for `python -m bench.compare`."""
+        if not self.families:
+            return
+        self.report.summary(self.families)
+        draw_gaps(self.families, hardware(self.device), self.path(".svg"))
+        saved = {name: list(map(asdict, results)) for name, results in self.families.items()}
+        self.path(".json").write_text(json.dumps(saved, indent=1), encoding="utf-8")
+
     def outsider(self) -> tuple[str, Outsider | None]:
         """Imported late, so that a run without peers needs neither."""
         try:
@@ -132,9 +150,8 @@ class Run:
         label, outsider = (
             self.outsider() if self.options.peers and self.chosen(ROWS) else ("", None)
         )
-        if results := self.table(ROWS, label, outsider):
-            lines = {r.name: [r] for r in results}
-            draw_gaps(lines, label, hardware(self.device), self.path(".svg"))
+        for name, rows in BUILT_IN_FAMILIES.items():
+            self.family(name, rows, label, outsider)
 
     def groups(
         self, groups: Mapping[str, Mapping[str, Row]], peers: Peers, ending: str, label: str = ""
@@ -160,21 +177,28 @@ class Run:
         return True
 
     def formulas(self) -> None:
-        if self.prepare_formulas(FORMULA_TABLES, self.options.peers):
-            for rows in FORMULA_TABLES:
-                self.table(rows, self.liger_label)
+        if self.prepare_formulas(FORMULA_FAMILIES.values(), self.options.peers):
+            for name, rows in FORMULA_FAMILIES.items():
+                self.family(name, rows, self.liger_label)
 
     def widths(self) -> None:
         ways, peers = width_sweep(self.options.seed), self.options.sweep_peers
         if not self.prepare_formulas(ways.values(), peers):
             return
-        if measured := self.groups(ways, peers, "-widths.md", self.liger_label):
-            self.report.sweep(measured, WIDTH_AIM, self.liger_label)
+        measured = self.groups(ways, peers, "-widths.md", self.liger_label)
+        self.add_random(
+            {f"formulas, {way}": each for way, each in measured.items()}, self.liger_label
+        )
 
     def sweep(self) -> None:
-        if families := self.groups(sweep(self.options.seed), self.options.sweep_peers, "-sweep.md"):
-            self.report.sweep(families)
-            draw_gaps(families, "", hardware(self.device), self.path("-sweep.svg"))
+        self.add_random(
+            self.groups(sweep(self.options.seed), self.options.sweep_peers, "-sweep.md")
+        )
+
+    def add_random(self, families: Mapping[str, list[Result]], label: str = "") -> None:
+        if families:
+            self.families |= {f"random {name}": results for name, results in families.items()}
+            self.report.worst((r for results in families.values() for r in results), label)
 
     def scaling(self) -> None:
         if kinds := self.groups(SCALING, Peers.NONE, "-scaling.md"):
