@@ -1,4 +1,5 @@
-/* Calls a function of a .cu file, which a build without CUDA lacks. */
+/* ON_GPU(f, ...) calls f(...), a function of a .cu file that returns a status. In a build without
+ * CUDA, where there is no such function to link to, it fails with a message instead. */
 #pragma once
 
 #include <ext_tensor.h>

@@ -42,9 +42,9 @@ static void add_table(plan *p, const token_terms *terms, int source, sum_target 
   const int64_t size = (int64_t)ext_dtype_size(gather->dtype),
                 tokens = gather->outer_size * gather->inner_size;
   bool is_packed =
-      is_whole_chunks(terms->y_grad, gather->width * size) && is_whole_chunks(gradient.data, 0);
+      is_whole_packs(terms->y_grad, gather->width * size) && is_whole_packs(gradient.data, 0);
   for (int k = 0; k < gather->count; k++)
-    is_packed &= is_whole_chunks(gather->tables[k].data, gather->tables[k].row_stride * size);
+    is_packed &= is_whole_packs(gather->tables[k].data, gather->tables[k].row_stride * size);
   p->sources.of[p->sums.table_count] = (int8_t)source;
   p->tables[p->sums.table_count++] =
       (summed_table){.gradient = gradient.data,

@@ -12,7 +12,7 @@ typedef struct NAME(adding) {
 /* For `count` vectors of `lanes` columns, from `c` on. */
 EXT_INLINE void NAME(add_vectors)(ext_dtype dtype, bool is_first, bool has_extras,
                                   const NAME(adding) * a, int64_t c, int count, int64_t lanes) {
-  for (int64_t byte = 0; byte < count * LANES * SIZE_OF(dtype); byte += LINE_BYTES) {
+  for (int64_t byte = 0; byte < count * LANES * SIZE_OF(dtype); byte += CACHE_LINE_BYTES) {
     for (int i = 0; i < 2; i++) __builtin_prefetch(a->ahead[i] + c * SIZE_OF(dtype) + byte);
   }
   vector sums[STEP_VECTORS];

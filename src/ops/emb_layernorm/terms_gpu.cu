@@ -51,37 +51,38 @@ struct terms_of_tokens : token_terms {
 
   template <class Lane>
   struct reader {
-    using part = typename Lane::part;
+    using fragment = typename Lane::fragment;
     static constexpr int N = Lane::N;
-    using total = values<Real, N>;
+    using accumulator = real_array<Real, N>;
 
     struct loaded {
-      part y_grad, rows[early_tables];
+      fragment y_grad, rows[early_tables];
     };
 
     const terms_of_tokens &terms;
-    const Lane &me;
+    const Lane &lane;
     int64_t first_column;
     Real scale[N];
 
-    __device__ reader(const terms_of_tokens &terms, const Lane &me, int64_t first_column)
-        : terms(terms), me(me), first_column(first_column) {
+    __device__ reader(const terms_of_tokens &terms, const Lane &lane, int64_t first_column)
+        : terms(terms), lane(lane), first_column(first_column) {
 #pragma unroll
       for (int k = 0; k < N; k++) {
-        const int64_t column =
-            me.is_busy() && me.has(k) ? first_column + me.column + k * me.gap : 0;
+        const int64_t column = lane.is_active() && lane.has_column(k)
+                                   ? first_column + lane.column + k * lane.column_step
+                                   : 0;
         scale[k] = static_cast<const Real *>(terms.scale)[column];
       }
     }
 
     __device__ void prefetch(const staged &s) const {
-      ext::prefetch(s.y_grad + me.column);
-      ext::prefetch(s.rows[prefetched_table(&terms)] + me.column);
+      ext::prefetch(s.y_grad + lane.column);
+      ext::prefetch(s.rows[prefetched_table(&terms)] + lane.column);
     }
 
-    __device__ part load_row(const T *row) const {
+    __device__ fragment load_row(const T *row) const {
       __builtin_assume(__isGlobal(row));
-      return me.load(row + me.column);
+      return lane.load(row + lane.column);
     }
 
     __device__ loaded load(const staged &s) const {
@@ -93,7 +94,7 @@ struct terms_of_tokens : token_terms {
       return from;
     }
 
-    __device__ void add(const staged &s, const loaded &from, total &sum, total *extras,
+    __device__ void add(const staged &s, const loaded &from, accumulator &sum, accumulator *extras,
                         bool has_extras) const {
       Real v[N];
 #pragma unroll
@@ -104,7 +105,7 @@ struct terms_of_tokens : token_terms {
       }
 #pragma unroll 1
       for (int k = early_tables; k < terms.gather.count; k++) {
-        const part row =
+        const fragment row =
             load_row(k < PICKED_TABLES
                          ? s.rows[k]
                          : static_cast<const T *>(unlisted_row(&terms, k, s.token)) + first_column);
@@ -140,7 +141,8 @@ struct terms_of_tokens : token_terms {
 ext_status write_token_keys_gpu(const table_grad *g, const token_terms *terms, id_sources sources) {
   if (g->key_count == 0) return EXT_OK;
   const dim3 grid(ext_ceil_div(g->tables[0].keys, key_threads), g->table_count + !!terms->picks);
-  return launch_kernel(false, write_keys, {grid, key_threads, 0, g->stream}, *g, *terms, sources);
+  return launch_kernel(/*is_early=*/false, write_keys, {grid, key_threads, 0, g->stream}, *g,
+                       *terms, sources);
 }
 
 ext_status sum_tokens_gpu(const table_grad *g, const token_terms *terms) {

@@ -24,7 +24,8 @@ constexpr int tile_unit = 2 * line_bytes;
 // fit. At the most they keep a block within the 48 KB that every GPU grants.
 int all_tile_bytes(const gpu_traits &gpu) {
   constexpr int fewest_units = 48, most_units = 127;
-  const int share = gpu.processor_shared / blocks_per_processor - gpu.reserved_shared - tiles_at;
+  const int share =
+      gpu.shared_per_multiprocessor / blocks_per_processor - gpu.reserved_shared - tiles_at;
   return std::clamp(share * 4 / 5 / tile_unit, fewest_units, most_units) * tile_unit;
 }
 
@@ -38,22 +39,23 @@ int64_t rounds_for(int slot_count, int64_t y_bytes) {
 
 // A row keeps its place within a chunk, and has room for the whole chunks that cover it.
 tiling tiling_of(int64_t row_bytes, int64_t stride_bytes, bool is_aligned, int buffer_bytes) {
-  int64_t room = is_aligned ? row_bytes : row_bytes + CHUNK_BYTES - 1;
+  int64_t room = is_aligned ? row_bytes : row_bytes + PACK_BYTES - 1;
   tiling t{};
-  t.pitch = ext_max(ext_min(stride_bytes, room + ((stride_bytes - room) & (CHUNK_BYTES - 1))), 1);
-  t.rows = (buffer_bytes - line_bytes - CHUNK_BYTES) / t.pitch;
-  while (CHUNK_BYTES << t.chunk_bits < room) t.chunk_bits++;
+  t.pitch = ext_max(ext_min(stride_bytes, room + ((stride_bytes - room) & (PACK_BYTES - 1))), 1);
+  t.rows = (buffer_bytes - line_bytes - PACK_BYTES) / t.pitch;
+  while (PACK_BYTES << t.chunk_bits < room) t.chunk_bits++;
   return t;
 }
 
 // Cuts the columns into even strips of up to `widest` bytes, and lays threads across them.
-void plan_strips(planned_slot &s, int size, int64_t widest, int widest_single = loose_columns / 2) {
-  bool is_packed = s.width > 0 && is_whole_chunks(s.x, s.width * size | s.stride * size) &&
-                   is_whole_chunks(s.x_grad, 0);
-  s.kind = is_packed                 ? lane_kind::packed
-           : s.width > widest_single ? lane_kind::loose
-                                     : lane_kind::single;
-  int each = lane_columns(s.kind, size), unit = 64 / size;  // whole pairs of sectors
+void plan_strips(planned_slot &s, int size, int64_t widest,
+                 int widest_single = strided_lane_columns / 2) {
+  bool is_packed = s.width > 0 && is_whole_packs(s.x, s.width * size | s.stride * size) &&
+                   is_whole_packs(s.x_grad, 0);
+  s.layout = is_packed                 ? lane_layout::packed
+             : s.width > widest_single ? lane_layout::strided
+                                       : lane_layout::single;
+  int each = columns_per_lane(s.layout, size), unit = 64 / size;  // whole pairs of sectors
   int64_t most = ext_min(widest / size, block_threads * each);
   s.strips = s.width > most ? ext_ceil_div(s.width, most) : 1;
   s.strip_columns = s.strips > 1 ? ext_ceil_div(s.width, int64_t{s.strips} * unit) * unit : s.width;
@@ -68,8 +70,8 @@ int64_t cost_of(const pool_slot &s, int64_t sequences, int size) {
 
 void plan_tiles(planned_slot &s, const launch_header &l, int size) {
   int64_t strip_bytes = s.strip_columns * size;
-  bool is_packed = s.kind == lane_kind::packed;
-  bool is_y_aligned = is_packed && is_whole_chunks(l.y, s.column * size | l.y_width * size);
+  bool is_packed = s.layout == lane_layout::packed;
+  bool is_y_aligned = is_packed && is_whole_packs(l.y, s.column * size | l.y_width * size);
   // The tile of y_grad gets 3/8 of the room, or half of that in a slot that also reads x.
   const int room = l.totals_at - tiles_at, y_sixteenths = !s.x ? 6 : s.x_grad ? 3 : 0;
   const int y_bytes = ext_ceil_div(room * y_sixteenths, 16 * tile_unit) * tile_unit;
@@ -104,7 +106,7 @@ void plan_walk(planned_slot &s, const launch_header &l, int size, int total_byte
 
 // Here a partition is so many sequences.
 void plan_picks(planned_slot &s, int64_t sequences, int size) {
-  plan_strips(s, size, block_threads * CHUNK_BYTES);
+  plan_strips(s, size, block_threads * PACK_BYTES);
   s.partition = s.groups * picks_in_flight;
   s.partitions = ext_ceil_div(ext_max(sequences, 1), s.partition);
   if (s.ids) s.partitions = ext_max(s.partitions, s.rows / checked_ids);
@@ -120,8 +122,8 @@ void plan_direct(const gpu_traits &gpu, const launch_header &l, planned_slot *sl
     plan_strips(*s, size, max_reduced_strip, widest_single);
     thread_steps += (s->rows + l.sequences) * s->strips * s->lanes;
   }
-  const int64_t threads =
-      gpu.processors * ext_min(direct_processor_blocks * block_threads, gpu.processor_threads);
+  const int64_t threads = gpu.multiprocessors * ext_min(direct_processor_blocks * block_threads,
+                                                        gpu.threads_per_multiprocessor);
   const int64_t each = std::clamp<int64_t>(thread_steps / threads, fewest_steps, most_steps);
   for (planned_slot *s = slots; s < slots + l.slot_count; s++) {
     s->partition = std::clamp<int64_t>(each * s->groups, most_steps, max_direct_steps);
@@ -131,8 +133,8 @@ void plan_direct(const gpu_traits &gpu, const launch_header &l, planned_slot *sl
 
 // How many blocks the GPU runs at once.
 int64_t wave_of(const gpu_traits &gpu, int shared_bytes) {
-  const int fitting = gpu.processor_shared / (shared_bytes + gpu.reserved_shared);
-  return gpu.processors * std::clamp(fitting, 1, blocks_per_processor);
+  const int fitting = gpu.shared_per_multiprocessor / (shared_bytes + gpu.reserved_shared);
+  return gpu.multiprocessors * std::clamp(fitting, 1, blocks_per_processor);
 }
 
 void plan_walks(const gpu_traits &gpu, launch_header &l, planned_slot *slots, int size,
@@ -143,8 +145,8 @@ void plan_walks(const gpu_traits &gpu, launch_header &l, planned_slot *slots, in
     cost += cost_of(slots[i], l.sequences, size);
     has_totals |= leaves_partials(&slots[i]);
   }
-  int columns =
-      block_threads * ext_max(CHUNK_BYTES / size, loose_columns) + 2 * max_reduced_strip / size;
+  int columns = block_threads * ext_max(PACK_BYTES / size, strided_lane_columns) +
+                2 * max_reduced_strip / size;
   l.totals_at = tiles_at + all_tile_bytes(gpu);
   l.shared_bytes = l.totals_at + has_totals * columns * total_bytes;
 

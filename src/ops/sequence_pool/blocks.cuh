@@ -48,7 +48,7 @@ struct planned_slot : pool_slot {
   uint16_t tile_bytes;          // two tiles of x, or one of x_grad, come before that of y_grad
   tiling x_tiles, y_tiles;
   uint8_t lanes, groups;
-  lane_kind kind;
+  lane_layout layout;
 };
 
 // What a block tells the second kernel of the sequence that comes into its partition.

@@ -19,28 +19,29 @@ struct staged_path {
   int16_t firsts[block_threads];     // each group's first sequence
   int64_t rows[steps];               // where each lies in the table, in bytes
   ext::computing<T> weights[steps];  // NaN for a bad id
-  alignas(16) char heads[block_threads * (sizeof(T) == 4 ? 1 : 2) * CHUNK_BYTES];
+  alignas(16) char heads[block_threads * (sizeof(T) == 4 ? 1 : 2) * PACK_BYTES];
 };
 
 // A min is the max of the negated rows, which keeps the code short enough for the instruction
 // cache.
-template <class T, lane_kind Kind, pool_kind Type>
+template <class T, lane_layout Layout, pool_kind Type>
 struct group_pool {
   using Real = ext::computing<T>;
-  using part = typename lane<T, Kind>::part;
-  static constexpr int N = lane<T, Kind>::N, in_flight = N == 1 ? 8 : 4;
-  using total = values<Real, N>;
+  using fragment = typename group_lane<T, Layout>::fragment;
+  static constexpr int N = group_lane<T, Layout>::N, in_flight = N == 1 ? 8 : 4;
+  using accumulator = real_array<Real, N>;
 
   const partition_of_path &p;
   staged_path<T> &shared;
   const planned_slot &s = p.s;
-  lane<T, Kind> me{s.lanes, s.groups, p.columns};
+  group_lane<T, Layout> lane{s.lanes, s.groups, p.columns};
   int finished = p.finished;
   Real sign = Type == POOL_MAX && s.type == POOL_MIN ? -1 : 1;
-  T *y = y_row<T>(p.l, s, p.first_sequence) + p.first_column + me.column;
+  T *y = y_row<T>(p.l, s, p.first_sequence) + p.first_column + lane.column;
 
-  __device__ total &head_of(int group) const {
-    return reinterpret_cast<total *>(shared.heads)[threadIdx.x + (group - int(me.group)) * s.lanes];
+  __device__ accumulator &head_of(int group) const {
+    return reinterpret_cast<accumulator *>(
+        shared.heads)[threadIdx.x + (group - int(lane.group)) * s.lanes];
   }
 
   // How many sequences end before a step of the path.
@@ -53,60 +54,60 @@ struct group_pool {
     return count;
   }
 
-  __device__ void store(total sum, int i, int length) const {
+  __device__ void store(accumulator sum, int i, int length) const {
     if constexpr (Type == POOL_SUM) divide(sum.at, s.type, Real(max(length, 1)));
 #pragma unroll
     for (Real &value : sum.at)
       value = length == 0 ? Real(p.l.pad_value) : Type == POOL_SUM ? value : value * sign;
-    me.store_anywhere(y + i * p.l.y_width, part::from(sum.at));
+    lane.store_unaligned(y + i * p.l.y_width, fragment::from(sum.at));
   }
 
   // Adds the heads of sequence `i`, from a group on, and stores it or leaves its partial result.
-  __device__ void join_groups(total sum, int i, int group) const {
+  __device__ void join_groups(accumulator sum, int i, int group) const {
     for (; group < s.groups && shared.firsts[group] == i; group++) {
-      const total head = head_of(group);
+      const accumulator head = head_of(group);
 #pragma unroll
       for (int k = 0; k < N; k++) sum.at[k] = combine<Type>(sum.at[k], head.at[k]);
     }
     if (i < finished) {  // with NaN if it has partial results, in case bad offsets spoil their join
-      store(shared.bounds[i] < 0 ? total::all(NAN) : sum, i,
+      store(shared.bounds[i] < 0 ? accumulator::filled_with(NAN) : sum, i,
             shared.bounds[i + 1] - shared.bounds[i]);
       if (shared.bounds[i] >= 0) return;
     }
     if (s.partitions == 1) return;  // as only bad offsets would have it
-    Real *to = partial_row<Real>(p.l, s, p.partition, i == finished) + p.first_column + me.column;
+    Real *to = partial_row<Real>(p.l, s, p.partition, i == finished) + p.first_column + lane.column;
 #pragma unroll
     for (int k = 0; k < N; k++) {
-      if (me.has(k)) to[k * me.gap] = sum.at[k] * sign;
+      if (lane.has_column(k)) to[k * lane.column_step] = sum.at[k] * sign;
     }
   }
 
   __device__ void run() const {
     const int steps = p.rows + finished, each = (steps + s.groups - 1) / s.groups;
-    const int first_step = min(me.group * each, steps), last_step = min(first_step + each, steps);
+    const int first_step = min(lane.group * each, steps), last_step = min(first_step + each, steps);
     const int last = sequences_before(last_step), last_row = last_step - last;
     int i = sequences_before(first_step), row = first_step - i;
     int begin = shared.bounds[i], end = i < last ? shared.bounds[i + 1] : -1;
     bool is_head = begin < row;
-    const total nothing = total::all(neutral<Real>(Type));
-    total sum = nothing;
-    if (me.is_busy() && me.column == 0) shared.firsts[me.group] = i;
+    const accumulator nothing = accumulator::filled_with(neutral<Real>(Type));
+    accumulator sum = nothing;
+    if (lane.is_active() && lane.column == 0) shared.firsts[lane.group] = i;
 
     const char *x =
-        reinterpret_cast<const char *>(static_cast<const T *>(s.x) + p.first_column + me.column);
+        reinterpret_cast<const char *>(static_cast<const T *>(s.x) + p.first_column + lane.column);
 #pragma unroll 1
-    for (bool goes_on = me.is_busy(); goes_on;) {
-      part rows[in_flight] = {};
+    for (bool goes_on = lane.is_active(); goes_on;) {
+      fragment rows[in_flight] = {};
 #pragma unroll
       for (int u = 0; u < in_flight; u++) {
         if (row + u < last_row)
-          rows[u] = me.load(reinterpret_cast<const T *>(x + shared.rows[row + u]));
+          rows[u] = lane.load(reinterpret_cast<const T *>(x + shared.rows[row + u]));
       }
 #pragma unroll
       for (int u = 0; u < in_flight; u++, row++) {
 #pragma unroll 1
         while (row == end) {
-          is_head ? void(head_of(me.group) = sum) : store(sum, i, end - begin);
+          is_head ? void(head_of(lane.group) = sum) : store(sum, i, end - begin);
           is_head = false, sum = nothing, begin = end;
           end = ++i < last ? shared.bounds[i + 1] : -1;
         }
@@ -120,14 +121,14 @@ struct group_pool {
         }
       }
     }
-    if (me.is_busy() && is_head) head_of(me.group) = sum;
+    if (lane.is_active() && is_head) head_of(lane.group) = sum;
     __syncthreads();
-    if (!me.is_busy()) return;
+    if (!lane.is_active()) return;
     // The first group also starts the sequence that came from an earlier block.
 #pragma unroll 1
-    for (int is_own = me.group > 0 || shared.bounds[0] == 0; is_own < 2; is_own++) {
+    for (int is_own = lane.group > 0 || shared.bounds[0] == 0; is_own < 2; is_own++) {
       if (!is_own || (!is_head && begin < last_row))
-        join_groups(is_own ? sum : nothing, is_own ? last : 0, me.group + is_own);
+        join_groups(is_own ? sum : nothing, is_own ? last : 0, lane.group + is_own);
     }
   }
 };
@@ -179,10 +180,10 @@ __global__ void __launch_bounds__(block_threads, sizeof(T) == 8 ? 6 : direct_pro
   const partition_of_path p(l, own, slack);
   p.note_crossing();
   if (!__syncthreads_and(stage(p, shared))) return rescue<T>(p);
-  with_lane_kind(p.s.kind, [&](auto kind) {
+  with_lane_layout(p.s.layout, [&](auto layout) {
     if (has_winners(p.s.type))
-      return group_pool<T, decltype(kind)::value, POOL_MAX>{p, shared}.run();
-    group_pool<T, decltype(kind)::value, POOL_SUM>{p, shared}.run();
+      return group_pool<T, decltype(layout)::value, POOL_MAX>{p, shared}.run();
+    group_pool<T, decltype(layout)::value, POOL_SUM>{p, shared}.run();
   });
 }
 

@@ -35,7 +35,7 @@ static void add_tables(ext_call *call, bool is_sparse, plan *p) {
     p->sums.tables[p->sums.table_count++] = (summed_table){
         .gradient = gradient,
         .dtype = p->pools.dtype,
-        .is_packed = is_whole_chunks(gradient, shape[1] * (int64_t)ext_dtype_size(p->pools.dtype)),
+        .is_packed = is_whole_packs(gradient, shape[1] * (int64_t)ext_dtype_size(p->pools.dtype)),
         .rows = shape[0],
         .width = shape[1],
         .touched = data_of(rows, k),
@@ -56,7 +56,7 @@ static void choose_slots(ext_tensor *const *weights_grad, plan *p) {
       s.first_key = t->keys;
       t->keys += slot.rows;
       t->is_packed &= slot.type >= POOL_MAX ||
-                      is_whole_chunks(p->pools.y, (slot.column | p->pools.y_width) * size);
+                      is_whole_packs(p->pools.y, (slot.column | p->pools.y_width) * size);
       p->entries += slot.rows;
     }
     p->pools.slots[p->lookups.slot_count] = slot;

@@ -1,5 +1,6 @@
 // Writes the entries of embedding_pool's gradient on a GPU, and checks its ids and offsets. An id
 // whose sequence has bad offsets gets a term of NaN. A bad id gets no row, and NaN for its weight.
+#include "../upload.cuh"
 #include "arithmetic.cuh"
 #include "checks.cuh"
 #include "embedding_pool.h"
@@ -51,8 +52,8 @@ template <class T>
 __device__ __noinline__ ext::computing<T> dot_products(const T *a, const T *b, int64_t width) {
   const uintptr_t bits =
       reinterpret_cast<uintptr_t>(a) | reinterpret_cast<uintptr_t>(b) | width * sizeof(T);
-  return __all_sync(~0U, bits % CHUNK_BYTES == 0)
-             ? dot_products<T, CHUNK_BYTES / sizeof(T)>(a, b, width)
+  return __all_sync(~0U, bits % PACK_BYTES == 0)
+             ? dot_products<T, PACK_BYTES / sizeof(T)>(a, b, width)
              : dot_products<T, 1>(a, b, width);
 }
 
@@ -111,11 +112,12 @@ ext_status write_entries_gpu(ext_call *call, const lookup_grad *job, const table
     return ext_fail(EXT_INVALID_ARGUMENT, "there are too many ids for one launch");
   const lookup_slot *slots;
   ext_fault_sink sink;
-  EXT_TRY(upload(call, job->slots, job->slot_count, g->stream, slots));
+  EXT_TRY(upload_to_scratch(call, job->slots, job->slot_count, g->stream, slots));
   EXT_TRY(ext_fault_sink_open(call, describe_bad_slot, &sink));
   return ext::with_float_type(job->dtype, [&](auto zero) {
     using T = decltype(zero);
-    return launch_kernel(false, has_weights_grad ? write_entries<T, true> : write_entries<T, false>,
+    return launch_kernel(/*is_early=*/false,
+                         has_weights_grad ? write_entries<T, true> : write_entries<T, false>,
                          {unsigned(blocks), threads, 0, g->stream}, *job, slots, *g, sink);
   });
 }

@@ -8,8 +8,8 @@
 constexpr int max_rescued_elements = 1 << 16;  // which one thread reads in some milliseconds
 
 template <class T>
-__device__ void store_result(T *to, double total, pool_kind type, int64_t length) {
-  ext::computing<T> result[] = {static_cast<ext::computing<T>>(total)};
+__device__ void store_result(T *to, double accumulator, pool_kind type, int64_t length) {
+  ext::computing<T> result[] = {static_cast<ext::computing<T>>(accumulator)};
   divide(result, type, static_cast<ext::computing<T>>(length));
   *to = ext::narrow<T>(result[0]);
 }
@@ -40,13 +40,14 @@ __device__ void rescue(const partition_of_path &w) {
     int length = is_rescued ? end - begin : 0;
 #pragma unroll 1
     for (int64_t c = w.first_column; c < w.first_column + w.columns; c++) {
-      double total = length > 0 ? neutral<double>(s.type) : is_rescued ? l.pad_value : NAN;
+      double accumulator = length > 0 ? neutral<double>(s.type) : is_rescued ? l.pad_value : NAN;
 #pragma unroll 1
       for (int64_t row = begin; row < begin + length; row++) {
         const T *x = row_of<T>(s, row);
-        total = combine<double>(s.type, total, x ? ext::widen(x[c]) * weight_of<T>(s, row) : NAN);
+        accumulator =
+            combine<double>(s.type, accumulator, x ? ext::widen(x[c]) * weight_of<T>(s, row) : NAN);
       }
-      store_result(y_row<T>(l, s, sequence) + c, total, s.type, max(length, 1));
+      store_result(y_row<T>(l, s, sequence) + c, accumulator, s.type, max(length, 1));
     }
   }
 }
@@ -55,14 +56,16 @@ __device__ void rescue(const partition_of_path &w) {
 template <class T>
 struct sum_joiner {
   using partial = ext::computing<T>;
-  using total = double;
+  using accumulator = double;
   const launch_header &l;
   const planned_slot &s;
 
-  __device__ total neutral() const { return ::neutral<total>(s.type); }
-  __device__ total total_of(partial value, uint32_t) const { return value; }
-  __device__ void add(total &sum, total other) const { sum = combine(s.type, sum, other); }
-  __device__ void finish(const crossing &n, int64_t column, total sum) const {
+  __device__ accumulator neutral() const { return ::neutral<accumulator>(s.type); }
+  __device__ accumulator total_of(partial value, uint32_t) const { return value; }
+  __device__ void add(accumulator &sum, accumulator other) const {
+    sum = combine(s.type, sum, other);
+  }
+  __device__ void finish(const crossing &n, int64_t column, accumulator sum) const {
     store_result(y_row<T>(l, s, n.sequence) + column, sum, s.type, n.length);
   }
 };
@@ -81,8 +84,9 @@ __global__ void __launch_bounds__(block_threads)
 template <class T, int Capacity>
 ext_status launch_pool(void (*kernel)(pool_launch<Capacity>), const pool_launch<Capacity> &l,
                        void *stream) {
-  EXT_TRY(
-      launch_kernel(false, kernel, {l.blocks, block_threads, size_t(l.shared_bytes), stream}, l));
+  EXT_TRY(launch_kernel(/*is_early=*/false, kernel,
+                        {l.blocks, block_threads, size_t(l.shared_bytes), stream}, l));
   if (!l.crossings) return EXT_OK;
-  return launch_kernel(true, join_sums<T, Capacity>, {l.blocks, block_threads, 0, stream}, l);
+  return launch_kernel(/*is_early=*/true, join_sums<T, Capacity>,
+                       {l.blocks, block_threads, 0, stream}, l);
 }

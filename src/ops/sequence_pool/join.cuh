@@ -16,7 +16,7 @@ __device__ void join_partials(const launch_header &l, const assignment &own, con
                               const Joiner &joiner) {
   using partial = typename Joiner::partial;
   constexpr int in_flight = 4;
-  __shared__ typename Joiner::total totals[block_threads];
+  __shared__ typename Joiner::accumulator totals[block_threads];
   if (n.first == n.last) return;
   auto [s, partition, first_column, columns] = own;
   uint32_t turn = partition - n.first - 1;
@@ -32,7 +32,7 @@ __device__ void join_partials(const launch_header &l, const assignment &own, con
 #pragma unroll 1
   for (int start = turn * lanes; start < columns; start += helpers * lanes) {
     int c = start + (threadIdx.x & (lanes - 1));
-    auto total = joiner.neutral();
+    auto accumulator = joiner.neutral();
 #pragma unroll 1
     for (uint32_t k = n.first + way; k <= n.last && c < columns; k += in_flight * ways) {
       partial partials[in_flight];
@@ -43,16 +43,17 @@ __device__ void join_partials(const launch_header &l, const assignment &own, con
       }
 #pragma unroll
       for (int i = 0; i < in_flight; i++) {
-        if (k + i * ways <= n.last) joiner.add(total, joiner.total_of(partials[i], k + i * ways));
+        if (k + i * ways <= n.last)
+          joiner.add(accumulator, joiner.total_of(partials[i], k + i * ways));
       }
     }
 #pragma unroll 1
     for (int half = block_threads / 2; half >= lanes; half /= 2) {
-      if (threadIdx.x >= half && threadIdx.x < 2 * half) totals[threadIdx.x] = total;
+      if (threadIdx.x >= half && threadIdx.x < 2 * half) totals[threadIdx.x] = accumulator;
       __syncthreads();
-      if (threadIdx.x < half) joiner.add(total, totals[threadIdx.x + half]);
+      if (threadIdx.x < half) joiner.add(accumulator, totals[threadIdx.x + half]);
     }
-    if (way == 0 && c < columns) joiner.finish(n, first_column + c, total);
+    if (way == 0 && c < columns) joiner.finish(n, first_column + c, accumulator);
     __syncthreads();
   }
 }

@@ -19,11 +19,11 @@ __device__ inline void copy_chunk_cached(void *shared, const void *global) {
 
 // Starts to copy `count` rows, from the slot's row `first` on, to `tile` in shared memory. A bad id
 // gets a row of NaN.
-template <class T, lane_kind Kind>
+template <class T, lane_layout Layout>
 __device__ void look_up_tile(const ext_fault_sink &sink, const planned_slot &s, int tile,
                              int64_t first, int count, int64_t first_column, int columns) {
-  using part = typename lane<T, Kind>::part;
-  constexpr int in_flight = Kind == lane_kind::loose ? 4 : 8;
+  using fragment = typename group_lane<T, Layout>::fragment;
+  constexpr int in_flight = Layout == lane_layout::strided ? 4 : 8;
   // Asks for this tile's weights and the next one's ids, which would else each be waited for.
   auto prefetch = [&](const void *array, int size, int64_t row) {
     const int64_t end = ext_min(row + count, s.rows) * size;
@@ -34,15 +34,15 @@ __device__ void look_up_tile(const ext_fault_sink &sink, const planned_slot &s, 
   if (s.weights) prefetch(s.weights, sizeof(T), first);
   prefetch(s.ids, s.ids_dtype == EXT_INT64 ? 8 : 4, first + count);
 
-  const lane<T, Kind> me(s.lanes, s.groups, columns);
-  const T *table = static_cast<const T *>(s.x) + first_column + me.column;
+  const group_lane<T, Layout> lane(s.lanes, s.groups, columns);
+  const T *table = static_cast<const T *>(s.x) + first_column + lane.column;
   const int groups = s.groups, pitch = s.x_tiles.pitch;
   const int64_t stride = s.stride, table_rows = s.table_rows;
   bool has_bad_id = false;
 #pragma unroll 1
-  for (int row = me.group < groups ? me.group : count; row < count; row += in_flight * groups) {
+  for (int row = lane.group < groups ? lane.group : count; row < count; row += in_flight * groups) {
     uint64_t ids[in_flight];
-    [[maybe_unused]] part rows[in_flight];
+    [[maybe_unused]] fragment rows[in_flight];
 #pragma unroll
     for (int i = 0; i < in_flight; i++)
       ids[i] = id_at(&s, first + min(row + i * groups, count - 1));
@@ -51,20 +51,20 @@ __device__ void look_up_tile(const ext_fault_sink &sink, const planned_slot &s, 
       for (int i = 0; i < in_flight; i++) {
         const int at = row + i * groups;
         has_bad_id |= ids[i] >= table_rows;
-        if (at < count && ids[i] < table_rows && me.is_busy())
-          copy(shared_at<T>(tile + at * pitch) + me.column, table + ids[i] * stride, rows[i]);
+        if (at < count && ids[i] < table_rows && lane.is_active())
+          copy(shared_at<T>(tile + at * pitch) + lane.column, table + ids[i] * stride, rows[i]);
       }
     };
-    if constexpr (Kind == lane_kind::packed) {
-      for_each_row([](T *to, const T *from, part &) { copy_chunk_cached(to, from); });
+    if constexpr (Layout == lane_layout::packed) {
+      for_each_row([](T *to, const T *from, fragment &) { copy_chunk_cached(to, from); });
     } else {
-      for_each_row([&](T *, const T *from, part &held) { held = me.load(from); });
-      for_each_row([&](T *to, const T *, part &held) { me.store(to, held); });
+      for_each_row([&](T *, const T *from, fragment &held) { held = lane.load(from); });
+      for_each_row([&](T *to, const T *, fragment &held) { lane.store(to, held); });
     }
   }
 #pragma unroll 1
-  for (int row = me.group; has_bad_id && row < count; row += groups) {
-    if (!check_id(sink, s, first + row) && me.is_busy())
-      me.store(shared_at<T>(tile + row * pitch) + me.column, me.all(NAN));
+  for (int row = lane.group; has_bad_id && row < count; row += groups) {
+    if (!check_id(sink, s, first + row) && lane.is_active())
+      lane.store(shared_at<T>(tile + row * pitch) + lane.column, lane.filled_with(NAN));
   }
 }

@@ -28,27 +28,27 @@ __global__ void __launch_bounds__(block_threads)
                                                                    : end - 1;
   }
   __syncthreads();
-  with_lane_kind(s.kind, [&](auto kind) {
-    lane<T, decltype(kind)::value> me(s.lanes, s.groups, own.columns);
-    using part = typename decltype(me)::part;
-    if (!me.is_busy()) return;
-    T *y = y_row<T>(l, s, first) + first_column + me.column;
-    part rows[picks_in_flight];
+  with_lane_layout(s.layout, [&](auto layout) {
+    group_lane<T, decltype(layout)::value> lane(s.lanes, s.groups, own.columns);
+    using fragment = typename decltype(lane)::fragment;
+    if (!lane.is_active()) return;
+    T *y = y_row<T>(l, s, first) + first_column + lane.column;
+    fragment rows[picks_in_flight];
 #pragma unroll
-    for (int k = 0, i = me.group; k < picks_in_flight; k++, i += s.groups) {
+    for (int k = 0, i = lane.group; k < picks_in_flight; k++, i += s.groups) {
       int64_t row = i < count ? chosen[i] : empty;
       const T *x = row >= 0 ? row_of<T>(s, row) : nullptr;
-      rows[k] =
-          x ? me.load(x + first_column + me.column) : me.all(row == empty ? l.pad_value : NAN);
+      rows[k] = x ? lane.load(x + first_column + lane.column)
+                  : lane.filled_with(row == empty ? l.pad_value : NAN);
       if (!x || !s.weights) continue;
-      ext::computing<T> scaled[me.N];
+      ext::computing<T> scaled[lane.N];
 #pragma unroll
-      for (int c = 0; c < me.N; c++) scaled[c] = rows[k].get(c) * weight_of<T>(s, row);
-      rows[k] = part::from(scaled);
+      for (int c = 0; c < lane.N; c++) scaled[c] = rows[k].get(c) * weight_of<T>(s, row);
+      rows[k] = fragment::from(scaled);
     }
 #pragma unroll
-    for (int k = 0, i = me.group; k < picks_in_flight; k++, i += s.groups) {
-      if (i < count) me.store_anywhere(y + i * l.y_width, rows[k]);
+    for (int k = 0, i = lane.group; k < picks_in_flight; k++, i += s.groups) {
+      if (i < count) lane.store_unaligned(y + i * l.y_width, rows[k]);
     }
   });
 }
@@ -59,7 +59,8 @@ ext_status pick_gpu(ext_call *call, const pool_job *job) {
   return ext::with_float_type(job->dtype, [&](auto zero) {
     using T = decltype(zero);
     return for_each_launch<slots_per_launch>(call, *job, method::picks, [&](const auto &l) {
-      return launch_kernel(false, pick_rows<T>, {l.blocks, block_threads, 0, job->stream}, l);
+      return launch_kernel(/*is_early=*/false, pick_rows<T>,
+                           {l.blocks, block_threads, 0, job->stream}, l);
     });
   });
 }

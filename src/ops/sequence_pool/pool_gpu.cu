@@ -5,38 +5,39 @@
 namespace {
 
 // The Reducer of a pool.
-template <class T, lane_kind Kind, pool_kind Type>
+template <class T, lane_layout Layout, pool_kind Type>
 struct pool_reducer {
   using Real = ext::computing<T>;
-  using part = typename lane<T, Kind>::part;
-  static constexpr int N = lane<T, Kind>::N, rows_in_flight = N > 1 ? 4 : 8;
-  using total = values<Real, N>;
+  using fragment = typename group_lane<T, Layout>::fragment;
+  static constexpr int N = group_lane<T, Layout>::N, rows_in_flight = N > 1 ? 4 : 8;
+  using accumulator = real_array<Real, N>;
 
   const walk<T, false> &w;
-  const lane<T, Kind> &me;
+  const group_lane<T, Layout> &lane;
   T *y;  // this thread's first column, for the window's first sequence
 
-  __device__ total start(int) const { return total::all(neutral<Real>(Type)); }
+  __device__ accumulator start(int) const { return accumulator::filled_with(neutral<Real>(Type)); }
 
-  __device__ void add(total &sum, total later) const {
+  __device__ void add(accumulator &sum, accumulator later) const {
 #pragma unroll
     for (int k = 0; k < N; k++) sum.at[k] = combine<Type>(sum.at[k], later.at[k]);
   }
 
   template <int Rows>
-  __device__ void add_batch(total &sum, int first, int twist, int &done) const {
-    part rows[Rows];
+  __device__ void add_batch(accumulator &sum, int first, int twist, int &done) const {
+    fragment rows[Rows];
 #pragma unroll
     for (int r = 0; r < Rows; r++, done++)
-      rows[r] = me.load(shared_at<T>(first + (done ^ twist) * w.s.x_tiles.pitch));
+      rows[r] = lane.load(shared_at<T>(first + (done ^ twist) * w.s.x_tiles.pitch));
 #pragma unroll
     for (int k = 0; k < N; k++)
       sum.at[k] = combine<Type>(sum.at[k], combine_rows<Type, T, Rows>(rows, k));
   }
 
-  __device__ void add_rows(total &sum, const step &now, span piece) const {
-    int first = now.x + (piece.begin - now.tile.begin) * w.s.x_tiles.pitch + me.column * sizeof(T);
-    int count = piece.count(), twist = twist_of(w.s, me.group, count), done = 0;
+  __device__ void add_rows(accumulator &sum, const step &now, span piece) const {
+    int first =
+        now.x + (piece.begin - now.tile.begin) * w.s.x_tiles.pitch + lane.column * sizeof(T);
+    int count = piece.count(), twist = twist_of(w.s, lane.group, count), done = 0;
 #pragma unroll 1
     while (done + rows_in_flight <= count) add_batch<rows_in_flight>(sum, first, twist, done);
     if (rows_in_flight > 4 && count & 4) add_batch<4>(sum, first, twist, done);
@@ -44,39 +45,40 @@ struct pool_reducer {
     if (count & 1) add_batch<1>(sum, first, twist, done);
   }
 
-  __device__ void store(const total &result, uint32_t i) const {
-    me.store_anywhere(y + i * w.l.y_width, part::from(result.at));
+  __device__ void store(const accumulator &result, uint32_t i) const {
+    lane.store_unaligned(y + i * w.l.y_width, fragment::from(result.at));
   }
 
-  __device__ void finish(total sum, const step &now, int i) const {
+  __device__ void finish(accumulator sum, const step &now, int i) const {
     int length = bound(i + 1) - bound(i);
     if constexpr (Type == POOL_SUM) divide(sum.at, w.s.type, static_cast<Real>(max(length, 1)));
-    store(length > 0 ? sum : total::all(w.l.pad_value), i);
+    store(length > 0 ? sum : accumulator::filled_with(w.l.pad_value), i);
   }
 
-  __device__ void leave_partial(const total &sum, const step &, int i, bool goes_on) const {
-    Real *to = partial_row<Real>(w.l, w.s, w.partition, goes_on) + w.first_column + me.column;
+  __device__ void leave_partial(const accumulator &sum, const step &, int i, bool goes_on) const {
+    Real *to = partial_row<Real>(w.l, w.s, w.partition, goes_on) + w.first_column + lane.column;
 #pragma unroll
     for (int k = 0; k < N; k++) {
-      if (me.has(k)) to[k * me.gap] = sum.at[k];
+      if (lane.has_column(k)) to[k * lane.column_step] = sum.at[k];
     }
-    if (!goes_on) store(total::all(NAN), i);  // which stays if bad offsets spoil the join
+    if (!goes_on)
+      store(accumulator::filled_with(NAN), i);  // which stays if bad offsets spoil the join
   }
 };
 
-template <class T, lane_kind Kind>
+template <class T, lane_layout Layout>
 struct pool_visitor {
   const walk<T, false> &w;
-  lane<T, Kind> me{w.s.lanes, w.s.groups, w.columns};
+  group_lane<T, Layout> lane{w.s.lanes, w.s.groups, w.columns};
   T *y = nullptr;
 
   __device__ void start_window(int64_t sequence, int) {
-    y = y_row<T>(w.l, w.s, sequence) + w.first_column + me.column;
+    y = y_row<T>(w.l, w.s, sequence) + w.first_column + lane.column;
   }
 
   template <pool_kind Type>
   __device__ void take_as(const step &now) const {
-    reduce_step(w, now, pool_reducer<T, Kind, Type>{w, me, y});
+    reduce_step(w, now, pool_reducer<T, Layout, Type>{w, lane, y});
   }
 
   __device__ void take(const step &now) const {
@@ -93,9 +95,9 @@ __global__ void __launch_bounds__(block_threads, blocks_per_processor)
   if (leaves_as_spare(l, own)) return;
   walk<T, false> w(l, own);
   bool is_sound;
-  with_lane_kind(w.s.kind, [&](auto kind) {
-    pool_visitor<T, decltype(kind)::value> visitor{w};
-    is_sound = w.template run<decltype(kind)::value>(visitor);
+  with_lane_layout(w.s.layout, [&](auto layout) {
+    pool_visitor<T, decltype(layout)::value> visitor{w};
+    is_sound = w.template run<decltype(layout)::value>(visitor);
   });
   finish_loads();
   if (!is_sound) rescue<T>(w);

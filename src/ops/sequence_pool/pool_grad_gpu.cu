@@ -29,18 +29,18 @@ __device__ T *x_grad_row(const planned_slot &s, int64_t row) {
 }
 
 // The Visitor of a gradient, and for a max or min also its Reducer.
-template <class T, bool LooksUp, lane_kind Kind>
+template <class T, bool LooksUp, lane_layout Layout>
 struct writer {
   using Real = ext::computing<T>;
-  using part = typename lane<T, Kind>::part;
-  static constexpr int N = lane<T, Kind>::N, rows_in_flight = N * sizeof(Real) > 16 ? 2 : 4;
-  struct alignas(N > 1 ? 16 : 8) total {
+  using fragment = typename group_lane<T, Layout>::fragment;
+  static constexpr int N = group_lane<T, Layout>::N, rows_in_flight = N * sizeof(Real) > 16 ? 2 : 4;
+  struct alignas(N > 1 ? 16 : 8) accumulator {
     candidate<Real> at[N];
   };
 
   const walk<T, LooksUp> &w;
   const planned_slot &s = w.s;
-  lane<T, Kind> me{s.lanes, s.groups, w.columns};
+  group_lane<T, Layout> lane{s.lanes, s.groups, w.columns};
   int tile = 0, y_grad = 0;  // in shared memory
 
   __device__ patch x_grad_patch(span rows) const {
@@ -53,7 +53,7 @@ struct writer {
   }
 
   __device__ void start_window(int64_t sequence, int count) {
-    bool is_at_edge = sequence < CHUNK_BYTES || sequence + count > w.l.sequences - CHUNK_BYTES;
+    bool is_at_edge = sequence < PACK_BYTES || sequence + count > w.l.sequences - PACK_BYTES;
     y_grad = load_tile<T>(w.y_buffer(), s.y_tiles, y_patch(sequence, count), is_at_edge);
   }
 
@@ -61,7 +61,7 @@ struct writer {
     tile = has_winners(s.type) ? now.x : tile_in(tiles_at, x_grad_patch(now.tile).first);
     if (has_winners(s.type)) {
       reduce_step(w, now, *this);
-    } else if (me.is_busy()) {
+    } else if (lane.is_active()) {
       spread(now);
     }
     if (now.rows.end < now.tile.end) return;
@@ -71,10 +71,10 @@ struct writer {
 
   // This thread's first column, of a row of the tile and of a sequence of the window.
   __device__ int place_of(const step &now, int row) const {
-    return tile + (row - now.tile.begin) * s.x_tiles.pitch + me.column * sizeof(T);
+    return tile + (row - now.tile.begin) * s.x_tiles.pitch + lane.column * sizeof(T);
   }
-  __device__ part gradient_of(int i) const {
-    return me.load_anywhere(shared_at<T>(y_grad + i * s.y_tiles.pitch) + me.column);
+  __device__ fragment gradient_of(int i) const {
+    return lane.load_unaligned(shared_at<T>(y_grad + i * s.y_tiles.pitch) + lane.column);
   }
 
   // ---- Every pool but max and min ----
@@ -82,18 +82,18 @@ struct writer {
   __device__ void spread(const step &now) const {
     int i;
     if (now.is_cut) {
-      span piece = now.piece_at_cut(s, me.group, i);
+      span piece = now.piece_at_cut(s, lane.group, i);
       spread_piece(now, i, piece);
     }
     span others;
 #pragma unroll 1
-    for (i = now.first + me.group; i < now.end; i += s.groups)
+    for (i = now.first + lane.group; i < now.end; i += s.groups)
       spread_piece(now, i, now.first_piece(s, i, others));
   }
 
   __device__ void spread_piece(const step &now, int i, span piece) const {
     if (piece.count() <= 0) return;
-    part gradient = gradient_of(i);
+    fragment gradient = gradient_of(i);
     int begin = bound(i), end = bound(i + 1);
     if (s.type == POOL_AVERAGE || s.type == POOL_SQRT) {
       Real length = end - begin, values[N];
@@ -102,22 +102,22 @@ struct writer {
 #pragma unroll
       for (int k = 0; k < N; k++) values[k] = gradient.get(k);
       divide(values, s.type, length);
-      gradient = part::from(values);
+      gradient = fragment::from(values);
     }
     if (s.type < POOL_FIRST) return fill(now, piece, gradient);
-    fill(now, piece, part{});
+    fill(now, piece, fragment{});
     int chosen = s.type == POOL_FIRST ? begin : end - 1;
     if (piece.begin <= chosen && chosen < piece.end)
-      me.store(shared_at<T>(place_of(now, chosen)), gradient);
+      lane.store(shared_at<T>(place_of(now, chosen)), gradient);
   }
 
-  __device__ void fill(const step &now, span piece, const part &value) const {
+  __device__ void fill(const step &now, span piece, const fragment &value) const {
     int first = place_of(now, piece.begin), count = piece.count(),
-        twist = twist_of(s, me.group, count), done = 0;
+        twist = twist_of(s, lane.group, count), done = 0;
     auto put = [&](int rows) {
 #pragma unroll
       for (int r = 0; r < rows; r++, done++)
-        me.store(shared_at<T>(first + (done ^ twist) * s.x_tiles.pitch), value);
+        lane.store(shared_at<T>(first + (done ^ twist) * s.x_tiles.pitch), value);
     };
 #pragma unroll 1
     while (done + 4 <= count) put(4);
@@ -127,27 +127,27 @@ struct writer {
 
   // ---- max and min ----
 
-  __device__ total start(int row) const {
-    total best;
+  __device__ accumulator start(int row) const {
+    accumulator best;
 #pragma unroll
     for (int k = 0; k < N; k++) best.at[k] = {-INFINITY, row};
     return best;
   }
 
-  __device__ void add(total &best, total later) const {
+  __device__ void add(accumulator &best, accumulator later) const {
 #pragma unroll
     for (int k = 0; k < N; k++) best.at[k].meet_later(later.at[k]);
   }
 
   template <int Rows>
-  __device__ void add_batch(total &best, int &row, int &at) const {
+  __device__ void add_batch(accumulator &best, int &row, int &at) const {
     Real sign = s.type == POOL_MIN ? -1 : 1;
-    part rows[Rows];
+    fragment rows[Rows];
 #pragma unroll
-    for (int r = 0; r < Rows; r++) rows[r] = me.load(shared_at<T>(at + r * s.x_tiles.pitch));
+    for (int r = 0; r < Rows; r++) rows[r] = lane.load(shared_at<T>(at + r * s.x_tiles.pitch));
 #pragma unroll
     for (int r = 0; r < Rows; r++, row++, at += s.x_tiles.pitch) {
-      me.store(shared_at<T>(at), part{});
+      lane.store(shared_at<T>(at), fragment{});
       const Real factor = LooksUp && s.weights ? sign * weight_of<T>(s, w.first_row + row) : sign;
 #pragma unroll
       for (int k = 0; k < N; k++) best.at[k].meet_later({rows[r].get(k) * factor, row});
@@ -155,7 +155,7 @@ struct writer {
   }
 
   // Compares the piece's rows with the best so far, and leaves zeros in their place.
-  __device__ void add_rows(total &best, const step &now, span piece) const {
+  __device__ void add_rows(accumulator &best, const step &now, span piece) const {
     int row = piece.begin, at = place_of(now, row);
 #pragma unroll 1
     while (row + rows_in_flight <= piece.end) add_batch<rows_in_flight>(best, row, at);
@@ -163,30 +163,31 @@ struct writer {
     while (row < piece.end) add_batch<1>(best, row, at);
   }
 
-  __device__ void finish(const total &best, const step &now, int i) const {
+  __device__ void finish(const accumulator &best, const step &now, int i) const {
     if (bound(i) == bound(i + 1)) return;
-    part gradient = gradient_of(i);
+    fragment gradient = gradient_of(i);
 #pragma unroll
     for (int k = 0; k < N; k++) {
-      if (me.has(k) && best.at[k].row >= now.tile.begin)
-        shared_at<T>(place_of(now, best.at[k].row))[k * me.gap] = gradient.raw(k);
+      if (lane.has_column(k) && best.at[k].row >= now.tile.begin)
+        shared_at<T>(place_of(now, best.at[k].row))[k * lane.column_step] = gradient.raw(k);
     }
     if (bound(i) >= now.tile.begin) return;
-    T *stored = x_grad_row<T>(s, w.first_row) + w.first_column + me.column;
+    T *stored = x_grad_row<T>(s, w.first_row) + w.first_column + lane.column;
 #pragma unroll
     for (int k = 0; k < N; k++) {
-      if (me.has(k) && best.at[k].row < now.tile.begin)
-        stored[best.at[k].row * s.width + k * me.gap] = gradient.raw(k);
+      if (lane.has_column(k) && best.at[k].row < now.tile.begin)
+        stored[best.at[k].row * s.width + k * lane.column_step] = gradient.raw(k);
     }
   }
 
-  __device__ void leave_partial(const total &best, const step &now, int i, bool goes_on) const {
+  __device__ void leave_partial(const accumulator &best, const step &now, int i,
+                                bool goes_on) const {
     auto *to =
-        partial_row<partial_winner<T>>(w.l, s, w.partition, goes_on) + w.first_column + me.column;
+        partial_row<partial_winner<T>>(w.l, s, w.partition, goes_on) + w.first_column + lane.column;
 #pragma unroll
     for (int k = 0; k < N; k++) {
       const int position = best.at[k].row + (now.base + i - w.first_sequence);
-      if (me.has(k)) to[k * me.gap] = {best.at[k].value, position};
+      if (lane.has_column(k)) to[k * lane.column_step] = {best.at[k].value, position};
     }
   }
 };
@@ -198,9 +199,9 @@ __global__ void __launch_bounds__(block_threads, blocks_per_processor)
   if (own.partition >= own.s.partitions) return;
   walk<T, LooksUp> w(l, own);
   bool is_sound;
-  with_lane_kind(w.s.kind, [&](auto kind) {
-    writer<T, LooksUp, decltype(kind)::value> visitor{w};
-    is_sound = w.template run<decltype(kind)::value>(visitor);
+  with_lane_layout(w.s.layout, [&](auto layout) {
+    writer<T, LooksUp, decltype(layout)::value> visitor{w};
+    is_sound = w.template run<decltype(layout)::value>(visitor);
   });
   finish_loads();
   if (!is_sound) w.report_bad_offsets();
@@ -212,20 +213,20 @@ __global__ void __launch_bounds__(block_threads, blocks_per_processor)
 template <class T>
 struct winner_joiner {
   using partial = partial_winner<T>;
-  using total = candidate<ext::computing<T>, int64_t>;  // whose row is a position on the path
+  using accumulator = candidate<ext::computing<T>, int64_t>;  // whose row is a position on the path
   const launch_header &l;
   const planned_slot &s;
 
-  __device__ total neutral() const { return {-INFINITY, INT64_MAX}; }
-  __device__ total total_of(partial left, uint32_t partition) const {
+  __device__ accumulator neutral() const { return {-INFINITY, INT64_MAX}; }
+  __device__ accumulator total_of(partial left, uint32_t partition) const {
     return {left.value, int64_t{partition} * s.partition + left.row};
   }
-  __device__ void add(total &best, total other) const {
-    total later = other.row < best.row ? best : other;
+  __device__ void add(accumulator &best, accumulator other) const {
+    accumulator later = other.row < best.row ? best : other;
     if (other.row < best.row) best = other;
     best.meet_later(later);
   }
-  __device__ void finish(const crossing &n, int64_t column, total best) const {
+  __device__ void finish(const crossing &n, int64_t column, accumulator best) const {
     x_grad_row<T>(s, best.row - n.sequence)[column] = y_row<T>(l, s, n.sequence)[column];
   }
 };
@@ -254,10 +255,10 @@ __global__ void __launch_bounds__(block_threads)
 template <class T, int Capacity, bool LooksUp>
 ext_status launch(ext_call *call, const pool_job &job) {
   return for_each_launch<Capacity>(call, job, method::gradient, [&](const auto &l) {
-    EXT_TRY(launch_kernel(false, write_partitions<T, Capacity, LooksUp>,
+    EXT_TRY(launch_kernel(/*is_early=*/false, write_partitions<T, Capacity, LooksUp>,
                           {l.blocks, block_threads, size_t(l.shared_bytes), job.stream}, l));
-    return launch_kernel(true, join_or_spoil<T, Capacity>, {l.blocks, block_threads, 0, job.stream},
-                         l);
+    return launch_kernel(/*is_early=*/true, join_or_spoil<T, Capacity>,
+                         {l.blocks, block_threads, 0, job.stream}, l);
   });
 }
 

@@ -16,12 +16,12 @@ constexpr int bundle_pieces = 8;  // about the root of the most groups
 //   finish(total, step, i)      for sequence `i` of the window, all of which was in this block
 template <class Walk, class Reducer>
 __device__ void reduce_step(const Walk &w, const step &now, const Reducer &r) {
-  using total = typename Reducer::total;
+  using accumulator = typename Reducer::accumulator;
   const planned_slot &s = w.s;
   // One for each thread's piece, and then two rows of carries.
-  total *totals = shared_at<total>(w.l.totals_at);
-  int group = r.me.group, across = threadIdx.x - group * s.lanes;
-  auto add_pieces = [&](total &sum, span groups, int gap) {
+  accumulator *totals = shared_at<accumulator>(w.l.totals_at);
+  int group = r.lane.group, across = threadIdx.x - group * s.lanes;
+  auto add_pieces = [&](accumulator &sum, span groups, int gap) {
 #pragma unroll 2
     for (int g = groups.begin; g < groups.end; g += gap) r.add(sum, totals[g * s.lanes + across]);
   };
@@ -30,13 +30,13 @@ __device__ void reduce_step(const Walk &w, const step &now, const Reducer &r) {
   if (now.is_cut) {
     int i;
     span piece = now.piece_at_cut(s, group, i);
-    total sum = r.start(0);
-    if (r.me.is_busy()) r.add_rows(sum, now, piece);
+    accumulator sum = r.start(0);
+    if (r.lane.is_active()) r.add_rows(sum, now, piece);
     totals[threadIdx.x] = sum;
     __syncthreads();
     if (bundle > 1) {  // many pieces are added in two rounds
       span groups = now.groups_in(s, now.rows_of(i));
-      if (r.me.is_busy() && ((group - groups.begin) & (bundle - 1)) == 0 &&
+      if (r.lane.is_active() && ((group - groups.begin) & (bundle - 1)) == 0 &&
           group + 1 < groups.end) {
         add_pieces(sum, {group + 1, min(group + bundle, groups.end)}, 1);
         totals[threadIdx.x] = sum;
@@ -44,18 +44,18 @@ __device__ void reduce_step(const Walk &w, const step &now, const Reducer &r) {
       __syncthreads();
     }
   }
-  if (!r.me.is_busy()) return;
+  if (!r.lane.is_active()) return;
 
-  total *carries = totals + block_threads + across;
+  accumulator *carries = totals + block_threads + across;
 #pragma unroll 1
   for (int i = now.first + group; i < now.end; i += s.groups) {
     int begin = bound(i);
-    total sum = r.start(max(begin, 0));
+    accumulator sum = r.start(max(begin, 0));
     span others, piece = now.first_piece(s, i, others);
     r.add_rows(sum, now, piece);
     if (now.is_cut) add_pieces(sum, others, bundle);
     if (now.is_carried(begin)) {  // last, so that a long sum is rounded only once for each tile
-      total later = sum;
+      accumulator later = sum;
       sum = carries[now.turn * s.lanes];
       r.add(sum, later);
     }

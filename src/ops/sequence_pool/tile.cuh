@@ -6,7 +6,7 @@
 #include "blocks.cuh"
 
 __device__ inline int phase_of(const void *address) {
-  return reinterpret_cast<uintptr_t>(address) % CHUNK_BYTES;
+  return reinterpret_cast<uintptr_t>(address) % PACK_BYTES;
 }
 
 // Where a tile starts in its buffer. A copy that splits cache lines otherwise on its two sides is
@@ -45,15 +45,15 @@ struct chunk_walk {
   // A flat patch is taken as one long row, of which each warp has whole cache lines.
   __device__ chunk_walk(const patch &p, int tile, const tiling &t, bool is_flat) {
     int bits = t.chunk_bits, row = is_flat ? 0 : threadIdx.x >> bits;
-    column = (threadIdx.x - (row << bits)) * CHUNK_BYTES;
+    column = (threadIdx.x - (row << bits)) * PACK_BYTES;
     if (is_flat) {
-      int ahead = reinterpret_cast<uintptr_t>(p.first) % line_bytes / CHUNK_BYTES;
-      column = (threadIdx.x - ahead) % block_threads * CHUNK_BYTES;
+      int ahead = reinterpret_cast<uintptr_t>(p.first) % line_bytes / PACK_BYTES;
+      column = (threadIdx.x - ahead) % block_threads * PACK_BYTES;
     }
     global = p.first + row * p.stride + column;
     shared = tile + row * t.pitch + column;
-    global_step = is_flat ? block_threads * CHUNK_BYTES : (block_threads >> bits) * p.stride;
-    shared_step = is_flat ? block_threads * CHUNK_BYTES : (block_threads >> bits) * t.pitch;
+    global_step = is_flat ? block_threads * PACK_BYTES : (block_threads >> bits) * p.stride;
+    shared_step = is_flat ? block_threads * PACK_BYTES : (block_threads >> bits) * t.pitch;
   }
 
   __device__ void advance() {
@@ -73,11 +73,11 @@ __device__ int load_tile(int buffer, const tiling &t, const patch &from, bool is
   bool is_flat = from.stride == t.pitch;
   int end = tile + (from.rows - 1) * t.pitch + from.width;
   chunk_walk w(from, tile, t, is_flat);
-  int stop = (end + CHUNK_BYTES - 1) & -CHUNK_BYTES;
+  int stop = (end + PACK_BYTES - 1) & -PACK_BYTES;
   if (is_at_edge) {
     int head = tile + threadIdx.x * sizeof(T), tail = end - (threadIdx.x + 1) * sizeof(T);
-    int start = (tile + CHUNK_BYTES - 1) & -CHUNK_BYTES;
-    stop = end & -CHUNK_BYTES;
+    int start = (tile + PACK_BYTES - 1) & -PACK_BYTES;
+    stop = end & -PACK_BYTES;
     if (head < min(start, end))
       *shared_at<T>(head) = reinterpret_cast<T *>(from.first)[threadIdx.x];
     if (tail >= max(stop, start))
@@ -86,11 +86,11 @@ __device__ int load_tile(int buffer, const tiling &t, const patch &from, bool is
     if (w.shared < start) w.advance();
   }
   auto copy = [](int shared, const char *global) {
-    __pipeline_memcpy_async(shared_at<char>(shared), global, CHUNK_BYTES);
+    __pipeline_memcpy_async(shared_at<char>(shared), global, PACK_BYTES);
   };
-  if (is_flat || w.global_step % CHUNK_BYTES == 0) {  // the thread's chunks all have one phase
-    if (!is_flat && w.column - (w.shared & (CHUNK_BYTES - 1)) >= from.width) return tile;
-    w.shared &= -CHUNK_BYTES;
+  if (is_flat || w.global_step % PACK_BYTES == 0) {  // the thread's chunks all have one phase
+    if (!is_flat && w.column - (w.shared & (PACK_BYTES - 1)) >= from.width) return tile;
+    w.shared &= -PACK_BYTES;
     w.global = chunk_of(w.global);
 #pragma unroll 1
     while (w.shared < stop) {
@@ -103,8 +103,8 @@ __device__ int load_tile(int buffer, const tiling &t, const patch &from, bool is
   }
 #pragma unroll 2
   for (; w.shared < stop; w.advance()) {
-    if (w.column - (w.shared & (CHUNK_BYTES - 1)) < from.width)
-      copy(w.shared & -CHUNK_BYTES, chunk_of(w.global));
+    if (w.column - (w.shared & (PACK_BYTES - 1)) < from.width)
+      copy(w.shared & -PACK_BYTES, chunk_of(w.global));
   }
   return tile;
 }
@@ -118,7 +118,7 @@ __device__ inline void finish_loads() {
 template <class T>
 __device__ void store_tile(int tile, const tiling &t, patch to) {
   using pack = ext::pack<T>;
-  constexpr int N = CHUNK_BYTES / sizeof(T), in_flight = 4;
+  constexpr int N = PACK_BYTES / sizeof(T), in_flight = 4;
   if (to.rows <= 0) return;
   int width = to.width, gap = t.pitch - width;
   bool is_flat = to.stride == width;
@@ -128,11 +128,11 @@ __device__ void store_tile(int tile, const tiling &t, patch to) {
   auto source = [&](int at) { return is_flat && gap > 0 ? at + (at - tile) / width * gap : at; };
   chunk_walk w(to, tile, t, is_flat);
   // Each chunk is the first whole one at or after the walk's place.
-  auto skip = [&] { return -phase_of(w.global) & (CHUNK_BYTES - 1); };
-  int room = is_flat ? CHUNK_BYTES : to.width - w.column - CHUNK_BYTES;
-  auto is_whole = [&] { return w.shared + skip() + CHUNK_BYTES <= end && skip() <= room; };
-  if ((tile - phase_of(to.first)) % CHUNK_BYTES == 0 &&
-      (is_flat ? gap : (t.pitch - to.stride) % CHUNK_BYTES) == 0) {
+  auto skip = [&] { return -phase_of(w.global) & (PACK_BYTES - 1); };
+  int room = is_flat ? PACK_BYTES : to.width - w.column - PACK_BYTES;
+  auto is_whole = [&] { return w.shared + skip() + PACK_BYTES <= end && skip() <= room; };
+  if ((tile - phase_of(to.first)) % PACK_BYTES == 0 &&
+      (is_flat ? gap : (t.pitch - to.stride) % PACK_BYTES) == 0) {
     while (w.shared < end) {
       pack chunks[in_flight];
       T *targets[in_flight];
@@ -154,7 +154,7 @@ __device__ void store_tile(int tile, const tiling &t, patch to) {
       if (!is_whole()) continue;
       T elements[N];
       int at = source(w.shared + skip());
-      int left = is_flat ? width - (w.shared + skip() - tile) % width : CHUNK_BYTES;  // of its row
+      int left = is_flat ? width - (w.shared + skip() - tile) % width : PACK_BYTES;  // of its row
 #pragma unroll
       for (int i = 0; i < N; i++) {
         elements[i] = *shared_at<T>(at);
@@ -164,15 +164,15 @@ __device__ void store_tile(int tile, const tiling &t, patch to) {
       pack::from_raw(elements).store(reinterpret_cast<T *>(w.global + skip()));
     }
   }
-  if ((phase_of(to.first) | to.stride | to.width) % CHUNK_BYTES == 0) return;
+  if ((phase_of(to.first) | to.stride | to.width) % PACK_BYTES == 0) return;
 
   // What each row has before its first whole chunk, and after its last.
   int byte = threadIdx.x % N * sizeof(T);
 #pragma unroll 2
   for (int row = threadIdx.x / N; row < to.rows; row += block_threads / N) {
     char *start = to.first + row * to.stride;
-    int head = min(-phase_of(start) & (CHUNK_BYTES - 1), to.width);
-    int tail = head + ((to.width - head) & -CHUNK_BYTES) + byte;
+    int head = min(-phase_of(start) & (PACK_BYTES - 1), to.width);
+    int tail = head + ((to.width - head) & -PACK_BYTES) + byte;
     if (byte < head)
       *reinterpret_cast<T *>(start + byte) = *shared_at<T>(source(tile + row * t.pitch + byte));
     if (tail < to.width)

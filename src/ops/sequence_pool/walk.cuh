@@ -80,7 +80,7 @@ struct walk : partition_of_path {
 
   // Finds the block's rows, and starts to load them.
   __device__ walk(const launch_header &l, const assignment &own) : partition_of_path(l, own, 0) {
-    if (!LooksUp) first_x = load_x<lane_kind::packed>(tile_from(0), 0);  // by any lanes
+    if (!LooksUp) first_x = load_x<lane_layout::packed>(tile_from(0), 0);  // by any lanes
   }
 
   __device__ int y_buffer() const { return tiles_at + s.tile_bytes * (s.x ? 2 : 1); }
@@ -88,18 +88,18 @@ struct walk : partition_of_path {
   __device__ span tile_from(int row) const { return {row, min(row + s.x_tiles.rows, rows)}; }
 
   // Starts to load a tile of x into one of the two buffers, and gives where it will be.
-  template <lane_kind Kind>
+  template <lane_layout Layout>
   __device__ int load_x(span tile, int buffer) const {
     if (!s.x || tile.count() <= 0) return tiles_at;
     int64_t row = first_row + tile.begin;
     if constexpr (LooksUp) {
       const int to = tiles_at + buffer * s.tile_bytes;
-      look_up_tile<T, Kind>(l.sink, s, to, row, tile.count(), first_column, columns);
+      look_up_tile<T, Layout>(l.sink, s, to, row, tile.count(), first_column, columns);
       return to;
     }
     patch from(static_cast<const T *>(s.x) + row * s.stride + first_column, s.stride, tile.count(),
                columns);
-    bool is_at_edge = row < CHUNK_BYTES || row + tile.count() > s.rows - CHUNK_BYTES;
+    bool is_at_edge = row < PACK_BYTES || row + tile.count() > s.rows - PACK_BYTES;
     return load_tile<T>(tiles_at + buffer * s.tile_bytes, s.x_tiles, from, is_at_edge);
   }
 
@@ -156,11 +156,11 @@ struct walk : partition_of_path {
   }
 
   // Calls the visitor's start_window and take. Gives up on bad offsets.
-  template <lane_kind Kind, class Visitor>
+  template <lane_layout Layout, class Visitor>
   __device__ bool run(Visitor &visitor) const {
     if (rows < 0) return false;
     int count = finished, buffer = 0;
-    int next_x = LooksUp ? load_x<Kind>(tile_from(0), 0) : first_x;
+    int next_x = LooksUp ? load_x<Layout>(tile_from(0), 0) : first_x;
     int window = s.y_tiles.rows > 0 ? min(s.y_tiles.rows, window_sequences) : window_sequences;
     step now{};
     for (int start = 0, size = 0;; now.turn ^= 1) {
@@ -182,7 +182,7 @@ struct walk : partition_of_path {
       if (is_new_tile) {
         now.tile = tile_from(now.tile.end);
         now.x = next_x;
-        next_x = load_x<Kind>(tile_from(now.tile.end), buffer ^= 1);
+        next_x = load_x<Layout>(tile_from(now.tile.end), buffer ^= 1);
       }
       if (is_new_window && !check_window(start, size, now.is_cut)) return false;
       now.done = ending_by(now.tile.end, min(size, count - start));

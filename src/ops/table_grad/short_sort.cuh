@@ -95,8 +95,8 @@ inline ext_status run(table_grad *g) {
   const unsigned blocks = ext_ceil_div(g->key_count, block_keys);
   for (int done = 0; done < g->row_bits; done += digit_bits) {
     const pass p{g->keys, g->spare_keys, g->digit_counts, int(g->key_count), g->entry_bits + done};
-    EXT_TRY(launch_kernel(true, count_digits, {blocks, digits, 0, g->stream}, p));
-    EXT_TRY(launch_kernel(true, move_keys, {blocks, digits, 0, g->stream}, p));
+    EXT_TRY(launch_kernel(/*is_early=*/true, count_digits, {blocks, digits, 0, g->stream}, p));
+    EXT_TRY(launch_kernel(/*is_early=*/true, move_keys, {blocks, digits, 0, g->stream}, p));
     std::swap(g->keys, g->spare_keys);
   }
   return EXT_OK;

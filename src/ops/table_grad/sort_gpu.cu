@@ -2,6 +2,7 @@
 #include <cub/device/device_radix_sort.cuh>
 #include <cub/device/device_scan.cuh>
 
+#include "../upload.cuh"
 #include "short_sort.cuh"
 
 namespace {
@@ -104,12 +105,12 @@ ext_status number_touched_rows(ext_call *call, const table_grad &g) {
       EXT_TRY(status_of(cudaMemsetAsync(t->touched_count, 0, sizeof(int64_t), stream)));
   }
   if (g.chunks == 0) return EXT_OK;
-  const launch_shape shape{unsigned(g.chunks), CHUNK_KEYS, 0, stream};
-  EXT_TRY(launch_kernel(false, mark_runs, shape, g));
+  const launch_config shape{unsigned(g.chunks), CHUNK_KEYS, 0, stream};
+  EXT_TRY(launch_kernel(/*is_early=*/false, mark_runs, shape, g));
   EXT_TRY(run_cub(call, [&](void *scratch, size_t &bytes) {
     return cub::DeviceScan::InclusiveSum(scratch, bytes, g.spare_keys, g.key_count, stream);
   }));
-  return launch_kernel(false, renumber, shape, g);
+  return launch_kernel(/*is_early=*/false, renumber, shape, g);
 }
 
 ext_status sort_by_cub(ext_call *call, table_grad *g) {
@@ -131,7 +132,7 @@ ext_status table_grad_upload(ext_call *call, table_grad *g) {
     g->digit_counts = static_cast<int *>(ext_scratch(call, short_sort::count_bytes(*g)));
     if (!g->digit_counts) return ext_last_status();
   }
-  return upload(call, g->tables, g->table_count, g->stream, g->tables_on_gpu);
+  return upload_to_scratch(call, g->tables, g->table_count, g->stream, g->tables_on_gpu);
 }
 
 ext_status table_grad_sort_gpu(ext_call *call, table_grad *g) {
@@ -145,5 +146,6 @@ ext_status table_grad_clear_gpu(const table_grad *g) {
   for (const summed_table *t = g->tables; t < g->tables + g->table_count; t++)
     blocks = ext_max(blocks, ext_ceil_div(gradient_rows(t), block_rows_of(*t)));
   const dim3 grid(ext_min(blocks, ext_max(max_blocks / g->table_count, 256)), g->table_count);
-  return launch_kernel(g->chunks > 0, clear_rows, {grid, clear_threads, 0, g->stream}, *g);
+  return launch_kernel(/*is_early=*/g->chunks > 0, clear_rows, {grid, clear_threads, 0, g->stream},
+                       *g);
 }

@@ -31,7 +31,8 @@ struct strips {
 
   __host__ __device__ strips(const summed_table &t, int size, int packed_lanes) {
     constexpr int loose_lanes = 32;  // at most: whole cache lines of each row
-    const int each = lane_columns(t.is_packed ? lane_kind::packed : lane_kind::loose, size);
+    const int each =
+        columns_per_lane(t.is_packed ? lane_layout::packed : lane_layout::strided, size);
     const int64_t all_lanes = ext_max(ext_ceil_div(t.width, each), 1);
     lanes =
         ext_ceil_div(all_lanes, ext_ceil_div(all_lanes, t.is_packed ? packed_lanes : loose_lanes));
@@ -47,38 +48,38 @@ struct chunk_memory {
   alignas(16) char heads[sum_threads * 32];  // each thread's part of a run that began earlier
 };
 
-template <class Terms, lane_kind Kind>
+template <class Terms, lane_layout Layout>
 struct chunk_summer {
   using Real = ext::computing<typename Terms::element>;
-  using Lane = lane<typename Terms::element, Kind>;
+  using Lane = group_lane<typename Terms::element, Layout>;
   static constexpr int N = Lane::N, in_flight = Terms::in_flight;
-  using total = values<Real, N>;
+  using accumulator = real_array<Real, N>;
 
   const table_grad &g;
   const summed_table &t;
   const chunk_memory<Terms> &shared;
-  total *heads;
+  accumulator *heads;
   int64_t chunk, first_column;
   int count, lanes, groups;
-  Lane me;
+  Lane lane;
   int each = (count + groups - 1) / groups;  // keys for each group
 
   __device__ int64_t row(int i) const { return shared.rows[1 + i]; }
 
   template <class U>
-  __device__ void store_as(U *row, const total &sum) const {
-    U *to = row + first_column + me.column;
+  __device__ void store_as(U *row, const accumulator &sum) const {
+    U *to = row + first_column + lane.column;
     if constexpr (Lane::is_packed) {
       ext::pack<U, N>::from(sum.at).store_streaming(to);
     } else {
 #pragma unroll
       for (int k = 0; k < N; k++) {
-        if (me.has(k)) to[k * me.gap] = ext::narrow<U>(sum.at[k]);
+        if (lane.has_column(k)) to[k * lane.column_step] = ext::narrow<U>(sum.at[k]);
       }
     }
   }
 
-  __device__ void store_row(int64_t row, const total &sum) const {
+  __device__ void store_row(int64_t row, const accumulator &sum) const {
     if (!t.gradient || row == t.rows) return;
     if constexpr (sizeof(Real) == 4) {
       if (t.dtype == EXT_FLOAT16)
@@ -89,26 +90,26 @@ struct chunk_summer {
     store_as(static_cast<Real *>(t.gradient) + row * t.width, sum);
   }
 
-  __device__ void store_partial(int which, const total &sum) const {
+  __device__ void store_partial(int which, const accumulator &sum) const {
     store_as(static_cast<Real *>(g.partials) + partial_at(&t, chunk, which), sum);
   }
 
   // Adds the heads of the groups from `first` on, while `is_wanted` holds of their first key.
   template <class Wanted>
-  __device__ void add_heads(total &sum, int first, Wanted is_wanted) const {
+  __device__ void add_heads(accumulator &sum, int first, Wanted is_wanted) const {
     for (int group = first; group * each < count && is_wanted(group * each); group++) {
-      const total head = heads[threadIdx.x + (group - int(me.group)) * lanes];
+      const accumulator head = heads[threadIdx.x + (group - int(lane.group)) * lanes];
 #pragma unroll
       for (int k = 0; k < N; k++) sum.at[k] += head.at[k];
     }
   }
 
   __device__ void run(const Terms &terms) const {
-    const int begin = me.is_busy() ? min(me.group * each, count) : count,
+    const int begin = lane.is_active() ? min(lane.group * each, count) : count,
               end = min(begin + each, count);
     const bool has_extras = Terms::extra_count > 0 && t.partials_per_chunk > FIRST_EXTRA;
-    const typename Terms::template reader<Lane> reader(terms, me, first_column);
-    total sum{}, extras[Terms::extra_count + 1] = {};
+    const typename Terms::template reader<Lane> reader(terms, lane, first_column);
+    accumulator sum{}, extras[Terms::extra_count + 1] = {};
     bool is_head = row(begin - 1) == row(begin);
 #pragma unroll 1
     for (int first = begin; first < end; first += in_flight) {
@@ -134,10 +135,10 @@ struct chunk_summer {
 
     if (goes_on && !is_head) {
       const int64_t own = row(end - 1);
-      add_heads(sum, me.group + 1, [&](int i) { return row(i) == own; });
+      add_heads(sum, lane.group + 1, [&](int i) { return row(i) == own; });
       row(count) == own ? store_partial(TAIL, sum) : store_row(own, sum);
     }
-    const bool leads = me.group == 0 && me.is_busy();
+    const bool leads = lane.group == 0 && lane.is_active();
     if (leads && row(-1) == row(0)) {
       add_heads(sum = {}, 0, [&](int i) { return row(i) == row(0); });
       store_partial(HEAD, sum);
@@ -186,17 +187,17 @@ __global__ void __launch_bounds__(sum_threads, Terms::processor_blocks)
       if (i < count) shared.rows[1 + i] = row_of_key(&g, &t, key), shared.entries[i] = staged;
     }
     __syncthreads();
-    auto run = [&](auto kind) {
-      using summer = chunk_summer<Terms, decltype(kind)::value>;
+    auto run = [&](auto layout) {
+      using summer = chunk_summer<Terms, decltype(layout)::value>;
       summer{g,      t,
-             shared, reinterpret_cast<typename summer::total *>(shared.heads),
+             shared, reinterpret_cast<typename summer::accumulator *>(shared.heads),
              chunk,  first_column,
              count,  cut.lanes,
              groups, {uint32_t(cut.lanes), groups, columns}}
           .run(terms);
     };
-    t.is_packed ? run(std::integral_constant<lane_kind, lane_kind::packed>{})
-                : run(std::integral_constant<lane_kind, lane_kind::loose>{});
+    t.is_packed ? run(std::integral_constant<lane_layout, lane_layout::packed>{})
+                : run(std::integral_constant<lane_layout, lane_layout::strided>{});
     __syncthreads();
   }
 }
@@ -218,8 +219,8 @@ ext_status table_grad_sum(const table_grad &g, const Terms &terms) {
                                                                               : Terms::packed_lanes;
   const dim3 grid(g.chunks, ext_min(strips_of(lanes), max_grid_height));
   if (grid.x > 0 && grid.y > 0)
-    EXT_TRY(
-        launch_kernel(true, sum_chunks<Terms>, {grid, sum_threads, 0, g.stream}, g, terms, lanes));
+    EXT_TRY(launch_kernel(/*is_early=*/true, sum_chunks<Terms>, {grid, sum_threads, 0, g.stream}, g,
+                          terms, lanes));
   EXT_TRY(table_grad_clear_gpu(&g));
   return table_grad_join_gpu(&g);
 }

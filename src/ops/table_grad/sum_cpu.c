@@ -55,8 +55,8 @@ static void sum_chunk(const summing *s, const summed_table *t, int64_t chunk, vo
     const int64_t row = row_of_key(g, t, begin), later = row_of_key(g, t, begin + KEYS_AHEAD);
     while (end < last && row_of_key(g, t, end) == row) end++;
     for (int64_t byte = 0;
-         t->gradient && later > row && byte < ext_min(gradient_step, 4 * (int64_t)LINE_BYTES);
-         byte += LINE_BYTES)
+         t->gradient && later > row && byte < ext_min(gradient_step, 4 * (int64_t)CACHE_LINE_BYTES);
+         byte += CACHE_LINE_BYTES)
       __builtin_prefetch((char *)t->gradient + later * gradient_step + byte, 1);
     void *sum = row_of_key(g, t, begin - 1) == row ? partials + HEAD * row_bytes
                 : row_of_key(g, t, end) == row     ? partials + TAIL * row_bytes
@@ -68,7 +68,7 @@ static void sum_chunk(const summing *s, const summed_table *t, int64_t chunk, vo
 
 static ext_status sum_chunks(int64_t begin, int64_t end, void *context) {
   const summing *s = context;
-  void *spare = aligned_alloc(LINE_BYTES, (size_t)s->widest * sizeof(double));
+  void *spare = aligned_alloc(CACHE_LINE_BYTES, (size_t)s->widest * sizeof(double));
   if (!spare) return ext_fail(EXT_OUT_OF_MEMORY, "out of memory for a row");
   for (int64_t chunk = begin; chunk < end; chunk++) {
     const summed_table *t = table_of_chunk(s->g->tables, s->g->table_count, chunk);

@@ -10,7 +10,7 @@ EXT_INLINE void NAME(add_columns)(ext_dtype dtype, const table_grad *g, const sc
     const char *ahead = term_at(g, terms, i + KEYS_AHEAD, row_bytes).row;
     if (terms->rows && c == 0)
       __builtin_prefetch(&terms->rows[entry_at(g, i + 2 * (int64_t)KEYS_AHEAD)]);
-    for (int64_t byte = 0; byte < count * LANES * SIZE_OF(dtype); byte += LINE_BYTES)
+    for (int64_t byte = 0; byte < count * LANES * SIZE_OF(dtype); byte += CACHE_LINE_BYTES)
       __builtin_prefetch(ahead + c * SIZE_OF(dtype) + byte);
     for (int v = 0; v < count; v++)
       sums[v] += load(term.row, dtype, c + v * LANES, lanes) * (real)term.factor;

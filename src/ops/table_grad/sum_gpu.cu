@@ -26,19 +26,20 @@ struct row_terms {
 
   template <class Lane>
   struct reader {
-    using part = typename Lane::part;
-    using total = values<Real, Lane::N>;
-    const Lane &me;
+    using fragment = typename Lane::fragment;
+    using accumulator = real_array<Real, Lane::N>;
+    const Lane &lane;
 
-    __device__ reader(const row_terms &, const Lane &me, int64_t) : me(me) {}
+    __device__ reader(const row_terms &, const Lane &lane, int64_t) : lane(lane) {}
 
     __device__ void prefetch(const staged &) const {}  // enough loads are in flight
 
-    __device__ part load(const staged &term) const {
-      return term.first ? me.load(term.first + me.column) : part{};
+    __device__ fragment load(const staged &term) const {
+      return term.first ? lane.load(term.first + lane.column) : fragment{};
     }
 
-    __device__ void add(const staged &term, const part &row, total &sum, total *, bool) const {
+    __device__ void add(const staged &term, const fragment &row, accumulator &sum, accumulator *,
+                        bool) const {
 #pragma unroll
       for (int k = 0; k < Lane::N; k++) sum.at[k] = fma(row.get(k), term.factor, sum.at[k]);
     }
@@ -52,9 +53,9 @@ constexpr int join_warps = 8, lane_sums = 4, join_columns = 32 * lane_sums, join
 // Every `step`-th partial sum from `first` on, for a thread's columns. It is in double, since their
 // count has no bound.
 template <class Real>
-__device__ values<double, lane_sums> add_partials(const table_grad &g, const join &j,
-                                                  int64_t column, int first, int step) {
-  values<double, lane_sums> sums{};
+__device__ real_array<double, lane_sums> add_partials(const table_grad &g, const join &j,
+                                                      int64_t column, int first, int step) {
+  real_array<double, lane_sums> sums{};
   const int room = ext_min(j.table->width - column, lane_sums);
   const int64_t gap = joined_partial(&j, 1 + step) - joined_partial(&j, 1);
   for (int64_t i = first; i < j.count && room > 0; i += join_in_flight * step) {
@@ -80,7 +81,7 @@ template <class Real>
 __global__ void __launch_bounds__(32 * join_warps, 12 / sizeof(Real))
     join_chunks(const __grid_constant__ table_grad g) {
   __shared__ join joins[join_warps];
-  __shared__ values<double, lane_sums> totals[join_warps][32];
+  __shared__ real_array<double, lane_sums> totals[join_warps][32];
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const int64_t number = blockIdx.x + int64_t{warp} * gridDim.x;  // which spreads the long ones
   if (lane == 0)
@@ -123,7 +124,8 @@ ext_status table_grad_join_gpu(const table_grad *g) {
                   ext_min(height, max_grid_height));
   if (grid.x == 0 || grid.y == 0) return EXT_OK;
   const auto kernel = g->computing == EXT_FLOAT64 ? join_chunks<double> : join_chunks<float>;
-  return launch_kernel(g->chunks > 0, kernel, {grid, 32 * join_warps, 0, g->stream}, *g);
+  return launch_kernel(/*is_early=*/g->chunks > 0, kernel, {grid, 32 * join_warps, 0, g->stream},
+                       *g);
 }
 
 ext_status table_grad_sum_rows_gpu(const table_grad *g, scaled_rows terms) {
