@@ -1,11 +1,13 @@
-/* Tests whether data can be moved in whole packs. A pack is the 16 bytes that a GPU thread loads or
- * stores in one instruction, for which the address must be a multiple of 16. */
+/* The two units by which kernels align their accesses to memory. */
 #pragma once
 
 #include <stdbool.h>
 #include <stdint.h>
 
-enum { PACK_BYTES = 16 };
+enum {
+  PACK_BYTES = 16,       /* what a GPU thread moves in one instruction, from an aligned address */
+  CACHE_LINE_BYTES = 64, /* on the CPU */
+};
 
 /* Whether `address` and `bytes` are both multiples of a pack. To test several sizes and strides at
  * once, pass their bitwise OR as `bytes`. */

@@ -15,7 +15,7 @@
 
 #include <ext_tensor/simd.h>
 
-enum { CACHE_LINE_BYTES = 64 };
+#include "alignment.h"
 
 /* a * b + c. It is one fused instruction with AVX2 or AVX-512. The double version is never
  * fused. */

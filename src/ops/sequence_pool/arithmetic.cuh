@@ -1,9 +1,11 @@
-// The arithmetic of the pools on a GPU, on the few columns that a thread has.
+// The arithmetic of the pools on a GPU: the reduction's operator, the division of average and sqrt,
+// and the reading of weights and rows.
 #pragma once
 
 #include "../lanes.cuh"
 #include "pool.h"
 
+// The reduction's operator. `Type` is POOL_SUM, POOL_MAX or POOL_MIN.
 template <pool_kind Type, class Real>
 __device__ Real combine(Real kept, Real next) {
   if constexpr (Type == POOL_SUM) {
@@ -20,18 +22,19 @@ __device__ Real combine(pool_kind type, Real kept, Real next) {
                             : kept + next;
 }
 
-// Adding -0 changes nothing, not even another -0.
+// The operator's identity. For a sum it is -0, since adding +0 would turn a -0 into +0.
 template <class Real>
 __device__ Real neutral(pool_kind type) {
   return type == POOL_MAX ? -INFINITY : type == POOL_MIN ? INFINITY : -0.0F;
 }
 
-// Column `k` of some rows, reduced. The greatest of halves is found for two columns at once.
-template <pool_kind Type, class T, int Rows, class Part>
-__device__ ext::computing<T> combine_rows(const Part *rows, int k) {
-  if constexpr (Type != POOL_SUM && ext::is_half<T> && std::is_same_v<Part, ext::pack<T>>) {
+// Reduces column `k` of some fragments. For packs of 16-bit floats, max and min use instructions
+// that take two columns at once.
+template <pool_kind Type, class T, int Rows, class Fragment>
+__device__ ext::computing<T> combine_rows(const Fragment *rows, int k) {
+  if constexpr (Type != POOL_SUM && ext::is_half<T> && std::is_same_v<Fragment, ext::pack<T>>) {
     using pair = ext::half_pair<T>;
-    Part best = rows[0];
+    Fragment best = rows[0];
     auto &kept = reinterpret_cast<pair &>(best.words[k / 2]);
 #pragma unroll
     for (int r = 1; r < Rows; r++) {
@@ -47,7 +50,8 @@ __device__ ext::computing<T> combine_rows(const Part *rows, int k) {
   }
 }
 
-// A divisor is never tiny or huge, so this needs none of a division's checks.
+// 1 / divisor, as a fast approximation and one step of Newton's method. A divisor is never tiny or
+// huge, so this needs none of a full division's checks.
 __device__ inline float inverse_of(float divisor) {
   float guess = __fdividef(1, divisor);
   return fma(fma(-guess, divisor, 1.0F), guess, guess);
@@ -55,29 +59,30 @@ __device__ inline float inverse_of(float divisor) {
 
 __device__ inline double inverse_of(double divisor) { return 1 / divisor; }
 
-// Divides by a sequence's length or its root, if the pool does.
+// Divides by a sequence's length for average, and by its square root for sqrt.
 template <class Real, int N>
 __device__ void divide(Real (&values)[N], pool_kind type, Real length) {
   if (type != POOL_AVERAGE && type != POOL_SQRT) return;
   Real divisor = type == POOL_SQRT ? sqrt(length) : length;
-  // One reciprocal serves all. A product, corrected by its exact remainder, rounds as a division
-  // does; a zero or an infinity needs no correction.
+  // One reciprocal serves all columns. The product with it, corrected by its exact remainder,
+  // rounds as a division would. The correction is skipped if the remainder is 0, or is NaN as for
+  // an infinity.
   Real inverse = inverse_of(divisor);
 #pragma unroll
   for (int k = 0; k < N; k++) {
-    Real guess = values[k] * inverse, rest = fma(-guess, divisor, values[k]);
-    values[k] = fabs(rest) > 0 ? fma(rest, inverse, guess) : guess;
+    Real guess = values[k] * inverse, remainder = fma(-guess, divisor, values[k]);
+    values[k] = fabs(remainder) > 0 ? fma(remainder, inverse, guess) : guess;
   }
 }
 
 template <class T>
-__device__ ext::computing<T> weight_of(const pool_slot &s, int64_t row) {
-  return s.weights ? ext::widen(static_cast<const T *>(s.weights)[row]) : 1;
+__device__ ext::computing<T> weight_of(const pool_slot &slot, int64_t row) {
+  return slot.weights ? ext::widen(static_cast<const T *>(slot.weights)[row]) : 1;
 }
 
 // One of a slot's rows, or null for a bad id.
 template <class T>
-__device__ const T *row_of(const pool_slot &s, int64_t row) {
-  if (s.ids && !is_valid_id(&s, row = id_at(&s, row))) return nullptr;
-  return static_cast<const T *>(s.x) + row * s.stride;
+__device__ const T *row_of(const pool_slot &slot, int64_t row) {
+  if (slot.ids && !is_valid_id(&slot, row = id_at(&slot, row))) return nullptr;
+  return static_cast<const T *>(slot.x) + row * slot.stride;
 }

@@ -1,29 +1,37 @@
-// The pools of lookups on a GPU. They read rows straight into registers, as those are too scattered
-// to pay for the tiles of walk.cuh.
+// The pools of looked-up rows on a GPU. Such rows are too scattered to gain from the tiles of
+// tile_loop.cuh, so they are loaded straight into registers.
 //
-// A block cuts its partition of the path once more, into an equal part for each group of threads. A
-// group loads its rows a few at a time, whatever sequences they are in, and stores each sequence
-// that lies within its part. For one that crosses parts, the group in which it starts adds the
-// others' *heads*, which they leave in shared memory.
-#include "finish.cuh"
+// A block applies merge-path partitioning once more, and cuts its partition into an equal share for
+// each group of threads. A group loads its rows a few at a time, whatever sequences they are in,
+// and stores each sequence that lies wholly within its share.
+//
+//   merge path   a a | b b b b b b b b | c | d |      | is the end of a sequence
+//   group        0 0 0 0 0 1 1 1 1 1 2 2 2 2 3 3
+//   head                   b b b b b b
+//
+// A group's *head* is its partial result for a sequence that began before its share. It leaves that
+// in shared memory, and the group in which the sequence began adds the heads up.
+#include "forward.cuh"
 
 namespace {
 
-constexpr int slack = 32;  // rows; see partition_of_path
+// Sequences of up to this many rows never cross partitions; see block_partition.
+constexpr int slack = 32;
 
-// A block's shared memory. Rows count from its first.
+// A block's shared memory: its partition's offsets, ids and weights. Rows and sequences count from
+// the block's first.
 template <class T>
-struct staged_path {
-  static constexpr int steps = max_direct_steps + slack;
-  int16_t bounds[1 + steps];  // where each sequence starts, or -1 if that was in an earlier block
-  int16_t firsts[block_threads];     // each group's first sequence
-  int64_t rows[steps];               // where each lies in the table, in bytes
-  ext::computing<T> weights[steps];  // NaN for a bad id
+struct staged_partition {
+  static constexpr int items = max_direct_items + slack;
+  int16_t starts[1 + items];  // the row at which each sequence starts; -1 if in an earlier block
+  int16_t first_sequences[block_threads];  // each group's first sequence
+  int64_t rows[items];                     // each row's offset in the table, in bytes
+  ext::computing<T> weights[items];        // negated for min; NaN for a bad id
   alignas(16) char heads[block_threads * (sizeof(T) == 4 ? 1 : 2) * PACK_BYTES];
 };
 
-// A min is the max of the negated rows, which keeps the code short enough for the instruction
-// cache.
+// One group's work. `Type` is POOL_SUM or POOL_MAX. A min is found as the max of the negated rows,
+// which keeps the code small enough for the instruction cache.
 template <class T, lane_layout Layout, pool_kind Type>
 struct group_pool {
   using Real = ext::computing<T>;
@@ -31,51 +39,56 @@ struct group_pool {
   static constexpr int N = group_lane<T, Layout>::N, in_flight = N == 1 ? 8 : 4;
   using accumulator = real_array<Real, N>;
 
-  const partition_of_path &p;
-  staged_path<T> &shared;
-  const planned_slot &s = p.s;
-  group_lane<T, Layout> lane{s.lanes, s.groups, p.columns};
-  int finished = p.finished;
-  Real sign = Type == POOL_MAX && s.type == POOL_MIN ? -1 : 1;
-  T *y = y_row<T>(p.l, s, p.first_sequence) + p.first_column + lane.column;
+  const block_partition &path;
+  staged_partition<T> &shared;
+  const planned_slot &slot = path.slot;
+  group_lane<T, Layout> lane{slot.lanes, slot.groups, path.columns};
+  int ending_sequences = path.ending_sequences;
+  Real sign = Type == POOL_MAX && slot.type == POOL_MIN ? -1 : 1;
+  T *y = y_row<T>(path.params, slot, path.first_sequence) + path.first_column + lane.column;
 
+  // This lane's columns of a group's head.
   __device__ accumulator &head_of(int group) const {
     return reinterpret_cast<accumulator *>(
-        shared.heads)[threadIdx.x + (group - int(lane.group)) * s.lanes];
+        shared.heads)[threadIdx.x + (group - int(lane.group)) * slot.lanes];
   }
 
-  // How many sequences end before a step of the path.
-  __device__ int sequences_before(int step) const {
+  // The merge-path search: how many sequences end before an item of the partition.
+  __device__ int sequences_before(int item) const {
     int count = 0;
-    for (int jump = 1 << (31 - __clz(finished | 1)); jump > 0; jump /= 2) {
-      if (count + jump <= finished && shared.bounds[count + jump] + count + jump <= step)
+    for (int jump = 1 << (31 - __clz(ending_sequences | 1)); jump > 0; jump /= 2) {
+      if (count + jump <= ending_sequences && shared.starts[count + jump] + count + jump <= item)
         count += jump;
     }
     return count;
   }
 
   __device__ void store(accumulator sum, int i, int length) const {
-    if constexpr (Type == POOL_SUM) divide(sum.at, s.type, Real(max(length, 1)));
+    if constexpr (Type == POOL_SUM) divide(sum.at, slot.type, Real(max(length, 1)));
 #pragma unroll
     for (Real &value : sum.at)
-      value = length == 0 ? Real(p.l.pad_value) : Type == POOL_SUM ? value : value * sign;
-    lane.store_unaligned(y + i * p.l.y_width, fragment::from(sum.at));
+      value = length == 0 ? Real(path.params.pad_value) : Type == POOL_SUM ? value : value * sign;
+    lane.store_unaligned(y + i * path.params.y_width, fragment::from(sum.at));
   }
 
-  // Adds the heads of sequence `i`, from a group on, and stores it or leaves its partial result.
-  __device__ void join_groups(accumulator sum, int i, int group) const {
-    for (; group < s.groups && shared.firsts[group] == i; group++) {
+  // Adds to `sum` the heads of sequence `i`, from `group` on. Then stores the sequence, or leaves
+  // its partial result if it crosses partitions.
+  __device__ void combine_heads(accumulator sum, int i, int group) const {
+    for (; group < slot.groups && shared.first_sequences[group] == i; group++) {
       const accumulator head = head_of(group);
 #pragma unroll
       for (int k = 0; k < N; k++) sum.at[k] = combine<Type>(sum.at[k], head.at[k]);
     }
-    if (i < finished) {  // with NaN if it has partial results, in case bad offsets spoil their join
-      store(shared.bounds[i] < 0 ? accumulator::filled_with(NAN) : sum, i,
-            shared.bounds[i + 1] - shared.bounds[i]);
-      if (shared.bounds[i] >= 0) return;
+    if (i < ending_sequences) {
+      // A sequence from an earlier block gets NaN. The second pass overwrites that, unless bad
+      // offsets keep it from finding the sequence.
+      store(shared.starts[i] < 0 ? accumulator::filled_with(NAN) : sum, i,
+            shared.starts[i + 1] - shared.starts[i]);
+      if (shared.starts[i] >= 0) return;
     }
-    if (s.partitions == 1) return;  // as only bad offsets would have it
-    Real *to = partial_row<Real>(p.l, s, p.partition, i == finished) + p.first_column + lane.column;
+    if (slot.partitions == 1) return;  // only bad offsets get here, and there is no room for it
+    Real *to = partial_row<Real>(path.params, slot, path.partition, i == ending_sequences) +
+               path.first_column + lane.column;
 #pragma unroll
     for (int k = 0; k < N; k++) {
       if (lane.has_column(k)) to[k * lane.column_step] = sum.at[k] * sign;
@@ -83,18 +96,20 @@ struct group_pool {
   }
 
   __device__ void run() const {
-    const int steps = p.rows + finished, each = (steps + s.groups - 1) / s.groups;
-    const int first_step = min(lane.group * each, steps), last_step = min(first_step + each, steps);
-    const int last = sequences_before(last_step), last_row = last_step - last;
-    int i = sequences_before(first_step), row = first_step - i;
-    int begin = shared.bounds[i], end = i < last ? shared.bounds[i + 1] : -1;
+    const int items = path.rows + ending_sequences,
+              share_items = (items + slot.groups - 1) / slot.groups;
+    const int first_item = min(lane.group * share_items, items),
+              last_item = min(first_item + share_items, items);
+    const int last = sequences_before(last_item), last_row = last_item - last;
+    int i = sequences_before(first_item), row = first_item - i;
+    int begin = shared.starts[i], end = i < last ? shared.starts[i + 1] : -1;
     bool is_head = begin < row;
-    const accumulator nothing = accumulator::filled_with(neutral<Real>(Type));
-    accumulator sum = nothing;
-    if (lane.is_active() && lane.column == 0) shared.firsts[lane.group] = i;
+    const accumulator identity = accumulator::filled_with(neutral<Real>(Type));
+    accumulator sum = identity;
+    if (lane.is_active() && lane.column == 0) shared.first_sequences[lane.group] = i;
 
-    const char *x =
-        reinterpret_cast<const char *>(static_cast<const T *>(s.x) + p.first_column + lane.column);
+    const char *x = reinterpret_cast<const char *>(static_cast<const T *>(slot.x) +
+                                                   path.first_column + lane.column);
 #pragma unroll 1
     for (bool goes_on = lane.is_active(); goes_on;) {
       fragment rows[in_flight] = {};
@@ -108,8 +123,8 @@ struct group_pool {
 #pragma unroll 1
         while (row == end) {
           is_head ? void(head_of(lane.group) = sum) : store(sum, i, end - begin);
-          is_head = false, sum = nothing, begin = end;
-          end = ++i < last ? shared.bounds[i + 1] : -1;
+          is_head = false, sum = identity, begin = end;
+          end = ++i < last ? shared.starts[i + 1] : -1;
         }
         if (!(goes_on = row < last_row)) break;
         const Real weight = shared.weights[row];
@@ -126,64 +141,71 @@ struct group_pool {
     if (!lane.is_active()) return;
     // The first group also starts the sequence that came from an earlier block.
 #pragma unroll 1
-    for (int is_own = lane.group > 0 || shared.bounds[0] == 0; is_own < 2; is_own++) {
+    // Each group finishes the sequence that starts in its share and goes on past it. Before that,
+    // group 0 finishes the one that came from an earlier block. A loop lets the two share their
+    // code.
+    for (int is_own = lane.group > 0 || shared.starts[0] == 0; is_own < 2; is_own++) {
       if (!is_own || (!is_head && begin < last_row))
-        join_groups(is_own ? sum : nothing, is_own ? last : 0, lane.group + is_own);
+        combine_heads(is_own ? sum : identity, is_own ? last : 0, lane.group + is_own);
     }
   }
 };
 
-// Fills the shared memory, and gives whether this thread found all sound.
+// Fills the shared memory. Returns whether all the offsets that this thread saw are valid.
 template <class T>
-__device__ bool stage(const partition_of_path &p, staged_path<T> &shared) {
-  const planned_slot &s = p.s;
+__device__ bool stage_partition(const block_partition &path, staged_partition<T> &shared) {
+  const planned_slot &slot = path.slot;
   constexpr int in_flight = 4;
-  if (p.rows < 0 || p.rows + p.finished > shared.steps || p.l.sequences == 0) return false;
-  bool is_sound = p.rows == 0 || s.table_rows > 0;
+  if (path.rows < 0 || path.rows + path.ending_sequences > shared.items ||
+      path.params.sequences == 0)
+    return false;
+  bool are_offsets_valid = path.rows == 0 || slot.table_rows > 0;
 #pragma unroll 1
-  for (int first = threadIdx.x; first < p.rows; first += in_flight * block_threads) {
+  for (int first = threadIdx.x; first < path.rows; first += in_flight * block_threads) {
     int64_t ids[in_flight];
     ext::computing<T> weights[in_flight];
 #pragma unroll
     for (int u = 0; u < in_flight; u++) {
-      const int64_t row = p.first_row + min(first + u * block_threads, p.rows - 1);
-      ids[u] = id_at(&s, row), weights[u] = weight_of<T>(s, row);
+      const int64_t row = path.first_row + min(first + u * block_threads, path.rows - 1);
+      ids[u] = id_at(&slot, row), weights[u] = weight_of<T>(slot, row);
     }
     int bad = -1;
 #pragma unroll
-    for (int u = 0, row = first; u < in_flight && row < p.rows; u++, row += block_threads) {
-      const bool is_valid = is_valid_id(&s, ids[u]);
-      shared.rows[row] = is_valid ? ids[u] * s.stride * int64_t{sizeof(T)} : 0;
-      shared.weights[row] = !is_valid ? NAN : s.type == POOL_MIN ? -weights[u] : weights[u];
+    for (int u = 0, row = first; u < in_flight && row < path.rows; u++, row += block_threads) {
+      const bool is_valid = is_valid_id(&slot, ids[u]);
+      shared.rows[row] = is_valid ? ids[u] * slot.stride * int64_t{sizeof(T)} : 0;
+      shared.weights[row] = !is_valid ? NAN : slot.type == POOL_MIN ? -weights[u] : weights[u];
       bad = is_valid ? bad : row;
     }
-    if (bad >= 0) check_id(p.l.sink, s, p.first_row + bad);
+    if (bad >= 0) check_id(path.params.sink, slot, path.first_row + bad);
   }
 #pragma unroll 2
-  for (int i = threadIdx.x; i <= p.finished; i += block_threads) {
-    const int64_t sequence = p.first_sequence + i, bound = offset_at(&s, sequence),
-                  before = offset_at(&s, sequence - (i > 0));
-    shared.bounds[i] = bound < p.first_row ? -1 : bound - p.first_row;
-    is_sound &= i == 0 ? bound <= p.first_row && (sequence > 0 || bound == 0)
-                       : is_valid_sequence(&s, p.l.sequences, sequence - 1, before, bound) &&
-                             bound >= p.first_row && bound <= p.first_row + p.rows;
+  for (int i = threadIdx.x; i <= path.ending_sequences; i += block_threads) {
+    const int64_t sequence = path.first_sequence + i, offset = offset_at(&slot, sequence),
+                  before = offset_at(&slot, sequence - (i > 0));
+    shared.starts[i] = offset < path.first_row ? -1 : offset - path.first_row;
+    are_offsets_valid &=
+        i == 0 ? offset <= path.first_row && (sequence > 0 || offset == 0)
+               : is_valid_sequence(&slot, path.params.sequences, sequence - 1, before, offset) &&
+                     offset >= path.first_row && offset <= path.first_row + path.rows;
   }
-  return is_sound;
+  return are_offsets_valid;
 }
 
 template <class T>
-__global__ void __launch_bounds__(block_threads, sizeof(T) == 8 ? 6 : direct_processor_blocks)
-    pool_directly(const __grid_constant__ pool_launch<slots_per_launch> l) {
-  __shared__ staged_path<T> shared;
-  const assignment own = l.own_assignment();
-  if (leaves_as_spare(l, own)) return;
-  const partition_of_path p(l, own, slack);
-  p.note_crossing();
-  if (!__syncthreads_and(stage(p, shared))) return rescue<T>(p);
-  with_lane_layout(p.s.layout, [&](auto layout) {
-    if (has_winners(p.s.type))
-      return group_pool<T, decltype(layout)::value, POOL_MAX>{p, shared}.run();
-    group_pool<T, decltype(layout)::value, POOL_SUM>{p, shared}.run();
+__global__ void __launch_bounds__(block_threads,
+                                  sizeof(T) == 8 ? 6 : direct_blocks_per_multiprocessor)
+    pool_directly(const __grid_constant__ pool_params<slots_per_launch> params) {
+  __shared__ staged_partition<T> shared;
+  const block_work work = params.find_work();
+  if (skip_idle_block(params, work)) return;
+  const block_partition path(params, work, slack);
+  path.note_crossing();
+  if (!__syncthreads_and(stage_partition(path, shared))) return pool_among_bad_offsets<T>(path);
+  with_lane_layout(path.slot.layout, [&](auto layout) {
+    if (is_max_or_min(path.slot.type))
+      return group_pool<T, decltype(layout)::value, POOL_MAX>{path, shared}.run();
+    group_pool<T, decltype(layout)::value, POOL_SUM>{path, shared}.run();
   });
 }
 
@@ -192,8 +214,8 @@ __global__ void __launch_bounds__(block_threads, sizeof(T) == 8 ? 6 : direct_pro
 ext_status pool_direct_gpu(ext_call *call, const pool_job *job) {
   return ext::with_float_type(job->dtype, [&](auto zero) {
     using T = decltype(zero);
-    return for_each_launch<slots_per_launch>(call, *job, method::direct, [&](const auto &l) {
-      return launch_pool<T>(pool_directly<T>, l, job->stream);
-    });
+    return for_each_launch<slots_per_launch>(
+        call, *job, pool_method::direct,
+        [&](const auto &params) { return launch_pool<T>(pool_directly<T>, params, job->stream); });
   });
 }

@@ -1,4 +1,7 @@
-/* embedding_pool: the pools of sequence_pool_concat, on rows that ids pick from tables. */
+/* embedding_pool: its declaration, shape rule and C functions. It is sequence_pool_concat on rows
+ * that are looked up in tables; see pool.h.
+ *
+ * In the declaration, N is the number of slots, K that of tables, and M the length of table_of. */
 #include "embedding_pool.h"
 
 #include <inttypes.h>
@@ -56,7 +59,8 @@ ext_status lookup_add_slots(ext_call *call, pool_job *job) {
   const ext_tensor *const *offsets = ext_inputs(call, "offsets");
   const ext_tensor *const *weights = ext_inputs(call, "weights");
   const int64_t *types = ext_attr_ints(call, "pool_types");
-  /* Each table's first slot, counted from 1, so that no table is copied twice. */
+  /* For each table, 1 + the first slot that uses it, or 0. Later slots share that one's x, so that
+   * a table whose layout needs a copy is copied only once. */
   int16_t first_slots[MAX_LOOKUPS];
   memset(first_slots, 0, (size_t)ext_dim(call, "K") * sizeof *first_slots);
   for (int64_t i = 0, slots = ext_dim(call, "N"); i < slots; i++) {
@@ -73,7 +77,7 @@ ext_status lookup_add_slots(ext_call *call, pool_job *job) {
       slot->stride = job->slots[first_slots[k] - 1].stride;
     } else {
       first_slots[k] = (int16_t)(i + 1);
-      EXT_TRY(pool_read_rows(call, tables[k], slot));
+      EXT_TRY(pool_slot_set_x(call, tables[k], slot));
     }
   }
   return EXT_OK;

@@ -1,8 +1,17 @@
-/* What embedding_pool and its gradients have in common.
+/* What embedding_pool and its gradients share. The op itself is a pool whose slots have ids; see
+ * pool.h.
  *
- * A gradient goes through table_grad.h, with an entry for each id. For sum, average and sqrt an
- * entry's term is its sequence's row of y_grad, scaled. For the other pools, their own gradient
- * kernel first writes a row for each id to scratch, and that row is the term. */
+ * The tables' gradients are computed by table_grad.h, in which each id is an *entry* that adds a
+ * *term* to its row of the table. Here a term is a row in memory times a factor:
+ *
+ *   pool type               the row                                  the factor
+ *   sum, average, sqrt      its sequence's row of y_grad             weight / divisor
+ *   max, min, first, last   its own row of x_grad, in scratch        weight
+ *
+ * x_grad is what sequence_pool's gradient gives for the looked-up rows. A weight's gradient is the
+ * dot product of the id's row of the table with its term, taken without the weight.
+ *
+ * embedding_pool_grad.c runs the steps, and entries_cpu.c and entries_gpu.cu write the entries. */
 #pragma once
 
 #include "../table_grad/table_grad.h"
@@ -10,7 +19,7 @@
 
 EXT_BEGIN_C
 
-enum { MAX_LOOKUPS = 4096 }; /* slots or tables, as the lists below say */
+enum { MAX_LOOKUPS = 4096 }; /* the most slots or tables; the 4096 of the declarations below */
 
 #define LOOKUP_INPUTS                                                                      \
   "ids: list(N <= 4096) int32 | int64[_], offsets: list(N <= 4096) int32 | int64[B + 1], " \
@@ -28,16 +37,17 @@ int64_t lookup_table_of(ext_call *call, int64_t i);
 /* Adds every slot to an open job. */
 ext_status lookup_add_slots(ext_call *call, pool_job *job);
 
-/* A slot in a gradient. */
+/* A slot, with what the gradient needs to know about it. */
 typedef struct lookup_slot {
-  pool_slot slot;      /* whose x_grad has the terms, or is NULL if y_grad does */
-  void *weights_grad;  /* NULL if it is not wanted */
-  int64_t summed;      /* its table's number in the table_grad, or -1 if that is not wanted */
-  int64_t first_key;   /* among all the keys */
-  int64_t first_entry; /* among all the entries */
-  int64_t first_block; /* for the GPU's kernel */
+  pool_slot slot;       /* its x_grad holds the terms' rows, or is NULL if y_grad does */
+  void *weights_grad;   /* NULL if it is not wanted */
+  int64_t summed_index; /* its table's index in the table_grad, or -1 if that wants no gradient */
+  int64_t first_key;    /* the index of its first id's key in the table_grad */
+  int64_t first_entry;  /* the index of its first id's term in `terms` */
+  int64_t first_block;  /* the first block that works on it, in entries_gpu.cu */
 } lookup_slot;
 
+/* What is needed to write the entries of one call. */
 typedef struct lookup_grad {
   const void *y_grad;
   ext_dtype dtype;
@@ -53,26 +63,27 @@ entry_writer write_entries_gpu;
 
 EXT_END_C
 
-/* The term of a slot's id number `row`, before its weight. It is in `sequence`, which has `length`
- * ids. */
+/* The term of a slot's id number `row`, without its weight. That id is in `sequence`, which has
+ * `length` ids. `size` is the bytes of an element. */
 EXT_INLINE scaled_row unweighted_term(const lookup_grad *job, const pool_slot *slot, int64_t size,
                                       int64_t row, int64_t sequence, int64_t length) {
-  const char *own =
+  const char *term_row =
       slot->x_grad ? (const char *)slot->x_grad + row * slot->width * size
                    : (const char *)job->y_grad + (sequence * job->y_width + slot->column) * size;
-  const scaled_row term = {own, slot->type == POOL_AVERAGE || slot->type == POOL_SQRT
-                                    ? 1 / divisor_of(slot->type, length)
-                                    : 1};
+  const scaled_row term = {term_row, slot->type == POOL_AVERAGE || slot->type == POOL_SQRT
+                                         ? 1 / divisor_of(slot->type, length)
+                                         : 1};
   return term;
 }
 
-/* Finds for each of `count` rows the last sequence that starts at or before it. Whatever the
- * offsets, that is one of the slot's. The searches go side by side, so that their loads overlap. */
-EXT_INLINE void find_owners(const pool_slot *slot, int64_t sequences, int count,
-                            const int64_t *rows, int64_t *owners) {
-  for (int i = 0; i < count; i++) owners[i] = 0;
+/* A binary search for the sequence of each of `count` rows: the last one that starts at or before
+ * the row. Even with bad offsets the answer is in range. The searches advance together, so that
+ * their loads overlap. */
+EXT_INLINE void find_sequences_of_rows(const pool_slot *slot, int64_t sequences, int count,
+                                       const int64_t *rows, int64_t *row_sequences) {
+  for (int i = 0; i < count; i++) row_sequences[i] = 0;
   for (int64_t left = sequences; left > 1; left -= left / 2) {
     for (int i = 0; i < count; i++)
-      owners[i] += offset_at(slot, owners[i] + left / 2) <= rows[i] ? left / 2 : 0;
+      row_sequences[i] += offset_at(slot, row_sequences[i] + left / 2) <= rows[i] ? left / 2 : 0;
   }
 }

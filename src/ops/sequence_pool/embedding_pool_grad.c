@@ -1,4 +1,6 @@
-/* The dense and the sparse gradient of embedding_pool; see embedding_pool.h. */
+/* embedding_pool_grad, which gives dense gradients of the tables, and embedding_pool_sparse_grad,
+ * which gives only the rows that some id touches. embedding_pool.h has the method, and run_plan
+ * below the steps. */
 #include <ext_tensor/isa.h>
 #include <stdlib.h>
 
@@ -8,20 +10,23 @@
 
 entry_writer EXT_ISA_VARIANTS(write_entries_cpu);
 
-typedef struct plan {
-  pool_job pools;
-  lookup_grad lookups;
-  table_grad sums;
-  int64_t *summed; /* for each table: its number in `sums`, or -1 */
-  int64_t entries;
-} plan;
+/* The state of one call. */
+typedef struct grad_plan {
+  pool_job pools;        /* the slots, for the checks and for the pool's own gradient */
+  lookup_grad lookups;   /* the slots again, for writing the entries */
+  table_grad sums;       /* the tables that want a gradient */
+  int64_t *summed_index; /* for each of the op's tables: its index in `sums`, or -1 */
+  int64_t entries;       /* the number of ids that look up those tables */
+} grad_plan;
 
-static void *data_of(ext_tensor *const *outputs, int64_t i) {
+/* The data of entry `i` of a list of outputs, or NULL if it is not wanted. */
+static void *output_data(ext_tensor *const *outputs, int64_t i) {
   ext_tensor *output = outputs ? outputs[i] : NULL;
   return output ? ext_tensor_mutable_data(output, ext_tensor_dtype(output)) : NULL;
 }
 
-static void add_tables(ext_call *call, bool is_sparse, plan *p) {
+/* Lists the tables that want a gradient. */
+static void add_tables(ext_call *call, bool is_sparse, grad_plan *plan) {
   const ext_tensor *const *tables = ext_inputs(call, "tables");
   ext_tensor *const *gradients = ext_outputs(call, is_sparse ? "values" : "tables_grad");
   ext_tensor *const *rows = is_sparse ? ext_outputs(call, "rows") : NULL;
@@ -29,110 +34,117 @@ static void add_tables(ext_call *call, bool is_sparse, plan *p) {
       is_sparse ? ext_tensor_mutable_data(ext_output(call, "counts"), EXT_INT64) : NULL;
   for (int64_t k = 0, count = ext_dim(call, "K"); k < count; k++) {
     const int64_t *shape = ext_tensor_shape(tables[k]);
-    void *gradient = data_of(gradients, k);
-    p->summed[k] = gradient ? p->sums.table_count : -1;
+    void *gradient = output_data(gradients, k);
+    plan->summed_index[k] = gradient ? plan->sums.table_count : -1;
     if (!gradient) continue;
-    p->sums.tables[p->sums.table_count++] = (summed_table){
-        .gradient = gradient,
-        .dtype = p->pools.dtype,
-        .is_packed = is_whole_packs(gradient, shape[1] * (int64_t)ext_dtype_size(p->pools.dtype)),
-        .rows = shape[0],
-        .width = shape[1],
-        .touched = data_of(rows, k),
-        .touched_count = counts ? counts + k : NULL};
+    plan->sums.tables[plan->sums.table_count++] =
+        (summed_table){.gradient = gradient,
+                       .dtype = plan->pools.dtype,
+                       .is_packed = is_whole_packs(
+                           gradient, shape[1] * (int64_t)ext_dtype_size(plan->pools.dtype)),
+                       .rows = shape[0],
+                       .width = shape[1],
+                       .touched = output_data(rows, k),
+                       .touched_count = counts ? counts + k : NULL};
   }
 }
 
-/* Keeps the slots that some gradient needs, in both the pools and the lookups, and counts their
- * keys. */
-static void choose_slots(ext_tensor *const *weights_grad, plan *p) {
-  const int64_t size = (int64_t)ext_dtype_size(p->pools.dtype);
-  for (int64_t i = 0; i < p->pools.slot_count; i++) {
-    const pool_slot slot = p->pools.slots[i];
-    lookup_slot s = {slot, data_of(weights_grad, i), p->summed[slot.table], 0, p->entries, 0};
-    if (s.summed < 0 && !s.weights_grad) continue;
-    if (s.summed >= 0) {
-      summed_table *t = &p->sums.tables[s.summed];
-      s.first_key = t->keys;
-      t->keys += slot.rows;
-      t->is_packed &= slot.type >= POOL_MAX ||
-                      is_whole_packs(p->pools.y, (slot.column | p->pools.y_width) * size);
-      p->entries += slot.rows;
+/* Drops the slots whose table and weights both want no gradient. Numbers the entries of the others,
+ * and their keys within each table. */
+static void keep_needed_slots(ext_tensor *const *weights_grad, grad_plan *plan) {
+  const int64_t size = (int64_t)ext_dtype_size(plan->pools.dtype);
+  for (int64_t i = 0; i < plan->pools.slot_count; i++) {
+    const pool_slot slot = plan->pools.slots[i];
+    lookup_slot lookup = {
+        slot, output_data(weights_grad, i), plan->summed_index[slot.table], 0, plan->entries, 0};
+    if (lookup.summed_index < 0 && !lookup.weights_grad) continue;
+    if (lookup.summed_index >= 0) {
+      summed_table *table = &plan->sums.tables[lookup.summed_index];
+      lookup.first_key = table->keys;
+      table->keys += slot.rows;
+      table->is_packed &= slot.type >= POOL_MAX ||
+                          is_whole_packs(plan->pools.y, (slot.column | plan->pools.y_width) * size);
+      plan->entries += slot.rows;
     }
-    p->pools.slots[p->lookups.slot_count] = slot;
-    p->lookups.slots[p->lookups.slot_count++] = s;
+    plan->pools.slots[plan->lookups.slot_count] = slot;
+    plan->lookups.slots[plan->lookups.slot_count++] = lookup;
   }
-  p->pools.slot_count = p->lookups.slot_count;
+  plan->pools.slot_count = plan->lookups.slot_count;
 }
 
-static size_t term_bytes(const pool_job *job, const pool_slot *slot) {
+/* The scratch memory for a slot's x_grad, in whole cache lines. The sums need none. */
+static size_t x_grad_bytes(const pool_job *job, const pool_slot *slot) {
   enum { ALIGNMENT = 64 };
   const int64_t bytes = slot->rows * slot->width * (int64_t)ext_dtype_size(job->dtype);
   return slot->type < POOL_MAX ? 0 : (size_t)(ext_ceil_div(bytes, ALIGNMENT) * ALIGNMENT);
 }
 
-/* Writes the terms of the pools that give each column's gradient to one row. */
-static ext_status write_picked_terms(ext_call *call, plan *p) {
+/* Runs the pool's own gradient for the slots of max, min, first and last. It writes a row for each
+ * id to scratch, which is that id's term. */
+static ext_status write_x_grads(ext_call *call, grad_plan *plan) {
   size_t bytes = 0;
-  for (int64_t i = 0; i < p->pools.slot_count; i++)
-    bytes += term_bytes(&p->pools, &p->pools.slots[i]);
+  for (int64_t i = 0; i < plan->pools.slot_count; i++)
+    bytes += x_grad_bytes(&plan->pools, &plan->pools.slots[i]);
   if (bytes == 0) return EXT_OK;
   char *terms = ext_scratch(call, bytes);
   if (!terms) return ext_last_status();
-  p->pools.slot_count = 0;
-  for (lookup_slot *s = p->lookups.slots; s < p->lookups.slots + p->lookups.slot_count; s++) {
-    if (term_bytes(&p->pools, &s->slot) == 0) continue;
-    s->slot.x_grad = terms;
-    terms += term_bytes(&p->pools, &s->slot);
-    pool_slot *pool = &p->pools.slots[p->pools.slot_count++];
-    *pool = s->slot;
-    if (!has_winners(pool->type)) pool->x = NULL;
+  plan->pools.slot_count = 0;
+  for (lookup_slot *lookup = plan->lookups.slots;
+       lookup < plan->lookups.slots + plan->lookups.slot_count; lookup++) {
+    if (x_grad_bytes(&plan->pools, &lookup->slot) == 0) continue;
+    lookup->slot.x_grad = terms;
+    terms += x_grad_bytes(&plan->pools, &lookup->slot);
+    pool_slot *pool = &plan->pools.slots[plan->pools.slot_count++];
+    *pool = lookup->slot;
+    if (!is_max_or_min(pool->type)) pool->x = NULL;
   }
-  return pool_job_run(call, &p->pools);
+  return pool_job_run(call, &plan->pools);
 }
 
-static ext_status run_plan(ext_call *call, bool is_sparse, plan *p) {
-  EXT_TRY(lookup_add_slots(call, &p->pools));
-  p->lookups.y_width = p->pools.y_width;
-  add_tables(call, is_sparse, p);
-  choose_slots(is_sparse ? NULL : ext_outputs(call, "weights_grad"), p);
+static ext_status run_plan(ext_call *call, bool is_sparse, grad_plan *plan) {
+  EXT_TRY(lookup_add_slots(call, &plan->pools));
+  plan->lookups.y_width = plan->pools.y_width;
+  add_tables(call, is_sparse, plan);
+  keep_needed_slots(is_sparse ? NULL : ext_outputs(call, "weights_grad"), plan);
   int64_t longest;
-  if (!p->pools.is_on_gpu) EXT_TRY(check_slots(&p->pools, &longest));
-  EXT_TRY(write_picked_terms(call, p));
+  if (!plan->pools.is_on_gpu) EXT_TRY(check_slots(&plan->pools, &longest));
+  EXT_TRY(write_x_grads(call, plan));
 
-  table_grad *g = &p->sums;
-  if (g->table_count > 0) EXT_TRY(table_grad_plan(call, g, p->entries));
-  for (lookup_slot *s = p->lookups.slots; s < p->lookups.slots + p->lookups.slot_count; s++)
-    s->first_key += s->summed < 0 ? 0 : g->tables[s->summed].first_key;
-  p->lookups.terms = ext_scratch(call, (size_t)p->entries * sizeof(scaled_row));
-  if (!p->lookups.terms) return ext_last_status();
-  EXT_TRY(g->is_on_gpu ? ON_GPU(write_entries_gpu, call, &p->lookups, g)
-                       : EXT_ISA_PICK(write_entries_cpu)(call, &p->lookups, g));
-  if (g->table_count == 0) return EXT_OK;
-  EXT_TRY(table_grad_sort(call, g));
-  return table_grad_sum_rows(g, (scaled_rows){p->pools.dtype, p->lookups.terms, NULL});
+  table_grad *grad = &plan->sums;
+  if (grad->table_count > 0) EXT_TRY(table_grad_plan(call, grad, plan->entries));
+  for (lookup_slot *lookup = plan->lookups.slots;
+       lookup < plan->lookups.slots + plan->lookups.slot_count; lookup++)
+    lookup->first_key +=
+        lookup->summed_index < 0 ? 0 : grad->tables[lookup->summed_index].first_key;
+  plan->lookups.terms = ext_scratch(call, (size_t)plan->entries * sizeof(scaled_row));
+  if (!plan->lookups.terms) return ext_last_status();
+  EXT_TRY(grad->is_on_gpu ? ON_GPU(write_entries_gpu, call, &plan->lookups, grad)
+                          : EXT_ISA_PICK(write_entries_cpu)(call, &plan->lookups, grad));
+  if (grad->table_count == 0) return EXT_OK;
+  EXT_TRY(table_grad_sort(call, grad));
+  return table_grad_sum_rows(grad, (scaled_rows){plan->pools.dtype, plan->lookups.terms, NULL});
 }
 
 static ext_status run(ext_call *call, bool is_sparse) {
   const size_t slots = (size_t)ext_dim(call, "N"), tables = (size_t)ext_dim(call, "K");
-  plan p = {0};
-  EXT_TRY(pool_job_open(ext_input(call, "y_grad"), (int64_t)slots, &p.pools));
-  p.lookups = (lookup_grad){.y_grad = p.pools.y,
-                            .dtype = p.pools.dtype,
-                            .sequences = p.pools.sequences,
-                            .slots = malloc(slots * sizeof(lookup_slot))};
-  p.sums = (table_grad){.stream = p.pools.stream,
-                        .is_on_gpu = p.pools.is_on_gpu,
-                        .computing = ext_computing_dtype(p.pools.dtype),
-                        .tables = malloc(tables * sizeof(summed_table))};
-  p.summed = malloc(tables * sizeof *p.summed);
-  const ext_status status = p.lookups.slots && p.sums.tables && p.summed
-                                ? run_plan(call, is_sparse, &p)
+  grad_plan plan = {0};
+  EXT_TRY(pool_job_open(ext_input(call, "y_grad"), (int64_t)slots, &plan.pools));
+  plan.lookups = (lookup_grad){.y_grad = plan.pools.y,
+                               .dtype = plan.pools.dtype,
+                               .sequences = plan.pools.sequences,
+                               .slots = malloc(slots * sizeof(lookup_slot))};
+  plan.sums = (table_grad){.stream = plan.pools.stream,
+                           .is_on_gpu = plan.pools.is_on_gpu,
+                           .computing = ext_computing_dtype(plan.pools.dtype),
+                           .tables = malloc(tables * sizeof(summed_table))};
+  plan.summed_index = malloc(tables * sizeof *plan.summed_index);
+  const ext_status status = plan.lookups.slots && plan.sums.tables && plan.summed_index
+                                ? run_plan(call, is_sparse, &plan)
                                 : ext_fail(EXT_OUT_OF_MEMORY, "out of memory for %zu slots", slots);
-  free(p.summed);
-  free(p.sums.tables);
-  free(p.lookups.slots);
-  free(p.pools.slots);
+  free(plan.summed_index);
+  free(plan.sums.tables);
+  free(plan.lookups.slots);
+  free(plan.pools.slots);
   return status;
 }
 

@@ -17,7 +17,7 @@ ext_status pool_job_open(const ext_tensor *y, int64_t capacity, pool_job *job) {
                     .slots = malloc((size_t)capacity * sizeof(pool_slot))};
   if (job->slots) return EXT_OK;
   ext_fail(EXT_OUT_OF_MEMORY, "out of memory for %" PRId64 " slots", capacity);
-  return EXT_OUT_OF_MEMORY; /* spelt out for the static analyzer */
+  return EXT_OUT_OF_MEMORY; /* a constant, so that the static analyzer sees a failure */
 }
 
 pool_slot *pool_job_add(pool_job *job, const ext_tensor *offsets, int64_t rows, int64_t width,
@@ -34,9 +34,9 @@ pool_slot *pool_job_add(pool_job *job, const ext_tensor *offsets, int64_t rows, 
   return slot;
 }
 
-/* Kernels take dense rows with any gap between them, as in a slice of columns, and a table's may
- * even overlap. Any other layout is copied. */
-ext_status pool_read_rows(ext_call *call, const ext_tensor *x, pool_slot *slot) {
+/* Kernels need each row to be dense, but allow any gap between rows, as in a slice of columns. A
+ * table's rows may even overlap. Any other layout is copied. */
+ext_status pool_slot_set_x(ext_call *call, const ext_tensor *x, pool_slot *slot) {
   int ndim = ext_tensor_ndim(x);
   const int64_t *shape = ext_tensor_shape(x), *strides = ext_tensor_strides(x);
   ext_dtype dtype = ext_tensor_dtype(x);

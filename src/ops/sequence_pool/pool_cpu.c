@@ -1,8 +1,9 @@
-/* The pools on the CPU. A task pools the short sequences that start in its partition, and its part
- * of the long ones that cross it. The second pass joins those parts in order. */
-#include "vectors.h"
+/* The pools on the CPU. This file compiles the loops of pool_cpu.inc for each dtype and pool type,
+ * and hands the right one to the tasks of cpu_tasks.h. */
+#include "narrow_rows.h"
 
-enum { MAX_BLOCK_VECTORS = 16 }; /* across a block of rows: all of AVX2's registers */
+/* The most vectors across a block of rows. Their accumulators take all of AVX2's registers. */
+enum { MAX_BLOCK_VECTORS = 16 };
 
 /* a > b ? a : b and a < b ? a : b, each one instruction on x86. */
 #ifdef __x86_64__
@@ -34,9 +35,11 @@ enum { MAX_BLOCK_VECTORS = 16 }; /* across a block of rows: all of AVX2's regist
 #define REAL_DTYPE EXT_FLOAT64
 #include "pool_cpu.inc"
 
-/* Each is a function of its own, as one that held them all would take minutes to compile. */
+/* Defines a function for each reduction (sum, max or min), with and without ids, and a table of the
+ * six. Average, sqrt, first and last use the one for sum. One function that held them all would
+ * take minutes to compile. */
 #define VARIANT(name, pool, ...) \
-  static void name(const pool_task *t) { pool(__VA_ARGS__, t); }
+  static void name(const pool_task *task) { pool(__VA_ARGS__, task); }
 #define VARIANTS(name, pool, dtype)                                             \
   VARIANT(name##_sum, pool, dtype, POOL_SUM, false)                             \
   VARIANT(name##_max, pool, dtype, POOL_MAX, false)                             \
@@ -52,21 +55,21 @@ VARIANTS(on_bfloat16, pool_float, EXT_BFLOAT16)
 VARIANTS(on_float32, pool_float, EXT_FLOAT32)
 VARIANTS(on_float64, pool_double, EXT_FLOAT64)
 
-static void pool_one_task(const pool_task *t) {
-  const ext_dtype dtype = t->job->dtype;
-  const pool_kind type = t->slot->type;
+static void pool_one_task(const pool_task *task) {
+  const ext_dtype dtype = task->job->dtype;
+  const pool_kind type = task->slot->type;
   (dtype == EXT_FLOAT16    ? on_float16
    : dtype == EXT_BFLOAT16 ? on_bfloat16
    : dtype == EXT_FLOAT32  ? on_float32
-                           : on_float64)[t->slot->ids != NULL][type == POOL_MAX  ? 1
-                                                              : type == POOL_MIN ? 2
-                                                                                 : 0](t);
+                           : on_float64)[task->slot->ids != NULL][type == POOL_MAX  ? 1
+                                                                 : type == POOL_MIN ? 2
+                                                                                    : 0](task);
 }
 
 pool_kernel EXT_ISA_NAME(pool_cpu);
 
 ext_status EXT_ISA_NAME(pool_cpu)(ext_call *call, const pool_job *job) {
   return job->dtype == EXT_FLOAT64
-             ? run_tasks(call, job, sizeof(double), pool_one_task, join_partials_double)
-             : run_tasks(call, job, sizeof(float), pool_one_task, join_partials_float);
+             ? run_tasks(call, job, sizeof(double), pool_one_task, combine_partials_double)
+             : run_tasks(call, job, sizeof(float), pool_one_task, combine_partials_float);
 }

@@ -1,47 +1,55 @@
-/* The pools' gradients on the CPU. A task writes its partition of x_grad's rows.
+/* The pools' gradients on the CPU. Each task of cpu_tasks.h writes its partition's rows of x_grad:
  *
- * For max and min, each column's gradient goes to its *winner*, the row that held the extreme, and
- * finding that takes a whole sequence. A short one goes to the task in which it starts. Of a long
- * one each task zeroes its part, and leaves each column's best value and row as a partial result.
- * The second pass gives the gradient to the best of those. */
-#include "vectors.h"
+ *   sum, average, sqrt   every row of a sequence gets its row of y_grad, over the divisor
+ *   first, last          one row gets it, and the others get zeros
+ *   max, min             in each column the row that held the extreme gets it
+ *
+ * That row is called the *argmax*, for min too. Finding it takes the whole sequence. So each task
+ * zeroes its part of a long sequence, and leaves the argmax of that part as a partial result. The
+ * second pass compares those, and writes the gradient. */
+#include "narrow_rows.h"
 
-enum { BLOCK_VECTORS = 4 }; /* across a block of rows: independent, and whole cache lines */
+/* The vectors across a block of rows. Their comparisons overlap, and they fill whole cache
+ * lines. */
+enum { BLOCK_VECTORS = 4 };
 
-EXT_INLINE const char *gradient_of(const pool_task *t, int64_t sequence) {
-  return t->y + sequence * t->y_step;
+EXT_INLINE const char *y_grad_row(const pool_task *task, int64_t sequence) {
+  return task->y + sequence * task->y_stride;
 }
 
-EXT_INLINE void zero_rows(const pool_task *t, int64_t begin, int64_t end) {
-  if (t->columns == t->slot->width) {
-    memset(t->x_grad + begin * t->x_grad_step, 0, (size_t)((end - begin) * t->x_grad_step));
+EXT_INLINE void zero_rows(const pool_task *task, int64_t begin, int64_t end) {
+  if (task->columns == task->slot->width) {
+    memset(task->x_grad + begin * task->x_grad_stride, 0,
+           (size_t)((end - begin) * task->x_grad_stride));
     return;
   }
   for (int64_t row = begin; row < end; row++)
-    memset(t->x_grad + row * t->x_grad_step, 0, (size_t)(t->columns * t->size));
+    memset(task->x_grad + row * task->x_grad_stride, 0,
+           (size_t)(task->columns * task->element_bytes));
 }
 
 /* Copies a row to `count` rows that start `step` bytes apart. */
 EXT_INLINE void repeat_row(char *to, int64_t step, int64_t count, const char *from, size_t bytes) {
-  if (bytes <= SHORT_BYTES) {
+  if (bytes <= MAX_VECTOR_BYTES) {
     for (; count > 0; count--, to += step) copy_short(to, from, bytes);
     return;
   }
-  const size_t last = bytes - SHORT_BYTES;
+  const size_t last = bytes - MAX_VECTOR_BYTES;
   for (; count > 0; count--, to += step) {
-    for (size_t done = 0; done < last; done += SHORT_BYTES)
-      memcpy(to + done, from + done, SHORT_BYTES);
-    memcpy(to + last, from + last, SHORT_BYTES);
+    for (size_t done = 0; done < last; done += MAX_VECTOR_BYTES)
+      memcpy(to + done, from + done, MAX_VECTOR_BYTES);
+    memcpy(to + last, from + last, MAX_VECTOR_BYTES);
   }
 }
 
-static void first_or_last_task(const pool_task *t) {
-  zero_rows(t, t->start, t->stop);
-  for (int64_t s = t->first; s <= t->last; s++) {
-    int64_t begin = offset_at(t->slot, s), end = offset_at(t->slot, s + 1);
-    int64_t row = t->slot->type == POOL_FIRST ? begin : end - 1;
-    if (begin < end && t->start <= row && row < t->stop)
-      memcpy(t->x_grad + row * t->x_grad_step, gradient_of(t, s), (size_t)(t->columns * t->size));
+static void first_or_last_task(const pool_task *task) {
+  zero_rows(task, task->start_row, task->stop_row);
+  for (int64_t sequence = task->first_sequence; sequence <= task->last_sequence; sequence++) {
+    int64_t begin = offset_at(task->slot, sequence), end = offset_at(task->slot, sequence + 1);
+    int64_t row = task->slot->type == POOL_FIRST ? begin : end - 1;
+    if (begin < end && task->start_row <= row && row < task->stop_row)
+      memcpy(task->x_grad + row * task->x_grad_stride, y_grad_row(task, sequence),
+             (size_t)(task->columns * task->element_bytes));
   }
 }
 
@@ -55,18 +63,19 @@ static void first_or_last_task(const pool_task *t) {
 #define REAL_DTYPE EXT_FLOAT64
 #include "pool_grad_cpu.inc"
 
-static void write_task(const pool_task *t) {
-  if (t->slot->type >= POOL_FIRST) {
-    first_or_last_task(t);
+static void write_task(const pool_task *task) {
+  if (task->slot->type >= POOL_FIRST) {
+    first_or_last_task(task);
     return;
   }
-  FOR_DTYPE(t->job->dtype, write_task, t);
+  FOR_DTYPE(task->job->dtype, write_task, task);
 }
 
 pool_kernel EXT_ISA_NAME(pool_grad_cpu);
 
 ext_status EXT_ISA_NAME(pool_grad_cpu)(ext_call *call, const pool_job *job) {
-  return job->dtype == EXT_FLOAT64
-             ? run_tasks(call, job, sizeof(candidate_double), write_task, join_partials_double)
-             : run_tasks(call, job, sizeof(candidate_float), write_task, join_partials_float);
+  return job->dtype == EXT_FLOAT64 ? run_tasks(call, job, sizeof(partial_argmax_double), write_task,
+                                               combine_partials_double)
+                                   : run_tasks(call, job, sizeof(partial_argmax_float), write_task,
+                                               combine_partials_float);
 }

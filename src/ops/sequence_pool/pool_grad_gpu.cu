@@ -1,123 +1,138 @@
-// The pools' gradients on a GPU. A block makes each tile of x_grad in shared memory, and then
-// stores it. For max and min that tile takes the place of x's, and each column's gradient goes to
-// its *winner*, the row that held the extreme. A second kernel does the same for the sequences that
-// cross partitions, or else fills a slot with NaN if any block met bad offsets.
-#include "join.cuh"
-#include "reduce.cuh"
+// The pools' gradients on a GPU. A block builds each tile of x_grad in shared memory, and then
+// stores it; see tile_loop.cuh.
+//
+// For max and min, each column's gradient goes to the row that held the extreme. That row is called
+// the *argmax*, for min too. The block loads a tile of x to find it, and overwrites the tile with
+// x_grad as it goes.
+//
+// A second kernel writes the gradients of max and min for the sequences that cross partitions. If
+// any block met bad offsets, it instead fills that slot's whole x_grad with NaN.
+#include "combine_partials.cuh"
+#include "tile_reduce.cuh"
 
 namespace {
 
-// A row that may be its column's winner. A min is the max of the negated values.
+// One column's greatest value so far, and its row. A min is found as the max of the negated values.
 template <class Value, class Row = int>
-struct alignas(8) candidate {
+struct alignas(8) argmax {
   Value value;
   Row row;
 
-  // The first of equals wins, and so does the first NaN.
-  __device__ void meet_later(candidate next) {
+  // Takes in a later row. Of equal values the first counts, and so does the first NaN.
+  __device__ void update(argmax next) {
     if (!(next.value <= value) && value == value) *this = next;
   }
 };
 
-// Its row is a position on the path, within the partition.
+// A partial result. Its `row` is an item of the merge path, counted from the partition's first.
 template <class T>
-using partial_winner = candidate<ext::computing<T>>;
+using partial_argmax = argmax<ext::computing<T>>;
 
 template <class T>
-__device__ T *x_grad_row(const planned_slot &s, int64_t row) {
-  return static_cast<T *>(s.x_grad) + row * s.width;
+__device__ T *x_grad_row(const planned_slot &slot, int64_t row) {
+  return static_cast<T *>(slot.x_grad) + row * slot.width;
 }
 
-// The Visitor of a gradient, and for a max or min also its Reducer.
+// The Visitor of a gradient (see tile_loop.cuh), and for max and min also its Reducer (see
+// tile_reduce.cuh).
 template <class T, bool LooksUp, lane_layout Layout>
-struct writer {
+struct gradient_writer {
   using Real = ext::computing<T>;
   using fragment = typename group_lane<T, Layout>::fragment;
   static constexpr int N = group_lane<T, Layout>::N, rows_in_flight = N * sizeof(Real) > 16 ? 2 : 4;
   struct alignas(N > 1 ? 16 : 8) accumulator {
-    candidate<Real> at[N];
+    argmax<Real> at[N];
   };
 
-  const walk<T, LooksUp> &w;
-  const planned_slot &s = w.s;
-  group_lane<T, Layout> lane{s.lanes, s.groups, w.columns};
-  int tile = 0, y_grad = 0;  // in shared memory
+  const tile_loop<T, LooksUp> &loop;
+  const planned_slot &slot = loop.slot;
+  group_lane<T, Layout> lane{slot.lanes, slot.groups, loop.columns};
+  int tile = 0, y_grad = 0;  // where the tiles of x_grad and y_grad are in shared memory
 
-  __device__ patch x_grad_patch(span rows) const {
-    return {x_grad_row<T>(s, w.first_row + rows.begin) + w.first_column, s.width, rows.count(),
-            w.columns};
+  __device__ global_tile x_grad_tile(index_range rows) const {
+    return {x_grad_row<T>(slot, loop.first_row + rows.begin) + loop.first_column, slot.width,
+            rows.count(), loop.columns};
   }
 
-  __device__ patch y_patch(int64_t sequence, int count) const {
-    return {y_row<T>(w.l, s, sequence) + w.first_column, w.l.y_width, count, w.columns};
+  __device__ global_tile y_grad_tile(int64_t sequence, int count) const {
+    return {y_row<T>(loop.params, slot, sequence) + loop.first_column, loop.params.y_width, count,
+            loop.columns};
   }
 
+  // Starts to load the rows of y_grad for the window's sequences.
   __device__ void start_window(int64_t sequence, int count) {
-    bool is_at_edge = sequence < PACK_BYTES || sequence + count > w.l.sequences - PACK_BYTES;
-    y_grad = load_tile<T>(w.y_buffer(), s.y_tiles, y_patch(sequence, count), is_at_edge);
+    bool is_at_edge =
+        sequence < PACK_BYTES || sequence + count > loop.params.sequences - PACK_BYTES;
+    y_grad = load_tile<T>(loop.y_buffer(), slot.y_layout, y_grad_tile(sequence, count), is_at_edge);
   }
 
-  __device__ void take(const step &now) {
-    tile = has_winners(s.type) ? now.x : tile_in(tiles_at, x_grad_patch(now.tile).first);
-    if (has_winners(s.type)) {
-      reduce_step(w, now, *this);
+  __device__ void visit(const tile_cursor &cursor) {
+    tile =
+        is_max_or_min(slot.type) ? cursor.x : tile_start(tiles_at, x_grad_tile(cursor.tile).first);
+    if (is_max_or_min(slot.type)) {
+      reduce_sequences(loop, cursor, *this);
     } else if (lane.is_active()) {
-      spread(now);
+      broadcast(cursor);
     }
-    if (now.rows.end < now.tile.end) return;
+    // The tile is stored once all its rows are written, which may take several windows.
+    if (cursor.rows.end < cursor.tile.end) return;
     __syncthreads();
-    store_tile<T>(tile, s.x_tiles, x_grad_patch(now.tile));
+    store_tile<T>(tile, slot.x_layout, x_grad_tile(cursor.tile));
   }
 
-  // This thread's first column, of a row of the tile and of a sequence of the window.
-  __device__ int place_of(const step &now, int row) const {
-    return tile + (row - now.tile.begin) * s.x_tiles.pitch + lane.column * sizeof(T);
+  // Where this lane's first column of a row is in shared memory.
+  __device__ int shared_offset_of(const tile_cursor &cursor, int row) const {
+    return tile + (row - cursor.tile.begin) * slot.x_layout.pitch + lane.column * sizeof(T);
   }
-  __device__ fragment gradient_of(int i) const {
-    return lane.load_unaligned(shared_at<T>(y_grad + i * s.y_tiles.pitch) + lane.column);
+  // This lane's columns of y_grad, for the window's sequence `i`.
+  __device__ fragment y_grad_of(int i) const {
+    return lane.load_unaligned(shared_at<T>(y_grad + i * slot.y_layout.pitch) + lane.column);
   }
 
   // ---- Every pool but max and min ----
 
-  __device__ void spread(const step &now) const {
+  __device__ void broadcast(const tile_cursor &cursor) const {
     int i;
-    if (now.is_cut) {
-      span piece = now.piece_at_cut(s, lane.group, i);
-      spread_piece(now, i, piece);
+    if (cursor.is_split) {
+      index_range piece = cursor.piece_at_share(slot, lane.group, i);
+      broadcast_to_piece(cursor, i, piece);
     }
-    span others;
+    index_range others;
 #pragma unroll 1
-    for (i = now.first + lane.group; i < now.end; i += s.groups)
-      spread_piece(now, i, now.first_piece(s, i, others));
+    for (i = cursor.first + lane.group; i < cursor.end; i += slot.groups)
+      broadcast_to_piece(cursor, i, cursor.first_piece(slot, i, others));
   }
 
-  __device__ void spread_piece(const step &now, int i, span piece) const {
+  __device__ void broadcast_to_piece(const tile_cursor &cursor, int i, index_range piece) const {
     if (piece.count() <= 0) return;
-    fragment gradient = gradient_of(i);
-    int begin = bound(i), end = bound(i + 1);
-    if (s.type == POOL_AVERAGE || s.type == POOL_SQRT) {
+    fragment gradient = y_grad_of(i);
+    int begin = window_offset(i), end = window_offset(i + 1);
+    if (slot.type == POOL_AVERAGE || slot.type == POOL_SQRT) {
+      // The window's offsets are clamped to the block's rows, so the length of a sequence that
+      // reaches beyond those comes from global memory.
       Real length = end - begin, values[N];
-      if (begin < 0 || end > w.rows)
-        length = offset_at(&s, now.base + i + 1) - offset_at(&s, now.base + i);
+      if (begin < 0 || end > loop.rows)
+        length = offset_at(&slot, cursor.base + i + 1) - offset_at(&slot, cursor.base + i);
 #pragma unroll
       for (int k = 0; k < N; k++) values[k] = gradient.get(k);
-      divide(values, s.type, length);
+      divide(values, slot.type, length);
       gradient = fragment::from(values);
     }
-    if (s.type < POOL_FIRST) return fill(now, piece, gradient);
-    fill(now, piece, fragment{});
-    int chosen = s.type == POOL_FIRST ? begin : end - 1;
+    if (slot.type < POOL_FIRST) return fill(cursor, piece, gradient);
+    fill(cursor, piece, fragment{});
+    int chosen = slot.type == POOL_FIRST ? begin : end - 1;
     if (piece.begin <= chosen && chosen < piece.end)
-      lane.store(shared_at<T>(place_of(now, chosen)), gradient);
+      lane.store(shared_at<T>(shared_offset_of(cursor, chosen)), gradient);
   }
 
-  __device__ void fill(const step &now, span piece, const fragment &value) const {
-    int first = place_of(now, piece.begin), count = piece.count(),
-        twist = twist_of(s, lane.group, count), done = 0;
+  // Writes `value` to every row of a piece.
+  __device__ void fill(const tile_cursor &cursor, index_range piece, const fragment &value) const {
+    int first = shared_offset_of(cursor, piece.begin), count = piece.count(),
+        swizzle = swizzle_for(slot, lane.group, count), done = 0;
     auto put = [&](int rows) {
 #pragma unroll
       for (int r = 0; r < rows; r++, done++)
-        lane.store(shared_at<T>(first + (done ^ twist) * s.x_tiles.pitch), value);
+        lane.store(shared_at<T>(first + (done ^ swizzle) * slot.x_layout.pitch), value);
     };
 #pragma unroll 1
     while (done + 4 <= count) put(4);
@@ -136,140 +151,153 @@ struct writer {
 
   __device__ void add(accumulator &best, accumulator later) const {
 #pragma unroll
-    for (int k = 0; k < N; k++) best.at[k].meet_later(later.at[k]);
+    for (int k = 0; k < N; k++) best.at[k].update(later.at[k]);
   }
 
   template <int Rows>
   __device__ void add_batch(accumulator &best, int &row, int &at) const {
-    Real sign = s.type == POOL_MIN ? -1 : 1;
+    Real sign = slot.type == POOL_MIN ? -1 : 1;
     fragment rows[Rows];
 #pragma unroll
-    for (int r = 0; r < Rows; r++) rows[r] = lane.load(shared_at<T>(at + r * s.x_tiles.pitch));
+    for (int r = 0; r < Rows; r++) rows[r] = lane.load(shared_at<T>(at + r * slot.x_layout.pitch));
 #pragma unroll
-    for (int r = 0; r < Rows; r++, row++, at += s.x_tiles.pitch) {
+    for (int r = 0; r < Rows; r++, row++, at += slot.x_layout.pitch) {
       lane.store(shared_at<T>(at), fragment{});
-      const Real factor = LooksUp && s.weights ? sign * weight_of<T>(s, w.first_row + row) : sign;
+      const Real factor =
+          LooksUp && slot.weights ? sign * weight_of<T>(slot, loop.first_row + row) : sign;
 #pragma unroll
-      for (int k = 0; k < N; k++) best.at[k].meet_later({rows[r].get(k) * factor, row});
+      for (int k = 0; k < N; k++) best.at[k].update({rows[r].get(k) * factor, row});
     }
   }
 
   // Compares the piece's rows with the best so far, and leaves zeros in their place.
-  __device__ void add_rows(accumulator &best, const step &now, span piece) const {
-    int row = piece.begin, at = place_of(now, row);
+  __device__ void add_rows(accumulator &best, const tile_cursor &cursor, index_range piece) const {
+    int row = piece.begin, at = shared_offset_of(cursor, row);
 #pragma unroll 1
     while (row + rows_in_flight <= piece.end) add_batch<rows_in_flight>(best, row, at);
 #pragma unroll 1
     while (row < piece.end) add_batch<1>(best, row, at);
   }
 
-  __device__ void finish(const accumulator &best, const step &now, int i) const {
-    if (bound(i) == bound(i + 1)) return;
-    fragment gradient = gradient_of(i);
+  // Writes the gradient of sequence `i` to each column's argmax. That row is in this tile, or else
+  // in an earlier one, which is already in global memory.
+  __device__ void finish(const accumulator &best, const tile_cursor &cursor, int i) const {
+    if (window_offset(i) == window_offset(i + 1)) return;
+    fragment gradient = y_grad_of(i);
 #pragma unroll
     for (int k = 0; k < N; k++) {
-      if (lane.has_column(k) && best.at[k].row >= now.tile.begin)
-        shared_at<T>(place_of(now, best.at[k].row))[k * lane.column_step] = gradient.raw(k);
+      if (lane.has_column(k) && best.at[k].row >= cursor.tile.begin)
+        shared_at<T>(shared_offset_of(cursor, best.at[k].row))[k * lane.column_step] =
+            gradient.raw(k);
     }
-    if (bound(i) >= now.tile.begin) return;
-    T *stored = x_grad_row<T>(s, w.first_row) + w.first_column + lane.column;
+    if (window_offset(i) >= cursor.tile.begin) return;
+    T *stored = x_grad_row<T>(slot, loop.first_row) + loop.first_column + lane.column;
 #pragma unroll
     for (int k = 0; k < N; k++) {
-      if (lane.has_column(k) && best.at[k].row < now.tile.begin)
-        stored[best.at[k].row * s.width + k * lane.column_step] = gradient.raw(k);
+      if (lane.has_column(k) && best.at[k].row < cursor.tile.begin)
+        stored[best.at[k].row * slot.width + k * lane.column_step] = gradient.raw(k);
     }
   }
 
-  __device__ void leave_partial(const accumulator &best, const step &now, int i,
+  __device__ void leave_partial(const accumulator &best, const tile_cursor &cursor, int i,
                                 bool goes_on) const {
-    auto *to =
-        partial_row<partial_winner<T>>(w.l, s, w.partition, goes_on) + w.first_column + lane.column;
+    auto *to = partial_row<partial_argmax<T>>(loop.params, slot, loop.partition, goes_on) +
+               loop.first_column + lane.column;
 #pragma unroll
     for (int k = 0; k < N; k++) {
-      const int position = best.at[k].row + (now.base + i - w.first_sequence);
+      const int position = best.at[k].row + (cursor.base + i - loop.first_sequence);
       if (lane.has_column(k)) to[k * lane.column_step] = {best.at[k].value, position};
     }
   }
 };
 
+// The first pass.
 template <class T, int Capacity, bool LooksUp>
-__global__ void __launch_bounds__(block_threads, blocks_per_processor)
-    write_partitions(const __grid_constant__ pool_launch<Capacity> l) {
-  assignment own = l.own_assignment();
-  if (own.partition >= own.s.partitions) return;
-  walk<T, LooksUp> w(l, own);
-  bool is_sound;
-  with_lane_layout(w.s.layout, [&](auto layout) {
-    writer<T, LooksUp, decltype(layout)::value> visitor{w};
-    is_sound = w.template run<decltype(layout)::value>(visitor);
+__global__ void __launch_bounds__(block_threads, blocks_per_multiprocessor)
+    write_partitions(const __grid_constant__ pool_params<Capacity> params) {
+  block_work work = params.find_work();
+  if (work.partition >= work.slot.partitions) return;
+  tile_loop<T, LooksUp> loop(params, work);
+  bool are_offsets_valid;
+  with_lane_layout(loop.slot.layout, [&](auto layout) {
+    gradient_writer<T, LooksUp, decltype(layout)::value> visitor{loop};
+    are_offsets_valid = loop.template run<decltype(layout)::value>(visitor);
   });
   finish_loads();
-  if (!is_sound) w.report_bad_offsets();
-  if (has_winners(w.s.type)) w.note_crossing();
-  if (threadIdx.x == 0 && w.first_column == 0)
-    l.gave_up[w.s.first_partition + w.partition] = !is_sound;
+  if (!are_offsets_valid) loop.report_bad_offsets();
+  if (is_max_or_min(loop.slot.type)) loop.note_crossing();
+  if (threadIdx.x == 0 && loop.first_column == 0)
+    params.met_bad_offsets[loop.slot.first_partition + loop.partition] = !are_offsets_valid;
 }
 
+// The Combiner of max and min; see combine_partials.cuh.
 template <class T>
-struct winner_joiner {
-  using partial = partial_winner<T>;
-  using accumulator = candidate<ext::computing<T>, int64_t>;  // whose row is a position on the path
-  const launch_header &l;
-  const planned_slot &s;
+struct argmax_combiner {
+  using partial = partial_argmax<T>;
+  using accumulator = argmax<ext::computing<T>, int64_t>;  // its `row` is an item of the merge path
+  const common_params &params;
+  const planned_slot &slot;
 
   __device__ accumulator neutral() const { return {-INFINITY, INT64_MAX}; }
-  __device__ accumulator total_of(partial left, uint32_t partition) const {
-    return {left.value, int64_t{partition} * s.partition + left.row};
+  __device__ accumulator from_partial(partial left, uint32_t partition) const {
+    return {left.value, int64_t{partition} * slot.partition_items + left.row};
   }
   __device__ void add(accumulator &best, accumulator other) const {
     accumulator later = other.row < best.row ? best : other;
     if (other.row < best.row) best = other;
-    best.meet_later(later);
+    best.update(later);
   }
-  __device__ void finish(const crossing &n, int64_t column, accumulator best) const {
-    x_grad_row<T>(s, best.row - n.sequence)[column] = y_row<T>(l, s, n.sequence)[column];
+  __device__ void finish(const crossing_sequence &crossing, int64_t column,
+                         accumulator best) const {
+    x_grad_row<T>(slot, best.row - crossing.sequence)[column] =
+        y_row<T>(params, slot, crossing.sequence)[column];
   }
 };
 
+// The second pass.
 template <class T, int Capacity>
 __global__ void __launch_bounds__(block_threads)
-    join_or_spoil(const __grid_constant__ pool_launch<Capacity> l) {
-  assignment own = l.own_assignment();
-  const planned_slot &s = own.s;
+    combine_or_fill_with_nan(const __grid_constant__ pool_params<Capacity> params) {
+  block_work work = params.find_work();
+  const planned_slot &slot = work.slot;
   wait_for_previous_kernel();
-  if (own.partition >= s.partitions) return;
-  crossing n = has_winners(s.type) ? l.crossings[blockIdx.x] : crossing{};
-  bool is_spoilt = false;
+  if (work.partition >= slot.partitions) return;
+  crossing_sequence crossing =
+      is_max_or_min(slot.type) ? params.crossings[blockIdx.x] : crossing_sequence{};
+  bool has_bad_offsets = false;
 #pragma unroll 8
-  for (uint32_t i = threadIdx.x; i < s.partitions; i += block_threads)
-    is_spoilt |= l.gave_up[s.first_partition + i];
-  if (!__syncthreads_or(is_spoilt)) return join_partials(l, own, n, winner_joiner<T>{l, s});
+  for (uint32_t i = threadIdx.x; i < slot.partitions; i += block_threads)
+    has_bad_offsets |= params.met_bad_offsets[slot.first_partition + i];
+  if (!__syncthreads_or(has_bad_offsets))
+    return combine_partials(params, work, crossing, argmax_combiner<T>{params, slot});
 
 #pragma unroll 1
-  for (int64_t row = own.partition; row < s.rows; row += s.partitions) {
-    for (int c = threadIdx.x; c < own.columns; c += block_threads)
-      x_grad_row<T>(s, row)[own.first_column + c] = ext::narrow<T>(NAN);
+  for (int64_t row = work.partition; row < slot.rows; row += slot.partitions) {
+    for (int c = threadIdx.x; c < work.columns; c += block_threads)
+      x_grad_row<T>(slot, row)[work.first_column + c] = ext::narrow<T>(NAN);
   }
 }
 
 template <class T, int Capacity, bool LooksUp>
-ext_status launch(ext_call *call, const pool_job &job) {
-  return for_each_launch<Capacity>(call, job, method::gradient, [&](const auto &l) {
+ext_status launch_passes(ext_call *call, const pool_job &job) {
+  return for_each_launch<Capacity>(call, job, pool_method::gradient, [&](const auto &params) {
     EXT_TRY(launch_kernel(/*is_early=*/false, write_partitions<T, Capacity, LooksUp>,
-                          {l.blocks, block_threads, size_t(l.shared_bytes), job.stream}, l));
-    return launch_kernel(/*is_early=*/true, join_or_spoil<T, Capacity>,
-                         {l.blocks, block_threads, 0, job.stream}, l);
+                          {params.blocks, block_threads, size_t(params.shared_bytes), job.stream},
+                          params));
+    return launch_kernel(/*is_early=*/true, combine_or_fill_with_nan<T, Capacity>,
+                         {params.blocks, block_threads, 0, job.stream}, params);
   });
 }
 
 }  // namespace
 
-// One slot of dense rows has a kernel of its own, which starts sooner.
+// A launch takes longer the larger its params are, so one slot of dense rows gets a kernel of its
+// own.
 ext_status pool_grad_gpu(ext_call *call, const pool_job *job) {
   return ext::with_float_type(job->dtype, [&](auto zero) {
     using T = decltype(zero);
-    if (job->slots[0].ids) return launch<T, slots_per_launch, true>(call, *job);
-    return (job->slot_count > 1 ? launch<T, slots_per_launch, false> : launch<T, 1, false>)(call,
-                                                                                            *job);
+    if (job->slots[0].ids) return launch_passes<T, slots_per_launch, true>(call, *job);
+    return (job->slot_count > 1 ? launch_passes<T, slots_per_launch, false>
+                                : launch_passes<T, 1, false>)(call, *job);
   });
 }

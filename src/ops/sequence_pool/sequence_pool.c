@@ -1,10 +1,11 @@
-/* sequence_pool and sequence_pool_concat, with their gradients. */
+/* sequence_pool, sequence_pool_concat and their gradients: the declarations, shape rules and C
+ * functions. All four ops build a pool_job; see pool.h. */
 #include <stdlib.h>
 
 #include "../typed_call.h"
 #include "pool.h"
 
-/* The tensors of a call, as lists. */
+/* The arguments of any of the four ops. sequence_pool's are lists of one entry. */
 typedef struct operands {
   int64_t count;
   const ext_tensor *const *xs, *const *offsets;
@@ -14,6 +15,8 @@ typedef struct operands {
   bool is_concat;
 } operands;
 
+/* Adds a slot for each of xs. A gradient skips those that want none, and reads x only for max and
+ * min. */
 static ext_status add_slots(ext_call *call, const operands *given, pool_job *job) {
   for (int64_t i = 0; i < given->count; i++) {
     const int64_t *shape = ext_tensor_shape(given->xs[i]);
@@ -26,13 +29,13 @@ static ext_status add_slots(ext_call *call, const operands *given, pool_job *job
     pool_slot *slot = pool_job_add(job, given->offsets[i], shape[0], width, given->types[i]);
     slot->number = (int16_t)(given->is_concat ? i : -1);
     if (given->xs_grad) slot->x_grad = ext_tensor_mutable_data(given->xs_grad[i], job->dtype);
-    if (!given->xs_grad || has_winners(slot->type))
-      EXT_TRY(pool_read_rows(call, given->xs[i], slot));
+    if (!given->xs_grad || is_max_or_min(slot->type))
+      EXT_TRY(pool_slot_set_x(call, given->xs[i], slot));
   }
   return EXT_OK;
 }
 
-static ext_status run(ext_call *call, operands given) {
+static ext_status run_job(ext_call *call, operands given) {
   pool_job job;
   EXT_TRY(pool_job_open(given.y, given.count, &job));
   if (!given.xs_grad) job.pad_value = ext_attr_float(call, "pad_value");
@@ -42,19 +45,19 @@ static ext_status run(ext_call *call, operands given) {
   return status;
 }
 
-static ext_status run_one(ext_call *call, const ext_tensor *y, ext_tensor *const *x_grad) {
+static ext_status run_one_slot(ext_call *call, const ext_tensor *y, ext_tensor *const *x_grad) {
   const ext_tensor *x = ext_input(call, "x"), *offsets = ext_input(call, "offsets");
   int64_t type = ext_attr_int(call, "pool_type");
-  return run(call, (operands){1, &x, &offsets, &type, y, x_grad, false});
+  return run_job(call, (operands){1, &x, &offsets, &type, y, x_grad, false});
 }
 
 static ext_status run_concat(ext_call *call, const ext_tensor *y, ext_tensor *const *xs_grad) {
-  return run(call,
-             (operands){ext_dim(call, "N"), ext_inputs(call, "xs"), ext_inputs(call, "offsets"),
-                        ext_attr_ints(call, "pool_types"), y, xs_grad, true});
+  return run_job(call,
+                 (operands){ext_dim(call, "N"), ext_inputs(call, "xs"), ext_inputs(call, "offsets"),
+                            ext_attr_ints(call, "pool_types"), y, xs_grad, true});
 }
 
-static ext_status pool(ext_call *call) { return run_one(call, ext_output(call, "y"), NULL); }
+static ext_status pool(ext_call *call) { return run_one_slot(call, ext_output(call, "y"), NULL); }
 
 static ext_status pool_concat(ext_call *call) {
   return run_concat(call, ext_output(call, "y"), NULL);
@@ -62,13 +65,14 @@ static ext_status pool_concat(ext_call *call) {
 
 static ext_status pool_grad(ext_call *call) {
   ext_tensor *x_grad = ext_output(call, "x_grad");
-  return run_one(call, ext_input(call, "y_grad"), &x_grad);
+  return run_one_slot(call, ext_input(call, "y_grad"), &x_grad);
 }
 
 static ext_status pool_concat_grad(ext_call *call) {
   return run_concat(call, ext_input(call, "y_grad"), ext_outputs(call, "xs_grad"));
 }
 
+/* The number of columns of the result: the sum of the sizes of a row of each of xs. */
 static ext_extent concat_width(ext_call *call) {
   const ext_tensor *const *xs = ext_inputs(call, "xs");
   ext_extent width = ext_extent_of(0);

@@ -1,12 +1,13 @@
-// Fills a tile with the rows of a table that ids pick, for the gradient of a looked-up max or min.
-// Nothing after it in the walk can tell them from a plain tile's.
+// Fills a tile in shared memory with rows that are looked up in a table. The gradients of max and
+// min need that in embedding_pool. The rest of tile_loop.cuh treats the result as any other tile.
 #pragma once
 
-#include "blocks.cuh"
+#include "gpu_plan.cuh"
 
-// Through L1, unlike a plain tile's copies. The row of a frequent id would else be fetched again
-// and again from one slice of L2, which then sets the pace.
-__device__ inline void copy_chunk_cached(void *shared, const void *global) {
+// An asynchronous copy of one pack that, unlike those of a dense tile, goes through the L1 cache.
+// The row of a frequent id would otherwise be fetched again and again from one slice of L2, which
+// would limit the speed.
+__device__ inline void copy_pack_cached(void *shared, const void *global) {
 #if __CUDA_ARCH__ >= 800
   asm volatile(
       "cp.async.ca.shared.global [%0], [%1], 16;" ::"r"(uint32_t(__cvta_generic_to_shared(shared))),
@@ -20,24 +21,24 @@ __device__ inline void copy_chunk_cached(void *shared, const void *global) {
 // Starts to copy `count` rows, from the slot's row `first` on, to `tile` in shared memory. A bad id
 // gets a row of NaN.
 template <class T, lane_layout Layout>
-__device__ void look_up_tile(const ext_fault_sink &sink, const planned_slot &s, int tile,
-                             int64_t first, int count, int64_t first_column, int columns) {
+__device__ void gather_tile(const ext_fault_sink &sink, const planned_slot &slot, int tile,
+                            int64_t first, int count, int64_t first_column, int columns) {
   using fragment = typename group_lane<T, Layout>::fragment;
   constexpr int in_flight = Layout == lane_layout::strided ? 4 : 8;
-  // Asks for this tile's weights and the next one's ids, which would else each be waited for.
+  // Prefetches this tile's weights and the next tile's ids, so that neither has to be waited for.
   auto prefetch = [&](const void *array, int size, int64_t row) {
-    const int64_t end = ext_min(row + count, s.rows) * size;
+    const int64_t end = ext_min(row + count, slot.rows) * size;
     for (int64_t at = row * size + threadIdx.x * sector_bytes; at < end;
          at += block_threads * sector_bytes)
       asm volatile("prefetch.global.L1 [%0];" ::"l"(static_cast<const char *>(array) + at));
   };
-  if (s.weights) prefetch(s.weights, sizeof(T), first);
-  prefetch(s.ids, s.ids_dtype == EXT_INT64 ? 8 : 4, first + count);
+  if (slot.weights) prefetch(slot.weights, sizeof(T), first);
+  prefetch(slot.ids, slot.ids_dtype == EXT_INT64 ? 8 : 4, first + count);
 
-  const group_lane<T, Layout> lane(s.lanes, s.groups, columns);
-  const T *table = static_cast<const T *>(s.x) + first_column + lane.column;
-  const int groups = s.groups, pitch = s.x_tiles.pitch;
-  const int64_t stride = s.stride, table_rows = s.table_rows;
+  const group_lane<T, Layout> lane(slot.lanes, slot.groups, columns);
+  const T *table = static_cast<const T *>(slot.x) + first_column + lane.column;
+  const int groups = slot.groups, pitch = slot.x_layout.pitch;
+  const int64_t stride = slot.stride, table_rows = slot.table_rows;
   bool has_bad_id = false;
 #pragma unroll 1
   for (int row = lane.group < groups ? lane.group : count; row < count; row += in_flight * groups) {
@@ -45,7 +46,7 @@ __device__ void look_up_tile(const ext_fault_sink &sink, const planned_slot &s, 
     [[maybe_unused]] fragment rows[in_flight];
 #pragma unroll
     for (int i = 0; i < in_flight; i++)
-      ids[i] = id_at(&s, first + min(row + i * groups, count - 1));
+      ids[i] = id_at(&slot, first + min(row + i * groups, count - 1));
     auto for_each_row = [&](auto copy) {
 #pragma unroll
       for (int i = 0; i < in_flight; i++) {
@@ -56,7 +57,7 @@ __device__ void look_up_tile(const ext_fault_sink &sink, const planned_slot &s, 
       }
     };
     if constexpr (Layout == lane_layout::packed) {
-      for_each_row([](T *to, const T *from, fragment &) { copy_chunk_cached(to, from); });
+      for_each_row([](T *to, const T *from, fragment &) { copy_pack_cached(to, from); });
     } else {
       for_each_row([&](T *, const T *from, fragment &held) { held = lane.load(from); });
       for_each_row([&](T *to, const T *, fragment &held) { lane.store(to, held); });
@@ -64,7 +65,7 @@ __device__ void look_up_tile(const ext_fault_sink &sink, const planned_slot &s, 
   }
 #pragma unroll 1
   for (int row = lane.group; has_bad_id && row < count; row += groups) {
-    if (!check_id(sink, s, first + row) && lane.is_active())
+    if (!check_id(sink, slot, first + row) && lane.is_active())
       lane.store(shared_at<T>(tile + row * pitch) + lane.column, lane.filled_with(NAN));
   }
 }
