@@ -1,11 +1,11 @@
-/* emb_layernorm: its declaration and its shape rule. programs.h has its arithmetic. */
+/* emb_layernorm: its declaration, shape rule and C functions. emb_layernorm.h has the overview. */
 #include "emb_layernorm.h"
 
 #include <math.h>
 
 #include "../typed_call.h"
 
-/* Paddle's [B, S, 1] reads as [B, S]. */
+/* Ids of shape [B, S, 1], as Paddle has them, count as [B, S]. */
 static int rank_of_ids(const ext_tensor *ids) { return (int)ext_min(ext_tensor_ndim(ids), 2); }
 
 ext_status embedding_result_shape(ext_call *call, int *result_ndim, ext_extent result[3]) {
@@ -14,9 +14,10 @@ ext_status embedding_result_shape(ext_call *call, int *result_ndim, ext_extent r
     return ext_fail(EXT_INVALID_ARGUMENT, "eps is %g, but must be finite and not negative", eps);
 
   const ext_tensor *const *ids = ext_inputs(call, "ids");
+  /* The ids broadcast to [B, S] or to [T], which is held here as [1, T]. */
   ext_extent one = ext_extent_of(1),
              shape[] = {one, one, ext_extent_at(call, ext_input(call, "scale"), 0)};
-  int token_rank = 1, givers[2] = {0, 0};
+  int token_rank = 1, set_by[2] = {0, 0}; /* which ids set each dim, for the message */
   for (int k = 0, count = (int)ext_dim(call, "K"); k < count; k++) {
     int ndim = ext_tensor_ndim(ids[k]), rank = rank_of_ids(ids[k]);
     if (ndim < 1 || ndim > 3 ||
@@ -27,13 +28,13 @@ ext_status embedding_result_shape(ext_call *call, int *result_ndim, ext_extent r
     }
     token_rank = (int)ext_max(token_rank, rank);
     for (int d = 2 - rank; d < 2; d++) {
-      if (ext_extent_same(shape[d], one)) givers[d] = k;
+      if (ext_extent_same(shape[d], one)) set_by[d] = k;
       if (ext_extent_broadcast(call, shape[d], ext_extent_at(call, ids[k], d - 2 + rank),
                                &shape[d]))
         continue;
       return ext_fail(EXT_INVALID_ARGUMENT,
                       "ids[%d] has shape %s and ids[%d] has shape %s, which don't broadcast",
-                      givers[d], ext_shape_text(ids[givers[d]]).chars, k,
+                      set_by[d], ext_shape_text(ids[set_by[d]]).chars, k,
                       ext_shape_text(ids[k]).chars);
     }
   }

@@ -1,4 +1,6 @@
-// The kernels of `normalise` in programs.h. A scale and bias that none takes as they are get cast.
+// The GPU kernels of the row program `normalise` in programs.h. After its computing type, each
+// lists the dtypes of the tables, scale, bias and y. For any other mix, the row layer casts scale
+// and bias to suit one of these.
 #include <ext_tensor/rows.cuh>
 
 #include "emb_layernorm.h"

@@ -1,4 +1,4 @@
-/* Runs the programs of programs.h on either device. */
+/* Runs the row programs of programs.h on either device, and compiles them for the CPU. */
 #include <ext_tensor/rows_cpu.h>
 
 #include "emb_layernorm.h"
@@ -18,7 +18,7 @@ EXT_ROW_CONSTANTS(set_constants) {
 #ifdef EXT_WITH_CUDA
 extern const ext_row_kernel normalise_f16, normalise_bf16, normalise_f16_f32, normalise_bf16_f32,
     normalise_f32, normalise_f64;
-extern const ext_row_kernel measure_f16, measure_bf16, measure_f32, measure_f64;
+extern const ext_row_kernel records_f16, records_bf16, records_f32, records_f64;
 #endif
 
 ext_status normalise_tokens(ext_call *call, const ext_gather *gather) {
@@ -34,15 +34,15 @@ ext_status normalise_tokens(ext_call *call, const ext_gather *gather) {
   return EXT_ROWS_CPU_WITH(call, normalise, float, set_constants, extras);
 }
 
-ext_status measure_tokens(ext_call *call, const ext_gather *gather, ext_tensor *scale,
-                          ext_tensor *records) {
+ext_status write_token_records(ext_call *call, const ext_gather *gather, ext_tensor *scale,
+                               ext_tensor *records) {
   const ext_row_extras extras = {gather, scale, records, .overlaps_previous = true};
 #ifdef EXT_WITH_CUDA
   if (ext_tensor_place(records).kind == EXT_PLACE_GPU)
-    return EXT_ROWS_GPU_WITH(call, measure, set_constants, extras, &measure_f16, &measure_bf16,
-                             &measure_f32, &measure_f64);
+    return EXT_ROWS_GPU_WITH(call, make_records, set_constants, extras, &records_f16, &records_bf16,
+                             &records_f32, &records_f64);
 #endif
   if (gather->dtype == EXT_FLOAT64)
-    return EXT_ROWS_CPU_WITH(call, measure, double, set_constants, extras);
-  return EXT_ROWS_CPU_WITH(call, measure, float, set_constants, extras);
+    return EXT_ROWS_CPU_WITH(call, make_records, double, set_constants, extras);
+  return EXT_ROWS_CPU_WITH(call, make_records, float, set_constants, extras);
 }

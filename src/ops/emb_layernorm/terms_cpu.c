@@ -1,12 +1,13 @@
-/* Each token's term of emb_layernorm's gradient, on the CPU; see emb_layernorm.h. */
+/* The terms_adder of emb_layernorm's gradient on the CPU. It recomputes each token's term, and adds
+ * it to the sums of table_grad.h. See emb_layernorm.h; the loops are in terms_cpu.inc. */
 #include "../generic_cpu.h"
 #include "../table_grad/sum_cpu.h"
 #include "emb_layernorm.h"
 
 enum {
-  STEP_VECTORS = 4, /* so many share the cost of going through the tables */
+  STEP_VECTORS = 4, /* vectors taken at once, which share the cost of the loop over the tables */
   BATCH_TOKENS = 4, /* see prefetch_batch */
-  TOKENS_AHEAD = 2, /* a token's rows are prefetched so long before they are read */
+  TOKENS_AHEAD = 2, /* a token's rows are prefetched this many tokens before they are read */
 };
 
 EXT_INLINE void prefetch_ends(const void *first, int64_t bytes) {
@@ -14,16 +15,17 @@ EXT_INLINE void prefetch_ends(const void *first, int64_t bytes) {
   __builtin_prefetch((const char *)first + bytes - 1);
 }
 
-/* Tokens come in no order, so each waits for its pages' addresses. Those waits overlap if a batch
- * of tokens is asked for at once. The picks must come a batch earlier than what they point to. */
-EXT_INLINE void prefetch_batch(const table_grad *g, const token_terms *terms, int64_t key,
+/* Sorted tokens lie anywhere in memory, so each one is likely to miss the TLB. Those misses overlap
+ * if a batch of tokens is prefetched at once. The token_rows are fetched one batch earlier still,
+ * since they hold addresses to prefetch. */
+EXT_INLINE void prefetch_batch(const table_grad *grad, const token_terms *terms, int64_t key,
                                int64_t row_bytes, int64_t record_bytes) {
   for (int64_t i = key + BATCH_TOKENS; i < key + 2 * (int64_t)BATCH_TOKENS; i++) {
-    const int64_t token = entry_at(g, i);
-    prefetch_ends(&terms->picks[entry_at(g, i + BATCH_TOKENS)], sizeof(token_picks));
+    const int64_t token = entry_at(grad, i);
+    prefetch_ends(&terms->rows_of_tokens[entry_at(grad, i + BATCH_TOKENS)], sizeof(token_rows));
     prefetch_ends((const char *)terms->records + token * record_bytes, record_bytes);
     prefetch_ends((const char *)terms->y_grad + token * row_bytes, row_bytes);
-    prefetch_ends(terms->picks[token].rows[prefetched_table(terms)], row_bytes);
+    prefetch_ends(terms->rows_of_tokens[token].rows[prefetched_table(terms)], row_bytes);
   }
 }
 
@@ -39,6 +41,7 @@ EXT_INLINE void prefetch_batch(const table_grad *g, const token_terms *terms, in
 
 terms_adder EXT_ISA_NAME(add_token_terms);
 
-void EXT_ISA_NAME(add_token_terms)(const table_grad *g, const void *terms, const run_piece *piece) {
-  FOR_DTYPE(((const token_terms *)terms)->gather.dtype, add_tokens, g, terms, piece);
+void EXT_ISA_NAME(add_token_terms)(const table_grad *grad, const void *terms,
+                                   const segment_piece *piece) {
+  FOR_DTYPE(((const token_terms *)terms)->gather.dtype, add_tokens, grad, terms, piece);
 }

@@ -1,82 +1,92 @@
-/* Included once per computing type; see generic_cpu.h. */
+/* The loops of terms_cpu.c, which includes this once for each computing type; see generic_cpu.h.
+ * emb_layernorm.h has the formulas. */
 
-/* One token on its way into a piece's sums. It holds copies, which no store can alias. */
-typedef struct NAME(adding) {
+/* One token's inputs, and the sums that it adds to. These are local copies, which the compiler can
+ * keep in registers because no store can alias them. */
+typedef struct NAME(token_operands) {
   const void *y_grad, *scale, *const *rows;
-  const char *ahead[2]; /* a later token's y_grad, and its row of the largest table */
+  const char *ahead[2]; /* to prefetch: a later token's y_grad, and its row of one table */
   int tables;
   real record[RECORD_SIZE];
-  vector *sum, *of_scale, *of_bias, *of_small;
-} NAME(adding);
+  vector *sum, *scale_sum, *bias_sum, *small_table_sum;
+} NAME(token_operands);
 
-/* For `count` vectors of `lanes` columns, from `c` on. */
+/* Adds a token's term for `count` vectors, from column `c` on. Only `lanes` lanes of each are read.
+ * With `is_first` it sets the sum instead. */
 EXT_INLINE void NAME(add_vectors)(ext_dtype dtype, bool is_first, bool has_extras,
-                                  const NAME(adding) * a, int64_t c, int count, int64_t lanes) {
+                                  const NAME(token_operands) * operands, int64_t c, int count,
+                                  int64_t lanes) {
   for (int64_t byte = 0; byte < count * LANES * SIZE_OF(dtype); byte += CACHE_LINE_BYTES) {
-    for (int i = 0; i < 2; i++) __builtin_prefetch(a->ahead[i] + c * SIZE_OF(dtype) + byte);
+    for (int i = 0; i < 2; i++) __builtin_prefetch(operands->ahead[i] + c * SIZE_OF(dtype) + byte);
   }
   vector sums[STEP_VECTORS];
-  for (int v = 0; v < count; v++) sums[v] = load(a->rows[0], dtype, c + v * LANES, lanes);
-  for (int k = 1; k < a->tables; k++) {
-    for (int v = 0; v < count; v++) sums[v] += load(a->rows[k], dtype, c + v * LANES, lanes);
+  for (int v = 0; v < count; v++) sums[v] = load(operands->rows[0], dtype, c + v * LANES, lanes);
+  for (int k = 1; k < operands->tables; k++) {
+    for (int v = 0; v < count; v++) sums[v] += load(operands->rows[k], dtype, c + v * LANES, lanes);
   }
-  const real *r = a->record;
-  const vector factor = splat(r[RECORD_FACTOR]);
+  const real *record = operands->record;
+  const vector factor = splat(record[RECORD_FACTOR]);
 #pragma GCC unroll 4
   for (int64_t v = 0; v < count; v++) {
     const size_t at = (size_t)c / LANES + (size_t)v;
-    const vector d = sums[v] - r[RECORD_CENTRE],
-                 y_grad = load(a->y_grad, dtype, c + v * LANES, lanes);
-    const vector g = y_grad * load(a->scale, REAL_DTYPE, c + v * LANES, lanes);
-    const vector unscaled = multiply_add(d, splat(r[RECORD_SLOPE]), g + r[RECORD_OFFSET]);
-    a->sum[at] = is_first ? unscaled * factor : multiply_add(unscaled, factor, a->sum[at]);
+    const vector d = sums[v] - record[RECORD_CENTRE],
+                 y_grad = load(operands->y_grad, dtype, c + v * LANES, lanes);
+    const vector g = y_grad * load(operands->scale, REAL_DTYPE, c + v * LANES, lanes);
+    const vector unscaled = multiply_add(d, splat(record[RECORD_SLOPE]), g + record[RECORD_OFFSET]);
+    operands->sum[at] =
+        is_first ? unscaled * factor : multiply_add(unscaled, factor, operands->sum[at]);
     if (!has_extras) continue;
-    const vector x = multiply_add(d, factor, splat(r[RECORD_SHIFT]));
-    a->of_scale[at] = multiply_add(y_grad, x, a->of_scale[at]);
-    a->of_bias[at] += y_grad;
-    a->of_small[at] = multiply_add(unscaled, factor, a->of_small[at]);
+    const vector x = multiply_add(d, factor, splat(record[RECORD_SHIFT]));
+    operands->scale_sum[at] = multiply_add(y_grad, x, operands->scale_sum[at]);
+    operands->bias_sum[at] += y_grad;
+    operands->small_table_sum[at] = multiply_add(unscaled, factor, operands->small_table_sum[at]);
   }
 }
 
 EXT_INLINE void NAME(add_token)(ext_dtype dtype, bool is_first, bool has_extras,
-                                const NAME(adding) * a, int64_t width) {
+                                const NAME(token_operands) * operands, int64_t width) {
   int64_t c = 0;
   for (; c + STEP_VECTORS * LANES <= width; c += STEP_VECTORS * LANES)
-    NAME(add_vectors)(dtype, is_first, has_extras, a, c, STEP_VECTORS, LANES);
-  for (; c < width; c += LANES) NAME(add_vectors)(dtype, is_first, has_extras, a, c, 1, width - c);
+    NAME(add_vectors)(dtype, is_first, has_extras, operands, c, STEP_VECTORS, LANES);
+  for (; c < width; c += LANES)
+    NAME(add_vectors)(dtype, is_first, has_extras, operands, c, 1, width - c);
 }
 
-EXT_INLINE void NAME(add_tokens)(ext_dtype dtype, const table_grad *g, const token_terms *terms,
-                                 const run_piece *piece) {
+/* Adds up the terms of a piece of a segment. */
+EXT_INLINE void NAME(add_tokens)(ext_dtype dtype, const table_grad *grad, const token_terms *terms,
+                                 const segment_piece *piece) {
   const int64_t width = piece->table->width, pitch = piece->table->pitch / LANES;
   const int tables = terms->gather.count, largest = prefetched_table(terms);
   const real *records = terms->records;
   const char *y_grad = terms->y_grad;
   vector *extras = piece->extras;
   for (int64_t i = piece->begin; i < piece->end; i++) {
-    const int64_t token = entry_at(g, i), later = entry_at(g, i + TOKENS_AHEAD);
+    const int64_t token = entry_at(grad, i), later = entry_at(grad, i + TOKENS_AHEAD);
     if (i % BATCH_TOKENS == 0)
-      prefetch_batch(g, terms, i, width * SIZE_OF(dtype), RECORD_SIZE * sizeof(real));
+      prefetch_batch(grad, terms, i, width * SIZE_OF(dtype), RECORD_SIZE * sizeof(real));
     const void *rows[EXT_GATHER_MAX_TABLES];
-    memcpy(rows, terms->picks[token].rows, sizeof terms->picks->rows);
-    for (int k = PICKED_TABLES; k < tables; k++) rows[k] = unlisted_row(terms, k, (uint64_t)token);
-    NAME(adding)
-    a = {.y_grad = y_grad + token * width * SIZE_OF(dtype),
-         .scale = terms->scale,
-         .rows = rows,
-         .ahead = {y_grad + later * width * SIZE_OF(dtype), terms->picks[later].rows[largest]},
-         .tables = tables,
-         .sum = piece->sum};
-    memcpy(a.record, records + token * RECORD_SIZE, sizeof a.record);
+    memcpy(rows, terms->rows_of_tokens[token].rows, sizeof terms->rows_of_tokens->rows);
+    for (int k = LISTED_TABLES; k < tables; k++)
+      rows[k] = find_unlisted_row(terms, k, (uint64_t)token);
+    NAME(token_operands)
+    operands = {.y_grad = y_grad + token * width * SIZE_OF(dtype),
+                .scale = terms->scale,
+                .rows = rows,
+                .ahead = {y_grad + later * width * SIZE_OF(dtype),
+                          terms->rows_of_tokens[later].rows[largest]},
+                .tables = tables,
+                .sum = piece->sum};
+    memcpy(operands.record, records + token * RECORD_SIZE, sizeof operands.record);
     if (extras) {
-      a.of_scale = extras + OF_SCALE * pitch;
-      a.of_bias = extras + OF_BIAS * pitch;
-      a.of_small = extras + (OF_SMALL_TABLE + terms->picks[token].small_row) * pitch;
-      i == piece->begin ? NAME(add_token)(dtype, true, true, &a, width)
-                        : NAME(add_token)(dtype, false, true, &a, width);
+      operands.scale_sum = extras + SCALE_SUM * pitch;
+      operands.bias_sum = extras + BIAS_SUM * pitch;
+      operands.small_table_sum =
+          extras + (SMALL_TABLE_SUMS + terms->rows_of_tokens[token].small_row) * pitch;
+      i == piece->begin ? NAME(add_token)(dtype, true, true, &operands, width)
+                        : NAME(add_token)(dtype, false, true, &operands, width);
     } else {
-      i == piece->begin ? NAME(add_token)(dtype, true, false, &a, width)
-                        : NAME(add_token)(dtype, false, false, &a, width);
+      i == piece->begin ? NAME(add_token)(dtype, true, false, &operands, width)
+                        : NAME(add_token)(dtype, false, false, &operands, width);
     }
   }
 }

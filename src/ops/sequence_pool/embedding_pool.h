@@ -58,7 +58,7 @@ typedef struct lookup_grad {
 } lookup_grad;
 
 /* Writes each id's key and term, and its weight's gradient. */
-typedef ext_status entry_writer(ext_call *call, const lookup_grad *job, const table_grad *g);
+typedef ext_status entry_writer(ext_call *call, const lookup_grad *job, const table_grad *grad);
 entry_writer write_entries_gpu;
 
 EXT_END_C

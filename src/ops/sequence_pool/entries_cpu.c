@@ -67,7 +67,7 @@ EXT_INLINE ext_status write_entries(ext_dtype dtype, const slot_writer *writer, 
                               : dtype == EXT_FLOAT64 ? ((const double *)slot->weights)[row]
                                                      : ext_float_at(slot->weights, dtype, row);
         writer->job->terms[lookup.first_entry + row] = (scaled_row){term.row, term.factor * weight};
-        writer->grad->keys[lookup.first_key + row] = key_of(
+        writer->grad->keys[lookup.first_key + row] = make_key(
             writer->grad, &writer->grad->tables[lookup.summed_index], id, lookup.first_entry + row);
       }
       if (slot->x_grad) term.row = (const char *)term.row + slot->width * size;

@@ -96,8 +96,8 @@ __global__ void __launch_bounds__(threads, HasWeightsGrad ? 2 : 4)
       term = unweighted_term(&job, &slot, sizeof(T), row, sequence, end - begin);
     if (exists && lookup.summed_index >= 0) {
       job.terms[lookup.first_entry + row] = {term.row, term.factor * weight_of<T>(slot, row)};
-      grad.keys[lookup.first_key + row] =
-          key_of(&grad, &grad.tables_on_gpu[lookup.summed_index], ids[i], lookup.first_entry + row);
+      grad.keys[lookup.first_key + row] = make_key(&grad, &grad.tables_on_gpu[lookup.summed_index],
+                                                   ids[i], lookup.first_entry + row);
     }
     if (!HasWeightsGrad || !lookup.weights_grad) continue;
     const T *table_row = is_found ? static_cast<const T *>(slot.x) + ids[i] * slot.stride : nullptr;

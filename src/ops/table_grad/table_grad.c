@@ -1,4 +1,4 @@
-/* Plans a table gradient, and hands each step to its device. */
+/* Plans a table gradient, and hands each later step to the CPU or the GPU. See table_grad.h. */
 #include "table_grad.h"
 
 #include <ext_tensor/isa.h>
@@ -6,46 +6,48 @@
 #include "../on_gpu.h"
 #include "sum_cpu.h"
 
-/* At least 1. */
-static int bits_to_number(int64_t count) {
+/* The bits needed to hold any number below `count`, and at least 1. */
+static int bits_needed(int64_t count) {
   return count > 1 ? 64 - __builtin_clzll((uint64_t)count - 1) : 1;
 }
 
-ext_status table_grad_plan(ext_call *call, table_grad *g, int64_t entries) {
+ext_status table_grad_plan(ext_call *call, table_grad *grad, int64_t entries) {
   int64_t rows = 0, partials = 0;
-  g->key_count = g->chunks = 0;
-  for (summed_table *t = g->tables; t < g->tables + g->table_count; t++) {
-    t->first_row = rows;
-    t->first_key = g->key_count;
-    t->first_chunk = g->chunks;
-    t->first_partial = partials;
-    t->chunks = ext_ceil_div(t->keys, CHUNK_KEYS);
-    t->partials_per_chunk = FIRST_EXTRA + (t == g->tables ? g->extra_count : 0);
-    t->pitch = ext_ceil_div(t->width, ROW_ALIGNMENT) * ROW_ALIGNMENT;
-    if (__builtin_add_overflow(rows, t->rows + 1, &rows)) rows = INT64_MAX;
-    g->key_count += t->keys;
-    g->chunks += t->chunks;
-    partials += t->chunks * t->partials_per_chunk * t->pitch;
+  grad->key_count = grad->chunks = 0;
+  for (summed_table *table = grad->tables; table < grad->tables + grad->table_count; table++) {
+    table->first_row = rows;
+    table->first_key = grad->key_count;
+    table->first_chunk = grad->chunks;
+    table->first_partial = partials;
+    table->chunks = ext_ceil_div(table->keys, CHUNK_KEYS);
+    table->partials_per_chunk = FIRST_EXTRA + (table == grad->tables ? grad->extra_count : 0);
+    table->pitch = ext_ceil_div(table->width, ROW_ALIGNMENT) * ROW_ALIGNMENT;
+    /* The 1 is the spare row for bad ids. An overflow is refused below. */
+    if (__builtin_add_overflow(rows, table->rows + 1, &rows)) rows = INT64_MAX;
+    grad->key_count += table->keys;
+    grad->chunks += table->chunks;
+    partials += table->chunks * table->partials_per_chunk * table->pitch;
   }
-  g->entry_bits = bits_to_number(entries);
-  g->row_bits = bits_to_number(rows);
-  if (g->entry_bits + g->row_bits >= 64)
+  grad->entry_bits = bits_needed(entries);
+  grad->row_bits = bits_needed(rows);
+  if (grad->entry_bits + grad->row_bits >= 64)
     return ext_fail(EXT_INVALID_ARGUMENT, "the ids times the tables' rows don't fit in 63 bits");
 
-  const size_t partial_bytes = (size_t)partials * ext_dtype_size(g->computing);
-  const size_t keys = (size_t)(ext_ceil_div(g->key_count, ROW_ALIGNMENT) * ROW_ALIGNMENT);
-  g->keys = ext_scratch(call, 2 * keys * sizeof(uint64_t) + partial_bytes);
-  if (!g->keys) return ext_last_status();
-  g->spare_keys = g->keys + keys;
-  g->partials = g->spare_keys + keys;
-  return g->is_on_gpu ? ON_GPU(table_grad_upload, call, g) : EXT_OK;
+  const size_t partial_bytes = (size_t)partials * ext_dtype_size(grad->computing);
+  const size_t keys = (size_t)(ext_ceil_div(grad->key_count, ROW_ALIGNMENT) * ROW_ALIGNMENT);
+  grad->keys = ext_scratch(call, 2 * keys * sizeof(uint64_t) + partial_bytes);
+  if (!grad->keys) return ext_last_status();
+  grad->spare_keys = grad->keys + keys;
+  grad->partials = grad->spare_keys + keys;
+  return grad->is_on_gpu ? ON_GPU(table_grad_upload, call, grad) : EXT_OK;
 }
 
-ext_status table_grad_sort(ext_call *call, table_grad *g) {
-  return g->is_on_gpu ? ON_GPU(table_grad_sort_gpu, call, g) : table_grad_sort_cpu(call, g);
+ext_status table_grad_sort(ext_call *call, table_grad *grad) {
+  return grad->is_on_gpu ? ON_GPU(table_grad_sort_gpu, call, grad)
+                         : table_grad_sort_cpu(call, grad);
 }
 
-ext_status table_grad_sum_rows(const table_grad *g, scaled_rows terms) {
-  if (g->is_on_gpu) return ON_GPU(table_grad_sum_rows_gpu, g, terms);
-  return EXT_ISA_PICK(table_grad_sum_cpu)(g, EXT_ISA_PICK(add_scaled_rows), &terms);
+ext_status table_grad_sum_rows(const table_grad *grad, scaled_rows terms) {
+  if (grad->is_on_gpu) return ON_GPU(table_grad_sum_rows_gpu, grad, terms);
+  return EXT_ISA_PICK(table_grad_sum_cpu)(grad, EXT_ISA_PICK(add_scaled_rows), &terms);
 }
