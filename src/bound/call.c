@@ -1,4 +1,5 @@
-/* Joins a call's arguments to the bound ones. */
+/* Calls a bound op: matches the caller's arguments to the free inputs, finds the weights on their
+ * place, and merges the two into an ordinary call. */
 #include "bound/bound.h"
 
 static int nth_free_input(const ext_bound *bound, int n) {
@@ -35,12 +36,14 @@ int bound_merge(const ext_bound *bound, ext_arg *merged) {
   for (int i = 0; i < bound->op->arg_count; i++) {
     ext_arg arg = bound_is_free(bound, i) ? merged[i] : bound->args[i];
     if (!arg.name) continue;
-    if (count == i) arg.name = NULL; /* it is in its place, so it needs no search */
+    if (count == i) arg.name = NULL; /* it can go by position, which saves a search by name */
     merged[count++] = arg;
   }
   return count;
 }
 
+/* Puts each of the caller's arguments at its param's index in `sorted`. An argument with no name
+ * goes to the next free input after the previous argument's. */
 static ext_status sort_by_param(const ext_bound *bound, int arg_count, const ext_arg *args,
                                 ext_arg *sorted) {
   if (arg_count < 0 || (arg_count > 0 && !args))
@@ -63,7 +66,8 @@ static ext_status sort_by_param(const ext_bound *bound, int arg_count, const ext
   return EXT_OK;
 }
 
-/* That of the first input whose place counts. The call itself checks the rest. */
+/* The place of the first free input that has to be on the call's place, or else that of the
+ * weights. The call itself checks that the other inputs agree. */
 static ext_place place_of_call(const ext_bound *bound, const ext_arg *sorted) {
   for (param_set left = bound->free_inputs; left;) {
     int i = param_set_take(&left);
@@ -80,7 +84,7 @@ ext_status ext_bound_call(const ext_bound *bound, int arg_count, const ext_arg *
                           int output_count, ext_tensor **outputs) {
   if (!bound) return error_null(__func__, "the bound op");
   ext_arg merged[MAX_PARAMS];
-  if (sort_by_param(bound, arg_count, args, merged) != EXT_OK) return bound_blame(bound);
+  if (sort_by_param(bound, arg_count, args, merged) != EXT_OK) return bound_prefix_error(bound);
   const ext_bound *there = ext_host_bound_on(bound, place_of_call(bound, merged));
   if (!there) return ext_last_status();
   return ext_op_call(bound->op, bound_merge(there, merged), merged, output_count, outputs);

@@ -1,25 +1,29 @@
+/* The expression graph of expressions.h. */
 #include "bound/expressions.h"
 
 #include <stdlib.h>
 
-enum { GIVEN = -1 };
+enum { GIVEN = -1 }; /* the operation of a node that is one of the caller's expressions */
 
 typedef struct expression_node {
-  int operation; /* a size_question, or GIVEN */
-  int64_t a, b;
-  const void *expression; /* the caller's; NULL until it is replayed */
+  int operation;          /* a size_question, or GIVEN */
+  int64_t a, b;           /* the operands, as sizes. For GIVEN, `a` is the expression's address */
+  const void *expression; /* the caller's; NULL until the node is exported */
 } node;
 
-/* Only strides take a maximum, and they are never replayed. */
-static const char signs[SIZE_MAX_OF + 1] = {
+/* The operators of ext_algebra. It has no maximum: only strides need one, and they are never
+ * exported. */
+static const char operators[SIZE_MAX_OF + 1] = {
     [SIZE_ADD] = '+', [SIZE_SUB] = '-', [SIZE_MUL] = '*', [SIZE_DIV] = '/'};
 
+/* The node that a size stands for, or NULL if it is a plain number. */
 static node *node_of(const expression_graph *graph, int64_t size) {
   uint64_t number = (uint64_t)size - (uint64_t)FIRST_SYMBOL;
   return number < (uint64_t)graph->count ? &graph->nodes[number] : NULL;
 }
 
-/* Equal steps share a symbol, which is how they are known to be equal. */
+/* The symbol of a node, which is added if it is new. Equal nodes get the same symbol (hash consing,
+ * but with a linear search), and that is how two sizes are known to be equal. */
 static int64_t intern(expression_graph *graph, node wanted) {
   for (int64_t i = 0; i < graph->count; i++) {
     const node *n = &graph->nodes[i];
@@ -50,7 +54,7 @@ ext_size expression_export(expression_graph *graph, int64_t size) {
 
   ext_size a = expression_export(graph, n->a), b = expression_export(graph, n->b);
   if (graph->failure) return a;
-  n->expression = graph->algebra->combine(graph->algebra->context, signs[n->operation], a, b);
+  n->expression = graph->algebra->combine(graph->algebra->context, operators[n->operation], a, b);
   if (!n->expression) graph->failure = ext_fail(EXT_RUNTIME_ERROR, "the algebra gave NULL");
   return (ext_size){0, n->expression};
 }

@@ -1,4 +1,6 @@
-/* Reads a saved bound op. A checksum is no proof of good intent, so nothing read is trusted. */
+/* Reads a saved bound op; see format.h. The checksum only detects accidents, since anyone can
+ * compute one. So every length and value is checked as it is read, and the arguments then go
+ * through the same checks as in ext_bind. */
 #include <inttypes.h>
 #include <stdlib.h>
 
@@ -6,6 +8,7 @@
 #include "bound/bound.h"
 #include "bound/format.h"
 
+/* A cursor in the bytes, and the arguments read so far. */
 typedef struct reader {
   const char *at, *end;
   int arg_count;
@@ -14,37 +17,38 @@ typedef struct reader {
 
 static ext_status malformed(const char *problem) {
   ext_fail(EXT_INVALID_ARGUMENT, "the bytes are malformed: %s", problem);
-  return EXT_INVALID_ARGUMENT; /* spelt out for the static analyzer */
+  return EXT_INVALID_ARGUMENT; /* a constant, so that the static analyzer sees a failure */
 }
 
-static ext_status skip(reader *r, size_t size) {
-  if (size > (size_t)(r->end - r->at)) return malformed("a value runs past the end");
-  r->at += size;
+static ext_status skip(reader *in, size_t size) {
+  if (size > (size_t)(in->end - in->at)) return malformed("a value runs past the end");
+  in->at += size;
   return EXT_OK;
 }
 
-static ext_status take_word(reader *r, int64_t *word) {
-  EXT_TRY(skip(r, WORD));
-  memcpy(word, r->at - WORD, WORD);
+static ext_status read_word(reader *in, int64_t *word) {
+  EXT_TRY(skip(in, WORD));
+  memcpy(word, in->at - WORD, WORD);
   return EXT_OK;
 }
 
-static ext_status take_text(reader *r, const char **text) {
-  *text = r->at;
-  return skip(r, strnlen(r->at, (size_t)(r->end - r->at)) + 1);
+static ext_status read_text(reader *in, const char **text) {
+  *text = in->at;
+  return skip(in, strnlen(in->at, (size_t)(in->end - in->at)) + 1);
 }
 
-static ext_status take_view(reader *r, ext_tensor *view) {
+/* Reads a tensor as a view of the bytes, whose elements may be misaligned. */
+static ext_status read_view(reader *in, ext_tensor *view) {
   const char *name;
   int64_t ndim, shape[EXT_MAX_NDIM];
-  EXT_TRY(take_text(r, &name));
+  EXT_TRY(read_text(in, &name));
   ext_dtype dtype = ext_dtype_from_name(name);
   if (!dtype) return ext_last_status();
-  EXT_TRY(take_word(r, &ndim));
+  EXT_TRY(read_word(in, &ndim));
   if (ndim < 0 || ndim > EXT_MAX_NDIM) return malformed("a rank is out of range");
-  for (int d = 0; d < ndim; d++) EXT_TRY(take_word(r, &shape[d]));
-  EXT_TRY(ext_host_wrap(view, ext_cpu(), dtype, (int)ndim, shape, NULL, (void *)r->at));
-  return skip(r, tensor_bytes(view));
+  for (int d = 0; d < ndim; d++) EXT_TRY(read_word(in, &shape[d]));
+  EXT_TRY(ext_host_wrap(view, ext_cpu(), dtype, (int)ndim, shape, NULL, (void *)in->at));
+  return skip(in, tensor_bytes(view));
 }
 
 static bool can_be_number(const ext_tensor *tensor) {
@@ -52,11 +56,11 @@ static bool can_be_number(const ext_tensor *tensor) {
                                tensor->dtype == EXT_FLOAT64 || tensor->dtype == EXT_COMPLEX128);
 }
 
-static ext_status take_tensor(reader *r, bool is_number, param_value *value) {
+static ext_status read_tensor(reader *in, bool is_number, param_value *value) {
   ext_tensor view;
-  EXT_TRY(take_view(r, &view));
+  EXT_TRY(read_view(in, &view));
   if (is_number && !can_be_number(&view)) return malformed("a number has a wrong dtype or rank");
-  /* The checks read a number, so it must be aligned. */
+  /* The op's checks read a number's value, so it is copied to aligned memory. */
   ext_tensor *tensor = is_number ? ext_tensor_copy_to(&view, ext_cpu()) : tensor_new_handle(&view);
   if (!tensor) return ext_last_status();
   tensor->is_number = is_number;
@@ -64,7 +68,7 @@ static ext_status take_tensor(reader *r, bool is_number, param_value *value) {
   return EXT_OK;
 }
 
-static ext_status take_argument(reader *r) {
+static ext_status read_argument(reader *in) {
   static const ext_arg_kind kinds[] = {[SAVED_TENSOR] = EXT_ARG_TENSOR,
                                        [SAVED_INT] = EXT_ARG_INT,
                                        [SAVED_FLOAT] = EXT_ARG_FLOAT,
@@ -72,39 +76,40 @@ static ext_status take_argument(reader *r) {
                                        [SAVED_NUMBER] = EXT_ARG_TENSOR};
   const char *name;
   int64_t kind, length;
-  EXT_TRY(take_text(r, &name));
-  EXT_TRY(take_word(r, &kind));
-  EXT_TRY(take_word(r, &length));
-  if (r->arg_count == MAX_PARAMS) return malformed("there are too many arguments");
+  EXT_TRY(read_text(in, &name));
+  EXT_TRY(read_word(in, &kind));
+  EXT_TRY(read_word(in, &length));
+  if (in->arg_count == MAX_PARAMS) return malformed("there are too many arguments");
   if (kind < 0 || kind > SAVED_NUMBER) return malformed("an argument is of no known kind");
   if (length < SAVED_SINGLE || length > (kind == SAVED_NUMBER ? SAVED_SINGLE : MAX_LIST_LENGTH))
     return malformed("a list's length is out of range");
 
   bool is_list = length != SAVED_SINGLE;
-  ext_arg *arg = &r->args[r->arg_count];
+  ext_arg *arg = &in->args[in->arg_count];
   param_value *values = is_list ? calloc((size_t)length + 1, sizeof *values) : (void *)&arg->as;
   if (!values) return error_no_memory((size_t)length * sizeof *values);
   *arg = (ext_arg){name, kinds[kind], is_list, is_list ? length : 1, {NULL}};
   if (is_list) arg->as.list = values;
-  r->arg_count++;
+  in->arg_count++;
   for (int64_t k = 0; k < (is_list ? length : 1); k++) {
-    EXT_TRY(arg->kind == EXT_ARG_TENSOR   ? take_tensor(r, kind == SAVED_NUMBER, &values[k])
-            : arg->kind == EXT_ARG_STRING ? take_text(r, &values[k].string)
-                                          : take_word(r, &values[k].integer));
+    EXT_TRY(arg->kind == EXT_ARG_TENSOR   ? read_tensor(in, kind == SAVED_NUMBER, &values[k])
+            : arg->kind == EXT_ARG_STRING ? read_text(in, &values[k].string)
+                                          : read_word(in, &values[k].integer));
   }
   return EXT_OK;
 }
 
-static void free_arguments(const reader *r) {
-  for (const ext_arg *arg = r->args; arg < r->args + r->arg_count; arg++) {
+static void free_arguments(const reader *in) {
+  for (const ext_arg *arg = in->args; arg < in->args + in->arg_count; arg++) {
     for (int64_t k = 0; arg->kind == EXT_ARG_TENSOR && k < count_of(arg); k++)
       ext_tensor_release((ext_tensor *)values_of(arg)[k].tensor);
     if (arg->is_list) free((void *)arg->as.list);
   }
 }
 
-/* The version comes last, so that damage to it is not taken for a newer one. */
-static ext_status check_envelope(const char *bytes, size_t size) {
+/* Checks the header and the checksum. The version is checked last, so that a damaged one is not
+ * reported as a newer version. */
+static ext_status check_header_and_checksum(const char *bytes, size_t size) {
   saved_header header;
   int64_t checksum;
   if (memcmp(bytes, SAVED_MAGIC, size < WORD ? size : WORD) != 0)
@@ -129,10 +134,10 @@ static ext_status check_envelope(const char *bytes, size_t size) {
                   header.version, SAVED_VERSION);
 }
 
-static ext_status restore(reader *r, ext_place place, ext_bound **bound) {
+static ext_status restore(reader *in, ext_place place, ext_bound **bound) {
   const char *library_name, *op_name;
-  EXT_TRY(take_text(r, &library_name));
-  EXT_TRY(take_text(r, &op_name));
+  EXT_TRY(read_text(in, &library_name));
+  EXT_TRY(read_text(in, &op_name));
   const ext_library *library = ext_host_library(library_name);
   if (!library) {
     return ext_fail(EXT_RUNTIME_ERROR,
@@ -142,19 +147,19 @@ static ext_status restore(reader *r, ext_place place, ext_bound **bound) {
   const ext_op *op = ext_library_find(library, op_name);
   if (!op) return ext_last_status();
   EXT_TRY(op_check_unambiguous(op));
-  while (r->at < r->end) EXT_TRY(take_argument(r));
-  *bound = bound_make(op, r->arg_count, r->args, &place);
+  while (in->at < in->end) EXT_TRY(read_argument(in));
+  *bound = bound_make(op, in->arg_count, in->args, &place);
   return *bound ? EXT_OK : ext_last_status();
 }
 
 ext_bound *ext_bound_restore(const void *bytes, size_t size, ext_place place) {
   if (!bytes) return error_null(__func__, "bytes"), NULL;
   ext_bound *bound = NULL;
-  if (check_envelope(bytes, size) == EXT_OK) {
-    reader r = {.at = (const char *)bytes + sizeof(saved_header),
-                .end = (const char *)bytes + size - WORD};
-    restore(&r, place, &bound);
-    free_arguments(&r);
+  if (check_header_and_checksum(bytes, size) == EXT_OK) {
+    reader in = {.at = (const char *)bytes + sizeof(saved_header),
+                 .end = (const char *)bytes + size - WORD};
+    restore(&in, place, &bound);
+    free_arguments(&in);
   }
   if (!bound) error_prefix("can't restore a bound op");
   return bound;

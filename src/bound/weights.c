@@ -1,4 +1,5 @@
-/* What a bound op owns: its copies of the arguments, on each place, until its last user goes. */
+/* What a bound op owns: a copy of each bound argument, and further copies on the other places where
+ * it has been called. All are freed with its last reference. */
 #include <stdlib.h>
 
 #include "bound/bound.h"
@@ -10,9 +11,12 @@ static ext_status refuse_capture(ext_place from, ext_place to) {
                   text_of_place(to).chars);
 }
 
+/* Copies a weight to `place` as a read-only tensor. It waits for the copy, so that any stream may
+ * then read it with no further ordering. */
 static ext_status copy_weight(const ext_op *op, const ext_tensor *from, ext_place place,
                               param_value *to) {
-  if (op_is_pointwise(op) && from->ndim == 0) place = ext_cpu(); /* it goes with any place there */
+  /* A pointwise op takes a scalar on the CPU along with operands on any place. */
+  if (op_is_pointwise(op) && from->ndim == 0) place = ext_cpu();
   EXT_TRY(refuse_capture(from->place, place));
   ext_tensor *copy = ext_tensor_copy_to(from, place);
   if (!copy) return ext_last_status();
@@ -22,7 +26,7 @@ static ext_status copy_weight(const ext_op *op, const ext_tensor *from, ext_plac
   return storage_freeze(copy->storage);
 }
 
-/* After a failure too, `to` is fit for free_argument. */
+/* A deep copy. Even after a failure, `to` can be passed to free_argument. */
 static ext_status copy_argument(const ext_op *op, const ext_arg *from, ext_place place,
                                 ext_arg *to) {
   size_t bytes = (size_t)(from->count + 1) * sizeof(param_value);
@@ -56,18 +60,18 @@ static void free_argument(const ext_arg *arg) {
 static void destroy(ext_bound *bound) {
   if (!bound) return;
   for (int i = 0; i < bound->op->arg_count; i++) free_argument(&bound->args[i]);
-  pthread_mutex_destroy(&bound->copying);
+  pthread_mutex_destroy(&bound->copies_mutex);
   free(bound);
 }
 
 ext_bound *bound_copy(const ext_bound *model, ext_place place) {
   ext_bound *bound = malloc(sizeof *bound);
   if (!bound) return error_no_memory(sizeof *bound), NULL;
-  *bound = (ext_bound){.users = 1,
+  *bound = (ext_bound){.references = 1,
                        .op = model->op,
                        .place = place,
                        .free_inputs = model->free_inputs,
-                       .copying = PTHREAD_MUTEX_INITIALIZER};
+                       .copies_mutex = PTHREAD_MUTEX_INITIALIZER};
   ext_status status = place_check(place);
   for (int i = 0; status == EXT_OK && i < model->op->arg_count; i++)
     status = copy_argument(model->op, &model->args[i], place, &bound->args[i]);
@@ -79,21 +83,22 @@ ext_bound *bound_copy(const ext_bound *model, ext_place place) {
 const ext_bound *ext_host_bound_on(const ext_bound *bound, ext_place place) {
   if (place_same(place, bound->place)) return bound;
   if (place_check(place) != EXT_OK) return NULL;
-  ext_bound *shared = (ext_bound *)bound; /* its copies are a cache, which no caller can see */
-  _Atomic(ext_bound *) *copy = &shared->elsewhere[place_is_gpu(place) ? 1 + place.index : 0];
+  ext_bound *shared = (ext_bound *)bound; /* the copies are only a cache, so it is still const */
+  _Atomic(ext_bound *) *copy = &shared->copies[place_is_gpu(place) ? 1 + place.index : 0];
+  /* Double-checked locking: only the first call on a place takes the mutex. */
   if (!*copy) {
-    pthread_mutex_lock(&shared->copying);
+    pthread_mutex_lock(&shared->copies_mutex);
     if (!*copy) *copy = bound_copy(bound, place);
-    pthread_mutex_unlock(&shared->copying);
+    pthread_mutex_unlock(&shared->copies_mutex);
   }
-  if (!*copy) bound_blame(bound);
+  if (!*copy) bound_prefix_error(bound);
   return *copy;
 }
 
 ext_bound *ext_bound_clone(const ext_bound *bound) {
   if (!bound) return error_null(__func__, "the bound op"), NULL;
   ext_bound *shared = (ext_bound *)bound;
-  shared->users++;
+  shared->references++;
   return shared;
 }
 
@@ -101,13 +106,13 @@ ext_bound *ext_bound_to(const ext_bound *bound, ext_place place) {
   if (!bound) return error_null(__func__, "the bound op"), NULL;
   ext_bound *moved =
       place_same(place, bound->place) ? ext_bound_clone(bound) : bound_copy(bound, place);
-  if (!moved) bound_blame(bound);
+  if (!moved) bound_prefix_error(bound);
   return moved;
 }
 
 void ext_bound_release(ext_bound *bound) {
-  if (!bound || --bound->users > 0) return;
-  for (int i = 0; i <= MAX_GPUS; i++) destroy(bound->elsewhere[i]);
+  if (!bound || --bound->references > 0) return;
+  for (int i = 0; i <= MAX_GPUS; i++) destroy(bound->copies[i]);
   destroy(bound);
 }
 
