@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from support import command_line
 from support.formulas import build_formulas, gradients_of
-from support.jax_support import default_device  # noqa: F401
+from support.jax_calls import default_device  # noqa: F401
 from support.paths import LIBRARIES
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close

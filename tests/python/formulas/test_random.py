@@ -9,8 +9,8 @@ import random
 import pytest
 import torch
 from support.asserts import assert_within
-from support.cases import SEEDS
 from support.formulas import build_formulas
+from support.random_cases import SEEDS
 from support.random_formulas import HELPERS, Evaluation, random_formula
 
 OPS_IN_A_SET = 12

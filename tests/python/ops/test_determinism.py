@@ -3,15 +3,16 @@ import pytest
 import torch
 from ext_tensor import ops
 from support.asserts import assert_same
+from support.catalogue import LARGE_CALLS
 from support.layouts import LAYOUTS
 from support.reference import COMPLEXES, FLOATS, FNS
 from support.tensors import LaidOut, all_pairs, randn, random_bits, special_floats, tensor_of, to
-from support.workloads import WORKLOADS
+from support.torch_calls import large_call
 
 
-@pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.parametrize("name", LARGE_CALLS)
 def test_every_run_and_thread_count_gives_the_same_bits(name, device):
-    call, make = WORKLOADS[name]
+    call, make = large_call(name)
     inputs = to(device, *make())
     et.set_num_threads(1)
     first = call(*inputs)

@@ -1,4 +1,5 @@
-"""Every op and gradient on the random cases of cases.py, beside references and the CPU."""
+"""Every op and gradient on the catalogue's random cases, against its references. A GPU's results
+are also compared with the CPU's."""
 
 import math
 
@@ -7,10 +8,10 @@ import pytest
 import torch
 from ext_tensor import ops
 from support.asserts import assert_same
-from support.cases import OPS, SEEDS, cases_of, flat
-from support.expectations import REFERENCES, expected, parts_of
+from support.catalogue import ENTRIES, OP_NAMES, expected, random_cases
+from support.random_cases import SEEDS, flat
 from support.reference import FNS, INTEGERS, PARTS
-from support.rounding import Ball
+from support.rounding import Ball, parts_of
 from support.tensors import LaidOut, blank, dtype_of, on_cpu, randn, tensor_of, values_of
 
 COUNTS = {40: 16, 600: 16, 6000: 6, 70_000: 1}  # of cases, by their size
@@ -58,7 +59,7 @@ def devices_agree_in_every_bit(case, output):
 
 def check(case, device, into_out):
     outputs, results = flat(case.outputs), results_of(case, device, into_out)
-    on_cpu = results if device == "cpu" else results_of(case, "cpu", into_out)
+    cpu_results = results if device == "cpu" else results_of(case, "cpu", into_out)
     for k, (output, want, got) in enumerate(zip(outputs, expected(case), results, strict=True)):
         note = f"in output {k} of {case.seed}, {'with' if into_out else 'without'} out: {case}"
         if not output:
@@ -69,13 +70,13 @@ def check(case, device, into_out):
         else:
             assert_same(got, want, output.dtype, note=note)
         if device != "cpu" and devices_agree_in_every_bit(case, output):
-            assert_same(got, on_cpu[k], note=f"beside the CPU, {note}")
+            assert_same(got, cpu_results[k], note=f"beside the CPU, {note}")
 
 
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", OP_NAMES)
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_calls_match_the_reference_and_the_cpu(op, seed, device):
-    for number, case in enumerate(cases_of(op, seed, COUNTS)):
+    for number, case in enumerate(random_cases(op, seed, COUNTS)):
         check(case, device, into_out=(seed + number) % 2 == 0)
 
 
@@ -95,14 +96,17 @@ def test_an_embedding_whose_variance_overflows_gives_nan_and_not_its_bias(
         assert got[0].isfinite().all() and got[1].isnan().all()
 
 
-def test_every_built_in_op_has_a_generator_and_a_reference():
-    assert sorted(ops.__all__) == sorted(OPS) == sorted(REFERENCES)
+def test_every_built_in_op_is_in_the_catalogue_with_a_reference_and_a_small_call():
+    assert sorted(ops.__all__) == sorted(OP_NAMES)
+    for entry in ENTRIES.values():
+        assert entry.small_calls, entry.name
+        assert not entry.differentiable or (entry.expected_gradients and entry.in_numpy), entry.name
 
 
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", OP_NAMES)
 def test_the_reference_bounds_most_values_to_within_a_percent(op):
     tight = []
-    for case in cases_of(op, 0, {100: 20}):
+    for case in random_cases(op, 0, {100: 20}):
         for want in expected(case):
             if not isinstance(want, Ball):
                 tight.append(1)

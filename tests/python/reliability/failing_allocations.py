@@ -17,7 +17,8 @@ from types import SimpleNamespace
 import ext_tensor as et
 import numpy as np
 from ext_tensor import _core, ops
-from support.cases import OPS, case_of, flat
+from support.catalogue import OP_NAMES, random_case
+from support.random_cases import flat
 
 UNREACHED = 20_000  # more allocations than any call makes
 # Its symbols are floats.
@@ -49,9 +50,9 @@ def as_array(operand):
 
 def op_calls():
     """Each op on both kinds of argument, with and without `out`."""
-    for op in OPS:
+    for op in OP_NAMES:
         for seed in itertools.count():
-            case = case_of(op, seed, 12)
+            case = random_case(op, seed, 12)
             operands = [each for each in flat([*case.inputs.values(), case.outputs]) if each]
             known = all(hasattr(np, each.dtype) and len(each.shape) < 5 for each in operands)
             if known and all(flat(case.outputs)) and len(operands) < 12:

@@ -14,9 +14,10 @@ from dataclasses import replace
 import ext_tensor as et
 import numpy as np
 from support import capsules
-from support.cases import OPS, SEEDS, Case, Operand, cases_of
+from support.catalogue import OP_NAMES, random_cases
 from support.layouts import reach_of, stretched, strides_of
 from support.paths import LIBRARIES
+from support.random_cases import SEEDS, Case, Operand
 from support.reference import SIZES
 
 COUNTS = {20: 25, 150: 40, 900: 25, 9000: 10, 200_000: 2}  # of cases, by their size
@@ -131,8 +132,8 @@ if __name__ == "__main__":
     if sys.argv[1:]:
         sys.exit(overhang(*sys.argv[1:]))
     et.set_num_threads(3)
-    random_cases = (case for seed in SEEDS for op in OPS for case in cases_of(op, seed, COUNTS))
-    for case in itertools.chain(random_cases, streamed_cases(), row_cases()):
+    seeded = (case for seed in SEEDS for op in OP_NAMES for case in random_cases(op, seed, COUNTS))
+    for case in itertools.chain(seeded, streamed_cases(), row_cases()):
         run(case, "end")
         run(case, "start")
     print("finished on", et.cpu_isa())

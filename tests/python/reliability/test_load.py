@@ -12,8 +12,9 @@ import numpy as np
 import pytest
 import torch
 from ext_tensor import ops
-from support.cases import OPS, case_of, flat
+from support.catalogue import OP_NAMES, random_case
 from support.processes import run_script
+from support.random_cases import flat
 from support.streams import stall
 from support.tensors import bytes_of, tensor_of
 
@@ -21,9 +22,9 @@ THREADS, ROUNDS = 8, 3
 SIZE = 100_000  # elements: enough for several blocks of a GPU, and threads of a CPU
 
 
-def large_call(op, device):
+def large_random_call(op, device):
     for seed in itertools.count():
-        case = case_of(op, seed, SIZE)
+        case = random_case(op, seed, SIZE)
         shapes = [operand.shape for operand in flat(list(case.inputs.values()))]
         is_large = max(map(math.prod, shapes)) > SIZE // 2 and max(map(len, shapes)) < 6
         if is_large and all(flat(case.outputs)):
@@ -41,7 +42,7 @@ def bits_of(results):
 
 def test_eight_threads_on_eight_streams_give_the_serial_results(device):
     x, alpha = torch.randn(SIZE // 100, 100, device=device), torch.randn(100)
-    calls = [large_call(op, device) for op in OPS]
+    calls = [large_random_call(op, device) for op in OP_NAMES]
     wants = [bits_of(call()) for call in calls]
     wants += [bits_of(ops.prelu(x, alpha.to(device), "channel")), bits_of(x - x * 2)]
 
@@ -55,7 +56,7 @@ def test_eight_threads_on_eight_streams_give_the_serial_results(device):
     start = threading.Barrier(THREADS, timeout=60)
 
     def wrong_calls(thread):
-        order = np.random.default_rng(thread).permutation(len(OPS) * ROUNDS) % len(OPS)
+        order = np.random.default_rng(thread).permutation(len(OP_NAMES) * ROUNDS) % len(OP_NAMES)
         order = [*[-1, -2][:: 1 if thread % 2 else -1], *order, -1, -2]
         with torch.cuda.stream(torch.cuda.Stream() if device == "cuda" else None):
             start.wait()
@@ -64,7 +65,7 @@ def test_eight_threads_on_eight_streams_give_the_serial_results(device):
 
     with ThreadPoolExecutor(THREADS) as pool:
         wrong = {k for each in pool.map(wrong_calls, range(THREADS)) for k in each}
-    assert not {[*OPS, "the bound op", "the shared tensor"][k] for k in wrong}
+    assert not {[*OP_NAMES, "the bound op", "the shared tensor"][k] for k in wrong}
 
 
 @pytest.mark.slow

@@ -13,9 +13,10 @@ import pytest
 import torch
 from ext_tensor import ops
 from support.asserts import assert_same, refused
+from support.catalogue import LARGE_CALLS
 from support.processes import run_interpreter, run_python
 from support.tensors import to
-from support.workloads import WORKLOADS
+from support.torch_calls import large_call
 
 
 def test_the_package_is_imported_and_used_without_any_framework():
@@ -209,7 +210,7 @@ def test_long_work_lets_other_threads_run(work):
 
 
 def test_threads_may_call_ops_at_once(device):
-    jobs = [(call, to(device, *make())) for call, make in WORKLOADS.values()]
+    jobs = [(call, to(device, *make())) for call, make in map(large_call, LARGE_CALLS)]
     alone = [call(*inputs) for call, inputs in jobs]
     with ThreadPoolExecutor(4) as pool:
         together = list(pool.map(lambda job: job[0](*job[1]), jobs * 2))

@@ -9,10 +9,11 @@ import pytest
 import torch
 from ext_tensor import ops
 from support.asserts import assert_same, refused
+from support.catalogue import LARGE_CALLS
 from support.processes import run_python
 from support.streams import never_waiting_for, stall
 from support.tensors import to
-from support.workloads import WORKLOADS
+from support.torch_calls import large_call
 from torch.utils._pytree import tree_leaves, tree_map
 
 cupy = pytest.importorskip("cupy")
@@ -168,9 +169,9 @@ def test_a_bad_id_gives_nan_and_a_later_error(side):
 # ---- Streams ----
 
 
-@pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.parametrize("name", LARGE_CALLS)
 def test_an_op_queues_on_the_current_stream_and_never_waits(name, side):
-    call, make = WORKLOADS[name]
+    call, make = large_call(name)
     tensors = make()
     want, inputs, late = call(*to("cuda", *tensors)), cupy_copies(make()), cupy_copies(tensors)
     overwrite(inputs, inputs)  # loading a kernel or getting memory may wait, so do both first
@@ -299,9 +300,9 @@ def test_the_limit_of_the_pool_holds(shipped, zeros, pool):
 # ---- Graphs ----
 
 
-@pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.parametrize("name", LARGE_CALLS)
 def test_a_captured_op_replays_on_new_values(name, side):
-    call, make = WORKLOADS[name]
+    call, make = large_call(name)
     inputs = cupy_copies(make())
     with captured(side) as graphs:
         got = call(*inputs)

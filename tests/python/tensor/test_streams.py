@@ -9,10 +9,11 @@ import pytest
 import torch
 from ext_tensor import ops
 from support.asserts import assert_same, refused
+from support.catalogue import LARGE_CALLS
 from support.processes import run_python
 from support.streams import overwrite, stall
 from support.tensors import to
-from support.workloads import WORKLOADS
+from support.torch_calls import large_call
 
 pytestmark = pytest.mark.gpu
 
@@ -31,9 +32,9 @@ def zeros():
     torch.cuda.synchronize()
 
 
-@pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.parametrize("name", LARGE_CALLS)
 def test_an_op_runs_on_the_current_stream_of_pytorch(name):
-    call, make = WORKLOADS[name]
+    call, make = large_call(name)
     inputs, late = to("cuda", *make()), to("cuda", *make())
     want = call(*late).cpu()
     torch.cuda.synchronize()
@@ -44,9 +45,9 @@ def test_an_op_runs_on_the_current_stream_of_pytorch(name):
     assert_same(got, want)
 
 
-@pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.parametrize("name", LARGE_CALLS)
 def test_a_captured_op_replays_on_new_values(name):
-    call, make = WORKLOADS[name]
+    call, make = large_call(name)
     inputs, graph = to("cuda", *make()), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         got = call(*inputs)

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 from support.asserts import refused
-from support.jax_support import default_device  # noqa: F401
 from support.samplewise import (  # noqa: F401
     CASES,
     Reference,

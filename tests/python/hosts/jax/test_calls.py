@@ -8,18 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from ext_tensor import ops
-from support.jax_support import (
-    CASES,
+from support.jax_calls import (
+    CALLS,
     IDS,
     OFFSETS,
     as_jax,
     assert_close,
     assert_equal,
-    default_device,  # noqa: F401
-    everywhere,
     floats,
     ints,
+    on_each_device,
     plainly,
+    run_reference,
 )
 from support.paths import LIBRARIES
 
@@ -35,17 +35,18 @@ def rebuilt(factor):
     )
 
 
-@everywhere
-@pytest.mark.parametrize("name", CASES)
+@on_each_device
+@pytest.mark.parametrize("name", CALLS)
 def test_results_have_the_bits_of_a_plain_call(name):
-    function, reference, arguments = CASES[name]
+    function, reference, arguments = CALLS[name]
     want = plainly(function, *arguments)
     assert_equal(function(*as_jax(arguments)), want)
     assert_equal(jax.jit(function)(*arguments), want)
-    assert_close(want, jax.jit(reference)(*arguments))
+    if reference:
+        assert_close(want, run_reference(reference, *arguments))
 
 
-@everywhere
+@on_each_device
 def test_a_program_is_the_custom_call_alone(device):
     x, alpha = as_jax((floats(4, 3), floats(1)))
     program = jax.jit(ops.prelu).lower(x, alpha).compile()
@@ -54,7 +55,7 @@ def test_a_program_is_the_custom_call_alone(device):
         assert program(x, alpha).devices() == {jax.devices(device)[0]}
 
 
-@everywhere
+@on_each_device
 def test_every_dtype_goes_in_and_out():
     names = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float8_e4m3fn float8_e5m2"
     names += " float16 bfloat16 float32 float64 complex64 complex128"
@@ -67,7 +68,7 @@ def test_every_dtype_goes_in_and_out():
     assert_equal(back, [(x != 0).astype("float32")] + [x] * 16)
 
 
-@everywhere
+@on_each_device
 def test_quantized_and_empty_calls():
     def function(x, y, nothing, offsets):
         return [
@@ -82,13 +83,13 @@ def test_quantized_and_empty_calls():
     assert_equal(got[2], np.full((2, 3), 7, "float32"))
 
 
-@everywhere
+@on_each_device
 def test_subnormals_are_kept_though_xla_flushes_its_own():
     x = np.full(1 << 18, 2.0**-140, "float32")  # enough for several threads
     assert_equal(jax.jit(ops.elementwise_add)(x, x), x + x)
 
 
-@everywhere
+@on_each_device
 def test_a_python_number_is_taken_as_in_a_plain_call():
     def function(half, zero, whole, complex_):
         return [
@@ -106,7 +107,7 @@ def test_a_python_number_is_taken_as_in_a_plain_call():
         assert_equal(function(*as_jax(arguments)), plainly(function, *arguments))
 
 
-@everywhere
+@on_each_device
 @pytest.mark.parametrize(("dtype", "number"), [("bfloat16", 0.1), ("float32", 3), ("int8", 3)])
 def test_a_weak_type_follows_the_other_operand(dtype, number):
     x = jnp.arange(9).astype(dtype)
@@ -118,7 +119,7 @@ def test_a_weak_float_never_becomes_an_integer():
         jax.jit(ops.elementwise_mul)(ints(1, 2), 0.5)
 
 
-@everywhere
+@on_each_device
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_other_tensors_are_constants_in_any_position(device, dtype):
     x, weight = jnp.asarray(floats(2, 3, dtype=dtype)), floats(3, 2, dtype=dtype)
@@ -136,7 +137,7 @@ def test_other_tensors_are_constants_in_any_position(device, dtype):
     assert_equal(jax.jit(function)(x), want)
 
 
-@everywhere
+@on_each_device
 @pytest.mark.parametrize("home", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_bound_op_takes_arrays_and_tracers(home):
     x, alpha = floats(2, 3, dtype="bfloat16"), floats(3)
@@ -149,7 +150,7 @@ def test_a_bound_op_takes_arrays_and_tracers(home):
     assert_equal(slopes, np.where(x > 0, 1, alpha).astype("bfloat16"))
 
 
-@everywhere
+@on_each_device
 def test_an_array_may_be_bound(device):
     weight = jnp.arange(3.0)
     layer = et.bind(ops.elementwise_sub, y=weight)
@@ -158,7 +159,7 @@ def test_an_array_may_be_bound(device):
     assert_equal(jax.jit(layer)(jnp.ones(3)), np.float32([1, 0, -1]))
 
 
-@everywhere
+@on_each_device
 def test_a_constant_may_be_empty_or_wide(device):
     x, offsets = jnp.ones((0, 3)), et.from_dlpack(np.int64([0, 0])).copy_to(device)
     assert ops.elementwise_add(x, et.empty((0, 1), place=device)).shape == (0, 3)
@@ -168,7 +169,7 @@ def test_a_constant_may_be_empty_or_wide(device):
         ops.sequence_pool(x, offsets)
 
 
-@everywhere
+@on_each_device
 def test_a_sparse_gradient_has_empty_lists_for_a_table_that_no_slot_uses():
     def gradient(ids, offsets, tables, y_grad):
         keywords = {"pool_types": ["sum"], "table_of": [1]}
@@ -180,14 +181,14 @@ def test_a_sparse_gradient_has_empty_lists_for_a_table_that_no_slot_uses():
     assert_equal(values, [np.zeros((0, 3), np.float32), np.float32([[10], [11], [0]])])
 
 
-@everywhere
+@on_each_device
 def test_one_jax_array_in_a_list_is_enough():
     x = floats(7, 2)
     got = ops.sequence_pool_concat([x, x], [OFFSETS, jnp.asarray(OFFSETS)], ["max", "last"])
     assert_equal(got, ops.sequence_pool_concat([x, x], [OFFSETS, OFFSETS], ["max", "last"]))
 
 
-@everywhere
+@on_each_device
 def test_lists_of_outputs_and_skipped_ones(shipped):
     def function(x):
         return (
@@ -232,7 +233,7 @@ def test_without_x64_wide_dtypes_are_narrow_outside_the_kernel(shipped, probes):
     assert_equal(ops.elementwise_add(jnp.ones(2), np.ones(2)), np.float32([2, 2]))
 
 
-@everywhere
+@on_each_device
 def test_references_are_written_in_place(shipped):
     rows, zeros = jnp.asarray(floats(2, 4)), jnp.zeros((3, 4))
 
@@ -256,7 +257,7 @@ def test_references_are_written_in_place(shipped):
     assert keys.unsafe_buffer_pointer() == address
 
 
-@everywhere
+@on_each_device
 def test_a_written_input_may_start_as_one_that_is_read(shipped):
     def step(a, b):
         params = [jax.new_ref(a), jax.new_ref(b)]
@@ -267,7 +268,7 @@ def test_a_written_input_may_start_as_one_that_is_read(shipped):
     assert_equal(jax.jit(step)(a, b), [a / 2, b / 2])
 
 
-@everywhere
+@on_each_device
 def test_out_takes_a_reference():
     x = floats(3)
     out = jax.new_ref(jnp.zeros(3))
@@ -346,7 +347,7 @@ def test_what_jax_can_not_do_is_refused_by_name(shipped):
         jax.export.export(crop, platforms=["cuda"])(floats(1, 1, 1))
 
 
-@everywhere
+@on_each_device
 def test_bad_values_reach_the_caller(device):
     table, scale = as_jax((floats(4, 6), floats(6)))
     # A GPU does not wait, so there it is our next wait or call that raises.

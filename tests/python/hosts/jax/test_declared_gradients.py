@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from ext_tensor import ops
 from support.asserts import refused
-from support.jax_support import default_device, everywhere, primitives_of  # noqa: F401
+from support.jax_calls import on_each_device, primitives_of
 
-pytestmark = everywhere
+pytestmark = on_each_device
 SCHEDULE = [0.5 + n / 8 for n in range(12)]
 
 

@@ -5,12 +5,12 @@ import sys
 
 import jax
 from ext_tensor import ops
-from support.jax_support import OFFSETS, assert_equal, default_device, everywhere, floats, ints  # noqa: F401
+from support.jax_calls import OFFSETS, assert_equal, floats, ints, on_each_device
 
 OURS = [jax.export.DisabledSafetyCheck.custom_call("ext_tensor")]
 
 
-@everywhere
+@on_each_device
 def test_an_export_takes_symbolic_shapes(shipped, device):
     def model(x, alpha, offsets):
         hidden = shipped.silu_and_mul(ops.prelu(x, alpha, mode="channel"))

@@ -8,20 +8,21 @@ import pytest
 from ext_tensor import ops
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from support.jax_support import (
-    CASES,
+from support.catalogue import TRAINABLE_CALLS
+from support.jax_calls import (
+    CALLS,
     OFFSETS,
     assert_close,
     assert_equal,
-    default_device,  # noqa: F401
-    everywhere,
     floats,
     ints,
+    on_each_device,
     primitives_of,
+    run_reference,
 )
 from support.paths import EXAMPLES
 
-PRELU, PRELU_REFERENCE, (X, ALPHA) = CASES["prelu"]
+PRELU, PRELU_REFERENCE, (X, ALPHA) = CALLS["prelu_channel"]
 
 
 def with_gradients(function):
@@ -35,14 +36,14 @@ def with_gradients(function):
 
 
 def assert_agree(transform, function, reference, *arguments):
-    got, want = jax.jit(lambda *a: (transform(function)(*a), transform(reference)(*a)))(*arguments)
-    assert_close(got, want)
+    got = jax.jit(transform(function))(*arguments)
+    assert_close(got, run_reference(transform(reference), *arguments))
 
 
-@everywhere
-@pytest.mark.parametrize("name", CASES)
+@on_each_device
+@pytest.mark.parametrize("name", [*TRAINABLE_CALLS, "numbers"])
 def test_gradients_alone_and_for_each_sample(name):
-    function, reference, (first, *rest) = CASES[name]
+    function, reference, (first, *rest) = CALLS[name]
 
     def transform(f):
         batched = lambda f: jax.vmap(f, [0] + [None] * len(rest))  # noqa: E731
@@ -55,7 +56,7 @@ def test_gradients_alone_and_for_each_sample(name):
     assert_agree(transform, function, reference, np.stack([first, first[::-1] * 0.75]), *rest)
 
 
-@everywhere
+@on_each_device
 def test_gradients_without_jit():
     arguments = jnp.asarray(X), jnp.asarray(ALPHA)
     want = jax.jit(with_gradients(PRELU_REFERENCE))(*arguments)
@@ -64,7 +65,7 @@ def test_gradients_without_jit():
         assert_close(with_gradients(PRELU)(*arguments), want)
 
 
-@everywhere
+@on_each_device
 def test_a_scalar_may_be_a_literal_of_the_program():
     def transform(multiply):
         inner = jax.jit(lambda x, s: multiply(multiply(x, np.array(3, "float32")), s))
@@ -73,7 +74,7 @@ def test_a_scalar_may_be_a_literal_of_the_program():
     assert_agree(transform, ops.elementwise_mul, jnp.multiply, X)
 
 
-@everywhere
+@on_each_device
 def test_complex_gradients_follow_jax():
     def function(x, y):
         z = ops.elementwise_div(ops.elementwise_mul(x, 2 + 1j), y)
@@ -86,7 +87,7 @@ def test_complex_gradients_follow_jax():
     assert_agree(with_gradients, function, reference, x, y)
 
 
-@everywhere
+@on_each_device
 def test_halves_with_a_float32_weight_and_no_rows():
     for x in X.astype("bfloat16"), X[:0].astype("bfloat16"):
         y, got = jax.jit(with_gradients(PRELU))(x, ALPHA)
@@ -94,10 +95,11 @@ def test_halves_with_a_float32_weight_and_no_rows():
     assert_equal(got[1], np.zeros(3, "float32"))
 
 
-@everywhere
+@on_each_device
 def test_a_third_party_op_is_a_line_and_its_gradient(device):
-    folder = EXAMPLES
-    swiglu = et.build([folder / "swiglu.c", folder / "swiglu_grad.c"], cuda=device == "cuda").swiglu
+    swiglu = et.build(
+        [EXAMPLES / "swiglu.c", EXAMPLES / "swiglu_grad.c"], cuda=device == "cuda"
+    ).swiglu
     arguments = floats(2, 3), floats(3)
     assert_agree(with_gradients, swiglu, lambda gate, up: jax.nn.silu(gate) * up, *arguments)
     assert "scan" not in primitives_of(jax.vmap(with_gradients(swiglu), (0, None)), *arguments)
@@ -149,7 +151,7 @@ def test_derivatives_that_ops_lack_are_refused_by_name(shipped, trainable):
             function(x)
 
 
-@everywhere
+@on_each_device
 def test_an_op_that_the_loss_does_not_depend_on_needs_no_gradient(shipped):
     def loss(x):
         rounded = ops.cast(ops.cast(x, "int32"), "float32")
@@ -159,7 +161,7 @@ def test_an_op_that_the_loss_does_not_depend_on_needs_no_gradient(shipped):
     assert_close(jax.jit(jax.grad(loss, has_aux=True))(x)[0], np.trunc(x))
 
 
-@everywhere
+@on_each_device
 @pytest.mark.parametrize(
     ("function", "shapes", "axes", "loops"),
     [
@@ -186,7 +188,7 @@ def test_vmap_loops_only_where_broadcasting_can_not_serve(function, shapes, axes
         )
 
 
-@everywhere
+@on_each_device
 def test_vmap_nests_and_takes_offsets_and_references(shipped):
     def twice(f):
         return jax.vmap(jax.vmap(with_gradients(f), (0, None)), (None, 0))
@@ -202,7 +204,7 @@ def test_vmap_nests_and_takes_offsets_and_references(shipped):
     assert_equal(params[...], x - x[0])
 
 
-@everywhere
+@on_each_device
 def test_scan_remat_and_cond():
     def transform(layer):
         def step(x, alpha):
@@ -238,7 +240,7 @@ def test_shard_map_sums_the_gradient_of_a_shared_weight(device, axis_type, check
 
 
 def test_shard_map_without_jit_and_with_scratch_and_lists(device):
-    function, reference, (words, *rest) = CASES["emb_layernorm"]
+    function, reference, (words, *rest) = CALLS["emb_layernorm"]
     mesh = mesh_of(device, AxisType.Auto)
 
     def sharded(layer):

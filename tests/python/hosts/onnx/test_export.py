@@ -6,10 +6,12 @@ import torch
 from ext_tensor import ops
 from ext_tensor.torch import EmbLayerNorm, PReLU, SequencePool
 from support.asserts import refused
+from support.catalogue import SMALL_CALLS
 from support.onnx_models import assert_equal, run, session_of
 from support.paths import EXAMPLES, LIBRARIES
 from support.tensors import offsets_of
-from torch.utils._pytree import tree_leaves
+from support.torch_calls import TorchInputs
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 pytest.importorskip("onnxscript")
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*The axis name")]
@@ -43,10 +45,31 @@ def assert_runs_alike(proto, model, *batches, device="cpu"):
         assert_equal(run(session, *inputs), want)
 
 
+def catalogue_as_function():
+    """A function that calls each op of the catalogue and its gradient ops once, and its tensors."""
+    calls = {call.entry.name: call for call in SMALL_CALLS.values()}.values()
+    make = TorchInputs("cpu")
+    make.cast_target = torch.float16  # ONNX Runtime has no complex tensors
+    flat, structure = tree_flatten([call.arguments(make) for call in calls])
+
+    def function(tensors):
+        rest, results = iter(tensors), []
+        given = [next(rest) if torch.is_tensor(each) else each for each in flat]
+        for call, arguments in zip(calls, tree_unflatten(given, structure), strict=True):
+            results.append(y := call.op(*arguments))
+            for name in call.entry.gradient_ops():
+                results.append(getattr(ops, name)(**call.gradient_keywords(name, arguments, y, y)))
+        return results
+
+    return function, [each.detach().contiguous() for each in flat if torch.is_tensor(each)]
+
+
 def test_every_built_in_op_and_its_gradient(device):
+    """The catalogue's calls have fixed sizes. The calls written here take sizes that vary."""
+    from_catalogue, fixed = catalogue_as_function()
     binary = [f"elementwise_{name}" for name in ["add", "sub", "mul", "div", "min", "max", "pow"]]
 
-    def every_op(x, alpha, offsets, ids):
+    def every_op(x, alpha, offsets, ids, *fixed):
         lists = [x, x[:, :2]], [offsets] * 2
         pooled, joined = (
             ops.sequence_pool(x, offsets, "max", 0.1),
@@ -72,14 +95,16 @@ def test_every_built_in_op_and_its_gradient(device):
             ops.elementwise_add(x.T, 1).T.view(-1),  # which needs the result to keep x's layout
             ops.cast_grad(x, ops.cast(x, "float16"), "float16"),
             ops.quantized_elementwise(whole, whole, "mul", 0.02, 0.03, 0.1),
+            from_catalogue(fixed),
         ]
 
     def inputs(*lengths):
         x, alpha = torch.rand(sum(lengths), 3).double(), torch.rand(3).double()
-        return [x, alpha, offsets_of(lengths), torch.randint(len(x), (len(lengths), len(x)))]
+        ids = torch.randint(len(x), (len(lengths), len(x)))
+        return [x, alpha, offsets_of(lengths), ids, *fixed]
 
     model = Model(every_op)
-    proto = export(model, inputs(3, 0, 4), [1, 0, 1, 2])
+    proto = export(model, inputs(3, 0, 4), [1, 0, 1, 2, *[0] * len(fixed)])
     assert {node.op_type for node in proto.graph.node if node.domain} == set(ops.__all__)
     assert_runs_alike(proto, model, inputs(3, 0, 4), inputs(9, 1, 1, 5), inputs(1), device=device)
 

@@ -21,8 +21,9 @@ from ext_tensor import ops
 from ext_tensor.torch import EmbLayerNorm, PReLU
 from support import samplewise
 from support.asserts import refused
+from support.catalogue import SMALL_CALLS
 from support.paths import LIBRARIES
-from support.torch_cases import CASES, Inputs
+from support.torch_calls import small_call
 from torch import distributed, nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
@@ -102,10 +103,10 @@ def each_dim_of_each_input(arguments):
 
 @on_ranks(2)
 def every_built_in_op_gives_the_whole_results_and_gradients(mesh):
-    for make in CASES.values():
-        name, *arguments = make(Inputs(mesh.device_type))
+    for label in SMALL_CALLS:
+        op, arguments = small_call(label, mesh.device_type)
         for placements in each_dim_of_each_input(arguments):
-            assert_alike(mesh, getattr(ops, name), arguments, *placements)
+            assert_alike(mesh, op, arguments, *placements)
 
 
 @on_ranks(2)

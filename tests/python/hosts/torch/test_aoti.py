@@ -13,7 +13,7 @@ from support.asserts import refused
 from support.builds import write
 from support.paths import LIBRARIES, ROOT
 from support.tensors import offsets_of
-from support.torch_cases import model
+from support.torch_calls import model
 from torch.utils._pytree import tree_leaves
 
 pytestmark = [pytest.mark.slow, pytest.mark.huge]

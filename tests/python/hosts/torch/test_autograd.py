@@ -8,13 +8,21 @@ import pytest
 import torch
 from ext_tensor import ops
 from support.asserts import refused
-from support.torch_cases import CASES, Inputs, leaves_of, model, value_and_gradients, with_leaves
+from support.catalogue import TRAINABLE_CALLS
+from support.torch_calls import (
+    TorchInputs,
+    leaves_of,
+    model,
+    small_call,
+    value_and_gradients,
+    with_leaves,
+)
 from torch.autograd import forward_ad, gradcheck
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-leaf = Inputs("cpu").leaf
+leaf = TorchInputs("cpu").leaf
 
 
 class Calls(TorchDispatchMode):
@@ -39,22 +47,19 @@ def kept_by(call):
     return {x.data_ptr() for x in kept}
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", TRAINABLE_CALLS)
 def test_gradients_match_finite_differences(case, device):
-    name, *arguments = CASES[case](Inputs(device))
-    op = getattr(ops, name)
+    op, arguments = small_call(case, device)
     assert gradcheck(lambda *leaves: op(*with_leaves(arguments, leaves)), leaves_of(arguments))
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", TRAINABLE_CALLS)
 def test_a_gradient_does_not_depend_on_which_others_are_wanted(case, device):
-    name, *arguments = CASES[case](Inputs(device))
+    op, arguments = small_call(case, device)
     leaves = leaves_of(arguments)
-    for leaf, want in zip(
-        leaves, value_and_gradients(getattr(ops, name), arguments)[1], strict=True
-    ):
+    for leaf, want in zip(leaves, value_and_gradients(op, arguments)[1], strict=True):
         alone = with_leaves(arguments, [x if x is leaf else x.detach() for x in leaves])
-        assert_close(value_and_gradients(getattr(ops, name), alone)[1][0], want)
+        assert_close(value_and_gradients(op, alone)[1][0], want)
 
 
 @pytest.mark.parametrize("name", ["add", "sub", "mul", "div"])
@@ -65,7 +70,7 @@ def test_complex_gradients_follow_pytorch(name, device):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
 def test_a_number_or_a_cpu_scalar_may_stand_on_either_side(dtype, device):
-    x = Inputs(device, dtype).leaf(5, low=1)
+    x = TorchInputs(device, dtype).leaf(5, low=1)
     scalar = torch.tensor(1.5, dtype=torch.promote_types(dtype, torch.float32), requires_grad=True)
     for ours, theirs in [(ops.elementwise_div, torch.div), (ops.elementwise_sub, torch.sub)]:
         for pair in [(x, 3), (0.5, x), (x, scalar), (scalar, x)]:
@@ -75,10 +80,10 @@ def test_a_number_or_a_cpu_scalar_may_stand_on_either_side(dtype, device):
 
 
 def test_a_gradient_that_is_not_wanted_is_not_computed(device):
-    m = Inputs(device)
-    xs = [m.leaf(3, 2).detach(), m.leaf(3, 2), m.leaf(3, 2).detach()]
-    pooled = ops.sequence_pool_concat(xs, [m.offsets(1, 2)] * 3, ["sum"] * 3)
-    loss = ops.prelu(pooled, m.leaf(1).detach()).sum()
+    make = TorchInputs(device)
+    xs = [make.leaf(3, 2).detach(), make.leaf(3, 2), make.leaf(3, 2).detach()]
+    pooled = ops.sequence_pool_concat(xs, [make.offsets(1, 2)] * 3, ["sum"] * 3)
+    loss = ops.prelu(pooled, make.leaf(1).detach()).sum()
     with Calls() as calls:
         loss.backward()
     assert calls.results["ext_tensor::prelu_grad"][1] is None
@@ -94,8 +99,8 @@ def test_an_elementwise_op_keeps_no_more_than_pytorchs(name, wants):
 
 
 def test_casts_pools_and_embeddings_keep_only_what_they_read():
-    m = Inputs("cpu")
-    x, other, offsets = m.leaf(5, 2), m.leaf(5, 2), m.offsets(2, 3)
+    make = TorchInputs("cpu")
+    x, other, offsets = make.leaf(5, 2), make.leaf(5, 2), make.offsets(2, 3)
     assert not kept_by(lambda: ops.cast(x, "float32"))
     for kind in "sum", "mean", "sqrt", "first", "last":
         assert kept_by(lambda kind=kind: ops.sequence_pool(x, offsets, kind)) == {
@@ -103,8 +108,8 @@ def test_casts_pools_and_embeddings_keep_only_what_they_read():
         }
     concat = kept_by(lambda: ops.sequence_pool_concat([x, other], [offsets] * 2, ["sum", "MAX"]))
     assert concat == {offsets.data_ptr(), other.data_ptr()}
-    ids, scale = m.ids(5, 3), m.leaf(2)
-    embedded = kept_by(lambda: ops.emb_layernorm([ids], [x], scale, m.leaf(2)))
+    ids, scale = make.ids(5, 3), make.leaf(2)
+    embedded = kept_by(lambda: ops.emb_layernorm([ids], [x], scale, make.leaf(2)))
     assert embedded == {ids.data_ptr(), x.data_ptr(), scale.data_ptr()}
 
 
@@ -131,15 +136,15 @@ def test_a_saved_input_that_was_changed_is_noticed():
 
 
 def test_gradients_keep_a_channels_last_layout(device):
-    m = Inputs(device)
-    x, bias = m.channels_last(2, 3, 4, 5), m.leaf(3)
+    make = TorchInputs(device)
+    x, bias = make.channels_last(2, 3, 4, 5), make.leaf(3)
     y = ops.prelu(ops.elementwise_add(x, bias, axis=1), bias, "channel")
     assert torch.autograd.grad(y, x, torch.ones_like(y))[0].stride() == x.stride()
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_gives_the_same_gradients(reentrant, device):
-    arguments = Inputs(device).for_model(3, 0, 5)
+    arguments = TorchInputs(device).for_model(3, 0, 5)
     want = torch.autograd.grad(model(*arguments).sum(), leaves_of(arguments))
     checkpoint(model, *arguments, use_reentrant=reentrant).sum().backward()
     assert_close([each.grad for each in leaves_of(arguments)], list(want), rtol=0, atol=0)

@@ -7,8 +7,9 @@ import pytest
 import torch
 from ext_tensor import ops
 from support.asserts import refused
+from support.catalogue import SMALL_CALLS, TRAINABLE_CALLS
 from support.processes import run_python
-from support.torch_cases import CASES, Inputs, model, value_and_gradients
+from support.torch_calls import TorchInputs, model, small_call, value_and_gradients
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.library import opcheck
@@ -16,7 +17,7 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_map_only
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("fresh_compiler")]
-leaf = Inputs("cpu").leaf
+leaf = TorchInputs("cpu").leaf
 
 
 def traced(function, backend="aot_eager"):
@@ -27,44 +28,29 @@ def no_recompile():
     return torch.compiler.set_stance("fail_on_recompile")
 
 
-def gradient_call(name, arguments):
-    """The keywords for an op's gradient, from the op's own arguments."""
-    op, gradient = (getattr(torch.ops.ext_tensor, each).default for each in (name, name + "_grad"))
+@pytest.mark.parametrize("case", SMALL_CALLS)
+def test_opcheck_passes_for_an_op_and_its_gradients(case, device):
+    call, (op, arguments) = SMALL_CALLS[case], small_call(case, device)
+    opcheck(getattr(torch.ops.ext_tensor, call.entry.name), tuple(arguments))
+
     arguments = tree_map_only(torch.Tensor, torch.Tensor.detach, arguments)
-    known = dict(zip([each.name for each in op._schema.arguments], arguments, strict=False))
     result = op(*arguments)
-    output = "z" if name.startswith("elementwise") else "y"
-    known |= {output: result, output + "_grad": torch.randn_like(result)}
-    return gradient, {a.name: known[a.name] for a in gradient._schema.arguments if a.name in known}
+    for name in call.entry.gradient_ops():
+        keywords = call.gradient_keywords(name, arguments, result, torch.randn_like(result))
+        opcheck(getattr(torch.ops.ext_tensor, name).default, (), keywords)
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_opcheck_passes_for_an_op_and_its_gradient(case, device):
-    name, *arguments = CASES[case](Inputs(device))
-    opcheck(getattr(torch.ops.ext_tensor, name), tuple(arguments))
-    gradient, keywords = gradient_call(name, arguments)
-    opcheck(gradient, (), keywords)
-
-
-def test_the_cases_cover_every_op():
-    covered = {make(Inputs("cpu"))[0] for make in CASES.values()}
-    covered |= {name + "_grad" for name in covered}
-    # Each of these has an opcheck of its own.
-    assert set(ops.__all__) - covered == {"quantized_elementwise", "embedding_pool_sparse_grad"}
-
-
-@pytest.mark.parametrize("case", [case for case in CASES if case.startswith("embedding_pool")])
-def test_opcheck_passes_for_the_sparse_gradient(case, device):
-    name, *arguments = CASES[case](Inputs(device))
-    opcheck(torch.ops.ext_tensor.embedding_pool_sparse_grad, (), gradient_call(name, arguments)[1])
+def test_the_small_calls_cover_every_op():
+    entries = [call.entry for call in SMALL_CALLS.values()]
+    covered = {name for entry in entries for name in [entry.name, *entry.gradient_ops()]}
+    assert covered == set(ops.__all__)
 
 
 def test_opcheck_passes_for_every_form_of_declaration(shipped, trainable, device):
     def randn(*shape):
         return torch.randn(shape, device=device)
 
-    codes, theirs = randn(3, 4).to(torch.int8), torch.ops.shipped
-    opcheck(torch.ops.ext_tensor.quantized_elementwise, (codes, randn(4), "mul", 0.1, 0.2, 0.3))
+    theirs = torch.ops.shipped
     opcheck(
         torch.ops.ext_tensor.elementwise_sub, (None, randn(3).requires_grad_()), {"x__number": 2}
     )
@@ -82,26 +68,26 @@ def test_opcheck_passes_for_every_form_of_declaration(shipped, trainable, device
 
 
 def test_one_inductor_graph_trains_at_every_size(device):
-    compiled, m = traced(model, "inductor"), Inputs(device)
-    value_and_gradients(compiled, m.for_model(3, 0, 8, 2))
+    compiled, make = traced(model, "inductor"), TorchInputs(device)
+    value_and_gradients(compiled, make.for_model(3, 0, 8, 2))
     for lengths in [(9, 2, 4, 1, 3), (1, 1), (0, 300, 7)]:
-        arguments = m.for_model(*lengths)
+        arguments = make.for_model(*lengths)
         with no_recompile():
             got = value_and_gradients(compiled, arguments)
         assert_close(got, value_and_gradients(model, arguments))
 
 
 def test_inductor_skips_the_gradients_of_frozen_weights(device):
-    ids, offsets, table, scale, bias, alpha = Inputs(device).for_model(3, 0, 8, 2)
+    ids, offsets, table, scale, bias, alpha = TorchInputs(device).for_model(3, 0, 8, 2)
     arguments = ids, offsets, table.detach(), scale.detach(), bias, alpha.detach()
     got = value_and_gradients(traced(model, "inductor"), arguments)
     assert_close(got, value_and_gradients(model, arguments))
 
 
 def test_an_op_itself_may_be_compiled(device):
-    m, compiled = Inputs(device), traced(ops.prelu, "inductor")
-    compiled(m.leaf(2, 3, 4), m.leaf(3), mode="channel")
-    x, alpha = m.leaf(5, 6, 7), m.leaf(6)
+    make, compiled = TorchInputs(device), traced(ops.prelu, "inductor")
+    compiled(make.leaf(2, 3, 4), make.leaf(3), mode="channel")
+    x, alpha = make.leaf(5, 6, 7), make.leaf(6)
     with no_recompile():
         assert_close(compiled(x, alpha, mode="channel"), torch.prelu(x, alpha))
 
@@ -117,9 +103,9 @@ def test_inductor_gets_the_strides_that_it_was_promised(device):
         crossed = ops.elementwise_add(matrix[:, ::2], matrix[::2].t())
         return y, ops.cast(y.permute(2, 0, 3, 1), "float32") * 2, crossed + 1
 
-    m, compiled = Inputs(device), traced(layouts, "inductor")
+    make, compiled = TorchInputs(device), traced(layouts, "inductor")
     for n in 4, 8:
-        arguments = m.channels_last(2, 3, n + 1, 7), m.leaf(3), m.leaf(n, n)
+        arguments = make.channels_last(2, 3, n + 1, 7), make.leaf(3), make.leaf(n, n)
         got, want = (each(*arguments) for each in (compiled, layouts))
         assert_close(got, want)
         assert_close(
@@ -239,14 +225,14 @@ class Model(torch.nn.Module):
 def test_an_exported_program_runs_at_another_size_in_a_new_process(
     trainable, strict, device, tmp_path
 ):
-    m = Inputs(device)
-    ids, offsets, *weights = m.for_model(3, 0, 8)
+    make = TorchInputs(device)
+    ids, offsets, *weights = make.for_model(3, 0, 8)
     module, dims = Model(trainable, weights), torch.export.dims("tokens", "entries", min=3)
     program = torch.export.export(
         module, (ids, offsets), dynamic_shapes=[{0: d} for d in dims], strict=strict
     )
     torch.export.save(program.run_decompositions() if strict else program, tmp_path / "model.pt2")
-    later = m.for_model(2, 9, 1, 4, 4)[:2]
+    later = make.for_model(2, 9, 1, 4, 4)[:2]
     torch.save((later, module(*later)), tmp_path / "case.pt")
     run_python(
         "import os, torch, ext_tensor.torch\n"
@@ -273,11 +259,11 @@ def test_a_tracer_of_real_tensors_sees_the_call(tracer):
     assert graph(torch.full((2,), 3.0), torch.full((2,), 2.0)).tolist() == [6, 6]
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", TRAINABLE_CALLS)
 def test_meta_tensors_get_the_layouts_of_real_ones(case):
     def layouts(device):
-        name, *arguments = CASES[case](Inputs(device))
-        y, gradients = value_and_gradients(getattr(ops, name), arguments)
+        op, arguments = small_call(case, device)
+        y, gradients = value_and_gradients(op, arguments)
         return [(each.shape, each.stride(), each.dtype) for each in (y, *gradients)]
 
     assert layouts("meta") == layouts("cpu")

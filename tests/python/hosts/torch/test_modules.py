@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from ext_tensor.torch import EmbLayerNorm, PReLU, SequencePool
 from support.asserts import refused
 from support.tensors import offsets_of
-from support.torch_cases import Inputs, leaves_of
+from support.torch_calls import TorchInputs, leaves_of
 from torch import nn
 from torch.nn.utils import prune
 from torch.testing import assert_close
@@ -75,13 +75,13 @@ def test_prelu_loads_the_state_of_pytorchs_and_acts_like_it(count, shape, device
     theirs = randomized(nn.PReLU(count), device)
     ours = PReLU(count, device=device, dtype=torch.float64)
     ours.load_state_dict(theirs.state_dict())
-    assert_alike(ours, theirs, Inputs(device).leaf(*shape))
+    assert_alike(ours, theirs, TorchInputs(device).leaf(*shape))
 
 
 @pytest.mark.parametrize("shape", [(), (5,)])
 def test_prelu_with_one_weight_takes_an_input_without_channels(shape):
     theirs, ours = nn.PReLU(init=0.5).double(), PReLU(init=0.5).double()
-    assert_alike(ours, theirs, -Inputs("cpu").leaf(*shape, low=1))
+    assert_alike(ours, theirs, -TorchInputs("cpu").leaf(*shape, low=1))
 
 
 @pytest.mark.parametrize(
@@ -95,7 +95,7 @@ def test_prelu_lays_its_weights_out_by_mode_and_format(settings, weight_shape, d
     def formula(x):
         return torch.where(x > 0, x, ours.weight.view(weight_shape) * x)
 
-    assert_alike(ours, formula, Inputs(device).leaf(2, 3, 4))
+    assert_alike(ours, formula, TorchInputs(device).leaf(2, 3, 4))
 
 
 def test_prelu_refuses_an_input_with_other_channels():
@@ -112,7 +112,7 @@ def pooled(x, lengths, reduce, pad_value=0.0):
 
 
 def test_a_pool_takes_the_mean_and_pads_with_zero_by_default(device):
-    x, offsets = Inputs(device).leaf(7, 3), offsets_of([3, 0, 4], device=device)
+    x, offsets = TorchInputs(device).leaf(7, 3), offsets_of([3, 0, 4], device=device)
     assert_alike(SequencePool(), lambda x, _: pooled(x, [3, 0, 4], torch.mean), x, offsets)
 
 
@@ -122,7 +122,7 @@ def test_a_pool_takes_the_mean_and_pads_with_zero_by_default(device):
     ids=["one type", "a type for each"],
 )
 def test_a_pool_joins_the_results_of_a_list(pool_type, reducers, device):
-    make, lengths = Inputs(device), [[2, 0, 3], [0, 1, 3]]
+    make, lengths = TorchInputs(device), [[2, 0, 3], [0, 1, 3]]
 
     def formula(xs, _):
         slots = zip(xs, lengths, reducers, strict=True)
@@ -142,7 +142,7 @@ def test_a_pool_with_several_types_refuses_a_single_input():
 
 @pytest.mark.parametrize("as_list", [False, True])
 def test_the_embedding_layer_normalises_the_sum_of_its_tables_rows(as_list, device):
-    ours, make = randomized(EmbLayerNorm([7, 4], 6, eps=0.1), device), Inputs(device)
+    ours, make = randomized(EmbLayerNorm([7, 4], 6, eps=0.1), device), TorchInputs(device)
     ids = [make.ids(7, 2, 3), make.ids(4, 1, 3)]
 
     def formula(*_):
@@ -179,17 +179,17 @@ def test_a_bert_with_our_embeddings_gives_the_same_results_and_gradients(trainin
 
 
 KEYWORDS = {
-    "token_type_ids": lambda m: {"token_type_ids": m.ids(2, 2, 5)},
-    "position_ids": lambda m: {"position_ids": m.ids(9, 2, 5)},
-    "one_row_of_positions": lambda m: {"position_ids": m.ids(9, 1, 5)},
-    "inputs_embeds": lambda m: {"input_ids": None, "inputs_embeds": m.leaf(2, 5, 8)},
+    "token_type_ids": lambda make: {"token_type_ids": make.ids(2, 2, 5)},
+    "position_ids": lambda make: {"position_ids": make.ids(9, 2, 5)},
+    "one_row_of_positions": lambda make: {"position_ids": make.ids(9, 1, 5)},
+    "inputs_embeds": lambda make: {"input_ids": None, "inputs_embeds": make.leaf(2, 5, 8)},
 }
 
 
 @pytest.mark.parametrize("case", KEYWORDS)
 def test_from_bert_takes_berts_other_arguments(case, device):
     stock = tiny(device=device).embeddings
-    keywords = {"input_ids": tokens(device)} | KEYWORDS[case](Inputs(device))
+    keywords = {"input_ids": tokens(device)} | KEYWORDS[case](TorchInputs(device))
     assert_alike(EmbLayerNorm.from_bert(stock), stock, **keywords)
 
 
@@ -305,15 +305,22 @@ def test_a_model_with_frozen_embeddings_trains_under_reentrant_checkpointing():
 
 # Each gives a layer, and its arguments.
 LAYERS = {
-    "PReLU": lambda m: (PReLU(4, data_format="NHWC"), m.leaf(2, 3, 4)),
-    "SequencePool": lambda m: (SequencePool("max", 1.0), m.leaf(5, 2), m.offsets(2, 0, 3)),
-    "SequencePool_of_lists": lambda m: (
+    "PReLU": lambda make: (PReLU(4, data_format="NHWC"), make.leaf(2, 3, 4)),
+    "SequencePool": lambda make: (SequencePool("max", 1.0), make.leaf(5, 2), make.offsets(2, 0, 3)),
+    "SequencePool_of_lists": lambda make: (
         SequencePool(["sqrt", "min"]),
-        [m.leaf(5, 2), m.leaf(3, 4)],
-        [m.offsets(2, 3), m.offsets(0, 3)],
+        [make.leaf(5, 2), make.leaf(3, 4)],
+        [make.offsets(2, 3), make.offsets(0, 3)],
     ),
-    "EmbLayerNorm": lambda m: (EmbLayerNorm([7, 4], 6, 0.1), m.ids(7, 2, 3), m.ids(4, 2, 3)),
-    "from_bert": lambda m: (EmbLayerNorm.from_bert(tiny().embeddings.eval()), tokens(m.device)),
+    "EmbLayerNorm": lambda make: (
+        EmbLayerNorm([7, 4], 6, 0.1),
+        make.ids(7, 2, 3),
+        make.ids(4, 2, 3),
+    ),
+    "from_bert": lambda make: (
+        EmbLayerNorm.from_bert(tiny().embeddings.eval()),
+        tokens(make.device),
+    ),
 }
 
 
@@ -327,7 +334,7 @@ class Pair(nn.Sequential):
     "duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))], ids=["deep", "pickled"]
 )
 def test_a_copy_of_a_layer_acts_alike_with_weights_of_its_own(name, duplicate):
-    layer, *arguments = LAYERS[name](Inputs("cpu"))
+    layer, *arguments = LAYERS[name](TorchInputs("cpu"))
     twin = duplicate(randomized(layer))
     assert_alike(twin, layer, *arguments)
     assert not {p.data_ptr() for p in twin.parameters()} & {
@@ -337,17 +344,17 @@ def test_a_copy_of_a_layer_acts_alike_with_weights_of_its_own(name, duplicate):
 
 @pytest.mark.parametrize("name", LAYERS)
 def test_a_layer_compiles_to_one_graph(name, device, fresh_compiler):
-    layer, *arguments = LAYERS[name](Inputs(device))
+    layer, *arguments = LAYERS[name](TorchInputs(device))
     compiled = torch.compile(randomized(layer, device), fullgraph=True, backend="aot_eager")
     assert_alike(compiled, layer, *arguments)
 
 
 @pytest.mark.parametrize("name", LAYERS)
 def test_a_layer_made_on_the_meta_device_gives_shapes_and_then_takes_weights(name):
-    layer, *arguments = LAYERS[name](Inputs("cpu"))
+    layer, *arguments = LAYERS[name](TorchInputs("cpu"))
     wanted = randomized(layer)(*arguments)
     with torch.device("meta"):
-        hollow, *stand_ins = LAYERS[name](Inputs("meta"))
+        hollow, *stand_ins = LAYERS[name](TorchInputs("meta"))
     y = hollow.double()(*stand_ins)
     assert (y.device.type, y.shape, y.dtype) == ("meta", wanted.shape, wanted.dtype)
     hollow.to_empty(device="cpu").load_state_dict(layer.state_dict())
@@ -356,7 +363,7 @@ def test_a_layer_made_on_the_meta_device_gives_shapes_and_then_takes_weights(nam
 
 @pytest.mark.parametrize("name", ["PReLU", "SequencePool", "EmbLayerNorm", "from_bert"])
 def test_fx_traces_a_layer(name):
-    layer, *arguments = LAYERS[name](Inputs("cpu"))
+    layer, *arguments = LAYERS[name](TorchInputs("cpu"))
     traced = torch.fx.symbolic_trace(nn.Sequential(layer) if len(arguments) == 1 else Pair(layer))
     assert_close(randomized(traced)(*arguments), layer(*arguments))
 

@@ -6,8 +6,9 @@ import pytest
 import torch
 from ext_tensor import ops
 from support.asserts import refused
+from support.catalogue import TRAINABLE_CALLS
 from support.processes import run_python
-from support.torch_cases import CASES, Inputs, value_and_gradients
+from support.torch_calls import small_call, value_and_gradients
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -62,12 +63,12 @@ class Watching(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", TRAINABLE_CALLS)
 def test_a_gradient_is_the_same_with_and_without_the_dispatcher(case, device):
-    name, *arguments = CASES[case](Inputs(device))
-    plain = value_and_gradients(getattr(ops, name), arguments)
+    op, arguments = small_call(case, device)
+    plain = value_and_gradients(op, arguments)
     with Watching():
-        assert_close(value_and_gradients(getattr(ops, name), arguments), plain, rtol=0, atol=0)
+        assert_close(value_and_gradients(op, arguments), plain, rtol=0, atol=0)
 
 
 def test_a_plain_backward_makes_no_stand_in_for_an_unread_input(device):

@@ -5,21 +5,25 @@ import ext_tensor.torch
 import pytest
 import torch
 from ext_tensor import ops
+from support.catalogue import TRAINABLE_CALLS
 from support.streams import never_waiting_for, overwrite, stall
-from support.torch_cases import CASES, Inputs, leaves_of, model, value_and_gradients
+from support.torch_calls import TorchInputs, leaves_of, model, small_call, value_and_gradients
 from torch._dynamo.utils import counters
 from torch.testing import assert_close
 
 pytestmark = pytest.mark.gpu
-m = Inputs("cuda", torch.float32)
+make = TorchInputs("cuda", torch.float32)
 
 
-@pytest.mark.parametrize("case", CASES)
+def call_on_gpu(case):
+    return small_call(case, "cuda", torch.float32)
+
+
+@pytest.mark.parametrize("case", TRAINABLE_CALLS)
 def test_forward_and_backward_queue_behind_a_slow_producer_and_never_wait(case):
     side = torch.cuda.Stream()
     with torch.cuda.stream(side):
-        (name, *arguments), (_, *late) = CASES[case](m), CASES[case](m)
-        op = getattr(ops, name)
+        (op, arguments), (_, late) = call_on_gpu(case), call_on_gpu(case)
         overwrite(late, late)  # loading a kernel or getting memory may wait, so do both first
         value_and_gradients(op, arguments)
         want = value_and_gradients(op, late)
@@ -35,7 +39,7 @@ def test_forward_and_backward_queue_behind_a_slow_producer_and_never_wait(case):
 def test_a_backward_waits_for_a_gradient_from_another_stream():
     side = torch.cuda.Stream()
     with torch.cuda.stream(side):
-        x = m.leaf(1000)
+        x = make.leaf(1000)
         y = ops.elementwise_mul(x, 2)
         torch.autograd.grad(y, x, torch.zeros_like(y), retain_graph=True)
     y_grad = torch.zeros(1000, device="cuda").fill_(0)
@@ -58,14 +62,13 @@ def test_a_write_in_place_is_on_the_stream_of_the_tensor_that_it_changes(shipped
         assert cache.cpu().all()
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", TRAINABLE_CALLS)
 def test_a_captured_forward_and_backward_replay_on_new_values(case):
-    name, *arguments = CASES[case](m)
-    op, graph = getattr(ops, name), torch.cuda.CUDAGraph()
+    (op, arguments), graph = call_on_gpu(case), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         got = value_and_gradients(op, arguments)
     for _ in range(2):
-        _, *fresh = CASES[case](m)
+        _, fresh = call_on_gpu(case)
         overwrite(arguments, fresh)
         graph.replay()
         assert_close(got, value_and_gradients(op, fresh), rtol=0, atol=0)
@@ -77,7 +80,7 @@ def test_reduce_overhead_trains_in_cuda_graphs():
     counters.clear()
 
     def step(lengths):
-        arguments = m.for_model(*lengths)
+        arguments = make.for_model(*lengths)
         want = torch.autograd.grad(model(*arguments).square().sum(), leaves_of(arguments))
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
             got = torch.autograd.grad(compiled(*arguments).square().sum(), leaves_of(arguments))

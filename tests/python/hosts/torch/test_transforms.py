@@ -5,7 +5,15 @@ import pytest
 import torch
 from ext_tensor import ops
 from support.asserts import refused
-from support.torch_cases import CASES, Inputs, leaves_of, model, value_and_gradients, with_leaves
+from support.catalogue import TRAINABLE_CALLS
+from support.torch_calls import (
+    TorchInputs,
+    leaves_of,
+    model,
+    small_call,
+    value_and_gradients,
+    with_leaves,
+)
 from torch.func import grad, vmap
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -27,13 +35,13 @@ def calls_in(function):
     return sum(not any(child in ours for child in event.cpu_children) for event in ours)
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", TRAINABLE_CALLS)
 def test_vmap_equals_a_loop_over_any_of_the_inputs(case, device):
-    name, *arguments = CASES[case](Inputs(device))
+    op, arguments = small_call(case, device)
     leaves = leaves_of(arguments)
 
     def function(*leaves):
-        return getattr(ops, name)(*with_leaves(arguments, leaves))
+        return op(*with_leaves(arguments, leaves))
 
     choices = [[0] * len(leaves), *([-1 if x is one else None for x in leaves] for one in leaves)]
     for dims in choices:
@@ -88,9 +96,9 @@ def test_vmap_serves_lists_and_writes_in_place(shipped):
 
 
 def test_per_sample_gradients_and_jacobians_match_autograd(device):
-    m = Inputs(device)
-    _, offsets, table, *rest = m.for_model(2, 3)
-    ids = m.ids(7, 4, 5)
+    make = TorchInputs(device)
+    _, offsets, table, *rest = make.for_model(2, 3)
+    ids = make.ids(7, 4, 5)
 
     def loss(table, ids):
         return model(ids, offsets, table, *rest).square().sum()
@@ -125,7 +133,7 @@ def test_autocast_takes_mixed_floats_to_the_widest(compiled, device):
                 ops.prelu(half, weight, "channel"),
             )
 
-    x, weight = (Inputs(device, torch.float32).leaf(*shape) for shape in [(3, 3), (3,)])
+    x, weight = (TorchInputs(device, torch.float32).leaf(*shape) for shape in [(3, 3), (3,)])
     run = torch.compile(function, fullgraph=True, backend="aot_eager") if compiled else function
     results = run(x, weight)
     assert [each.dtype for each in results] == [torch.float32] * 2 + [torch.bfloat16] * 3
@@ -161,7 +169,7 @@ def test_autocast_never_casts_an_integer_or_what_is_written(shipped):
 
 @pytest.mark.usefixtures("fresh_compiler")
 def test_inference_mode_gives_the_same_values(device):
-    arguments = Inputs(device).for_model(3, 0, 5)
+    arguments = TorchInputs(device).for_model(3, 0, 5)
     want = model(*arguments)
     with torch.inference_mode():
         for function in model, torch.compile(model, fullgraph=True, backend="aot_eager"):
