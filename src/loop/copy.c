@@ -1,10 +1,12 @@
+/* A strided copy between operands of one dtype. Only the size of an element matters, so every dtype
+ * is copied as one of five. */
 #include "base/dtype.h"
 #include "cuda/gpu.h"
 #include "loop/loop.h"
 
-ext_loop_launcher launch_copy; /* its context is the element's size, as an int */
+ext_loop_launcher launch_copy; /* in copy_gpu.cu; its context is the element's size, as an int */
 
-/* Treats each element as a row of bytes, which need no alignment. */
+/* Adds a dim that runs through the bytes of each element, since bytes need no alignment. */
 static void split_into_bytes(loop_plan *plan, int size) {
   int added = plan->ndim++;
   plan->shape[added] = size;
@@ -16,7 +18,7 @@ static void split_into_bytes(loop_plan *plan, int size) {
 }
 
 ext_status loop_copy(loop_plan *plan, ext_place place) {
-  static const ext_dtype plain_bits[] = {
+  static const ext_dtype dtype_of_size[] = {
       [1] = EXT_UINT8, [2] = EXT_UINT16, [4] = EXT_UINT32, [8] = EXT_UINT64, [16] = EXT_COMPLEX128};
   loop_operand *to = &plan->operands[0], *from = &plan->operands[1];
   int size = dtype_table[to->dtype].size;
@@ -24,7 +26,7 @@ ext_status loop_copy(loop_plan *plan, ext_place place) {
     split_into_bytes(plan, size);
     size = 1;
   }
-  to->dtype = from->dtype = plain_bits[size];
+  to->dtype = from->dtype = dtype_of_size[size];
   if (place_is_gpu(place)) return loop_run_gpu(plan, place, EXT_GPU(launch_copy), &size);
   return loop_run_cpu(plan, NULL, NULL);
 }

@@ -1,8 +1,9 @@
+// The GPU side of loop_copy: the pointwise kernel with an identity functor, for each element size.
 #include <ext_tensor/pointwise.cuh>
 
 namespace {
 
-struct same {
+struct identity {
   template <class T>
   __device__ T operator()(T value) const {
     return value;
@@ -11,8 +12,8 @@ struct same {
 
 template <class T>
 void copy_as(const ext_loop_piece *piece) {
-  same functor;
-  ext::loop::launch<same, T, T>(piece, &functor);
+  identity functor;
+  ext::loop::launch<identity, T, T>(piece, &functor);
 }
 
 }  // namespace

@@ -1,48 +1,59 @@
-/* The loop of a pointwise gradient, which computes its terms and sums them in one pass.
+/* The loop of a pointwise op's gradient. It computes a "term" for each element of the result, and
+ * sums the terms over the dims along which the input was broadcast. For z = x * y, with x of shape
+ * [B, C] and y of shape [C]:
  *
- * The order of a sum follows from the shapes, the dtype and the layout of its inputs alone. It is
- * the one that suits a GPU (see ext_loop_cut), and the CPU keeps to it, so that both give the same
- * bits. What one pass leaves of a long sum, the next adds up in the same way.
- */
+ *   x_grad[b, c] = z_grad[b, c] * y[c]                    stored as it is
+ *   y_grad[c]    = sum over b of z_grad[b, c] * x[b, c]   summed
+ *
+ * One pass over the inputs computes both. A long sum leaves partial sums in scratch memory, which
+ * the next pass adds up in the same way.
+ *
+ * The order of a sum depends only on the shapes, the dtype and the inputs' layout. It is the order
+ * that suits a GPU (see sum_order.h), and the CPU keeps to it, so that both give the same bits. */
 #pragma once
 
 #include "loop/loop.h"
 
-/* What goes with a plan whose operands are a gradient, the inputs, and then any more
- * gradients. The first is summed over the dims in which its stride is 0. The others have the
- * loop's shape, and ride along so that the inputs are read once. */
+/* What to compute over a plan whose operands are a gradient, the inputs, and then any more
+ * gradients. The first gradient is summed over the dims in which its stride is 0. The others have
+ * the loop's shape, and are stored in the same pass so that the inputs are read once. */
 typedef struct gradient_job {
   ext_place place;
-  ext_dtype dtype; /* of the terms, were they rounded */
-  bool sums;       /* else the first gradient too has that dtype and the loop's shape */
+  ext_dtype dtype; /* of the terms; they are computed and summed in its computing type */
+  bool sums;       /* if false, the first gradient is stored like the others, in `dtype` */
   int input_count, output_count;
-  int outputs[EXT_POINTWISE_MAX_INPUTS]; /* the op's numbers for the gradients */
-  uint32_t summed_inputs;                /* those that the first one reads, a bit for each */
+  int outputs[EXT_POINTWISE_MAX_INPUTS]; /* for each gradient, which output of the op it is */
+  uint32_t summed_inputs;                /* a bit for each input that the first gradient reads */
 
   ext_pointwise_term terms[EXT_POINTWISE_MAX_INPUTS]; /* on the CPU, one for each gradient */
-  ext_gradient_launcher *launch;
+  ext_gradient_launcher *launch;                      /* on the GPU, with its context */
   const void *context;
 
-  void *(*scratch)(ext_call *call, size_t bytes);
+  void *(*scratch)(ext_call *call, size_t bytes); /* allocates the partial sums */
   ext_call *call;
 } gradient_job;
 
-/* The plan must not be empty. A summed gradient has the terms' computing type, or a half of it. */
-ext_status gradient_run(loop_plan *plan, const gradient_job *job);
+/* The plan must not be empty. A summed gradient's dtype is the terms' computing type, or a 16-bit
+ * float that is computed in it. */
+ext_status gradient_run(loop_plan *plan, const gradient_job *request);
 
-/* Sums a plan's one input into its output. Of the job, only the place and the scratch count. */
-ext_status gradient_add_up(loop_plan *rest, const gradient_job *job);
+/* Sums a plan's one input into its output, over the output's broadcast dims. Only `place`,
+ * `scratch` and `call` of the request are used. */
+ext_status gradient_add_up(loop_plan *plan, const gradient_job *request);
 
 /* ---- For the files of this folder ---- */
 
+/* One pass over the inputs. */
 typedef struct gradient_pass {
-  const gradient_job *job;
+  const gradient_job *request;
   const loop_plan *plan;
-  ext_loop_cut cut;
-  const loop_plan *sums; /* its output takes the sums, one after another; or NULL */
+  ext_loop_cut order; /* if there is a sum */
+  /* Operand 0 of this plan takes the sums, by their flat index: the gradient itself, or scratch
+   * memory. NULL if nothing is summed. */
+  const loop_plan *sums;
 } gradient_pass;
 
-typedef ext_status gradient_summer(const gradient_pass *pass); /* sum_cpu.c */
+typedef ext_status gradient_pass_runner(const gradient_pass *pass); /* sum_cpu.c */
 
 /* Passes its one input on, to be summed. The context is the dtype. */
-ext_gradient_launcher launch_sum; /* sum_gpu.cu */
+ext_gradient_launcher launch_partial_sums; /* sum_gpu.cu */

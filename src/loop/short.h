@@ -1,11 +1,12 @@
-/* A CPU loop over a few elements of dense arrays, for which a plan would cost more than the work.
- */
+/* A short cut for small calls on the CPU. When every operand is a dense array that a body can take
+ * as it is, and there are few elements, making a plan would cost more than the work. */
 #pragma once
 
 #include <ext_tensor/isa.h>
 #include <ext_tensor/pointwise_loop.h>
 
-enum { SHORT_LOOP = 4096 }; /* elements; beyond this a plan takes a small part of the time */
+/* The most elements for the short cut. Beyond this, a plan takes a small part of the time. */
+enum { SHORT_LOOP = 4096 };
 
 typedef struct short_loop {
   int64_t size;
@@ -15,6 +16,7 @@ typedef struct short_loop {
   int output_bytes, input_bytes[EXT_POINTWISE_MAX_INPUTS]; /* of an element */
 } short_loop;
 
+/* Runs `body` on this thread. It may overwrite `loop->inputs`. */
 typedef ext_status short_loop_runner(short_loop *loop, ext_pointwise_body *body,
                                      const void *context);
 short_loop_runner EXT_ISA_VARIANTS(short_loop_run);
