@@ -1,4 +1,4 @@
-/* Places, and each thread's current streams. */
+/* Places (the CPU, or one GPU), and each thread's current stream on each GPU. */
 #include "base/error.h"
 #include "cuda/gpu.h"
 
@@ -35,7 +35,8 @@ ext_status ext_set_stream(ext_place gpu, void *stream) {
   EXT_TRY(place_check(gpu));
   if (!place_is_gpu(gpu))
     return ext_fail(EXT_INVALID_ARGUMENT, "%s: the CPU has no streams", __func__);
-  /* CUDA has two names for the legacy default stream, and streams are compared by name. */
+  /* The legacy default stream has two handles, NULL and cudaStreamLegacy, which is 1. Streams are
+   * compared by their handles, so only NULL is stored. */
   current_streams[(unsigned)gpu.index] = (uintptr_t)stream == 1 ? NULL : stream;
   return EXT_OK;
 }

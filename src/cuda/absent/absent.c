@@ -1,5 +1,5 @@
-/* Stands in for CUDA in a build without it. No GPU place passes place_check, so only the first few
- * functions are ever called. */
+/* Stands in for runtime/ in a build without CUDA. No GPU place passes place_check there, so only
+ * the first few functions are ever called. The others exist so that the library links. */
 #include "cuda/gpu.h"
 
 int ext_gpu_count(void) { return 0; }
@@ -35,7 +35,7 @@ void gpu_free_idle(int index, void *data, size_t bytes) {}
 pinned_block *pinned_take(size_t bytes) { return NULL; }
 void *pinned_data(const pinned_block *block) { return NULL; }
 void pinned_retire(pinned_block *block) {}
-void gpu_retire(gpu_retiree *retiree) { retiree->finish(retiree); }
+void gpu_retire(gpu_retiree *retired) { retired->finish(retired); }
 void gpu_help_collect(void) {}
 ext_status gpu_raise_fault(ext_place gpu) { return refuse(); }
 ext_status gpu_check_if_asked(ext_place gpu, bool is_asked) { return refuse(); }

@@ -1,4 +1,5 @@
-/* CUDA graphs: whether one is being captured, and keeping memory alive for one. */
+/* CUDA graphs: whether a stream is being captured into one, and keeping memory alive for as long as
+ * a graph may be replayed. */
 #include <stdlib.h>
 
 #include "base/error.h"
@@ -15,20 +16,22 @@ void gpu_restore_capture(int mode) {
   cudaThreadExchangeStreamCaptureMode(&restored);
 }
 
-typedef struct capture {
+typedef struct capture_info {
   enum cudaStreamCaptureStatus status;
   unsigned long long id;
   cudaGraph_t graph;
-} capture;
+} capture_info;
 
-static cudaError_t ask(int index, void *stream, capture *c) {
-  *c = (capture){.status = cudaStreamCaptureStatusNone};
+static cudaError_t query_capture(int index, void *stream, capture_info *info) {
+  *info = (capture_info){.status = cudaStreamCaptureStatusNone};
   int previous;
   if (gpu_enter(index, &previous) != EXT_OK) return cudaErrorInvalidDevice;
 #if CUDART_VERSION >= 13000
-  cudaError_t error = cudaStreamGetCaptureInfo(stream, &c->status, &c->id, &c->graph, 0, 0, 0);
+  cudaError_t error =
+      cudaStreamGetCaptureInfo(stream, &info->status, &info->id, &info->graph, 0, 0, 0);
 #else
-  cudaError_t error = cudaStreamGetCaptureInfo(stream, &c->status, &c->id, &c->graph, 0, 0);
+  cudaError_t error =
+      cudaStreamGetCaptureInfo(stream, &info->status, &info->id, &info->graph, 0, 0);
 #endif
   if (error != cudaSuccess) cudaGetLastError();
   gpu_leave(index, previous);
@@ -36,52 +39,63 @@ static cudaError_t ask(int index, void *stream, capture *c) {
 }
 
 uint64_t gpu_capture_of(int index, void *stream) {
-  capture c;
-  if (!stream || ask(index, stream, &c) != cudaSuccess) return 0;
-  return c.status == cudaStreamCaptureStatusActive ? c.id + 1 : 0;
+  capture_info info;
+  if (!stream || query_capture(index, stream, &info) != cudaSuccess) return 0;
+  /* CUDA's id is moved up by 1, so that 0 can mean none. */
+  return info.status == cudaStreamCaptureStatusActive ? info.id + 1 : 0;
 }
 
 bool gpu_stream_is_capturing(int index, void *stream) {
-  capture c;
+  capture_info info;
   /* The error means that this is the legacy stream, which waits for one that is being captured. */
-  return ask(index, stream, &c) == cudaErrorStreamCaptureImplicit ||
-         c.status != cudaStreamCaptureStatusNone;
+  return query_capture(index, stream, &info) == cudaErrorStreamCaptureImplicit ||
+         info.status != cudaStreamCaptureStatusNone;
 }
 
-typedef struct tie {
-  gpu_retiree retiree; /* first, so that its callback can find the rest */
+/* A reference that a graph holds to an object of ours, through a CUDA "user object". */
+typedef struct graph_reference {
+  gpu_retiree retired; /* first, so that its callback can find the rest */
   void (*release)(void *);
   void *object;
-} tie;
+} graph_reference;
 
-static void untie(gpu_retiree *retiree) {
-  tie *t = (tie *)retiree;
-  if (t->release) t->release(t->object);
-  free(t);
+static void release_reference(gpu_retiree *retired) {
+  graph_reference *reference = (graph_reference *)retired;
+  if (reference->release) reference->release(reference->object);
+  free(reference);
 }
 
-/* This runs on a thread of the driver's, which must not call CUDA. */
-static void on_graph_destroyed(void *given) { retiree_is_ready(&((tie *)given)->retiree); }
+/* This runs on a thread of the driver's, which must not call CUDA. So it only queues the
+ * release. */
+static void on_graph_destroyed(void *given) {
+  retired_mark_ready(&((graph_reference *)given)->retired);
+}
 
 ext_status gpu_tie_to_graph(int index, void *stream, void (*release)(void *), void *object) {
-  capture c;
-  EXT_TRY(cuda_status(ask(index, stream, &c), "find the graph that is being captured"));
+  capture_info info;
+  EXT_TRY(
+      cuda_status(query_capture(index, stream, &info), "find the graph that is being captured"));
   int previous;
   EXT_TRY(gpu_enter(index, &previous));
-  tie *t = malloc(sizeof *t);
+  graph_reference *reference = malloc(sizeof *reference);
   cudaUserObject_t user = NULL;
   cudaError_t error = cudaSuccess;
-  if (t) {
-    *t = (tie){{.index = index, .is_foreign = true, .finish = untie}, NULL, object};
-    error = cudaUserObjectCreate(&user, t, on_graph_destroyed, 1, cudaUserObjectNoDestructorSync);
+  if (reference) {
+    *reference = (graph_reference){
+        {.index = index, .is_foreign = true, .finish = release_reference}, NULL, object};
+    error = cudaUserObjectCreate(&user, reference, on_graph_destroyed, 1,
+                                 cudaUserObjectNoDestructorSync);
   }
+  /* `release` is set only once the graph holds the user object. Otherwise, releasing that just
+   * frees the reference. */
   if (user) {
-    error = cudaGraphRetainUserObject(c.graph, user, 1, 0);
-    if (error == cudaSuccess) t->release = release;
+    error = cudaGraphRetainUserObject(info.graph, user, 1, 0);
+    if (error == cudaSuccess) reference->release = release;
     cudaUserObjectRelease(user, 1);
   } else {
-    free(t);
+    free(reference);
   }
   gpu_leave(index, previous);
-  return t ? cuda_status(error, "tie memory to a graph") : error_no_memory(sizeof *t);
+  return reference ? cuda_status(error, "tie memory to a graph")
+                   : error_no_memory(sizeof *reference);
 }

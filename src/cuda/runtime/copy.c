@@ -1,4 +1,12 @@
-/* Copies of dense bytes between places. */
+/* Copies of dense bytes between the CPU and a GPU, or between two GPUs.
+ *
+ * A GPU can copy only to and from pinned memory. For other CPU memory the driver goes through a
+ * pinned buffer, on one thread. For a large copy this file does the same on several threads, and
+ * with double buffering. Each worker fills (or empties) one buffer while its other one crosses the
+ * bus:
+ *
+ *   CPU   fill A | fill B | fill A | ...
+ *   bus          | send A | send B | ... */
 #include <ext_tensor/numeric.h>
 #include <stdatomic.h>
 
@@ -6,22 +14,21 @@
 #include "cuda/runtime/runtime.h"
 
 enum {
-  CHUNK = 2 << 20,        /* a huge page, and enough to hide what a transfer costs to start */
-  MAX_LANES = 8,          /* more only queue for the driver's lock and the bus */
-  STAGED_BYTES = 8 << 20, /* less has too few chunks to be worth waking the threads */
+  CHUNK_BYTES = 2 << 20,      /* a huge page, and enough to hide what a transfer costs to start */
+  MAX_WORKERS = 8,            /* more would only queue for the driver's lock and the bus */
+  MIN_STAGED_BYTES = 8 << 20, /* less has too few chunks to be worth waking the threads */
 };
 
-/* The driver moves pageable memory through a pinned buffer on one thread. We do so on several. Each
- * is a lane with two buffers: it fills or empties one while the other crosses the bus. */
+/* A copy that goes through pinned buffers. */
 typedef struct staged_copy {
   char *to;
   const char *from;
   int64_t bytes;
-  bool upward;
+  bool to_gpu;
   int gpu;
   cudaStream_t stream;
-  char *buffers;
-  atomic_int_fast64_t claimed; /* bytes that some lane has taken on */
+  char *buffers;               /* two chunks for each worker */
+  atomic_int_fast64_t claimed; /* the bytes that workers have taken so far */
 } staged_copy;
 
 typedef struct chunk {
@@ -30,73 +37,84 @@ typedef struct chunk {
   char *buffer;
 } chunk;
 
-static chunk claim(staged_copy *c, char *buffer) {
-  int64_t start = atomic_fetch_add(&c->claimed, CHUNK);
-  return (chunk){start, (size_t)ext_max(0, ext_min(CHUNK, c->bytes - start)), buffer};
+/* Takes the next chunk of the copy, to go through `buffer`. */
+static chunk claim(staged_copy *copy, char *buffer) {
+  int64_t start = atomic_fetch_add(&copy->claimed, CHUNK_BYTES);
+  return (chunk){start, (size_t)ext_max(0, ext_min(CHUNK_BYTES, copy->bytes - start)), buffer};
 }
 
-static cudaError_t send(const staged_copy *c, chunk part, cudaEvent_t arrived) {
-  void *to = c->upward ? c->to + part.start : part.buffer;
-  const void *from = c->upward ? part.buffer : c->from + part.start;
-  cudaError_t error = cudaMemcpyAsync(to, from, part.bytes, cudaMemcpyDefault, c->stream);
-  return error == cudaSuccess ? cudaEventRecord(arrived, c->stream) : error;
+/* Queues a chunk's transfer between its buffer and the GPU, in either direction, and records
+ * `arrived` after it. */
+static cudaError_t transfer(const staged_copy *copy, chunk part, cudaEvent_t arrived) {
+  void *to = copy->to_gpu ? copy->to + part.start : part.buffer;
+  const void *from = copy->to_gpu ? part.buffer : copy->from + part.start;
+  cudaError_t error = cudaMemcpyAsync(to, from, part.bytes, cudaMemcpyDefault, copy->stream);
+  return error == cudaSuccess ? cudaEventRecord(arrived, copy->stream) : error;
 }
 
-static cudaError_t run_lane(staged_copy *c, char *buffers, cudaEvent_t arrived) {
-  chunk sent = {.buffer = buffers + CHUNK};
+/* One worker's loop. `sent` is the chunk that is crossing the bus. */
+static cudaError_t run_worker(staged_copy *copy, char *buffers, cudaEvent_t arrived) {
+  chunk sent = {.buffer = buffers + CHUNK_BYTES};
   for (char *spare = buffers;;) {
-    chunk next = claim(c, spare);
-    if (c->upward && next.bytes) cpu_copy_streaming(next.buffer, c->from + next.start, next.bytes);
+    chunk next = claim(copy, spare);
+    if (copy->to_gpu && next.bytes)
+      cpu_copy_streaming(next.buffer, copy->from + next.start, next.bytes);
     cudaError_t error = cudaEventSynchronize(arrived);
-    if (error == cudaSuccess && next.bytes) error = send(c, next, arrived);
+    if (error == cudaSuccess && next.bytes) error = transfer(copy, next, arrived);
     if (error != cudaSuccess) return error;
-    if (!c->upward && sent.bytes) cpu_copy_streaming(c->to + sent.start, sent.buffer, sent.bytes);
+    if (!copy->to_gpu && sent.bytes)
+      cpu_copy_streaming(copy->to + sent.start, sent.buffer, sent.bytes);
     if (!next.bytes) return cudaSuccess;
     spare = sent.buffer;
     sent = next;
   }
 }
 
-/* One lane is enough for a range of them, as it goes on until no chunk is left. */
-static ext_status run_lanes(int64_t first, int64_t end, void *context) {
+/* A thread that is given a range of workers runs only the first, since that goes on until no chunk
+ * is left. */
+static ext_status run_workers(int64_t first, int64_t end, void *context) {
   (void)end;
-  staged_copy *c = context;
+  staged_copy *copy = context;
   int mode = gpu_relax_capture();
   cudaEvent_t arrived = NULL;
-  /* Not undone: a worker has no GPU of its own, and going back to GPU 0 would wake that one. */
-  cudaError_t error = cudaSetDevice(c->gpu);
+  /* This is not undone. A pool thread has no GPU of its own, and going back to GPU 0 would make a
+   * context there. */
+  cudaError_t error = cudaSetDevice(copy->gpu);
   if (error == cudaSuccess) error = cudaEventCreateWithFlags(&arrived, cudaEventDisableTiming);
-  if (error == cudaSuccess) error = run_lane(c, c->buffers + first * 2 * CHUNK, arrived);
+  if (error == cudaSuccess)
+    error = run_worker(copy, copy->buffers + first * 2 * CHUNK_BYTES, arrived);
   if (arrived) cudaEventDestroy(arrived);
   gpu_restore_capture(mode);
   return cuda_status(error, "copy");
 }
 
-static ext_status copy_staged(staged_copy *c) {
-  int64_t lanes = ext_min(ext_num_threads(), MAX_LANES);
-  /* The lanes can't follow the stream's earlier work if it is this thread's own default one. */
-  EXT_TRY(gpu_wait(c->gpu, c->stream));
-  pinned_block *block = pinned_take((size_t)(lanes * 2 * CHUNK));
+static ext_status copy_staged(staged_copy *copy) {
+  int64_t workers = ext_min(ext_num_threads(), MAX_WORKERS);
+  /* If the stream is cudaStreamPerThread, the workers' transfers would not be ordered after this
+   * thread's earlier work. So wait for that. */
+  EXT_TRY(gpu_wait(copy->gpu, copy->stream));
+  pinned_block *block = pinned_take((size_t)(workers * 2 * CHUNK_BYTES));
   if (!block) return ext_last_status();
-  c->buffers = pinned_data(block);
-  lanes = ext_min(lanes, ext_ceil_div(c->bytes, CHUNK));
-  ext_status status = ext_parallel_for(lanes, 1, run_lanes, c);
+  copy->buffers = pinned_data(block);
+  workers = ext_min(workers, ext_ceil_div(copy->bytes, CHUNK_BYTES));
+  ext_status status = ext_parallel_for(workers, 1, run_workers, copy);
+  /* After a failure, a transfer may still be using the buffers. */
   (status == EXT_OK ? pinned_give_back : pinned_retire)(block);
   return status;
 }
 
-static ext_status copy_with_cpu(void *to, const void *from, size_t bytes, bool upward,
+static ext_status copy_with_cpu(void *to, const void *from, size_t bytes, bool to_gpu,
                                 ext_place gpu) {
   void *stream = place_stream(gpu);
   if (gpu_is_capturing(gpu)) {
     return ext_fail(EXT_RUNTIME_ERROR,
                     "a copy to or from the CPU waits, so a CUDA graph can't capture it");
   }
-  if (bytes >= STAGED_BYTES && !pinned_holds(upward ? from : to)) {
+  if (bytes >= MIN_STAGED_BYTES && !pinned_holds(to_gpu ? from : to)) {
     return copy_staged(&(staged_copy){.to = to,
                                       .from = from,
                                       .bytes = (int64_t)bytes,
-                                      .upward = upward,
+                                      .to_gpu = to_gpu,
                                       .gpu = gpu.index,
                                       .stream = stream});
   }
@@ -104,7 +122,8 @@ static ext_status copy_with_cpu(void *to, const void *from, size_t bytes, bool u
   return cuda_status(cudaStreamSynchronize(stream), "finish a copy");
 }
 
-/* Runs on the source's stream, between two waits that tie it to the target's. */
+/* The copy runs on the source's stream. That first waits for the target's stream, and afterwards
+ * the target's waits for it. */
 static ext_status copy_between_gpus(void *to, ext_place to_place, const void *from,
                                     ext_place from_place, size_t bytes) {
   void *source = place_stream(from_place), *target = place_stream(to_place);
@@ -119,7 +138,7 @@ ext_status gpu_copy(void *to, ext_place to_place, const void *from, ext_place fr
   ext_place gpu = place_is_gpu(from_place) ? from_place : to_place;
   int previous;
   EXT_TRY(gpu_enter(gpu.index, &previous));
-  int mode = gpu_relax_capture(); /* or its waits would spoil another thread's capture */
+  int mode = gpu_relax_capture(); /* or its waits would invalidate another thread's capture */
   ext_status status = to_place.kind == from_place.kind
                           ? copy_between_gpus(to, to_place, from, from_place, bytes)
                           : copy_with_cpu(to, from, bytes, place_is_gpu(to_place), gpu);

@@ -11,17 +11,19 @@ enum { NO_GPU = -1 };
 static pthread_once_t counted = PTHREAD_ONCE_INIT;
 static int device_count;
 static cudaError_t count_error;
-static atomic_uint_fast64_t used_devices; /* a bit each, so that we wake no other GPU */
+static atomic_uint_fast64_t used_devices; /* a bit each; waiting touches only these GPUs */
 
-static bool in_forked_child; /* which can't use its parent's GPUs, so has nothing to wait for */
+/* A forked child can't use its parent's GPUs, and so has nothing to wait for. */
+static bool in_forked_child;
 
 static void forget_devices(void) {
   in_forked_child = true;
   used_devices = 0;
 }
 
-/* The runtime can't tell a thread that has no GPU from one on GPU 0, and selecting that GPU would
- * make a context there, of some 500 MB. The driver can, but we don't link to it. */
+/* CUDA's runtime can't tell a thread that has no GPU from one on GPU 0. Restoring GPU 0 for such a
+ * thread would make a context there, of some 500 MB. The driver's API can tell, but we don't link
+ * to it, so these two functions are looked up. They are needed only with several GPUs. */
 static __typeof__(cuCtxGetCurrent) *get_context;
 static __typeof__(cuCtxSetCurrent) *set_context;
 
@@ -59,6 +61,7 @@ ext_status cuda_status(cudaError_t error, const char *action) {
 
 uint64_t gpus_in_use(void) { return used_devices; }
 
+/* This thread's current GPU, or NO_GPU. */
 static ext_status find_current(int *index) {
   CUcontext context = NULL;
   if (get_context && set_context && get_context(&context) == CUDA_SUCCESS && !context) {
@@ -123,12 +126,14 @@ ext_status gpu_launch_status(void) {
   return status;
 }
 
+/* Waits for each GPU that is in use, and frees its retired memory. With `trim`, also empties its
+ * pool. */
 static ext_status drain_used_devices(bool trim) {
   for (int index = 0; index < MAX_GPUS; index++) {
     if (!(used_devices >> index & 1)) continue;
     int previous;
     EXT_TRY(gpu_enter(index, &previous));
-    ext_status status = retirees_drain(index);
+    ext_status status = retired_finish_all(index);
     if (status == EXT_OK && trim) status = pool_trim(index);
     gpu_leave(index, previous);
     EXT_TRY(status);

@@ -1,22 +1,25 @@
-/* A stream-ordered pool per GPU. It is our own, so its settings don't change the host's. */
+/* GPU memory, from one of CUDA's stream-ordered pools for each GPU. The pool is our own and not the
+ * default one, so that its settings don't affect other libraries in the process. */
 #include <pthread.h>
 #include <stdatomic.h>
 
 #include "cuda/runtime/runtime.h"
 
-/* Of a GPU's memory, one part in this many stays in the pool when it is freed: enough that a loop
- * does not go back to the driver, and little enough not to starve the host's allocator. */
-enum { KEPT_SHARE = 16 };
+/* A pool may cache freed memory up to one part in this many of the GPU's. That is enough that a
+ * loop does not go back to the driver, and little enough not to starve a framework's own
+ * allocator. */
+enum { CACHE_DIVISOR = 16 };
 
 typedef struct pool {
   cudaMemPool_t handle;
-  int64_t spare; /* bytes that it may keep beyond those in use */
-  int64_t in_use, threshold;
+  int64_t cache_limit;       /* the bytes that it may cache, beyond those in use */
+  int64_t in_use, threshold; /* in bytes */
 } pool;
 
 static pthread_mutex_t pools_lock = PTHREAD_MUTEX_INITIALIZER;
 static pool pools[MAX_GPUS];
 
+/* Makes the pool at its first use. */
 static cudaError_t find_pool(int index, cudaMemPool_t *handle) {
   cudaError_t error = cudaSuccess;
   pthread_mutex_lock(&pools_lock);
@@ -25,7 +28,7 @@ static cudaError_t find_pool(int index, cudaMemPool_t *handle) {
                                           .location = {cudaMemLocationTypeDevice, index}};
     size_t unused, total = 0;
     error = cudaMemGetInfo(&unused, &total);
-    pools[index].spare = (int64_t)(total / KEPT_SHARE);
+    pools[index].cache_limit = (int64_t)(total / CACHE_DIVISOR);
     if (error == cudaSuccess) error = cudaMemPoolCreate(&pools[index].handle, &properties);
   }
   *handle = pools[index].handle;
@@ -33,16 +36,17 @@ static cudaError_t find_pool(int index, cudaMemPool_t *handle) {
   return error;
 }
 
-/* At each wait the driver trims a pool to its threshold, which counts the memory in use as well. So
- * the threshold follows that, in steps, to keep the call out of most allocations. */
+/* At each wait, the driver trims a pool to its "release threshold", which counts the memory in use
+ * as well as the cached. So the threshold has to follow the bytes in use. It does so in steps,
+ * which keeps that call out of most allocations. */
 static void note_use(int index, int64_t change) {
-  pool *p = &pools[index];
+  pool *own = &pools[index];
   pthread_mutex_lock(&pools_lock);
-  p->in_use += change;
-  int64_t most = p->in_use + p->spare, step = p->spare / 8;
-  if (p->threshold > most || p->threshold < most - 2 * step) {
-    p->threshold = most - step;
-    if (cudaMemPoolSetAttribute(p->handle, cudaMemPoolAttrReleaseThreshold, &p->threshold))
+  own->in_use += change;
+  int64_t most = own->in_use + own->cache_limit, step = own->cache_limit / 8;
+  if (own->threshold > most || own->threshold < most - 2 * step) {
+    own->threshold = most - step;
+    if (cudaMemPoolSetAttribute(own->handle, cudaMemPoolAttrReleaseThreshold, &own->threshold))
       cudaGetLastError();
   }
   pthread_mutex_unlock(&pools_lock);
@@ -58,11 +62,13 @@ static cudaMemPool_t pool_if_made(int index) {
 ext_status pool_trim(int index) {
   cudaMemPool_t handle = pool_if_made(index);
   if (!handle) return EXT_OK;
-  /* Draining the retirees queued their frees, which the pool counts only after a wait. */
+  /* Finishing the retired memory only queued its frees, and the pool counts those after a wait. */
   EXT_TRY(cuda_status(cudaDeviceSynchronize(), "synchronize"));
   return cuda_status(cudaMemPoolTrimTo(handle, 0), "release the pool's memory");
 }
 
+/* Any wait makes the driver trim the pool (see note_use), so this waits for the side stream, which
+ * is nearly idle. */
 void pool_trim_excess(int index) {
   cudaStream_t side;
   if (!pool_if_made(index)) return;
@@ -86,8 +92,10 @@ bool gpu_has_pool(int index) {
   return answers[index] != LACKS;
 }
 
-/* Using the legacy stream would spoil another thread's capture of a stream that waits for it. */
-static cudaError_t allocate_aside(int index, cudaMemPool_t handle, size_t bytes, void **data) {
+/* Allocates for the legacy stream without using it. That stream waits for others, so using it while
+ * one of those is being captured would invalidate the capture. */
+static cudaError_t allocate_on_side_stream(int index, cudaMemPool_t handle, size_t bytes,
+                                           void **data) {
   cudaStream_t side;
   cudaError_t error = gpu_side_stream(index, &side);
   if (error == cudaSuccess) error = cudaMallocFromPoolAsync(data, bytes, handle, side);
@@ -103,13 +111,13 @@ static cudaError_t allocate(int index, void *stream, size_t bytes, void **data) 
   cudaError_t error = find_pool(index, &handle);
   if (error != cudaSuccess) return error;
   error = !stream && gpu_stream_is_capturing(index, stream)
-              ? allocate_aside(index, handle, bytes, data)
+              ? allocate_on_side_stream(index, handle, bytes, data)
               : cudaMallocFromPoolAsync(data, bytes, handle, stream);
   if (error == cudaSuccess) note_use(index, (int64_t)bytes);
   return error;
 }
 
-/* Even no bytes need an address. */
+/* An empty tensor needs an address too. */
 static size_t at_least_one(size_t bytes) { return bytes ? bytes : 1; }
 
 void *gpu_allocate(int index, void *stream, size_t bytes) {
@@ -118,9 +126,10 @@ void *gpu_allocate(int index, void *stream, size_t bytes) {
   void *data = NULL;
   int mode = gpu_relax_capture();
   cudaError_t error = allocate(index, stream, at_least_one(bytes), &data);
+  /* Out of memory: free what is retired, and try once more. */
   if (error == cudaErrorMemoryAllocation) {
     cudaGetLastError();
-    if (retirees_free_ours(index) == EXT_OK) {
+    if (retired_finish_ours(index) == EXT_OK) {
       pool_trim_excess(index);
       error = allocate(index, stream, at_least_one(bytes), &data);
     }

@@ -1,5 +1,7 @@
-/* Page-locked CPU memory. Locking takes far longer than a copy, and unlocking waits for the GPU, so
- * freed blocks are kept for the next request. */
+/* A cache of pinned (page-locked) CPU memory. Pinning takes far longer than a copy, and unpinning
+ * waits for the GPU, so freed blocks are cached for the next request:
+ *
+ *   pinned_take -> in use -> pinned_retire -> retired, until the GPU is idle -> cached */
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -7,20 +9,24 @@
 #include "base/error.h"
 #include "cuda/runtime/runtime.h"
 
-enum { PAGE = 4096 };
-static const size_t most_kept = (size_t)1 << 30; /* as the system can neither swap nor reclaim it */
-static const size_t most_retired = (size_t)256 << 20;
+enum { PAGE_BYTES = 4096 };
+
+/* The most bytes to cache, since the system can neither swap nor reclaim pinned memory. */
+static const size_t max_cached_bytes = (size_t)1 << 30;
+
+/* Once this many bytes are retired, pinned_take waits for them before it pins more. */
+static const size_t max_retired_bytes = (size_t)256 << 20;
 
 struct pinned_block {
-  gpu_retiree retiree; /* first, so that its callback can find the rest */
+  gpu_retiree retired; /* first, so that its callback can find the rest */
   void *data;
   size_t bytes;
   pinned_block *next;
 };
 
-static pthread_mutex_t kept_lock = PTHREAD_MUTEX_INITIALIZER;
-static pinned_block *kept; /* the latest first */
-static size_t kept_bytes;
+static pthread_mutex_t cache_lock = PTHREAD_MUTEX_INITIALIZER;
+static pinned_block *cached; /* a list, newest first */
+static size_t cached_bytes;
 static atomic_size_t retired_bytes; /* let go of, but perhaps still being read by a GPU */
 
 void *pinned_data(const pinned_block *block) { return block->data; }
@@ -34,16 +40,16 @@ bool pinned_holds(const void *address) {
 }
 
 void pinned_keep_at_most(size_t limit) {
-  pthread_mutex_lock(&kept_lock);
+  pthread_mutex_lock(&cache_lock);
   pinned_block *oldest = NULL;
-  if (kept_bytes > limit) {
-    pinned_block **link = &kept;
-    for (kept_bytes = 0; kept_bytes + (*link)->bytes <= limit; link = &(*link)->next)
-      kept_bytes += (*link)->bytes;
+  if (cached_bytes > limit) {
+    pinned_block **link = &cached;
+    for (cached_bytes = 0; cached_bytes + (*link)->bytes <= limit; link = &(*link)->next)
+      cached_bytes += (*link)->bytes;
     oldest = *link;
     *link = NULL;
   }
-  pthread_mutex_unlock(&kept_lock);
+  pthread_mutex_unlock(&cache_lock);
 
   while (oldest) {
     pinned_block *block = oldest;
@@ -56,38 +62,39 @@ void pinned_keep_at_most(size_t limit) {
 }
 
 void pinned_give_back(pinned_block *block) {
-  pthread_mutex_lock(&kept_lock);
-  block->next = kept;
-  kept = block;
-  kept_bytes += block->bytes;
-  pthread_mutex_unlock(&kept_lock);
-  pinned_keep_at_most(most_kept);
+  pthread_mutex_lock(&cache_lock);
+  block->next = cached;
+  cached = block;
+  cached_bytes += block->bytes;
+  pthread_mutex_unlock(&cache_lock);
+  pinned_keep_at_most(max_cached_bytes);
 }
 
-static void give_back_retired(gpu_retiree *retiree) {
-  retired_bytes -= retiree->bytes;
-  pinned_give_back((pinned_block *)retiree);
+static void give_back_retired(gpu_retiree *retired) {
+  retired_bytes -= retired->bytes;
+  pinned_give_back((pinned_block *)retired);
 }
 
 void pinned_retire(pinned_block *block) {
   retired_bytes += block->bytes;
-  gpu_retire(&block->retiree);
+  gpu_retire(&block->retired);
 }
 
-static pinned_block *find_kept(size_t bytes) {
-  pthread_mutex_lock(&kept_lock);
-  pinned_block **link = &kept;
+/* Takes the newest cached block that is large enough, and at most twice that. */
+static pinned_block *take_cached(size_t bytes) {
+  pthread_mutex_lock(&cache_lock);
+  pinned_block **link = &cached;
   while (*link && ((*link)->bytes < bytes || (*link)->bytes / 2 > bytes)) link = &(*link)->next;
   pinned_block *block = *link;
   if (block) {
     *link = block->next;
-    kept_bytes -= block->bytes;
+    cached_bytes -= block->bytes;
   }
-  pthread_mutex_unlock(&kept_lock);
+  pthread_mutex_unlock(&cache_lock);
   return block;
 }
 
-static pinned_block *lock_pages(size_t bytes) {
+static pinned_block *pin_new_block(size_t bytes) {
   pinned_block *block = calloc(1, sizeof *block);
   if (!block) {
     error_no_memory(sizeof *block);
@@ -108,14 +115,14 @@ static pinned_block *lock_pages(size_t bytes) {
 pinned_block *pinned_take(size_t bytes) {
   int index, previous;
   if (gpu_current(&index) != EXT_OK || gpu_enter(index, &previous) != EXT_OK) return NULL;
-  bytes = bytes ? (bytes + PAGE - 1) / PAGE * PAGE : PAGE;
-  pinned_block *block = find_kept(bytes);
-  /* Locking is slower than waiting, and a loop must not lock faster than the collector unlocks. */
-  if (!block && retired_bytes >= most_retired && retirees_free_ours(index) == EXT_OK)
-    block = find_kept(bytes);
-  if (!block) block = lock_pages(bytes);
+  bytes = bytes ? (bytes + PAGE_BYTES - 1) / PAGE_BYTES * PAGE_BYTES : PAGE_BYTES;
+  pinned_block *block = take_cached(bytes);
+  /* Pinning is slower than waiting, and a loop must not pin memory faster than it is given back. */
+  if (!block && retired_bytes >= max_retired_bytes && retired_finish_ours(index) == EXT_OK)
+    block = take_cached(bytes);
+  if (!block) block = pin_new_block(bytes);
   if (block)
-    block->retiree = (gpu_retiree){
+    block->retired = (gpu_retiree){
         .index = index, .bytes = block->bytes, .any_stream = true, .finish = give_back_retired};
   gpu_leave(index, previous);
   return block;

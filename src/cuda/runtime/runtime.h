@@ -1,4 +1,7 @@
-/* Shared by the files that call the CUDA runtime. */
+/* What the files of this folder share, beyond cuda/gpu.h.
+ *
+ * CUDA keeps a thread's last error until cudaGetLastError reads it. So wherever these files ignore
+ * a failure, they call that, or the next kernel launch would be blamed. */
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -7,13 +10,14 @@
 
 /* ---- device.c ---- */
 
-/* Turns a CUDA error into ours, and clears it so that the next launch is not blamed. */
+/* Turns a CUDA error into ours, as "CUDA failed to <action>", and clears it. */
 ext_status cuda_status(cudaError_t error, const char *action);
 
-/* A bit for each GPU that we have entered. A forked child has none. */
+/* A bit for each GPU that gpu_enter has been called for. A forked child has none. */
 uint64_t gpus_in_use(void);
 
-/* This thread's current GPU. If it has none: one that is in use, so that no other is woken. */
+/* This thread's current GPU. If it has none, this picks one that is in use, so that no context is
+ * made on another. */
 ext_status gpu_current(int *index);
 
 /* ---- stream.c ---- */
@@ -24,7 +28,8 @@ ext_status gpu_order_across(int index, void *stream, int other_index, void *othe
 /* A stream on which we queue only allocations and frees. The GPU must be current. */
 cudaError_t gpu_side_stream(int index, cudaStream_t *stream);
 
-/* Waits for all of the current GPU's work. Unlike cudaDeviceSynchronize, it spoils no capture. */
+/* A "fence": waits for all of the current GPU's work. Unlike cudaDeviceSynchronize, it is safe
+ * while a graph is being captured. */
 ext_status gpu_fence(void);
 
 /* ---- memory.c: the GPU must be current ---- */
@@ -32,7 +37,7 @@ ext_status gpu_fence(void);
 /* Gives the driver the pool's memory that is not in use. The GPU must be idle. */
 ext_status pool_trim(int index);
 
-/* The same for only what it holds beyond its share, with no wait for other work. */
+/* Gives back only the unused memory beyond what the pool may cache, and waits for no other work. */
 void pool_trim_excess(int index);
 
 /* ---- pinned.c ---- */
@@ -40,23 +45,25 @@ void pool_trim_excess(int index);
 /* Whether CPU memory is page-locked, by anyone. */
 bool pinned_holds(const void *address);
 
-/* Keeps a block that no GPU is using, for a later pinned_take. */
+/* Caches a block that no GPU is using, for a later pinned_take. */
 void pinned_give_back(pinned_block *block);
 
-/* Unlocks the blocks that were kept longest. That waits for the GPU. */
+/* Frees the oldest cached blocks until at most `limit` bytes are left. Freeing waits for the
+ * GPU. */
 void pinned_keep_at_most(size_t limit);
 
-/* ---- retire.c ---- */
+/* ---- deferred_free.c ---- */
 
-/* Takes a retiree whose work is known to be done. It makes no CUDA call. */
-void retiree_is_ready(gpu_retiree *retiree);
+/* Queues retired memory whose work is known to be done. It makes no CUDA call. */
+void retired_mark_ready(gpu_retiree *retired);
 
-/* These need the GPU to be current, and wait for all its work. The first finishes every retiree of
- * it. The second finishes those that hold our own memory, and is safe during a capture. */
-ext_status retirees_drain(int index);
-ext_status retirees_free_ours(int index);
+/* Both need the GPU to be current, and wait for all its work. The first then finishes all of its
+ * retired memory. The second finishes only our own memory that was waiting for a fence, and is safe
+ * during a capture. */
+ext_status retired_finish_all(int index);
+ext_status retired_finish_ours(int index);
 
 /* ---- fault.c ---- */
 
-/* Raises one bad value of any stream or graph. */
+/* Raises one fault, from any stream or graph. */
 ext_status gpu_raise_any_fault(void);

@@ -1,13 +1,16 @@
-/* Ordering streams, waiting for them, and the few that are our own. */
+/* Ordering streams by events, waiting for them, and the few streams that are our own: the proxies
+ * (see gpu_proxy_stream) and the side stream (see gpu_side_stream). */
 #include <stdatomic.h>
 
 #include "cuda/runtime/runtime.h"
 
-/* Threads beyond this many share proxies, which may order their work more than need be. */
+/* Threads beyond this many share proxies, which may order their work more than it needs. The side
+ * stream comes after the proxies. */
 enum { PROXIES = 32, SIDE_STREAM = PROXIES };
 
 static _Atomic(cudaStream_t) own_streams[MAX_GPUS][PROXIES + 1];
 
+/* Makes the stream at its first use. */
 static cudaError_t find_own_stream(int index, int number, cudaStream_t *stream) {
   *stream = own_streams[index][number];
   if (*stream) return cudaSuccess;
@@ -39,7 +42,8 @@ ext_status gpu_proxy_stream(int index, void **stream) {
   return cuda_status(error, "make a stream");
 }
 
-static cudaError_t record(int index, void *stream, cudaEvent_t *event, ext_status *entered) {
+/* Makes an event, and records it on a stream. A failure to select the GPU goes to `*entered`. */
+static cudaError_t record_event(int index, void *stream, cudaEvent_t *event, ext_status *entered) {
   int previous;
   *entered = gpu_enter(index, &previous);
   if (*entered != EXT_OK) return cudaSuccess;
@@ -54,7 +58,7 @@ ext_status gpu_order_across(int index, void *stream, int other_index, void *othe
   EXT_TRY(gpu_enter(index, &previous));
   cudaEvent_t event = NULL;
   ext_status entered;
-  cudaError_t error = record(other_index, other, &event, &entered);
+  cudaError_t error = record_event(other_index, other, &event, &entered);
   if (entered == EXT_OK && error == cudaSuccess) error = cudaStreamWaitEvent(stream, event, 0);
   if (event) cudaEventDestroy(event);
   gpu_leave(index, previous);
@@ -62,7 +66,8 @@ ext_status gpu_order_across(int index, void *stream, int other_index, void *othe
 }
 
 ext_status gpu_order(int index, void *stream, void *other) {
-  /* An event can't cross the edge of a graph. Whoever replays it orders it with the rest. */
+  /* An event can't order work inside a graph with work outside it. That is left to whoever replays
+   * the graph. */
   if (gpu_capture_of(index, stream) != gpu_capture_of(index, other)) return EXT_OK;
   return gpu_order_across(index, stream, index, other);
 }
@@ -77,9 +82,10 @@ ext_status gpu_wait(int index, void *stream) {
   return cuda_status(error, "wait for a stream");
 }
 
-/* cudaDeviceSynchronize, like an event over all streams, spoils a capture on any thread, and there
- * is no asking whether one is under way. But the driver also waits for every stream before it frees
- * pinned memory, and that leaves captures alone. Other threads can't launch until it returns. */
+/* cudaDeviceSynchronize invalidates a capture on any thread, as does an event over all streams, and
+ * CUDA can't be asked whether one is under way. But the driver also waits for every stream before
+ * it frees pinned memory, and that leaves captures alone. So this pins a byte and frees it. Other
+ * threads can't launch kernels until it returns. */
 ext_status gpu_fence(void) {
   void *byte;
   int mode = gpu_relax_capture();

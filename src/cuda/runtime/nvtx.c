@@ -8,14 +8,15 @@
 
 static pthread_once_t asked = PTHREAD_ONCE_INIT;
 static nvtxDomainHandle_t domain;
-static atomic_bool unwatched; /* a profiler attaches before the first range, or never */
+static atomic_bool has_no_profiler; /* final: one attaches before the first range, or never */
 
+/* NVTX gives a domain only if a profiler is attached. */
 static void ask_for_domain(void) {
   domain = nvtxDomainCreateA("ext_tensor");
-  unwatched = domain == NULL;
+  has_no_profiler = domain == NULL;
 }
 
-OUT_OF_LINE static bool begin_if_watched(const char *library, const char *op) {
+OUT_OF_LINE static bool begin_if_profiled(const char *library, const char *op) {
   pthread_once(&asked, ask_for_domain);
   if (!domain) return false;
   ext_text name;
@@ -28,7 +29,7 @@ OUT_OF_LINE static bool begin_if_watched(const char *library, const char *op) {
 }
 
 bool gpu_begin_range(const char *library, const char *op) {
-  return !unwatched && begin_if_watched(library, op);
+  return !has_no_profiler && begin_if_profiled(library, op);
 }
 
 void gpu_end_range(void) { nvtxDomainRangePop(domain); }
