@@ -1,14 +1,15 @@
-/* One CPU kernel, compiled for each instruction set and chosen at run time.
+/* Compiles one CPU kernel for each instruction set (ISA), and chooses among them at run time.
  *
- * Define the kernel as `EXT_ISA_NAME(name)`. ext_tensor's builds then compile its file once for
- * each of these, as a build of your own must:
+ *   my_op_cpu.c:  ext_status EXT_ISA_NAME(my_op_cpu)(ext_call *call) { ... }
+ *   my_op.c:      EXT_ISA_KERNEL(my_op_cpu)
+ *                 EXT_OP(my_op) = {..., .cpu = my_op_cpu};
+ *
+ * ext_tensor's builds compile the kernel's file once for each of these, as a build of your own
+ * must:
  *
  *   baseline   no flags
  *   avx2       -march=x86-64-v3, on x86-64 only
- *   avx512     -march=x86-64-v4, on x86-64 only
- *
- * In the file with the declaration, `EXT_ISA_KERNEL(name)` then defines the kernel that picks one.
- */
+ *   avx512     -march=x86-64-v4, on x86-64 only */
 #ifndef EXT_TENSOR_ISA_H
 #define EXT_TENSOR_ISA_H
 
@@ -25,6 +26,7 @@ EXT_API const char *ext_isa_name(ext_isa isa); /* "avx2", or "invalid"; never NU
 
 EXT_END_C
 
+/* `name` with a suffix for the instruction set that this file is being compiled for. */
 #if defined(__AVX512F__)
 #define EXT_ISA_NAME(name) name##_avx512
 #elif defined(__AVX2__)
@@ -33,7 +35,8 @@ EXT_END_C
 #define EXT_ISA_NAME(name) name##_baseline
 #endif
 
-/* The variants' names, to declare them, and the variant to use. */
+/* EXT_ISA_VARIANTS lists the names of all of a function's variants, to declare them. EXT_ISA_PICK
+ * is the variant for this CPU. */
 #ifdef __x86_64__
 #define EXT_ISA_VARIANTS(name) name##_baseline, name##_avx2, name##_avx512
 #define EXT_ISA_PICK(name)                         \
@@ -45,6 +48,7 @@ EXT_END_C
 #define EXT_ISA_PICK(name) name##_baseline
 #endif
 
+/* Declares a kernel's variants, and defines the kernel `name`, which calls the right one. */
 #define EXT_ISA_KERNEL(name)         \
   ext_kernel EXT_ISA_VARIANTS(name); \
   static ext_status name(ext_call *call) { return EXT_ISA_PICK(name)(call); }

@@ -1,12 +1,20 @@
-/* Stamps out the bodies of ext_tensor/pointwise_loop.h from an expression of `x`, `y` and
- * `context`. For C files only. */
+/* Macros that turn an expression into a "body": the vector loop that ext_pointwise_cpu runs (see
+ * pointwise_loop.h). For C files only.
+ *
+ *   EXT_POINTWISE_BODY2(multiply, double, double, double, x * y)
+ *   ...
+ *   return ext_pointwise_cpu(call, (ext_pointwise_bodies){.computing = multiply}, NULL);
+ *
+ * In an expression, the op's inputs are always called `x`, `y` and `z`, in declared order, and
+ * `context` is the pointer that the kernel passed. */
 #ifndef EXT_TENSOR_POINTWISE_CPU_H
 #define EXT_TENSOR_POINTWISE_CPU_H
 
 #include <ext_tensor/pointwise_loop.h>
 #include <ext_tensor/simd.h>
 
-/* Defines the body `name`, for any computing types. */
+/* Defines the body `name`, for two inputs. The types are computing types, so `float` also serves
+ * 16-bit floats. */
 #define EXT_POINTWISE_BODY2(name, out_type, x_type, y_type, expression)                           \
   static ext_status name(int64_t groups, void *out, const void *const *in, const void *context) { \
     const x_type *xs = in[0];                                                                     \
@@ -20,7 +28,7 @@
     return EXT_OK;                                                                                \
   }
 
-/* The same with a third input, `z`, which for a gradient is that of the result. */
+/* The same with a third input, `z`. In a gradient, that is usually the result's gradient. */
 #define EXT_POINTWISE_BODY3(name, out_type, x_type, y_type, z_type, expression)                   \
   static ext_status name(int64_t groups, void *out, const void *const *in, const void *context) { \
     const x_type *xs = in[0];                                                                     \
@@ -38,7 +46,7 @@
 
 typedef ext_f32v ext_vector_function2_(ext_f32v x, ext_f32v y, const void *context);
 
-/* Applies `f` to floats or to halves, in one pass. */
+/* Applies `f` to arrays of `dtype`. 16-bit floats are widened and narrowed in registers. */
 EXT_INLINE ext_status ext_pointwise_apply2_(ext_vector_function2_ *f, ext_dtype dtype,
                                             int64_t groups, void *out, const void *const *in,
                                             const void *context) {
@@ -56,7 +64,8 @@ EXT_INLINE ext_status ext_pointwise_apply2_(ext_vector_function2_ *f, ext_dtype 
       }
       continue;
     }
-    /* A bfloat16 is the top of a float, so pairs of them are split and joined with no shuffle. */
+    /* A bfloat16 is the top 16 bits of a float. So each 32-bit lane is loaded with a pair of them,
+     * which a shift and a mask take apart, with no shuffle. */
 #pragma GCC unroll 4
     for (int64_t i = 0; i < EXT_POINTWISE_LANES / 2; i += lanes) {
       ext_u32v x = (ext_u32v)ext_f32v_load(xs, EXT_FLOAT32, i, lanes),
@@ -76,8 +85,8 @@ EXT_INLINE ext_status ext_pointwise_apply2_(ext_vector_function2_ *f, ext_dtype 
     return ext_pointwise_apply2_(name##_vector, dtype, groups, out, in, context);     \
   }
 
-/* Defines the three bodies of a function of floats. EXT_POINTWISE_FLOAT_BODIES(name) is then the
- * initializer of their ext_pointwise_bodies. */
+/* Defines three bodies from an expression of two floats: for float32, float16 and bfloat16. On
+ * 16-bit floats they are quicker than EXT_POINTWISE_BODY2's, since they convert as they go. */
 #define EXT_POINTWISE_FLOATS2(name, expression)                                      \
   EXT_INLINE ext_f32v name##_vector(ext_f32v xv, ext_f32v yv, const void *context) { \
     float xs[EXT_F32_LANES], ys[EXT_F32_LANES], results[EXT_F32_LANES];              \
@@ -94,6 +103,7 @@ EXT_INLINE ext_status ext_pointwise_apply2_(ext_vector_function2_ *f, ext_dtype 
   EXT_POINTWISE_APPLY2_(name, float16, EXT_FLOAT16)                                  \
   EXT_POINTWISE_APPLY2_(name, bfloat16, EXT_BFLOAT16)
 
+/* The initializer of an ext_pointwise_bodies, with the three that EXT_POINTWISE_FLOATS2 defined. */
 #define EXT_POINTWISE_FLOAT_BODIES(name) {name##_float32, name##_float16, name##_bfloat16}
 
 #endif

@@ -1,20 +1,23 @@
-/* The math of EXT_POINTWISE: each name, and each literal, takes the type that is being computed in.
- * A name may end in `f`, which changes nothing. There are also abs, isnan, isinf, isfinite and
- * signbit.
+/* The math functions that an expression of EXT_POINTWISE may call: those in the three lists below,
+ * and fmax, fmin, abs, isnan, isinf, isfinite and signbit.
  *
- * Including this lets GCC vectorise these functions in any loop of the file. Vector and scalar
- * versions may differ in the last bit. GCC joins the sin and cos of one value into a scalar call.
+ * One expression serves float and double, so each function and each literal takes the type that is
+ * being computed in. `exp(x)` calls expf for a float, and `expf(x)` calls exp for a double.
  *
- * Of the names that are defined here, only ext::real is not internal.
- */
+ * Including this header also lets GCC vectorise these functions in any loop of the file. Vector and
+ * scalar versions may differ in the last bit. A loop with both the sin and the cos of one value
+ * stays scalar, because GCC joins the two into one scalar call.
+ *
+ * Of the names that are defined here, only ext::real is not internal. */
 #ifndef EXT_TENSOR_POINTWISE_MATH_H
 #define EXT_TENSOR_POINTWISE_MATH_H
 
 #include <ext_tensor/numeric.h>
 #include <math.h>
 
-/* Each applies X to names and their numbers of arguments. glibc has vector versions of the first
- * group, and from 2.35 on of the second. The compiler does what it can with the third. */
+/* Each list applies X to a function's name and its number of arguments. glibc has vector versions
+ * of those in the first list, and from glibc 2.35 on, of those in the second. The compiler turns
+ * some of the third into instructions, and calls the rest one element at a time. */
 /* clang-format off */
 #define EXT_MATH_VECTOR_(X) \
   X(exp, 1)   X(log, 1)   X(sin, 1)   X(cos, 1)   X(pow, 2)
@@ -33,7 +36,8 @@
 #define EXT_PARAMS_2_(T) (T a, T b)
 #define EXT_PARAMS_3_(T) (T a, T b, T c)
 
-/* They are within 4 ULP, but glibc declares them only under -ffast-math. */
+/* glibc's vector versions are within 4 ULP, but it declares them only under -ffast-math. So they
+ * are declared here. */
 #if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && !defined(__CUDA_ARCH__) && \
     !defined(__FAST_MATH__)
 #ifdef __cplusplus
@@ -57,11 +61,14 @@ EXT_MATH_VECTOR_2_35_(EXT_DECLARE_VECTOR_)
 EXT_END_C
 #endif
 
-/* Unlike libm's, these vectorise. As there, a NaN on one side gives the other. */
+/* Unlike libm's fmax and fmin, these vectorise. Like those, they give the other operand for a
+ * NaN. */
 #define EXT_FMAX_(a, b) ((a) > (b) || (b) != (b) ? (a) : (b))
 #define EXT_FMIN_(a, b) ((a) < (b) || (b) != (b) ? (a) : (b))
 
-/* Within a block, EXT_MATH_IN_(T) hides each name behind the function for one type. */
+/* EXT_MATH_IN_(T) goes at the start of a block. It declares a local for each function's name, which
+ * hides libm's, and is the version for T. In C that is a constant function pointer, which the
+ * compiler sees through. In C++ it is a function object that takes ext::real<T>. */
 #ifndef __cplusplus
 
 static inline float ext_fmax_float_(float a, float b) { return EXT_FMAX_(a, b); }
@@ -69,7 +76,7 @@ static inline float ext_fmin_float_(float a, float b) { return EXT_FMIN_(a, b); 
 static inline double ext_fmax_double_(double a, double b) { return EXT_FMAX_(a, b); }
 static inline double ext_fmin_double_(double a, double b) { return EXT_FMIN_(a, b); }
 
-/* C lets these two give any nonzero number, but on the GPU they give 1. */
+/* For true, C lets these two give any nonzero number. Here they give 1, as they do on the GPU. */
 #undef isinf
 #undef signbit
 #define isinf(x) (__builtin_isinf(x) != 0)
@@ -115,7 +122,8 @@ static inline double ext_fmin_double_(double a, double b) { return EXT_FMIN_(a, 
 #define EXT_COMPARISON_(sign) \
   friend EXT_MEMBER_ bool operator sign(real a, real b) { return a.value sign b.value; }
 
-// A helper finds the friends by its arguments. The struct also takes a call on literals alone.
+// Each function comes in two forms. A helper template finds the friend by argument-dependent
+// lookup. EXT_MATH_IN_ uses the function object, which also takes literals alone, as in sqrt(2).
 #define EXT_FRIEND_(name, count, function) \
   friend EXT_MEMBER_ real name EXT_PARAMS_##count##_(real) { return function EXT_NAMES_##count##_; }
 #define EXT_REAL_FUNCTION_(name, count, in_float, in_double)        \
@@ -140,7 +148,8 @@ static inline double ext_fmin_double_(double a, double b) { return EXT_FMIN_(a, 
 
 namespace ext {
 
-// A float or a double that any other number gives way to, so that `0.5 * x` stays a float.
+// A float or a double whose arithmetic converts the other operand to its own type. So `0.5 * x`
+// stays a float, where C++ would promote x to double.
 template <class T>
 struct real {
   T value;

@@ -1,9 +1,15 @@
-/* A thin vector layer for CPU kernels, as wide as the instruction set that the file is built for.
+/* A thin SIMD layer for CPU kernels. A vector is as wide as the instruction set that the file is
+ * compiled for (see isa.h), and its types take C's operators. This doubles a float16 array:
  *
- * The types take C's operators. Loads and stores convert from and to the array's dtype, need no
- * more than the element's alignment, and touch exactly `count` elements; missing lanes load as 0.
- * Pass `dtype` as a constant, and `count` too where it is a whole vector.
- */
+ *   for (int64_t i = 0; i < size; i += EXT_F32_LANES) {
+ *     int64_t count = ext_min(size - i, EXT_F32_LANES);
+ *     ext_f32v_store(y, EXT_FLOAT16, i, count, 2 * ext_f32v_load(x, EXT_FLOAT16, i, count));
+ *   }
+ *
+ * Loads and stores convert from and to the array's dtype, and need no more than an element's
+ * alignment. They touch exactly `count` elements, from `index` on, and the other lanes load as 0.
+ * For speed, pass `dtype` as a constant, and `count` too in a loop over whole vectors. Names that
+ * end in `_` are internal. */
 #ifndef EXT_TENSOR_SIMD_H
 #define EXT_TENSOR_SIMD_H
 
@@ -27,6 +33,8 @@ enum { EXT_F32_LANES = EXT_VECTOR_BYTES / 4, EXT_F64_LANES = EXT_VECTOR_BYTES / 
 typedef float ext_f32v __attribute__((vector_size(EXT_VECTOR_BYTES)));
 typedef double ext_f64v __attribute__((vector_size(EXT_VECTOR_BYTES)));
 typedef uint32_t ext_u32v __attribute__((vector_size(EXT_VECTOR_BYTES)));
+
+/* As many 16-bit floats as an ext_f32v has lanes. */
 typedef uint16_t ext_halfv_ __attribute__((vector_size(EXT_VECTOR_BYTES / 2)));
 
 EXT_INLINE ext_f32v ext_f32v_widen_(ext_dtype dtype, ext_halfv_ half) {
@@ -47,7 +55,8 @@ EXT_INLINE ext_f32v ext_f32v_widen_(ext_dtype dtype, ext_halfv_ half) {
 #endif
 }
 
-/* Rounds to bfloat16, which is left in the top half of each lane. */
+/* Rounds to bfloat16, to nearest with ties to even, and leaves it in the top 16 bits of each lane.
+ * A NaN becomes all ones, which is still a NaN. */
 EXT_INLINE ext_u32v ext_f32v_round_to_top_(ext_f32v wide) {
   ext_u32v bits = (ext_u32v)wide;
   return (bits + 0x7fff + ((bits >> 16) & 1)) | (ext_u32v)(wide != wide);
@@ -76,7 +85,8 @@ EXT_INLINE ext_halfv_ ext_f32v_narrow_(ext_dtype dtype, ext_f32v wide) {
 #endif
 }
 
-/* Both vectors as float16 or bfloat16, `first` and then `second`, ready to be stored as one. */
+/* Rounds two vectors to float16 or bfloat16. The result holds `first` and then `second`, ready to
+ * be stored as one vector. */
 EXT_INLINE ext_u32v ext_f32v_narrow_pair(ext_dtype dtype, ext_f32v first, ext_f32v second) {
 #if defined(__AVX2__)
   if (dtype == EXT_BFLOAT16) {
@@ -102,7 +112,7 @@ EXT_INLINE ext_u32v ext_f32v_narrow_pair(ext_dtype dtype, ext_f32v first, ext_f3
 #endif
 }
 
-/* Copies less than a vector, into or out of a whole one. */
+/* These two load and store the first `bytes` of a vector, which must be less than all of it. */
 EXT_INLINE ext_u32v ext_vector_load_part_(const void *from, int64_t bytes) {
 #if defined(__AVX512F__)
   return (ext_u32v)_mm512_maskz_loadu_epi8((UINT64_C(1) << bytes) - 1, from);
@@ -127,8 +137,9 @@ EXT_INLINE void ext_vector_store_part_(void *to, int64_t bytes, ext_u32v vector)
 #endif
 }
 
-/* Stores past the cache, which saves reading a line that is overwritten whole. `to` must be aligned
- * to a vector, and the thread must call ext_finish_streaming after its last. */
+/* A non-temporal store. It bypasses the cache, which saves reading a line that is overwritten
+ * whole. `to` must be aligned to a vector, and the thread must call ext_finish_streaming after its
+ * last. */
 EXT_INLINE void ext_vector_stream(void *to, ext_u32v vector) {
 #if defined(__AVX512F__)
   _mm512_stream_si512((__m512i *)to, (__m512i)vector);
@@ -141,7 +152,7 @@ EXT_INLINE void ext_vector_stream(void *to, ext_u32v vector) {
 #endif
 }
 
-/* Orders the stores that went past the cache before any that follow. */
+/* Orders this thread's non-temporal stores before any stores that follow. */
 EXT_INLINE void ext_finish_streaming(void) {
 #ifdef __x86_64__
   _mm_sfence();
@@ -215,7 +226,8 @@ EXT_INLINE void ext_f64v_store(void *array, ext_dtype dtype, int64_t index, int6
   }
 }
 
-/* Lanes of `a` where the comparison `mask` holds, and of `b` elsewhere, for either vector type. */
+/* `mask ? a : b` for each lane, where `mask` is a comparison of vectors. For any of the vector
+ * types. */
 #define EXT_VECTOR_SELECT(mask, a, b) \
   ((__typeof__(a))(((ext_u32v)(mask) & (ext_u32v)(a)) | (~(ext_u32v)(mask) & (ext_u32v)(b))))
 
