@@ -1,5 +1,6 @@
-/* The seven functions on one pair of values. Both devices compile this, so they give the same
- * bits. Pass `fn` as a constant. */
+/* The seven functions on one pair of values: apply_float, apply_double, apply_complex_float,
+ * apply_complex_double, apply_uint32_t, apply_uint64_t and apply_quantized. Both devices compile
+ * this same code. Pass `fn` as a constant, so that inlining leaves only its case. */
 #pragma once
 
 #include <ext_tensor/pointwise_math.h>
@@ -24,10 +25,11 @@
 #define signed_bits int64_t
 #include "arithmetic_integer.inc"
 
-/* Added to a float, this rounds it to an integer, which is left in the low bits. */
+/* 1.5 * 2^23, near which a float's last bit is worth 1. So adding it to a small float rounds that
+ * to an integer, which is left in the low bits of the sum. */
 #define ROUNDING_SHIFT 0x1.8p23F
 
-/* To within a last place. */
+/* 1 / x, to within 1 ULP. */
 EXT_INLINE float reciprocal(float x) {
 #ifdef __CUDA_ARCH__
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
@@ -37,13 +39,15 @@ EXT_INLINE float reciprocal(float x) {
 #endif
 }
 
-/* For 16 bits or fewer, which a GPU's own conversion takes at a quarter of this rate. */
-EXT_INLINE float short_to_float(int32_t value) {
+/* Converts an integer of 16 bits or fewer, by ROUNDING_SHIFT in reverse. A GPU's own conversion
+ * runs at a quarter of this rate. */
+EXT_INLINE float int16_to_float(int32_t value) {
   return ext_float_from_bits(ext_float_to_bits(ROUNDING_SHIFT) + (uint32_t)value) - ROUNDING_SHIFT;
 }
 
-EXT_INLINE int8_t apply_quantized(binary_fn fn, scales steps, float x, float y) {
-  float z = apply_float(fn, x * steps.x, y * steps.y) * steps.inverse_out;
+/* Scales x and y, applies `fn`, and rounds and clamps the scaled result to an int8. NaN gives 0. */
+EXT_INLINE int8_t apply_quantized(binary_fn fn, quantized_scales scales, float x, float y) {
+  float z = apply_float(fn, x * scales.x, y * scales.y) * scales.inverse_out;
 #ifdef __CUDA_ARCH__
   int rounded; /* this one instruction also clamps, and makes NaN 0 */
   asm("cvt.rni.sat.s8.f32 %0, %1;" : "=r"(rounded) : "f"(z));

@@ -1,6 +1,10 @@
-/* Included once per width, with `bits` and `signed_bits` defined. Narrower integers are extended to
- * 32 bits. The arithmetic is unsigned, because that wraps. A zero divisor gives 0. */
+/* The functions on integers, as apply_<bits> and power_<bits>. arithmetic.h includes this once for
+ * each width, with `bits` and `signed_bits` defined as its unsigned and signed types.
+ *
+ * Narrower integers are extended to 32 bits. The arithmetic is unsigned, because that wraps round
+ * where signed overflow would be undefined. A zero divisor gives 0; the kernels report it. */
 
+/* Exponentiation by squaring. A negative exponent gives 0, unless the base is 1 or -1. */
 EXT_INLINE bits EXT_JOIN(power, bits)(bool is_signed, bits base, bits exponent) {
   if (is_signed && (signed_bits)exponent < 0) {
     if (base != 1 && (signed_bits)base != -1) return 0;

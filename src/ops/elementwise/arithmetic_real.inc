@@ -1,4 +1,6 @@
-/* Included once per float type, with `real`, `complex_number` and `MATH` defined. */
+/* The functions on reals and complex numbers, as apply_<real> and apply_complex_<real>.
+ * arithmetic.h includes this for float and for double. It defines `real`, `complex_number`, and
+ * MATH(name), which is libm's function for that type. */
 
 EXT_INLINE real EXT_JOIN(apply, real)(binary_fn fn, real x, real y) {
   switch (fn) {
@@ -12,8 +14,9 @@ EXT_INLINE real EXT_JOIN(apply, real)(binary_fn fn, real x, real y) {
   }
 }
 
-/* GCC fuses a product with alternating adds and subtracts even under -ffp-contract=off. So the
- * formulas only add, and get their minus in a way that it doesn't see through. */
+/* -value, written so that GCC can't see through it. GCC fuses products with alternating adds and
+ * subtracts even under -ffp-contract=off, which would change the bits of a complex product. So the
+ * formulas below only add, and negate with this. */
 EXT_INLINE real EXT_JOIN(minus, real)(real value) {
   return MATH(copysign)(value, MATH(copysign)((real)1, value) * -2);
 }
@@ -30,7 +33,7 @@ EXT_INLINE complex_number EXT_JOIN(apply_complex, real)(binary_fn fn, complex_nu
   } else if (y.re == 0 && y.im == 0) {
     z.re = x.re / MATH(fabs)(y.re);
     z.im = x.im / MATH(fabs)(y.re);
-  } else if (MATH(fabs)(y.re) >= MATH(fabs)(y.im)) { /* Smith's way, which never squares y */
+  } else if (MATH(fabs)(y.re) >= MATH(fabs)(y.im)) { /* Smith's algorithm: never squares y */
     real ratio = y.im / y.re, divisor = y.re + y.im * ratio;
     z.re = (x.re + x.im * ratio) / divisor;
     z.im = (x.im + EXT_JOIN(minus, real)(x.re) * ratio) / divisor;

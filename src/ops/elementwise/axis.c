@@ -1,5 +1,10 @@
-/* Paddle's broadcasting by `axis`, which comes down to padding the operand of lower rank with 1s.
- */
+/* Paddle's broadcasting by `axis`. NumPy lines two shapes up at their last dims. With an axis, the
+ * operand of lower rank starts at that dim of the other instead:
+ *
+ *   x [2, 3, 4, 5]
+ *   y    [3, 4]       with axis = 1
+ *
+ * That comes down to reshaping y to [3, 4, 1], after which ordinary broadcasting does the rest. */
 #include <ext_tensor/shape.h>
 #include <inttypes.h>
 
@@ -32,16 +37,17 @@ ext_status align_at_axis(ext_call *call) {
   bool x_is_lower = ext_tensor_ndim(x) < ext_tensor_ndim(y);
   const ext_tensor *low = x_is_lower ? x : y, *high = x_is_lower ? y : x;
   if (axis > ext_tensor_ndim(high)) return refuse(call, "which is past the last dim");
-  int room = ext_tensor_ndim(high) - (int)axis;
+  int aligned_ndim = ext_tensor_ndim(high) - (int)axis;
   ext_extent one = ext_extent_of(1), dims[EXT_MAX_NDIM], joined;
-  for (int d = room; d < ext_tensor_ndim(low); d++) {
+  /* Dims of the lower rank that go past the other's last dim must be 1, and are dropped. */
+  for (int d = aligned_ndim; d < ext_tensor_ndim(low); d++) {
     if (!ext_extent_match(call, ext_extent_at(call, low, d), one))
       return refuse(call, "at which the lower rank runs past the last dim");
   }
-  for (int d = 0; d < room; d++) {
+  for (int d = 0; d < aligned_ndim; d++) {
     dims[d] = d < ext_tensor_ndim(low) ? ext_extent_at(call, low, d) : one;
     if (!ext_extent_broadcast(call, dims[d], ext_extent_at(call, high, (int)axis + d), &joined))
       return refuse(call, "at which they don't broadcast");
   }
-  return ext_reshape_input(call, x_is_lower ? "x" : "y", room, dims);
+  return ext_reshape_input(call, x_is_lower ? "x" : "y", aligned_ndim, dims);
 }

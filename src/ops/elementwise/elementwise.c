@@ -1,3 +1,4 @@
+/* Declares the seven elementwise ops, and defines their typed C functions. */
 #include "elementwise.h"
 
 #include <ext_tensor/isa.h>
@@ -19,7 +20,7 @@ ext_status describe_zero_divisor(ext_fault fault) {
 #define ELEMENTWISE_ARGS \
   ARGS(ext_arg_tensor(NULL, x), ext_arg_tensor(NULL, y), ext_arg_int(NULL, axis))
 
-/* Stamps out one op: its two kernels, its typed calls and its declaration. */
+/* Defines one op: its two kernels, its declaration and its typed C functions. */
 #define ELEMENTWISE(name, fn, dtypes, summary)                                                     \
   static ext_status name##_cpu(ext_call *call) { return EXT_ISA_PICK(elementwise_cpu)(call, fn); } \
   static inline ext_status name##_gpu(ext_call *call) { return elementwise_gpu(call, fn); }        \

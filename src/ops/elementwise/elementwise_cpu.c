@@ -1,8 +1,12 @@
+/* The CPU kernel of the seven ops: a table with a body for each computing type and function.
+ * Integers are in integer_cpu.c. */
 #include <ext_tensor/pointwise_cpu.h>
 
 #include "arithmetic.h"
 #include "power.h"
 
+/* Each of these defines the bodies named `<fn>_<T>`. pow has its own, which takes a group at a
+ * time. */
 #define FLOAT_BODY(fn, T) EXT_POINTWISE_FLOATS2(fn##_##T, apply_float(fn, x, y))
 #define REAL_BODY(fn, T) EXT_POINTWISE_BODY2(fn##_##T, T, T, T, apply_##T(fn, x, y))
 #define COMPLEX_BODY(fn, T, real) \
@@ -16,6 +20,8 @@
                  (const T *)in[1] + i);                                             \
     return EXT_OK;                                                                  \
   }
+
+/* Entries of the table. */
 #define BODY_NAME(fn, name) [fn] = {.computing = fn##_##name},
 #define FLOAT_NAMES(fn, name) [fn] = EXT_POINTWISE_FLOAT_BODIES(fn##_##name),
 

@@ -1,3 +1,5 @@
+// The GPU kernel of the seven ops, with a functor for each function. Integers are in
+// integer_gpu.cu.
 #include <ext_tensor/pointwise.cuh>
 
 #include "arithmetic.h"
@@ -18,6 +20,7 @@ struct apply {
   }
 };
 
+// T has the functions up to Last.
 template <class T, binary_fn Last>
 ext_status run(ext_call *call, binary_fn fn) {
   return with_fn<Last>(fn, [&](auto constant) {

@@ -1,5 +1,6 @@
-/* The gradients of the seven functions, at one pair of values. Both devices compile this. Pass `fn`
- * and `of_y` as constants. */
+/* The gradients of the seven functions at one pair of values: gradient_float, gradient_double,
+ * gradient_complex_float and gradient_complex_double. Each gives a term of y_grad if `for_y`, or
+ * else of x_grad. Both devices compile this. Pass `fn` and `for_y` as constants. */
 #pragma once
 
 #include "arithmetic.h"

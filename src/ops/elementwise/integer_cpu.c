@@ -1,8 +1,10 @@
+/* The CPU kernel of the seven ops on integers. Division and pow have loops of their own, written so
+ * that they vectorise. */
 #include <ext_tensor/pointwise_cpu.h>
 
 #include "arithmetic.h"
 
-enum { LANES = EXT_POINTWISE_LANES };
+enum { GROUP_LENGTH = EXT_POINTWISE_LANES };
 
 /* Below, `size` and `is_signed` describe the dtype, and are constants. */
 EXT_INLINE uint64_t element(size_t size, bool is_signed, const void *array, int64_t i) {
@@ -20,8 +22,8 @@ EXT_INLINE void set_element(size_t size, void *array, int64_t i, uint64_t value)
   if (size == 8) ((uint64_t *)array)[i] = value;
 }
 
-/* No CPU divides vectors of integers, but the quotient in a float with more bits than they have
- * truncates to the same. y is not 0. */
+/* x / y, where y is not 0. These instruction sets can't divide vectors of integers. But the
+ * quotient in a float that has more bits than the integers do truncates to the same value. */
 EXT_INLINE uint64_t quotient(size_t size, bool is_signed, uint64_t x, uint64_t y) {
   if (size == 8) return apply_uint64_t(FN_DIV, is_signed, x, y);
   if (size == 4 && !is_signed) return (uint32_t)x / (uint32_t)y;
@@ -45,11 +47,12 @@ EXT_INLINE ext_status divide(size_t size, bool is_signed, int64_t count, void *o
   return EXT_OK;
 }
 
-/* Squares and multiplies a whole group at a time, for as many bits as its exponents have. */
+/* Exponentiation by squaring, on a whole group in step, for as many bits as its largest exponent
+ * has. A negative exponent gives 0, unless the base is 1 or -1. */
 EXT_INLINE void exponentiate_group(size_t size, bool is_signed, int64_t start, void *out,
                                    const void *x, const void *y) {
-  uint32_t bases[LANES], exponents[LANES], results[LANES], any_bits = 0;
-  for (int i = 0; i < LANES; i++) {
+  uint32_t bases[GROUP_LENGTH], exponents[GROUP_LENGTH], results[GROUP_LENGTH], any_bits = 0;
+  for (int i = 0; i < GROUP_LENGTH; i++) {
     uint32_t base = (uint32_t)element(size, is_signed, x, start + i);
     uint32_t exponent = (uint32_t)element(size, is_signed, y, start + i);
     bool is_negative = is_signed & ((int32_t)exponent < 0);
@@ -58,18 +61,19 @@ EXT_INLINE void exponentiate_group(size_t size, bool is_signed, int64_t start, v
     any_bits |= exponents[i] = is_negative ? exponent & 1 : exponent;
   }
   for (uint32_t bit = 1; any_bits != 0; any_bits >>= 1, bit <<= 1) {
-    for (int i = 0; i < LANES; i++) {
+    for (int i = 0; i < GROUP_LENGTH; i++) {
       results[i] *= exponents[i] & bit ? bases[i] : 1;
       bases[i] *= bases[i];
     }
   }
-  for (int i = 0; i < LANES; i++) set_element(size, out, start + i, results[i]);
+  for (int i = 0; i < GROUP_LENGTH; i++) set_element(size, out, start + i, results[i]);
 }
 
 EXT_INLINE ext_status exponentiate(size_t size, bool is_signed, int64_t count, void *out,
                                    const void *x, const void *y) {
   if (size < 8) {
-    for (int64_t i = 0; i < count; i += LANES) exponentiate_group(size, is_signed, i, out, x, y);
+    for (int64_t i = 0; i < count; i += GROUP_LENGTH)
+      exponentiate_group(size, is_signed, i, out, x, y);
     return EXT_OK;
   }
   for (int64_t i = 0; i < count; i++) {
@@ -80,16 +84,17 @@ EXT_INLINE ext_status exponentiate(size_t size, bool is_signed, int64_t count, v
   return EXT_OK;
 }
 
+/* The functions that need no loop of their own. */
 #define SIMPLE_FNS(X, ...) \
   X(FN_ADD, __VA_ARGS__)   \
   X(FN_SUB, __VA_ARGS__) X(FN_MUL, __VA_ARGS__) X(FN_MIN, __VA_ARGS__) X(FN_MAX, __VA_ARGS__)
 #define SIMPLE_BODY(fn, T, bits, is_signed) \
   EXT_POINTWISE_BODY2(fn##_##T, T, T, T, (T)apply_##bits(fn, is_signed, (bits)x, (bits)y))
-#define BODY_OF(function, fn, T, is_signed)                                    \
-  static ext_status fn##_##T(int64_t groups, void *out, const void *const *in, \
-                             const void *context) {                            \
-    (void)context;                                                             \
-    return function(sizeof(T), is_signed, groups * LANES, out, in[0], in[1]);  \
+#define BODY_OF(function, fn, T, is_signed)                                          \
+  static ext_status fn##_##T(int64_t groups, void *out, const void *const *in,       \
+                             const void *context) {                                  \
+    (void)context;                                                                   \
+    return function(sizeof(T), is_signed, groups * GROUP_LENGTH, out, in[0], in[1]); \
   }
 #define BODIES(T, bits, is_signed)            \
   SIMPLE_FNS(SIMPLE_BODY, T, bits, is_signed) \

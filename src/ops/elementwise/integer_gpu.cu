@@ -1,3 +1,4 @@
+// The GPU kernel of the seven ops on integers.
 #include <ext_tensor/pointwise.cuh>
 
 #include "arithmetic.h"
@@ -7,11 +8,12 @@ namespace {
 
 __device__ __noinline__ void report_zero(const ext_fault_sink &sink) { ext::report(sink, {}); }
 
-// For 16 bits or fewer. The nudge outweighs the error of the fast division, so a whole quotient is
-// not cut to the one below, and it is too small to take any other to the one above.
-__device__ int32_t short_quotient(int32_t x, int32_t y) {
+// Divides integers of 16 bits or fewer as floats, which is quicker. The reciprocal is approximate,
+// so 6 / 3 could come out just under 2, and truncate to 1. The factor `nudge` outweighs that error,
+// and is too small to lift any other quotient to the next integer.
+__device__ int32_t int16_quotient(int32_t x, int32_t y) {
   const float nudge = 1 + 0x1p-20F;
-  return __float2int_rz(short_to_float(x) * nudge * reciprocal(short_to_float(y)));
+  return __float2int_rz(int16_to_float(x) * nudge * reciprocal(int16_to_float(y)));
 }
 
 template <binary_fn Fn>
@@ -19,7 +21,7 @@ struct apply {
   template <class T>
   __device__ T operator()(T x, T y) const {
     if constexpr (Fn == FN_DIV && sizeof(T) <= 2) {
-      return short_quotient(x, y);
+      return int16_quotient(x, y);
     } else if constexpr (sizeof(T) == 8) {
       return apply_uint64_t(Fn, std::is_signed_v<T>, x, y);
     } else {
@@ -28,6 +30,7 @@ struct apply {
   }
 };
 
+// Tests a whole pack for a zero divisor at once. That gives 0, and is reported as a fault.
 struct divide : ext::on_arrays {
   ext_fault_sink sink;
 
@@ -46,7 +49,8 @@ struct divide : ext::on_arrays {
   }
 };
 
-// Squares and multiplies a pack at a time, for as many bits as its exponents have.
+// Exponentiation by squaring, on a whole pack in step, for as many bits as its largest exponent
+// has. A negative exponent gives 0, unless the base is 1 or -1.
 struct exponentiate : ext::on_arrays {
   template <class T, int N>
   __device__ void operator()(T (&results)[N], const T *x, const T *y) const {

@@ -1,4 +1,8 @@
-// The functor of pow for floats and halves.
+// The GPU functor of pow, for float32 and 16-bit floats.
+//
+// A 16-bit result needs few bits, so it first tries the hardware's approximate log2 and exp2, with
+// a bound on their error. If both ends of that interval round to the same 16-bit float, that is the
+// result. Otherwise it falls back to powers_float. This is Ziv's rounding test.
 #pragma once
 
 #include <ext_tensor/pointwise.cuh>
@@ -9,8 +13,8 @@ struct interval {
   float low, high;
 };
 
-// Holds x to the power of y and what powers_float makes of it, or has a NaN. The hardware's exp2 is
-// within 2 ULP, and so is its log2, except that near 1 it is within 2^-22.
+// An interval that holds both x^y and the result of powers_float, or that has a NaN. The hardware's
+// exp2 is within 2 ULP. So is its log2, except that near 1 it is within 2^-22.
 static __device__ __forceinline__ interval rough_power(float x, float y) {
   float log, power;
   asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(log) : "f"(x));
@@ -19,6 +23,8 @@ static __device__ __forceinline__ interval rough_power(float x, float y) {
   return {fmaf(power, -error, power), fmaf(power, error, power)};
 }
 
+// Whether the ends of `a` round to the same T, and so do those of `b`. One instruction compares
+// both.
 template <class T>
 __device__ bool round_alike(interval a, interval b) {
   using pair = ext::half_pair<T>;
@@ -27,13 +33,13 @@ __device__ bool round_alike(interval a, interval b) {
   return __hbeq2(reinterpret_cast<const pair &>(lows), reinterpret_cast<const pair &>(highs));
 }
 
-// A rough power is enough to round all but about one float16 in 500 correctly.
+// The rough power is enough for all but about one float16 in 500.
 template <class T, int N>
-__device__ void powers_of_halves(float (&results)[N], const float *x, const float *y) {
+__device__ void powers_of_16_bit_floats(float (&results)[N], const float *x, const float *y) {
   bool are_squares = true;
-  EACH(i, N) are_squares &= y[i] == 2;
+  FOR_EACH(i, N) are_squares &= y[i] == 2;
   if (are_squares) {
-    EACH(i, N) results[i] = x[i] * x[i];
+    FOR_EACH(i, N) results[i] = x[i] * x[i];
     return;
   }
   uint32_t signs = 0;
@@ -45,7 +51,7 @@ __device__ void powers_of_halves(float (&results)[N], const float *x, const floa
     if (!round_alike<T>(first, second)) powers_float(2, results + i, nullptr, bases, y + i);
     signs |= ext_float_to_bits(x[i]) | ext_float_to_bits(x[i + 1]);
   }
-  if (signs >> 31) EACH(i, N) results[i] = with_special_cases(results[i], x[i], y[i]);
+  if (signs >> 31) FOR_EACH(i, N) results[i] = with_special_cases(results[i], x[i], y[i]);
 }
 
 template <class T>
@@ -53,7 +59,7 @@ struct power : ext::on_arrays {
   template <int N>
   __device__ void operator()(float (&results)[N], const float *x, const float *y) const {
     if constexpr (ext::is_half<T>) {
-      powers_of_halves<T>(results, x, y);
+      powers_of_16_bit_floats<T>(results, x, y);
     } else {
       powers_float(N, results, nullptr, x, y);
     }

@@ -1,3 +1,5 @@
+/* Declares quantized_elementwise: any of the seven functions on int8 tensors that stand for real
+ * values, each by a scale. y may instead be float32. */
 #include <ext_tensor/isa.h>
 #include <ext_tensor/shape.h>
 #include <float.h>
@@ -7,6 +9,8 @@
 
 quantized_kernel EXT_ISA_VARIANTS(quantized_cpu);
 
+/* The shape rule. A host that traces the op may not know a scale yet, and then it is not
+ * checked. */
 static ext_status check_scales_and_align(ext_call *call) {
   static const char *const names[] = {"x_scale", "y_scale", "out_scale"};
   for (int i = 0; i < 3; i++) {
@@ -22,9 +26,10 @@ static ext_status check_scales_and_align(ext_call *call) {
 }
 
 static ext_status run(ext_call *call, quantized_kernel *kernel) {
-  scales steps = {(float)ext_attr_float(call, "x_scale"), (float)ext_attr_float(call, "y_scale"),
-                  (float)(1 / ext_attr_float(call, "out_scale"))};
-  return kernel(call, (binary_fn)ext_attr_int(call, "fn"), steps);
+  quantized_scales scales = {(float)ext_attr_float(call, "x_scale"),
+                             (float)ext_attr_float(call, "y_scale"),
+                             (float)(1 / ext_attr_float(call, "out_scale"))};
+  return kernel(call, (binary_fn)ext_attr_int(call, "fn"), scales);
 }
 
 static ext_status on_cpu(ext_call *call) { return run(call, EXT_ISA_PICK(quantized_cpu)); }

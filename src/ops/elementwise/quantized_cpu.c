@@ -1,9 +1,13 @@
+/* The CPU kernel of quantized_elementwise. */
 #include <ext_tensor/pointwise_cpu.h>
 
 #include "arithmetic.h"
 
-#ifdef __AVX2__ /* where compilers don't find the instructions that widen, round and saturate */
+/* Compilers don't find the instructions that widen, round and saturate, so AVX2 and AVX-512 get
+ * intrinsics. The portable version is below. */
+#ifdef __AVX2__
 
+/* Loads a vector of floats, from float32 or from int8. */
 EXT_INLINE ext_f32v load(bool is_float, const void *array, int64_t index) {
   if (is_float) return ext_f32v_load(array, EXT_FLOAT32, index, EXT_F32_LANES);
   const __m128i *bytes = (const __m128i *)((const int8_t *)array + index);
@@ -14,8 +18,9 @@ EXT_INLINE ext_f32v load(bool is_float, const void *array, int64_t index) {
 #endif
 }
 
-/* Rounds and clamps four vectors. A value that no int32 holds would convert to the most negative.
- */
+/* Rounds and clamps four vectors of floats to one of int8. A value that no int32 holds would
+ * convert to the most negative, so NaN is first made 0, and large values 127. The saturating packs
+ * work within each 16 bytes, so a permute puts the results back in order. */
 EXT_INLINE void store(int8_t *to, const ext_f32v *values) {
 #ifdef __AVX512F__
   __m512i whole[4];
@@ -40,20 +45,20 @@ EXT_INLINE void store(int8_t *to, const ext_f32v *values) {
 #endif
 }
 
-EXT_INLINE void apply(binary_fn fn, bool has_weight, scales steps, int64_t count, int8_t *out,
-                      const int8_t *x, const void *y) {
+EXT_INLINE void apply(binary_fn fn, bool y_is_float, quantized_scales scales, int64_t count,
+                      int8_t *out, const int8_t *x, const void *y) {
   for (int64_t start = 0; start < count; start += EXT_VECTOR_BYTES) {
     ext_f32v results[4];
 #pragma GCC unroll 4
     for (int64_t k = 0; k < 4; k++) {
       int64_t index = start + k * EXT_F32_LANES;
-      ext_f32v a = load(false, x, index) * steps.x, b = load(has_weight, y, index) * steps.y;
+      ext_f32v a = load(false, x, index) * scales.x, b = load(y_is_float, y, index) * scales.y;
       float as[EXT_F32_LANES], bs[EXT_F32_LANES];
       memcpy(as, &a, sizeof a);
       memcpy(bs, &b, sizeof b);
 #pragma omp simd
       for (int i = 0; i < EXT_F32_LANES; i++) as[i] = apply_float(fn, as[i], bs[i]);
-      results[k] = load(true, as, 0) * steps.inverse_out;
+      results[k] = load(true, as, 0) * scales.inverse_out;
     }
     store(out + start, results);
   }
@@ -61,34 +66,34 @@ EXT_INLINE void apply(binary_fn fn, bool has_weight, scales steps, int64_t count
 
 #else
 
-EXT_INLINE void apply(binary_fn fn, bool has_weight, scales steps, int64_t count, int8_t *out,
-                      const int8_t *x, const void *y) {
+EXT_INLINE void apply(binary_fn fn, bool y_is_float, quantized_scales scales, int64_t count,
+                      int8_t *out, const int8_t *x, const void *y) {
 #pragma omp simd
   for (int64_t i = 0; i < count; i++) {
-    out[i] = apply_quantized(fn, steps, x[i],
-                             has_weight ? ((const float *)y)[i] : (float)((const int8_t *)y)[i]);
+    out[i] = apply_quantized(fn, scales, x[i],
+                             y_is_float ? ((const float *)y)[i] : (float)((const int8_t *)y)[i]);
   }
 }
 
 #endif
 
-#define BODY(fn, name, has_weight)                                                          \
-  static ext_status fn##_##name(int64_t groups, void *out, const void *const *in,           \
-                                const void *steps) {                                        \
-    apply(fn, has_weight, *(const scales *)steps, groups * EXT_POINTWISE_LANES, out, in[0], \
-          in[1]);                                                                           \
-    return EXT_OK;                                                                          \
+#define BODY(fn, name, y_is_float)                                                              \
+  static ext_status fn##_##name(int64_t groups, void *out, const void *const *in,               \
+                                const void *scales) {                                           \
+    apply(fn, y_is_float, *(const quantized_scales *)scales, groups * EXT_POINTWISE_LANES, out, \
+          in[0], in[1]);                                                                        \
+    return EXT_OK;                                                                              \
   }
 #define BODY_NAME(fn, name) [fn] = {.computing = fn##_##name},
 
 /* clang-format off */
-ALL_FNS(BODY, quantized, false)
-ALL_FNS(BODY, weighted, true)
+ALL_FNS(BODY, int8_y, false)
+ALL_FNS(BODY, float_y, true)
 /* clang-format on */
 
-ext_status EXT_ISA_NAME(quantized_cpu)(ext_call *call, binary_fn fn, scales steps) {
-  static const ext_pointwise_bodies quantized[] = {ALL_FNS(BODY_NAME, quantized)};
-  static const ext_pointwise_bodies weighted[] = {ALL_FNS(BODY_NAME, weighted)};
-  bool has_weight = ext_tensor_dtype(ext_input(call, "y")) == EXT_FLOAT32;
-  return ext_pointwise_cpu(call, (has_weight ? weighted : quantized)[fn], &steps);
+ext_status EXT_ISA_NAME(quantized_cpu)(ext_call *call, binary_fn fn, quantized_scales scales) {
+  static const ext_pointwise_bodies int8_y[] = {ALL_FNS(BODY_NAME, int8_y)};
+  static const ext_pointwise_bodies float_y[] = {ALL_FNS(BODY_NAME, float_y)};
+  bool y_is_float = ext_tensor_dtype(ext_input(call, "y")) == EXT_FLOAT32;
+  return ext_pointwise_cpu(call, (y_is_float ? float_y : int8_y)[fn], &scales);
 }

@@ -1,3 +1,4 @@
+// Turns a binary_fn that is known only at run time into a template argument.
 #pragma once
 
 #include <type_traits>
