@@ -85,7 +85,7 @@ const ext_bound *ext_host_bound_on(const ext_bound *bound, ext_place place) {
   if (place_check(place) != EXT_OK) return NULL;
   ext_bound *shared = (ext_bound *)bound; /* the copies are only a cache, so it is still const */
   _Atomic(ext_bound *) *copy = &shared->copies[place_is_gpu(place) ? 1 + place.index : 0];
-  /* Double-checked locking: only the first call on a place takes the mutex. */
+  /* Double-checked locking: once the copy exists, no call takes the mutex. */
   if (!*copy) {
     pthread_mutex_lock(&shared->copies_mutex);
     if (!*copy) *copy = bound_copy(bound, place);

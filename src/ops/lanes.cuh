@@ -1,7 +1,7 @@
 // Lays a block's threads out over rows, for the GPU kernels that add rows up: the pools and the
 // table gradient.
 //
-// Such a kernel cuts wide rows into column tiles. A *group* of threads spans one column tile, and
+// Such a kernel cuts wide rows into column tiles. A *group* of threads covers one column tile, and
 // works on one row at a time. The threads of a group are its *lanes*. A block has as many groups as
 // fit, each on different rows. Here the digits say which of four lanes has each column:
 //
@@ -11,6 +11,9 @@
 //
 // In all three, neighbouring lanes touch neighbouring memory, so their accesses coalesce. What one
 // lane holds of one row is a *fragment*.
+//
+// In these kernels a constant named `in_flight` is the number of loads that a thread issues before
+// it uses the first, so that their latencies overlap.
 #pragma once
 
 #include <ext_tensor/cuda.cuh>

@@ -52,8 +52,8 @@ __device__ void combine_partials(const common_params &params, const block_work &
           combiner.add(sum, combiner.from_partial(partials[i], k + i * groups));
       }
     }
-#pragma unroll 1
     // A tree reduction over the groups.
+#pragma unroll 1
     for (int distance = block_threads / 2; distance >= lanes; distance /= 2) {
       if (threadIdx.x >= distance && threadIdx.x < 2 * distance) accumulators[threadIdx.x] = sum;
       __syncthreads();

@@ -13,10 +13,9 @@ enum {
 
 /* How far ahead x is prefetched. */
 enum {
-  PREFETCH_BYTES = 4096, /* covers the latency of memory */
-  LOOKUP_PREFETCH_BYTES = 12
-      << 10,              /* the same for looked-up rows, each of which also misses the TLB */
-  MAX_LOOKUPS_AHEAD = 64, /* more rows than this gain nothing, however narrow they are */
+  PREFETCH_BYTES = 4096,            /* covers the latency of memory */
+  LOOKUP_PREFETCH_BYTES = 12 << 10, /* more for looked-up rows, which also miss the TLB */
+  MAX_LOOKUPS_AHEAD = 64,           /* more rows than this gain nothing, however narrow they are */
 };
 
 /* With many slots, the tasks are ordered in *rounds*. A round has a share of every slot's
@@ -66,39 +65,38 @@ static int64_t sequence_at(const pool_slot *slot, int64_t position, int64_t low,
 }
 
 /* Finds the rows, sequences and columns of a slot's task number `number`. */
-static pool_task find_task(const job_plan *plan, int64_t slot, int64_t number) {
+static pool_task find_task(const job_plan *plan, int64_t slot_index, int64_t number) {
   const pool_job *job = plan->job;
-  const slot_plan *cut = &plan->slots[slot];
-  const pool_slot *its_slot = &job->slots[slot];
-  int64_t partition = number / cut->column_tiles, start = partition * cut->partition_items;
-  int64_t column = number % cut->column_tiles * cut->tile_columns;
+  const slot_plan *tiling = &plan->slots[slot_index];
+  const pool_slot *slot = &job->slots[slot_index];
+  int64_t partition = number / tiling->column_tiles, start = partition * tiling->partition_items;
+  int64_t column = number % tiling->column_tiles * tiling->tile_columns;
   int64_t size = (int64_t)ext_dtype_size(job->dtype), final = job->sequences - 1;
-  int64_t first =
-      sequence_at(its_slot, start, ext_max(start - its_slot->rows, 0), ext_min(start, final));
-  int64_t last = sequence_at(its_slot, start + cut->partition_items - 1, first,
-                             ext_min(first + cut->partition_items, final));
-  int64_t columns = ext_min(cut->tile_columns, its_slot->width - column);
-  int64_t partial = cut->first_partial + 2 * partition * its_slot->width + column;
+  int64_t first = sequence_at(slot, start, ext_max(start - slot->rows, 0), ext_min(start, final));
+  int64_t last = sequence_at(slot, start + tiling->partition_items - 1, first,
+                             ext_min(first + tiling->partition_items, final));
+  int64_t columns = ext_min(tiling->tile_columns, slot->width - column);
+  int64_t partial = tiling->first_partial + 2 * partition * slot->width + column;
   return (pool_task){
       .job = job,
-      .slot = its_slot,
-      .partition_items = cut->partition_items,
+      .slot = slot,
+      .partition_items = tiling->partition_items,
       .first_sequence = first,
       .last_sequence = last,
       .start_row = start - first,
-      .stop_row = ext_min(start + cut->partition_items - last, offset_at(its_slot, last + 1)),
+      .stop_row = ext_min(start + tiling->partition_items - last, offset_at(slot, last + 1)),
       .columns = columns,
       .element_bytes = size,
       .longest = plan->longest,
-      .x = its_slot->x ? (const char *)its_slot->x + column * size : NULL,
-      .x_grad = its_slot->x_grad ? (char *)its_slot->x_grad + column * size : NULL,
-      .y = (char *)job->y + (its_slot->column + column) * size,
+      .x = slot->x ? (const char *)slot->x + column * size : NULL,
+      .x_grad = slot->x_grad ? (char *)slot->x_grad + column * size : NULL,
+      .y = (char *)job->y + (slot->column + column) * size,
       .partials = plan->partials ? plan->partials + partial * plan->partial_bytes : NULL,
-      .x_stride = its_slot->stride * size,
-      .x_grad_stride = its_slot->width * size,
+      .x_stride = slot->stride * size,
+      .x_grad_stride = slot->width * size,
       .y_stride = job->y_width * size,
-      .partial_stride = its_slot->width * plan->partial_bytes,
-      .rows_ahead = its_slot->ids
+      .partial_stride = slot->width * plan->partial_bytes,
+      .rows_ahead = slot->ids
                         ? ext_min(ext_max(LOOKUP_PREFETCH_BYTES / (columns * size), BLOCK_ROWS),
                                   MAX_LOOKUPS_AHEAD)
                         : ext_max(PREFETCH_BYTES / (columns * size), BLOCK_ROWS)};
@@ -120,15 +118,16 @@ static ext_status run_pass(int64_t begin, int64_t end, void *context) {
     int64_t round = index / plan->tasks_per_round, in_round = index % plan->tasks_per_round;
     if (in_round == 0) slot = 0;
     while (in_round >= plan->slots[slot].first_task + plan->slots[slot].tasks) slot++;
-    const slot_plan *cut = &plan->slots[slot];
-    int64_t number = round * cut->tasks + in_round - cut->first_task;
-    if (number >= cut->partitions * cut->column_tiles) continue;
+    const slot_plan *tiling = &plan->slots[slot];
+    int64_t number = round * tiling->tasks + in_round - tiling->first_task;
+    if (number >= tiling->partitions * tiling->column_tiles) continue;
     pool_task task = find_task(plan, slot, number);
     plan->is_second_pass ? combine_if_split(plan, &task) : plan->work(&task);
   }
   return EXT_OK;
 }
 
+/* Enough rounds for each one's rows of y to stay in the cache, unless the job is too small. */
 static int64_t count_rounds(const pool_job *job, int64_t bytes) {
   if (job->slot_count == 1) return 1;
   int64_t y_bytes = job->sequences * job->y_width * (int64_t)ext_dtype_size(job->dtype);
@@ -147,30 +146,35 @@ static slot_plan plan_slot(const job_plan *plan, const pool_slot *slot) {
   /* Column tiles are narrowed only if there would be too few tasks otherwise. */
   int64_t tile_bytes = ext_max(plan->bytes / WANTED_TASKS / min_items, MIN_TILE_BYTES);
   int64_t widest = ext_min(tile_bytes / size / line_columns * line_columns, MAX_COLUMNS);
-  slot_plan cut = {.column_tiles = ext_ceil_div(slot->width, widest)};
-  cut.tile_columns = cut.column_tiles > 1
-                         ? ext_ceil_div(slot->width, cut.column_tiles * line_columns) * line_columns
-                         : slot->width;
+  slot_plan tiling = {.column_tiles = ext_ceil_div(slot->width, widest)};
+  tiling.tile_columns =
+      tiling.column_tiles > 1
+          ? ext_ceil_div(slot->width, tiling.column_tiles * line_columns) * line_columns
+          : slot->width;
   /* A large job has longer tasks, and so fewer partial results. */
   int64_t task_bytes = ext_max(plan->bytes / WANTED_TASKS / (slot->ids ? 1 : 4), TASK_BYTES);
   int64_t max_items =
       slot->x_grad || is_max_or_min(slot->type) ? MAX_PARTITION_ITEMS : MAX_SUM_ITEMS;
-  int64_t wanted_items = ext_min(task_bytes / ext_max(cut.tile_columns * size, 1), max_items);
+  int64_t wanted_items = ext_min(task_bytes / ext_max(tiling.tile_columns * size, 1), max_items);
   int64_t per_round = ext_max(ext_ceil_div(items, wanted_items * plan->rounds), 1);
-  cut.partition_items = ext_max(ext_ceil_div(items, per_round * plan->rounds), min_items);
-  cut.partitions = ext_ceil_div(items, cut.partition_items);
-  cut.tasks = ext_ceil_div(cut.partitions, plan->rounds) * cut.column_tiles;
-  return cut;
+  tiling.partition_items = ext_max(ext_ceil_div(items, per_round * plan->rounds), min_items);
+  tiling.partitions = ext_ceil_div(items, tiling.partition_items);
+  tiling.tasks = ext_ceil_div(tiling.partitions, plan->rounds) * tiling.column_tiles;
+  return tiling;
 }
 
 ext_status run_tasks(ext_call *call, const pool_job *job, int64_t partial_bytes, task_worker *work,
                      task_combiner *combine) {
-  slot_plan only;
-  job_plan plan = {
-      .job = job, .slots = &only, .partial_bytes = partial_bytes, .work = work, .combine = combine};
+  slot_plan single_slot;
+  job_plan plan = {.job = job,
+                   .slots = &single_slot,
+                   .partial_bytes = partial_bytes,
+                   .work = work,
+                   .combine = combine};
   EXT_TRY(check_slots(job, &plan.longest));
   if (job->sequences == 0) return EXT_OK;
-  if (job->slot_count > 1) plan.slots = ext_scratch(call, (size_t)job->slot_count * sizeof only);
+  if (job->slot_count > 1)
+    plan.slots = ext_scratch(call, (size_t)job->slot_count * sizeof single_slot);
   if (!plan.slots) return ext_last_status();
 
   for (int64_t i = 0; i < job->slot_count; i++) {
@@ -180,13 +184,13 @@ ext_status run_tasks(ext_call *call, const pool_job *job, int64_t partial_bytes,
   plan.rounds = count_rounds(job, plan.bytes);
   int64_t partials = 0;
   for (int64_t i = 0; i < job->slot_count; i++) {
-    slot_plan cut = plan_slot(&plan, &job->slots[i]);
-    cut.first_task = plan.tasks_per_round;
-    cut.first_partial = partials;
-    plan.slots[i] = cut;
-    plan.tasks_per_round += cut.tasks;
-    if (cut.partitions > 1 && is_long(&job->slots[i], cut.partition_items, plan.longest))
-      partials += 2 * cut.partitions * job->slots[i].width;
+    slot_plan tiling = plan_slot(&plan, &job->slots[i]);
+    tiling.first_task = plan.tasks_per_round;
+    tiling.first_partial = partials;
+    plan.slots[i] = tiling;
+    plan.tasks_per_round += tiling.tasks;
+    if (tiling.partitions > 1 && is_long(&job->slots[i], tiling.partition_items, plan.longest))
+      partials += 2 * tiling.partitions * job->slots[i].width;
   }
   if (partials > 0) {
     plan.partials = ext_scratch(call, (size_t)(partials * partial_bytes));

@@ -2,7 +2,7 @@
  * and its partitions.
  *
  * A *task* is one column tile of one partition. Only a long sequence is split between the tasks
- * that it crosses. A short one is reduced whole by the task in which it starts, which saves its
+ * that it crosses. A short one is reduced whole by the task in which it starts, and so needs no
  * partial results. */
 #pragma once
 

@@ -6,8 +6,8 @@
 // and stores each sequence that lies wholly within its share.
 //
 //   merge path   a a | b b b b b b b b | c | d |      | is the end of a sequence
-//   group        0 0 0 0 0 1 1 1 1 1 2 2 2 2 3 3
-//   head                   b b b b b b
+//   group        0 0 0 0 1 1 1 1 2 2 2 2 3 3 3 3
+//   heads                b b b b b b b
 //
 // A group's *head* is its partial result for a sequence that began before its share. It leaves that
 // in shared memory, and the group in which the sequence began adds the heads up.
@@ -86,7 +86,7 @@ struct group_pool {
             shared.starts[i + 1] - shared.starts[i]);
       if (shared.starts[i] >= 0) return;
     }
-    if (slot.partitions == 1) return;  // only bad offsets get here, and there is no room for it
+    if (slot.partitions == 1) return;  // only with bad offsets; there is no scratch
     Real *to = partial_row<Real>(path.params, slot, path.partition, i == ending_sequences) +
                path.first_column + lane.column;
 #pragma unroll
@@ -95,6 +95,8 @@ struct group_pool {
     }
   }
 
+  // `i` is the current sequence, and `begin` and `end` its rows. `end` is -1 if the sequence does
+  // not end within this group's share.
   __device__ void run() const {
     const int items = path.rows + ending_sequences,
               share_items = (items + slot.groups - 1) / slot.groups;
@@ -139,11 +141,10 @@ struct group_pool {
     if (lane.is_active() && is_head) head_of(lane.group) = sum;
     __syncthreads();
     if (!lane.is_active()) return;
-    // The first group also starts the sequence that came from an earlier block.
-#pragma unroll 1
     // Each group finishes the sequence that starts in its share and goes on past it. Before that,
     // group 0 finishes the one that came from an earlier block. A loop lets the two share their
     // code.
+#pragma unroll 1
     for (int is_own = lane.group > 0 || shared.starts[0] == 0; is_own < 2; is_own++) {
       if (!is_own || (!is_head && begin < last_row))
         combine_heads(is_own ? sum : identity, is_own ? last : 0, lane.group + is_own);
@@ -192,6 +193,7 @@ __device__ bool stage_partition(const block_partition &path, staged_partition<T>
   return are_offsets_valid;
 }
 
+// The first pass.
 template <class T>
 __global__ void __launch_bounds__(block_threads,
                                   sizeof(T) == 8 ? 6 : direct_blocks_per_multiprocessor)

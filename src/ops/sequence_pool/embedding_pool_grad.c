@@ -62,6 +62,7 @@ static void keep_needed_slots(ext_tensor *const *weights_grad, grad_plan *plan) 
       summed_table *table = &plan->sums.tables[lookup.summed_index];
       lookup.first_key = table->keys;
       table->keys += slot.rows;
+      /* A sum's terms are rows of y_grad, which may be misaligned. */
       table->is_packed &= slot.type >= POOL_MAX ||
                           is_whole_packs(plan->pools.y, (slot.column | plan->pools.y_width) * size);
       plan->entries += slot.rows;
@@ -72,11 +73,11 @@ static void keep_needed_slots(ext_tensor *const *weights_grad, grad_plan *plan) 
   plan->pools.slot_count = plan->lookups.slot_count;
 }
 
-/* The scratch memory for a slot's x_grad, in whole cache lines. The sums need none. */
+/* The scratch memory for a slot's x_grad, in whole cache lines. Sum, average and sqrt need none. */
 static size_t x_grad_bytes(const pool_job *job, const pool_slot *slot) {
-  enum { ALIGNMENT = 64 };
   const int64_t bytes = slot->rows * slot->width * (int64_t)ext_dtype_size(job->dtype);
-  return slot->type < POOL_MAX ? 0 : (size_t)(ext_ceil_div(bytes, ALIGNMENT) * ALIGNMENT);
+  return slot->type < POOL_MAX ? 0
+                               : (size_t)(ext_ceil_div(bytes, CACHE_LINE_BYTES) * CACHE_LINE_BYTES);
 }
 
 /* Runs the pool's own gradient for the slots of max, min, first and last. It writes a row for each
@@ -101,6 +102,8 @@ static ext_status write_x_grads(ext_call *call, grad_plan *plan) {
   return pool_job_run(call, &plan->pools);
 }
 
+/* The steps: choose what is needed, write the terms' rows, plan the table gradient, write the
+ * entries, sort them, and sum them. */
 static ext_status run_plan(ext_call *call, bool is_sparse, grad_plan *plan) {
   EXT_TRY(lookup_add_slots(call, &plan->pools));
   plan->lookups.y_width = plan->pools.y_width;
@@ -157,6 +160,7 @@ static ext_status dense_shape(ext_call *call) {
   return pool_check_gradient_shape(call, width, "the slots");
 }
 
+/* rows[k] and values[k] have room for every id that looks up table k. */
 static ext_status sparse_shape(ext_call *call) {
   EXT_TRY(dense_shape(call));
   const ext_tensor *const *ids = ext_inputs(call, "ids");

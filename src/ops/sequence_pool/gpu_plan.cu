@@ -9,11 +9,12 @@
 namespace {
 
 // Costs estimate time, in units of the time that moving one byte takes.
-constexpr int sequence_cost = 32;         // reading a sequence's offset, and its bookkeeping
-constexpr int lookup_cost = 16;           // reading and checking an id
-constexpr int min_block_cost = 8192;      // a block with less work would not end sooner
+constexpr int sequence_cost = 32;     // reading a sequence's offset, and its bookkeeping
+constexpr int lookup_cost = 16;       // reading and checking an id
+constexpr int min_block_cost = 8192;  // a block with less work would not end sooner
+
 constexpr int concat_waves = 3;           // slots differ in speed, which several waves even out
-constexpr int max_partition_tiles = 128;  // in a partition: bounds the error of a float32 sum
+constexpr int max_partition_tiles = 128;  // bounds the length, and so the error, of a float32 sum
 
 constexpr int checked_ids = 8192;  // the ids that a block checks, for first and last
 
@@ -90,9 +91,8 @@ void plan_tiles(planned_slot &slot, const common_params &params, int size) {
   bool is_y_aligned =
       is_packed && is_whole_packs(params.y, slot.column * size | params.y_width * size);
   // The tile of y_grad gets 6/16 of the room, or 3/16 in a gradient that also reads x.
-  const int room = params.accumulators_at - tiles_at, y_sixteenths = !slot.x       ? 6
-                                                                     : slot.x_grad ? 3
-                                                                                   : 0;
+  const int room = params.accumulators_at - tiles_at;
+  const int y_sixteenths = !slot.x ? 6 : slot.x_grad ? 3 : 0;
   const int y_bytes = ext_ceil_div(room * y_sixteenths, 16 * tile_unit) * tile_unit;
   slot.tile_bytes = (room - y_bytes) / (slot.x ? 2 : 1);
   slot.x_layout = lay_out_tile(row_bytes, ext_max(slot.ids ? slot.width : slot.stride, 1) * size,
@@ -122,8 +122,8 @@ void plan_tiled_slot(planned_slot &slot, const common_params &params, int size,
 
   int64_t most = max_partition_tiles * slot.x_layout.rows;
   int64_t partitions = ext_max(blocks / slot.column_tiles, 1);
-  if (items > partitions * most)
-    partitions *= ext_ceil_div(items, partitions * most);  // whole waves
+  // If the partitions would be too long, their number is multiplied, which keeps whole waves.
+  if (items > partitions * most) partitions *= ext_ceil_div(items, partitions * most);
   slot.partition_items = ext_max(ext_ceil_div(items, partitions), min_items);
   slot.partitions = ext_max(ext_ceil_div(items, slot.partition_items), 1);
 }
@@ -185,7 +185,7 @@ void plan_tiled_slots(const gpu_traits &gpu, common_params &params, planned_slot
   params.accumulators_at = tiles_at + all_tile_bytes(gpu);
   params.shared_bytes = params.accumulators_at + has_accumulators * columns * accumulator_bytes;
 
-  // A single slot gets at most one wave, since a few blocks more would take as long as a second.
+  // A single slot aims at one wave, since a few blocks more would take as long as a second wave.
   int64_t wave = wave_blocks(gpu, params.shared_bytes);
   if (params.slot_count == 1)
     return plan_tiled_slot(slots[0], params, size, accumulator_bytes,
@@ -196,6 +196,7 @@ void plan_tiled_slots(const gpu_traits &gpu, common_params &params, planned_slot
                     (cost_of(slots[i], params.sequences, size) / round_cost + 1) * rounds);
 }
 
+// One allocation holds what the first pass leaves for the second.
 ext_status allocate_scratch(ext_call *call, common_params &params, size_t partial_bytes) {
   size_t crossing_bytes = params.blocks * sizeof(crossing_sequence);
   auto *scratch =
@@ -217,6 +218,7 @@ ext_status plan_launch(ext_call *call, const pool_job &job, pool_method method, 
   capacity = ext_ceil_div(left, ext_ceil_div(left, capacity));
   for (; *next < job.slot_count && params.slot_count < capacity; ++*next) {
     const pool_slot &given = job.slots[*next];
+    // The kernel for first and last also takes the slots that have no columns.
     if (is_gradient ||
         (leaves_partials(&given) && given.width > 0) == (method != pool_method::first_last))
       slots[params.slot_count++] = {given};

@@ -81,8 +81,8 @@ struct planned_slot : pool_slot {
 // the second.
 struct crossing_sequence {
   int64_t sequence, length;
-  uint32_t first_partition,
-      last_partition;  // the partitions with its partial results; equal if there is none
+  // The partitions that have its partial results. They are equal if there is no such sequence.
+  uint32_t first_partition, last_partition;
 };
 
 // The params that all slots of a launch share.

@@ -52,8 +52,8 @@ typedef struct folding {
 /* Plans the folding for vectors of `lanes` elements. A vector takes no more rows than the longest
  * sequence needs. */
 EXT_INLINE folding plan_folding(const pool_task *task, int64_t lanes) {
-  int64_t stride =
-      task->slot->ids ? lanes + 1 : task->slot->stride; /* looked-up rows count as too wide */
+  /* Looked-up rows are not adjacent in memory, so they count as too wide. */
+  int64_t stride = task->slot->ids ? lanes + 1 : task->slot->stride;
   folding fold = {.row_words = stride * (EXT_F32_LANES / lanes)};
   if (stride <= lanes) fold.vector_safe_rows = task->slot->rows - ext_ceil_div(lanes, stride);
   while (stride << (fold.folds + 1) <= lanes && 1 << fold.folds < task->longest) fold.folds++;

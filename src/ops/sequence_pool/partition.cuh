@@ -10,23 +10,22 @@
 // together, with one probe for each thread, so each iteration settles 7 bits of the answer. Even
 // with bad offsets, a later item never gives an earlier sequence.
 __device__ inline void find_sequences(const pool_slot &slot, int64_t sequences,
-                                      const int64_t (&positions)[2], int64_t (&found)[2]) {
+                                      const int64_t (&items)[2], int64_t (&found)[2]) {
   constexpr int bits = 7;
   static_assert(1 << bits == block_threads);
   found[0] = found[1] = 0;
   int64_t last = ext_max(sequences - 1, 0);
 #pragma unroll 1
   for (int shift = (63 - __clzll(last | 1)) / bits * bits; shift >= 0; shift -= bits) {
-    int64_t probes[2], entries[2];
+    int64_t probes[2], offsets[2];
 #pragma unroll
     for (int k = 0; k < 2; k++) {
       probes[k] = found[k] + (int64_t{threadIdx.x} << shift);
-      entries[k] = offset_at(&slot, ext_min(probes[k], last));
+      offsets[k] = offset_at(&slot, ext_min(probes[k], last));
     }
 #pragma unroll
     for (int k = 0; k < 2; k++) {
-      bool is_passed =
-          threadIdx.x > 0 && probes[k] <= last && entries[k] <= positions[k] - probes[k];
+      bool is_passed = threadIdx.x > 0 && probes[k] <= last && offsets[k] <= items[k] - probes[k];
       found[k] += int64_t{__syncthreads_count(is_passed)} << shift;
     }
   }
@@ -36,9 +35,8 @@ __device__ inline void find_sequences(const pool_slot &slot, int64_t sequences,
 struct block_partition : block_work {
   const common_params &params;
   int64_t first_sequence, first_row;
-  int64_t
-      ending_sequences;  // how many sequences end here. One more may start here, or pass through
-  int rows;              // how many rows it has, or -1 if bad offsets misled the search
+  int64_t ending_sequences;  // how many end here. One more may start here, or pass through
+  int rows;                  // how many rows it has, or -1 if bad offsets misled the search
   int slack;
 
   // Every thread of the block must call this. A boundary between partitions that falls within

@@ -45,8 +45,8 @@ EXT_BEGIN_C
 #define POOL_TYPES "sum | average/mean | sqrt | max | min | first | last"
 #define POOL_FLOATS "T: float16 | bfloat16 | float32 | float64"
 
-/* In the order of POOL_TYPES. Code relies on it: the sums come first, then max and min, and then
- * the two that copy one row. */
+/* In the order of POOL_TYPES. Code relies on it: `type < POOL_MAX` is true of the three sums, and
+ * `type >= POOL_FIRST` of the two that copy one row. */
 typedef enum pool_kind {
   POOL_SUM,
   POOL_AVERAGE,

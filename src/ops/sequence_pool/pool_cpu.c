@@ -55,15 +55,16 @@ VARIANTS(on_bfloat16, pool_float, EXT_BFLOAT16)
 VARIANTS(on_float32, pool_float, EXT_FLOAT32)
 VARIANTS(on_float64, pool_double, EXT_FLOAT64)
 
+/* Runs the variant for the task's dtype, ids and reduction. */
 static void pool_one_task(const pool_task *task) {
   const ext_dtype dtype = task->job->dtype;
   const pool_kind type = task->slot->type;
-  (dtype == EXT_FLOAT16    ? on_float16
-   : dtype == EXT_BFLOAT16 ? on_bfloat16
-   : dtype == EXT_FLOAT32  ? on_float32
-                           : on_float64)[task->slot->ids != NULL][type == POOL_MAX  ? 1
-                                                                 : type == POOL_MIN ? 2
-                                                                                    : 0](task);
+  task_worker *const(*variants)[3] = dtype == EXT_FLOAT16    ? on_float16
+                                     : dtype == EXT_BFLOAT16 ? on_bfloat16
+                                     : dtype == EXT_FLOAT32  ? on_float32
+                                                             : on_float64;
+  const int reduction = type == POOL_MAX ? 1 : type == POOL_MIN ? 2 : 0;
+  variants[task->slot->ids != NULL][reduction](task);
 }
 
 pool_kernel EXT_ISA_NAME(pool_cpu);

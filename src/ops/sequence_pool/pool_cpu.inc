@@ -49,17 +49,17 @@ typedef struct NAME(block) {
  * column `limit`. `count` is a constant, so the accumulators stay in registers. Only the first
  * `lanes` lanes of each vector are read. */
 EXT_INLINE void NAME(reduce_columns)(ext_dtype dtype, pool_kind type, bool looks_up,
-                                     const pool_task *task, NAME(block) * b, int count,
+                                     const pool_task *task, NAME(block) * block, int count,
                                      int64_t lanes, int64_t limit) {
-  const pool_slot *slot = b->slot;
+  const pool_slot *slot = block->slot;
   const bool may_weigh = looks_up && count < MAX_BLOCK_VECTORS;
-  for (; b->column + count * LANES <= limit; b->column += count * LANES) {
+  for (; block->column + count * LANES <= limit; block->column += count * LANES) {
     vector results[MAX_BLOCK_VECTORS];
 #pragma GCC unroll 16
     for (int v = 0; v < count; v++) results[v] = NAME(neutral)(type);
-    for (int64_t row = b->begin; row < b->end; row++) {
-      const char *x = row_at(looks_up, slot, task, row) + b->column * SIZE_OF(dtype);
-      const char *ahead = row_ahead(looks_up, slot, task, row) + b->column * SIZE_OF(dtype);
+    for (int64_t row = block->begin; row < block->end; row++) {
+      const char *x = row_at(looks_up, slot, task, row) + block->column * SIZE_OF(dtype);
+      const char *ahead = row_ahead(looks_up, slot, task, row) + block->column * SIZE_OF(dtype);
       /* A table's row may start in the middle of a cache line, and so reach into one more line than
        * the loop below prefetches. */
       if (looks_up) __builtin_prefetch(ahead + ((count - 1) * LANES + lanes) * SIZE_OF(dtype) - 1);
@@ -73,8 +73,9 @@ EXT_INLINE void NAME(reduce_columns)(ext_dtype dtype, pool_kind type, bool looks
       }
     }
 #pragma GCC unroll 16
-    for (int v = 0; v < count; v++, b->running++)
-      *b->running = b->is_first ? results[v] : NAME(combine)(type, *b->running, results[v]);
+    for (int v = 0; v < count; v++, block->running++)
+      *block->running =
+          block->is_first ? results[v] : NAME(combine)(type, *block->running, results[v]);
   }
 }
 
@@ -90,19 +91,20 @@ EXT_INLINE void NAME(reduce_wide)(ext_dtype dtype, pool_kind type, bool looks_up
       !looks_up && (slot->rows - end) * slot->stride >= LANES ? padded_columns : columns;
   const int64_t block_rows = looks_up ? LOOKUP_BLOCK_ROWS : BLOCK_ROWS;
   for (int64_t row = begin; row < end; row += block_rows) {
-    NAME(block) b = {slot, row, ext_min(row + block_rows, end), 0, row == begin, results};
+    NAME(block) block = {slot, row, ext_min(row + block_rows, end), 0, row == begin, results};
     /* Only a plain sum can spare every register for accumulators. */
     if (type == POOL_SUM && dtype == REAL_DTYPE && !(looks_up && slot->weights))
-      NAME(reduce_columns)(dtype, type, looks_up, task, &b, MAX_BLOCK_VECTORS, LANES, limit);
+      NAME(reduce_columns)(dtype, type, looks_up, task, &block, MAX_BLOCK_VECTORS, LANES, limit);
     /* The baseline has no instruction that converts a float16. The conversion then limits the
      * speed, and more vectors at once would gain nothing. */
     if (dtype != EXT_FLOAT16 || EXT_VECTOR_BYTES > 16) {
-      NAME(reduce_columns)(dtype, type, looks_up, task, &b, 8, LANES, limit);
-      NAME(reduce_columns)(dtype, type, looks_up, task, &b, 4, LANES, limit);
+      NAME(reduce_columns)(dtype, type, looks_up, task, &block, 8, LANES, limit);
+      NAME(reduce_columns)(dtype, type, looks_up, task, &block, 4, LANES, limit);
     }
-    NAME(reduce_columns)(dtype, type, looks_up, task, &b, 2, LANES, limit);
-    NAME(reduce_columns)(dtype, type, looks_up, task, &b, 1, LANES, limit);
-    NAME(reduce_columns)(dtype, type, looks_up, task, &b, 1, columns - b.column, padded_columns);
+    NAME(reduce_columns)(dtype, type, looks_up, task, &block, 2, LANES, limit);
+    NAME(reduce_columns)(dtype, type, looks_up, task, &block, 1, LANES, limit);
+    NAME(reduce_columns)(dtype, type, looks_up, task, &block, 1, columns - block.column,
+                         padded_columns);
   }
 }
 
@@ -173,8 +175,8 @@ EXT_INLINE int64_t NAME(pool_lookups)(ext_dtype dtype, pool_kind type, const poo
     end = offset_at(slot, sequence + 1);
     if (begin == end || end - begin > LOOKUP_BLOCK_ROWS) break;
     vector results[MAX_BLOCK_VECTORS];
-    NAME(block) b = {slot, begin, end, 0, true, results};
-    NAME(reduce_columns)(dtype, type, true, task, &b, count, LANES, count * LANES);
+    NAME(block) block = {slot, begin, end, 0, true, results};
+    NAME(reduce_columns)(dtype, type, true, task, &block, count, LANES, count * LANES);
     prefetch_y(task, sequence);
     const real divisor = (real)divisor_of(slot->type, end - begin);
     NAME(store_results)(dtype,

@@ -115,7 +115,9 @@ EXT_OP(sequence_pool_concat) = {
 };
 
 EXT_OP(sequence_pool_grad) = {
-    .doc = "The gradient of sequence_pool. For max and min, each column's first winner takes it.",
+    .doc =
+        "The gradient of sequence_pool. For max and min, in each column it goes to the first row "
+        "that holds the extreme.",
     .inputs =
         "x: strided T[rows, ...] read if pool_type is max | min, offsets: int32 | int64[B + 1], "
         "y_grad: T[B, ...]",

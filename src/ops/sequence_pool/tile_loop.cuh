@@ -90,7 +90,7 @@ struct tile_cursor {
   __device__ bool is_carried(int begin) const { return begin < rows.begin && rows.begin > 0; }
 };
 
-// `LooksUp` says whether the slot has ids.
+// A block's partition, and the loop over it. `LooksUp` says whether the slot has ids.
 template <class T, bool LooksUp>
 struct tile_loop : block_partition {
   int first_x;  // where the first tile of x is in shared memory
@@ -119,6 +119,7 @@ struct tile_loop : block_partition {
     }
     global_tile from(static_cast<const T *>(slot.x) + row * slot.stride + first_column, slot.stride,
                      tile.count(), columns);
+    // A row has at least one byte, so rows further from x's ends than this are a pack away.
     bool is_at_edge = row < PACK_BYTES || row + tile.count() > slot.rows - PACK_BYTES;
     return load_tile<T>(tiles_at + buffer * slot.tile_bytes, slot.x_layout, from, is_at_edge);
   }
@@ -129,19 +130,19 @@ struct tile_loop : block_partition {
     constexpr int in_flight = 4;
     const Index *from = static_cast<const Index *>(slot.offsets) + base;
     int last = ext_min(size, params.sequences - base);
-    auto relative = [&](int64_t entry) -> int {
-      return entry < first_row ? -1 : ext_min(entry - first_row, rows + 1);
+    auto relative = [&](int64_t offset) -> int {
+      return offset < first_row ? -1 : ext_min(offset - first_row, rows + 1);
     };
     Index first = *from;
 #pragma unroll 1
     for (int i = threadIdx.x + 1; i <= size; i += in_flight * block_threads) {
-      Index entries[in_flight];
+      Index offsets[in_flight];
 #pragma unroll
-      for (int k = 0; k < in_flight; k++) entries[k] = from[min(i + k * block_threads, last)];
+      for (int k = 0; k < in_flight; k++) offsets[k] = from[min(i + k * block_threads, last)];
 #pragma unroll
       for (int k = 0; k < in_flight; k++) {
         if (i + k * block_threads <= size)
-          window_offset(i + k * block_threads) = relative(entries[k]);
+          window_offset(i + k * block_threads) = relative(offsets[k]);
       }
     }
     if (threadIdx.x == 0) window_offset(0) = relative(first);

@@ -18,8 +18,8 @@ constexpr int bundle_pieces = 8;
 //   add(sum, later)                 adds an accumulator of later rows
 //   finish(sum, cursor, i)          stores the window's sequence `i`, which lay all in this block
 //   leave_partial(sum, cursor, i, goes_on)   stores its partial result, if it did not
-template <class Walk, class Reducer>
-__device__ void reduce_sequences(const Walk &loop, const tile_cursor &cursor,
+template <class Loop, class Reducer>
+__device__ void reduce_sequences(const Loop &loop, const tile_cursor &cursor,
                                  const Reducer &reducer) {
   using accumulator = typename Reducer::accumulator;
   const planned_slot &slot = loop.slot;

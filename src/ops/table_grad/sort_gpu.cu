@@ -28,8 +28,8 @@ ext_status run_cub(ext_call *call, Algorithm algorithm) {
 // The two kernels have a block for each chunk and a thread for each key, which this finds.
 struct thread_key {
   const summed_table &table;
-  int64_t i = (blockIdx.x - table.first_chunk) * CHUNK_KEYS +
-              threadIdx.x;  // its index among the table's keys
+  // Its index among the table's keys.
+  int64_t i = (blockIdx.x - table.first_chunk) * CHUNK_KEYS + threadIdx.x;
 
   __device__ explicit thread_key(const table_grad &grad)
       : table(*table_of_chunk(grad.tables_on_gpu, grad.table_count, blockIdx.x)) {}

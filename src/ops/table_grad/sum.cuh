@@ -7,8 +7,7 @@
 // Blocks are ordered by column tile first, so that what one table's terms read of those columns may
 // still be in the L2 cache for the next table's.
 //
-// The op describes its terms with a struct, `Terms`. row_terms in sum_gpu.cu is the simplest. It
-// has:
+// The op describes its terms with a struct, `Terms`. See row_terms in sum_gpu.cu for an example.
 //
 //   element                      the type of the data that it reads
 //   extra_count                  how many extra sums it makes
@@ -32,7 +31,7 @@
 constexpr int sum_threads = 128;
 
 // How a table's rows are cut into even column tiles: `count` of them, each `columns` wide and
-// spanned by `lanes` lanes. `size` is the bytes of an element.
+// covered by `lanes` lanes. `size` is the bytes of an element.
 struct column_tiling {
   int64_t count;
   int columns, lanes;
@@ -72,7 +71,7 @@ struct chunk_summer {
   int64_t chunk, first_column;
   int count, lanes, groups;
   Lane lane;
-  int keys_per_group = (count + groups - 1) / groups;  // keys for each group
+  int keys_per_group = (count + groups - 1) / groups;
 
   // The row of the chunk's key `i`, for `i` from -1 to `count`.
   __device__ int64_t row(int i) const { return shared.rows[1 + i]; }
@@ -124,7 +123,7 @@ struct chunk_summer {
     const bool has_extras = Terms::extra_count > 0 && table.partials_per_chunk > FIRST_EXTRA;
     const typename Terms::template reader<Lane> reader(terms, lane, first_column);
     accumulator sum{}, extras[Terms::extra_count + 1] = {};
-    bool is_head = row(begin - 1) == row(begin);
+    bool is_head = row(begin - 1) == row(begin);  // the segment began before this share
 #pragma unroll 1
     for (int first = begin; first < end; first += in_flight) {
       decltype(reader.load(shared.entries[0])) loaded[in_flight];

@@ -75,7 +75,7 @@ typedef struct table_grad {
   summed_table *tables;
   int table_count;
 
-  /* *Extra sums* are rows that the op's terms add up on the side, over all the first table's
+  /* The *extra sums* are rows that the op's terms add up on the side, over all the first table's
    * entries. emb_layernorm gets its scale's and bias's gradients that way, with no pass of their
    * own. */
   int extra_count;
