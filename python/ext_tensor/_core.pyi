@@ -80,7 +80,7 @@ def function_of(
 
 # From then on, a call of plain PyTorch tensors that needs a gradient goes to `record`, and not to
 # `dispatch`. It gets the call's kind and its entries, once the kernel has run: see
-# torch/_plain_node.py. `defaults` has a value, or None, for each argument.
+# torch/_autograd/direct.py. `defaults` has a value, or None, for each argument.
 def set_recorder(
     function: Callable[..., Any],
     record: Callable[[tuple[Any, ...], list[Any]], Any],

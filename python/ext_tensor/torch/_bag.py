@@ -11,7 +11,7 @@ from torch import Tensor
 
 from . import _jagged
 from ._embedding import is_plain
-from ._lookup import Slots, look_up
+from ._embedding_pool import Slots, look_up
 
 _FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
 _INDICES = torch.int32, torch.int64

@@ -10,7 +10,7 @@ from .._torch_private import parameters_in
 from . import _jagged
 from ._bag import embedding_bag
 from ._embedding import constant
-from ._lookup import Slots, look_up
+from ._embedding_pool import Slots, look_up
 
 
 class EmbeddingBag(nn.EmbeddingBag):

@@ -14,13 +14,14 @@ from .._core import set_recorder
 from .._declaration import Declaration
 from .._library import Library, digest_of
 from .._torch_private import disarm, functionalization, untraced, withdraw
-from . import _autocast, _cache_tag, _rewrite, _vmap
-from ._autograd import Recorder
-from ._call import Target, call
+from . import _autocast, _vmap
+from ._autograd.direct import PlainRecorder
+from ._autograd.dispatched import Recorder
+from ._dispatcher_call import Target, call
 from ._op import Op
-from ._plain_node import PlainRecorder
 from ._schema import Operator, Wanted, kernel_of, schema_of
 from ._shapes import AnyFloat, empty_results
+from ._tracing import cache_tag, rewrite
 
 # A schema and its tags, by the suffix of each variant. The op itself has "".
 Schemas = dict[str, tuple[str, list[Any]]]
@@ -112,7 +113,7 @@ def _install(library: Library, namespace: str) -> None:
             definitions[name] = _define(entry.op.declaration, namespace)
         _give_kernels(entry, definitions[name], namespace)
     _holders[namespace] = library
-    _cache_tag.note(namespace, library._digest or digest_of(library.path))
+    cache_tag.note(namespace, library._digest or digest_of(library.path))
     if is_new:
         for entry in _entries[library]:
             _take_calls(library, entry)
@@ -137,7 +138,7 @@ def _schemas_of(op: Declaration) -> Schemas:
         tags.append(torch.Tag.nondeterministic_bitwise)
     if any(param.is_open for param in op.outputs):
         tags += [torch.Tag.dynamic_output_shape, torch.Tag.cudagraph_unsafe]
-    others = _rewrite.variants_of(op).items()
+    others = rewrite.variants_of(op).items()
     return {"": (schema_of(op), tags)} | {k: (text, tags + own) for k, (text, own) in others}
 
 
@@ -176,10 +177,10 @@ def _give_kernels(entry: _Entry, definition: _Definition, namespace: str) -> Non
     _add_default_kernels(entry, library)
     for overload in op.variants.values():
         library.impl(
-            overload, _rewrite.kernel_of(op, op.compute, float), "CompositeExplicitAutograd"
+            overload, rewrite.kernel_of(op, op.compute, float), "CompositeExplicitAutograd"
         )
         library.impl(overload, torch.library.fallthrough_kernel, "Autograd")
-        fake = _rewrite.kernel_of(op, partial(_fake, op), lambda _: AnyFloat())
+        fake = rewrite.kernel_of(op, partial(_fake, op), lambda _: AnyFloat())
         torch.library.register_fake(overload, fake, lib=library)
 
 
@@ -197,19 +198,19 @@ def _add_default_kernels(entry: _Entry, library: Any) -> None:
     batch = partial(_vmap.batch, op.declaration, operator)
     torch.library.register_vmap(operator.overload, batch, lib=library)  # type: ignore[no-untyped-call]
     if torch.distributed.is_available():
-        from . import _sharding
+        from ._dtensor.kernel import register_for_dtensors
 
-        _sharding.register(op, library)
+        register_for_dtensors(op, library)
     if functionalization:
         torch.library.register_torch_dispatch(
-            operator.overload, functionalization.mode, _rewrite.rule_for(op), lib=library
+            operator.overload, functionalization.mode, rewrite.rule_for(op), lib=library
         )
 
 
 def _fake(op: Op, arguments: list[Any], wanted: Wanted) -> list[Any]:
     """Every trace of an op comes by here before it is compiled."""
     op.was_traced = True
-    _cache_tag.refresh()
+    cache_tag.refresh()
     return empty_results(op.declaration, arguments, wanted)
 
 

@@ -14,8 +14,8 @@ from .._core import from_dlpack
 from .._declaration import Param, as_returned
 from .._torch import Unread
 from . import _jagged
-from ._copies import invoke_on_copies
 from ._schema import Operator, Wanted, invoke, is_number
+from ._tracing.write_copies import invoke_on_copies
 
 
 class Target(NamedTuple):

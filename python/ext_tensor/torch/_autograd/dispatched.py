@@ -12,14 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _torch_private
-from .._backward import gathered, places_of, spread
-from .._torch import has_tangent
-from .._torch_private import below_autograd, node_kind, untraced
-from . import _autocast, _rewrite
-from ._node import keep, node_class, tracked_gradients
-from ._op import Op
-from ._schema import Wanted, as_list, invoke, only_wanted, received, returned
+from ... import _torch_private
+from ..._backward import gathered, places_of, spread
+from ..._torch import has_tangent
+from ..._torch_private import below_autograd, node_kind, untraced
+from .. import _autocast
+from .._op import Op
+from .._schema import Wanted, as_list, invoke, only_wanted, received, returned
+from .._tracing.rewrite import rewritten
+from .node import keep, node_class, tracked_gradients
 
 Compute = Callable[[list[Any]], list[Any]]  # from a call's arguments to all its results
 
@@ -138,7 +139,7 @@ class Recorder:
     def _go_on(self, keys: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         op = self.op
         if not _torch_private.functionalization:
-            results = _rewrite.rewritten(op, *received(op.operator, args, keywords))
+            results = rewritten(op, *received(op.operator, args, keywords))
             if results is not None:
                 return returned(op.operator, results)
         return below_autograd(op.operator.overload, op.run, keys, args, keywords)

@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Placement
 
-from .._declaration import Declaration, Param, Shape
-from .._torch_private import replicates_implicitly, untraced
-from ._axes import Entry, entries_and_axes
-from ._cuts import Cut, Inputs, placements_of, plan_cuts, with_inputs
-from ._op import Op
-from ._schema import Wanted, invoke, received, returned
-from ._shapes import infer
+from ..._declaration import Declaration, Param, Shape
+from ..._torch_private import replicates_implicitly, untraced
+from .._op import Op
+from .._schema import Wanted, invoke, received, returned
+from .._shapes import infer
+from .axes import Entry, entries_and_axes
+from .plan import Cut, Inputs, placements_of, plan_cuts, with_inputs
 
 
-def register(op: Op, library: Any) -> None:
+def register_for_dtensors(op: Op, library: Any) -> None:
     @untraced
     def rule(_class: Any, _overload: Any, _types: Any, args: Any, keywords: Any) -> Any:
         with torch.no_grad():  # autograd has seen the call already

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from .._adapters import dtype_name
-from ._op import Op
-from ._schema import Wanted, invoke
-from ._shapes import infer
+from ..._adapters import dtype_name
+from .._op import Op
+from .._schema import Wanted, invoke
+from .._shapes import infer
 
 
 def fitted(op: Op, arguments: list[Any], wanted: Wanted) -> list[Any] | None:

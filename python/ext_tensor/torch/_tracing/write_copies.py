@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from .._torch_private import functionalization
-from ._schema import Operator, Wanted, invoke
+from ..._torch_private import functionalization
+from .._schema import Operator, Wanted, invoke
 
 # The ops that Inductor drops where they change nothing.
 _MAY_BE_DROPPED = {

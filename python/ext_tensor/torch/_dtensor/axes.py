@@ -9,7 +9,7 @@ axis counts as lacking it.
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from .._declaration import Declaration, Param, Shape
+from ..._declaration import Declaration, Param, Shape
 
 COLUMN = 0  # every other axis is negative, and counts back from the end of `...` or of the loop
 

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from .._adapters import dtype_name
-from .._declaration import Declaration, Param
-from ._op import Op
-from ._schema import Wanted, only_wanted
-from ._shapes import infer
+from ..._adapters import dtype_name
+from ..._declaration import Declaration, Param
+from .._op import Op
+from .._schema import Wanted, only_wanted
+from .._shapes import infer
 
 VERSION = 1  # of every library's domain
 

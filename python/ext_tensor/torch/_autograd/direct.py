@@ -12,11 +12,11 @@ from typing import Any
 
 from torch import Tensor
 
-from .. import _torch_private
-from .._backward import Plan, gathered, places_of
-from .._torch_private import set_backward, untraced
-from ._node import keep, node_class, tracked_gradients
-from ._op import Op
+from ... import _torch_private
+from ..._backward import Plan, gathered, places_of
+from ..._torch_private import set_backward, untraced
+from .._op import Op
+from .node import keep, node_class, tracked_gradients
 
 _MOST_PLANS = 1024  # for one op. A model has a few, so this only stops a leak
 

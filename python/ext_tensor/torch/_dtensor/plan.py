@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from .._declaration import Declaration, Shape
-from ._axes import Entry, matching_dims
-from ._shapes import infer, layout_of
+from ..._declaration import Declaration, Shape
+from .._shapes import infer, layout_of
+from .axes import Entry, matching_dims
 
 Inputs = list[tuple[Entry, Any]]  # each with its tensor or number
 

@@ -22,13 +22,13 @@ from torch import Tensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
-from .._backward import gathered, places_of, spread
-from .._declaration import Declaration
-from .._torch_private import functionalization, is_compiling_ahead, untraced
-from . import _aoti, _copies, _onnx
-from ._op import Op
-from ._schema import Wanted, invoke, received, returned, schema_of
-from ._shapes import infer
+from ..._backward import gathered, places_of, spread
+from ..._declaration import Declaration
+from ..._torch_private import functionalization, is_compiling_ahead, untraced
+from .._op import Op
+from .._schema import Wanted, invoke, received, returned, schema_of
+from .._shapes import infer
+from . import aoti, onnx, write_copies
 
 _WHOLE, _ABSENT = -1, -2  # in `views`, in place of a rank
 
@@ -65,16 +65,16 @@ def rewritten(op: Op, arguments: list[Any], wanted: Wanted) -> list[Any] | None:
     if torch.onnx.is_in_onnx_export():
         # An autograd kernel is also run only to learn shapes, when nothing records what it calls.
         is_recorded = functionalization or get_proxy_mode()
-        return _onnx.as_node(op, arguments, wanted) if is_recorded else None
+        return onnx.as_node(op, arguments, wanted) if is_recorded else None
     is_ahead = is_compiling_ahead() if is_compiling_ahead else None  # None: unknown
     if is_ahead:
-        _aoti.refuse_what_it_would_miscompile(op, arguments)
+        aoti.refuse_what_it_would_miscompile(op, arguments)
     is_saved = is_ahead or torch.compiler.is_exporting()  # so it must hold no variant
     may_be_ahead = is_saved if is_ahead is None else is_ahead
-    if may_be_ahead and (results := _aoti.fitted(op, arguments, wanted)) is not None:
+    if may_be_ahead and (results := aoti.fitted(op, arguments, wanted)) is not None:
         return results
-    if op.mutates and _copies.are_needed(op.operator, arguments, for_views=is_saved):
-        return _copies.invoke_on_copies(op.operator, arguments, wanted)
+    if op.mutates and write_copies.are_needed(op.operator, arguments, for_views=is_saved):
+        return write_copies.invoke_on_copies(op.operator, arguments, wanted)
     if is_saved:
         return None
     if any(isinstance(each, torch.SymFloat) for each in entries):

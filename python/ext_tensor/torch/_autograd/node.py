@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._backward import Plan
-from .._declaration import by_output
-from .._torch import Unread
-from .._torch_private import node_kind
-from ._op import Op
+from ..._backward import Plan
+from ..._declaration import by_output
+from ..._torch import Unread
+from ..._torch_private import node_kind
+from .._op import Op
 
 _layout_of = attrgetter("shape", "dtype", "device")
 
