@@ -1,14 +1,32 @@
-"""Tells the extension what a Python object is. A framework is imported only once it is met."""
+"""What the C extension asks of Python: which framework an object is from, and some conversions.
+
+Each framework has an *adapter*, a small module that is imported when one of its objects is first
+seen. So importing ext_tensor imports no framework. An adapter has those of these that it needs:
+
+    check_type(cls)              raises if a subclass of its array can't be taken. Required
+    empty(like, layout, dtype)   a new array beside `like`, and its address (or None, to have that
+                                 read through DLPack). `layout` is a shape and strides in elements
+    scratch(like, size)          the owner of that many bytes on a GPU, and their address
+    current_stream(gpu)          the address of the framework's current stream
+    exportable(array)            the object to ask for a DLPack capsule, if not the array itself
+    note_write(array)            increments the array's version counter
+    stays_in_graph(array)        whether the framework is tracking its gradient
+    call(op, arguments, out)     runs a call in which that holds for some array
+    TAKES_EVERY_CALL             sends every call with one of its objects to `call`, as JAX needs
+
+PyTorch's adapter, _torch.py, has other functions, as extension/frameworks/torch.c does much of
+this.
+"""
 
 import importlib
 import re
 from types import ModuleType
 from typing import Any
 
-# By a class's name and top-level package, within which frameworks move it about.
+# The key is a class's top-level package and its name, as its module changes between releases.
 _ADAPTERS = {
     ("torch", "Tensor"): "._torch",
-    ("torch", "SymInt"): "._torch",  # like a subclass, these send a call to the dispatcher
+    ("torch", "SymInt"): "._torch",  # this and the next three send a call to the dispatcher
     ("torch", "SymFloat"): "._torch",
     ("torch", "SymBool"): "._torch",
     ("torch", "Proxy"): "._torch",
@@ -22,6 +40,7 @@ _ADAPTERS = {
 
 
 def adapter_for(cls: type) -> ModuleType | None:
+    """The adapter for objects of a class, or None if it is no known framework's."""
     for base in cls.__mro__:
         if name := _ADAPTERS.get((str(base.__module__).partition(".")[0], base.__name__)):
             adapter = importlib.import_module(name, __package__)
@@ -31,7 +50,8 @@ def adapter_for(cls: type) -> ModuleType | None:
 
 
 def torch_adapter(_: None) -> ModuleType | None:
-    """For a PyTorch that is imported already. One that is too old has none."""
+    """PyTorch's adapter, or None if that PyTorch is too old. The extension always passes a helper
+    one argument."""
     try:
         return importlib.import_module("._torch", __package__)
     except RuntimeError:
@@ -53,7 +73,7 @@ def gpu_index(place: object) -> int:
 
 
 def to_numpy(call: tuple[Any, tuple[Any, ...], dict[str, Any] | None]) -> object:
-    """Tensor.__array__, from the tensor and its arguments."""
+    """Tensor.__array__. `call` holds the tensor, and the method's arguments and keywords."""
     import numpy as np
 
     tensor, arguments, keywords = call
@@ -63,7 +83,7 @@ def to_numpy(call: tuple[Any, tuple[Any, ...], dict[str, Any] | None]) -> object
 
 
 def plain_number(value: Any) -> object:
-    """The Python number in a NumPy scalar. Anything else is given back."""
+    """A NumPy scalar as a Python number. Any other value is returned as it is."""
     return value.item() if type(value).__module__ == "numpy" and hasattr(value, "item") else value
 
 
@@ -75,7 +95,7 @@ def plain_float(value: Any) -> float:
             "it requires a gradient, which an attribute can't have; detach it, or declare it as an "
             "input of the op"
         )
-    # torch.compile may trace this function, and fails on what __dlpack_device__ gives.
+    # Not __dlpack_device__: torch.compile may trace this function, and fails on what that returns.
     where = str(getattr(value, "place", None) or getattr(value, "device", "")).lower()
     if "cuda" in where or "gpu" in where:
         raise TypeError(

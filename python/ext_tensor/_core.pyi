@@ -1,3 +1,9 @@
+"""The C extension. Its source is in python/extension, and extension.h there is its guide.
+
+An `op` below is the `handle` of an op's Declaration. The class and the functions that ext_tensor
+exports have docstrings in the extension itself.
+"""
+
 from collections.abc import Callable, Sequence
 from typing import Any, final
 
@@ -50,37 +56,56 @@ def set_num_threads(count: int, /) -> None: ...
 def get_num_threads() -> int: ...
 def gpu_count() -> int: ...
 def cpu_isa() -> str: ...
+
+# A GPU's name, and its compute capability as a number such as 90.
 def describe_gpu(index: int, /) -> tuple[str, int]: ...
+
+# The op's schema for PyTorch's dispatcher.
 def torch_schema(op: object, /) -> str: ...
+
+# The GPU code in an op's library, such as "sm_80, compute_90", or "" if it has none.
 def gpu_code(op: object, /) -> str: ...
+
+# Raises unless that code can run on a GPU of this compute capability.
 def check_gpu_code(op: object, architecture: int, /) -> None: ...
+
+# Where the memory of an object with __dlpack__ is: "cpu", or a GPU such as "cuda:0".
 def place_of(producer: object, /) -> str: ...
+
+# What a pickled Tensor calls, so its name and arguments can't change.
 def restore_tensor(data: bytes, dtype: str, shape: Sequence[int], place: str, /) -> Tensor: ...
 
-# Makes a stream current, and keeps its owner alive. Gives the same two of the stream before it.
+# Makes the stream at `address` current on this thread, and keeps `owner` alive meanwhile. Returns
+# the address and the owner of the stream that was current before.
 def swap_stream(place: object, address: int, owner: object, /) -> tuple[int, object]: ...
 
-# If the stream of the adapter's framework is being captured, that graph keeps the memory alive.
+# If the current stream of the adapter's framework is being captured in a CUDA graph, makes that
+# graph keep the tensor's memory alive.
 def keep_for_graph(tensor: object, adapter: object, /) -> None: ...
 
-# For the end of the process. True if a GPU's bad value was never raised: it is then printed, and
-# an exit status of 0 becomes 1.
+# Call it as the process ends. Returns True if a GPU kernel found a bad value that no call has
+# raised. That error is then printed, and an exit status of 0 becomes 1.
 def finish() -> bool: ...
 
+# A library's address, its name, and a dict for each op, which Declaration.parse takes.
 _Described = tuple[int, str, list[dict[str, Any]]]
 
 def load_library(path: str, /) -> _Described: ...
 def describe_builtins() -> _Described: ...
 
-# With a message, saved bound ops and ONNX nodes that name the op are refused with it.
+# Marks an op whose name is ambiguous: saved bound ops and ONNX nodes that name it are then refused
+# with the message. None removes the mark.
 def set_ambiguity(op: object, message: str | None, /) -> None: ...
+
+# An op as a builtin function. A call that PyTorch's dispatcher must see is passed to `dispatch`.
+# With None for that, every call goes straight to the kernel, and returns the `saved` outputs too.
 def function_of(
     op: object, module_name: str, doc: str, dispatch: Callable[..., Any] | None, /
 ) -> Callable[..., Any]: ...
 
-# From then on, a call of plain PyTorch tensors that needs a gradient goes to `record`, and not to
-# `dispatch`. It gets the call's kind and its entries, once the kernel has run: see
-# torch/_autograd/direct.py. `defaults` has a value, or None, for each argument.
+# Lets an op's function skip `dispatch` for a call on plain PyTorch tensors that needs a gradient.
+# It runs the kernel, and returns `record(plan_key, entries)`: see torch/_autograd/direct.py.
+# `defaults` has a value, or None, for each of the op's arguments.
 def set_recorder(
     function: Callable[..., Any],
     record: Callable[[tuple[Any, ...], list[Any]], Any],
@@ -91,24 +116,41 @@ def set_recorder(
 # A dtype, a GPU's index or -1, a shape and strides. A size that is not an int is a symbol.
 _Layout = tuple[str, int, tuple[Any, ...], tuple[Any, ...]]
 
-# Takes layouts in place of tensors. Gives a list for each input, as the shape rule left it, and for
-# each output. `algebra` has add, sub, mul, floordiv, larger, same, match, pin and name for symbols.
-# A float attribute that is no Python number is a symbol too, which `pin_float` may be asked for.
+# Runs an op's checks and shape rule, with layouts in place of tensors. Returns a list of layouts
+# for each input, as the shape rule left it, and then for each output.
+#
+# `algebra` has the functions that work on symbolic sizes:
+#   add, sub, mul, floordiv, larger   arithmetic on two sizes
+#   same(a, b)      whether they are known to be equal
+#   match(a, b)     whether they can be equal, which is required from then on
+#   pin(a)          the int that a symbol is in this call, which it must stay from then on
+#   pin_float(x)    the same for a float attribute that is not a Python number
+#   name(a)         its text, for an error message
 def infer(
     op: object, arguments: tuple[Any, ...], algebra: object, /
 ) -> list[list[_Layout | None]]: ...
 
-# A bound op is a capsule. `bound_arguments` copies the weights to a place that lacks them, on the
-# stream of the framework whose adapter is given.
+# The C part of ext_tensor.Bound, for which a bound op is a capsule.
 def bind(op: object, arguments: dict[str, Any], /) -> object: ...
 def bound_to(bound: object, place: object, /) -> object: ...
 def bound_save(bound: object, /) -> bytes: ...
 def bound_restore(data: bytes, place: object, /) -> object: ...
+
+# The bound arguments by name, with the weights on `place`. If they are not there yet, they are
+# copied, on the stream of the framework whose adapter is given.
 def bound_arguments(bound: object, place: object, adapter: object = None, /) -> dict[str, Any]: ...
 def bound_describe(bound: object, /) -> tuple[str, str, str]: ...  # library, op and place
-def bound_dtypes(bound: object, input: str, /) -> list[str]: ...
+def bound_dtypes(bound: object, input: str, /) -> list[str]: ...  # that an input may have
+
+# For `ext-tensor check`. From now on, `allocate(output, entry, dtype, shape, strides)` makes every
+# output and all scratch, for which `output` is None. If the process crashes, the last error is
+# written to the file descriptor `crash_report`.
 def watch(allocate: Callable[..., Tensor], crash_report: int, /) -> None: ...
+
+# This thread's last error message, which is then cleared.
 def take_error() -> str: ...
+
+# A view of any dtype and strides, from byte `start` of a buffer. Its bounds are not checked.
 def view_bytes(
     buffer: Tensor, start: int, dtype: str, shape: Sequence[int], strides: Sequence[int], /
 ) -> Tensor: ...

@@ -1,4 +1,8 @@
-"""PyTorch. The extension reads tensors and streams from its table, and asks here for the rest."""
+"""PyTorch's adapter: the Python names and functions that extension/frameworks/torch.c looks up.
+
+That file reads tensors and streams through PyTorch's C functions, and comes here for the rest.
+Registering ops with PyTorch is another matter, which is in the package torch/.
+"""
 
 from functools import cache
 from typing import Any, NoReturn
@@ -20,7 +24,7 @@ from ._torch_private import (
     profiler_event,
 )
 
-__all__ = [  # which the extension looks up
+__all__ = [  # imported only for the extension to look up
     "Parameter",
     "Tensor",
     "current_gpu",
@@ -40,24 +44,26 @@ has_started_cuda = torch.cuda.is_initialized
 
 
 class Unread(tuple[torch.Size, torch.dtype, torch.device]):
-    """All that is kept of a tensor whose values a gradient does not read. A plain call takes it."""
+    """The shape, dtype and device of a tensor. Autograd keeps this in place of a tensor whose
+    values the gradient op does not read, and an op accepts it for such an input."""
 
     __slots__ = ()
 
     def stand_in(self) -> Tensor:
-        """A tensor of one element, for the dispatcher."""
+        """A tensor of that shape over one undefined element, as the dispatcher needs a tensor."""
         shape, dtype, device = self
         return torch.empty_strided(shape, (0,) * len(shape), dtype=dtype, device=device)
 
 
 @cache
 def gpu_of(device: torch.device) -> int:
-    """-1 is the CPU, and -2 a device that is neither that nor CUDA."""
+    """A CUDA device's index; -1 for the CPU; -2 for any other device."""
     return device.index if device.type == "cuda" else -1 if device.type == "cpu" else -2
 
 
 def lacks_plain_memory(tensor: Tensor) -> bool:
-    """Lazily conjugated and negated tensors do have it: see `resolve`."""
+    """Whether a tensor is sparse, nested, on another device, or has no storage. One that is lazily
+    conjugated or negated does have plain memory: see `resolve`."""
     is_dense = tensor.layout == torch.strided and not tensor.is_nested
     if not is_dense or gpu_of(tensor.device) < -1:
         return True
@@ -68,13 +74,14 @@ def lacks_plain_memory(tensor: Tensor) -> bool:
 
 
 def stays_in_graph(tensor: Tensor) -> bool:
+    """Whether autograd is tracking the tensor, in reverse or in forward mode."""
     return isinstance(tensor, Tensor) and (
         (tensor.requires_grad and is_grad_enabled()) or has_tangent(tensor)
     )
 
 
 def check_type(cls: type) -> None:
-    """A call with a subclass goes through the dispatcher, which knows what to do with it."""
+    """Every subclass is accepted, as a call with one goes through the dispatcher."""
 
 
 def dtype_named(name: str) -> Any:
@@ -84,18 +91,20 @@ def dtype_named(name: str) -> Any:
 def empty_beside(
     like: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
 ) -> Tensor:
+    """A new tensor on the device of `like`."""
     return like.new_empty_strided(shape, strides, dtype=dtype)
 
 
 def constant(value: Any) -> Any:
-    """An argument of a bound op, with tensors over its weights."""
+    """An argument of a bound op, with each weight as a PyTorch tensor on the same memory."""
     if isinstance(value, list):
         return [constant(entry) for entry in value]
-    with torch.inference_mode(False):  # or autograd could not save them in a later call
+    with torch.inference_mode(False):  # autograd can't save an inference tensor in a later call
         return torch.from_dlpack(value) if hasattr(value, "__dlpack__") else value  # type: ignore[attr-defined]
 
 
 def is_capturing(device: Any) -> bool:
+    """Whether `device` is a GPU, and the current stream is being captured in a CUDA graph."""
     return getattr(device, "type", "") == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
@@ -117,6 +126,7 @@ def has_tangent(tensor: Tensor) -> bool:
 
 
 def resolve(tensor: Tensor) -> Tensor:
+    """A tensor whose memory holds the values of one that is lazily conjugated or negated."""
     return tensor.resolve_conj().resolve_neg()
 
 

@@ -1,7 +1,10 @@
-"""Every private name of PyTorch's that we use, each with a public way round it.
+"""Every private name of PyTorch's that we use, each with a fallback that uses only public ones.
 
-The private ways are quicker, or reach further. They are taken only on the releases that we have
-tested, and only where the name is still there. No other file may use one.
+The private ways are quicker, or can do more. They are taken only on the releases that we have
+tested, and only where the name still exists. No other file may use a private name.
+
+Most definitions here have the form `name = _either(find_private, fallback)`. docs/pytorch.md lists
+what a user notices of the fallbacks.
 """
 
 import ctypes
@@ -29,14 +32,15 @@ _C: Any = torch._C
 
 
 def _either(find_private: Callable[[], T], public: T) -> T:
-    """`find_private` must look up every name that its result will need."""
+    """What `find_private` returns, or else `public`. So that a missing name shows now and not in a
+    later call, `find_private` must look up every name that its result will use."""
     if RELEASE <= NEWEST_TESTED:
         with suppress(*_MISSING):
             return find_private()
     return public
 
 
-# ---- What a plain call needs. The public forms each cost as much as a whole small op. ----
+# ---- For a call that skips the dispatcher. Each public form costs as much as a small op. ----
 
 
 def _empty(device: str, shape: Any, strides: Any, dtype: torch.dtype) -> Tensor:
@@ -59,12 +63,13 @@ profiler_event: Callable[[str, list[Any]], AbstractContextManager[Any]] = _eithe
     lambda: _C._profiler._RecordFunctionFast, lambda name, _: torch.profiler.record_function(name)
 )
 
-# A tensor can have a tangent only while this entry is not negative. With no entry, each is asked.
+# A tensor can have a tangent only while forward_ad_state[dual_level] is 0 or more. If that key is
+# missing, every tensor is asked whether it has one.
 dual_level = "_current_level"
 forward_ad_state: dict[str, Any] = _either(lambda: vars(forward_ad), {})
 
 _IMPL_BYTES = 208  # c10 asserts that a TensorImpl is no larger
-_CPP_FUNCTIONS = (  # in the order of torch_native.c. None of them throws.
+_CPP_FUNCTIONS = (  # mangled, in the order in which torch_native.c takes them. None throws.
     "_ZN3c104impl28tls_is_dispatch_key_includedENS_11DispatchKeyE",
     "_ZN3c104impl20TorchDispatchModeTLS9stack_lenEv",
     "_ZN2at4impl27torch_function_mode_enabledEv",
@@ -75,6 +80,7 @@ _CPP_FUNCTIONS = (  # in the order of torch_native.c. None of them throws.
 
 
 def _key_set(*names: str) -> int:
+    """A set of dispatch keys, as its 64 bits."""
     return sum(_C.DispatchKeySet(_C._dispatch_key_parse(name)).raw_repr() for name in names)
 
 
@@ -83,6 +89,8 @@ def _word_at(address: int) -> int:
 
 
 def _probe_layout(example: Tensor) -> tuple[Any, ...] | None:
+    """Finds where a tensor's Python object points to its TensorImpl, and where that holds its
+    dispatch keys, by comparing an example's memory with what PyTorch reports of it."""
     with _C.DisableTorchFunction():
         impl, own_keys = example._cdata, _C._dispatch_keys(example).raw_repr()
     intercepting = "Tracer", "FuncTorchDynamicLayerFrontMode", "FuncTorchDynamicLayerBackMode"
@@ -102,7 +110,7 @@ def _probe_layout(example: Tensor) -> tuple[Any, ...] | None:
 
 
 def native_layout(example: Tensor) -> tuple[Any, ...] | None:
-    """What torch_native.c needs to know. With None, every call goes through the dispatcher."""
+    """What native_load in torch_native.c takes, or None to send every call to the dispatcher."""
     return _either(partial(_probe_layout, example), None)
 
 
@@ -126,7 +134,8 @@ _mark_untraced = _either(_find_untraced, _disable)
 
 
 def untraced(function: _Function) -> _Function:
-    """Hides a kernel from torch.compile, which would take it for user code after a graph break."""
+    """A decorator that hides a kernel from torch.compile, which would otherwise trace it as user
+    code when it is called after a graph break."""
     hidden: _Function = _mark_untraced(function)
     return hidden
 
@@ -143,6 +152,7 @@ def _autocast_off() -> AbstractContextManager[Any]:
     return stack
 
 
+# Returns a context manager within which autocast is off.
 without_autocast = _either(_find_without_autocast, _autocast_off)
 
 
@@ -173,10 +183,12 @@ def _redispatch(overload: Any, _: Any, keys: Any, args: Any, keywords: Any) -> A
     return overload.redispatch(keys.remove(keys.highestPriorityTypeId()), *args, **keywords)
 
 
-# Goes on from an op's autograd kernel. It is given the overload, and its kernel for real tensors.
+# below_autograd(overload, kernel, keys, args, keywords) passes a call on from an op's autograd
+# kernel to the next dispatch key. `kernel` is the op's kernel for real tensors.
 below_autograd = _either(_find_below_autograd, _redispatch)
 
-# Whether this thread is in a kernel, where calls are not recorded. The dispatcher knows by itself.
+# Whether this thread is inside a kernel below autograd, where calls must not be recorded. With
+# None, every call that needs a gradient goes through the dispatcher, which knows that by itself.
 is_below_autograd: Callable[[], bool] | None = _either(
     lambda: partial(
         _C._dispatch_tls_is_dispatch_key_excluded, _C.DispatchKey.AutogradFunctionality
@@ -186,12 +198,14 @@ is_below_autograd: Callable[[], bool] | None = _either(
 
 
 class NodeKind(NamedTuple):
-    """How to put a node into the autograd graph from within the dispatcher."""
+    """How to add a node to the autograd graph from within a kernel of the dispatcher."""
 
-    base: type
-    # Calls `record(compute, arguments)`, which applies a node whose forward calls `compute`.
+    base: type  # of the node's class
+    # in_kernel(record, compute, arguments) calls `record(compute, arguments)`, which applies a node
+    # whose forward calls `compute`. Under torch.func, it first sets the state that this needs.
     in_kernel: Callable[..., Any]
-    suits_transforms: bool  # torch.func's; if not, the node must be applied before the dispatcher
+    # Whether that works under torch.func. If not, the node is applied before the dispatcher.
+    suits_transforms: bool
 
 
 def _find_node_kind() -> NodeKind:
@@ -204,7 +218,7 @@ def _find_node_kind() -> NodeKind:
     )
 
     def for_outer_transforms(compute: Callable[[Any], Any], arguments: Any) -> Any:
-        with torch.enable_grad(), set_forward_mode(True):  # or they would see constants
+        with torch.enable_grad(), set_forward_mode(True):  # or they would record nothing
             return compute(arguments)
 
     def in_kernel(record: Callable[..., Any], compute: Callable[[Any], Any], arguments: Any) -> Any:
@@ -240,34 +254,35 @@ set_backward: Callable[[Any, Callable[..., Any]], None] = _either(
     _find_set_backward, lambda _function, _backward: None
 )
 
-# Takes a torch.library.Library's registrations back. They also go with its last reference.
-withdraw: Callable[[Any], None] = _either(lambda: torch.library.Library._destroy, lambda _: None)
+# Removes what a torch.library.Library has registered. The fallback does nothing, as dropping the
+# library's last reference removes that too.
+unregister: Callable[[Any], None] = _either(lambda: torch.library.Library._destroy, lambda _: None)
 
 
-def _find_disarm() -> Callable[[Any, Callable[..., NoReturn]], None]:
+def _find_block_calls() -> Callable[[Any, Callable[..., NoReturn]], None]:
     example = torch.ops.aten.add.Tensor
     example._op, example.overloadpacket._op, torch.library.Library._destroy  # noqa: B018
 
-    def disarm(overload: Any, refuse: Callable[..., NoReturn]) -> None:
+    def block_calls(overload: Any, refuse: Callable[..., NoReturn]) -> None:
         overload._op = overload.overloadpacket._op = refuse
 
-    return disarm
+    return block_calls
 
 
-# PyTorch lets whoever holds a removed op call into freed memory, so that must be stopped first.
-# With None, no op can be removed.
-disarm = _either(_find_disarm, None)
+# block_calls(overload, refuse) makes an op call `refuse`. That must be done before the op is
+# removed, or whoever still holds it would call into freed memory. With None, no op can be removed.
+block_calls = _either(_find_block_calls, None)
 
 
 # ---- Tracing ----
 
 
 class Functionalization(NamedTuple):
-    """The step of each trace in which PyTorch rewrites an op that writes in place."""
+    """Access to the step of a trace in which PyTorch rewrites ops that write in place."""
 
     mode: type
     base_of: Callable[[Tensor], Tensor | None]  # the whole tensor that a view is of
-    node_of: Callable[[Tensor], Any]  # what gives a tensor in the graph so far, or None
+    node_of: Callable[[Tensor], Any]  # the fx node that produces a tensor, or None
 
 
 def _find_functionalization() -> Functionalization:
@@ -279,13 +294,13 @@ def _find_functionalization() -> Functionalization:
         mode = get_proxy_mode()
         if not mode or not isinstance(tensor, FunctionalTensor):
             return None
-        slot = get_proxy_slot(tensor.from_functional(), mode.tracer, None)
-        return slot and slot.proxy.node
+        tracked = get_proxy_slot(tensor.from_functional(), mode.tracer, None)
+        return tracked and tracked.proxy.node
 
     return Functionalization(FunctionalTensorMode, get_base, node_of)
 
 
-# With None, calls are rewritten in their autograd kernel, and written tensors are copied.
+# With None, calls are rewritten in their autograd kernel instead, and ops write to copies.
 functionalization = _either(_find_functionalization, None)
 
 
@@ -294,7 +309,7 @@ def _is_compiling_ahead() -> bool:
     return getattr(state, "aot_compilation", False) is True
 
 
-# Whether AOTInductor is tracing. With None, it can't be told from any other export.
+# Whether AOTInductor is tracing. With None, we can't tell that from any other export.
 is_compiling_ahead = _either(lambda: _is_compiling_ahead, None)
 
 
@@ -305,7 +320,7 @@ def _find_hint() -> Callable[[Any], Any]:
     return lambda symbol: symbol if symbol.node.hint is None else symbol.node.hint
 
 
-# For a message: the size that a symbol has in this trace, or else the symbol.
+# The value that a symbolic size has in this trace, or else the symbol. It is for error messages.
 hint_of: Callable[[Any], Any] = _either(_find_hint, lambda symbol: symbol)
 
 
@@ -338,6 +353,7 @@ def _find_hook_check() -> Callable[[nn.Module], bool]:
     return has_hooks
 
 
+# Whether calling a module may run a hook. The fallback can't tell, and so always says yes.
 may_have_hooks: Callable[[nn.Module], bool] = _either(_find_hook_check, lambda _: True)
 
 
@@ -354,7 +370,7 @@ def _find_parameters_in() -> Callable[[nn.ParameterList], list[Tensor]]:
     return parameters_in
 
 
-# `list(parameters)`, which for hundreds of tables would cost more than the op's whole call.
+# A quicker `list(parameters)`. For hundreds of tables, that takes longer than the op's whole call.
 parameters_in: Callable[[nn.ParameterList], list[Tensor]] = _either(
     _find_parameters_in, lambda parameters: list(parameters)
 )

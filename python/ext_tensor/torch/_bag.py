@@ -1,6 +1,7 @@
-"""torch.nn.functional.embedding_bag, by way of the op embedding_pool wherever that gives the same.
+"""The forward of EmbeddingBag: torch.nn.functional.embedding_bag, as a call of embedding_pool.
 
-Any other call goes to PyTorch, which also raises its own error for a malformed one.
+A call that the op can't compute in the same way goes to PyTorch. So does a malformed one, for
+PyTorch to raise its own error.
 """
 
 from typing import Any, NamedTuple
@@ -29,10 +30,12 @@ class _Options(NamedTuple):
 
 def embedding_bag(ids: Tensor, table: Tensor, offsets: Any, weights: Any, **given: Any) -> Tensor:
     options = _Options(**given)
-    if _jagged.is_jagged(ids) and ids.ndim == 2:  # here, as PyTorch would overlook any holes
+    if _jagged.is_jagged(ids) and ids.ndim == 2:  # even for PyTorch, which would ignore holes
         ids, offsets, weights = _jagged.unpack("EmbeddingBag: input", ids, weights)
         options = options._replace(include_last_offset=True)
-    if not (_has_options(options, table) and _takes(ids, table, offsets, weights, options)):
+    if not (
+        _op_has_options(options, table) and _op_takes_inputs(ids, table, offsets, weights, options)
+    ):
         return F.embedding_bag(ids, table, offsets, per_sample_weights=weights, **options._asdict())
 
     if ids.ndim == 2:
@@ -48,9 +51,9 @@ def embedding_bag(ids: Tensor, table: Tensor, offsets: Any, weights: Any, **give
     return y if padding is None else y[:-1]
 
 
-def _has_options(options: _Options, table: Tensor) -> bool:
-    """max_norm writes to the table in each forward, which would spoil what the op's gradient has
-    kept from an earlier one."""
+def _op_has_options(options: _Options, table: Tensor) -> bool:
+    """Whether the op can serve this table with these options. It can't serve max_norm, which writes
+    to the table in each forward, and so would spoil the backward of an earlier call."""
     if options.max_norm is not None or options.scale_grad_by_freq:
         return False
     if not is_plain(table) or table.ndim != 2 or table.dtype not in _FLOATS:
@@ -62,7 +65,10 @@ def _has_options(options: _Options, table: Tensor) -> bool:
     )
 
 
-def _takes(ids: Tensor, table: Tensor, offsets: Any, weights: Any, options: _Options) -> bool:
+def _op_takes_inputs(
+    ids: Tensor, table: Tensor, offsets: Any, weights: Any, options: _Options
+) -> bool:
+    """Whether the op takes these ids, offsets and weights."""
     if not _is_index(ids, table):
         return False
     if weights is not None and not (options.mode == "sum" and _can_weigh(weights, ids, table)):
@@ -76,6 +82,7 @@ def _takes(ids: Tensor, table: Tensor, offsets: Any, weights: Any, options: _Opt
 
 
 def _is_beside(x: Any, table: Tensor) -> bool:
+    """Whether x is a plain tensor on the table's device."""
     return is_plain(x) and not x.is_nested and x.device == table.device
 
 
@@ -93,18 +100,20 @@ def _can_weigh(weights: Any, ids: Tensor, table: Tensor) -> bool:
 def _with_padding_last(
     ids: Tensor, offsets: Tensor, weights: Tensor | None, padding: int
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """A stable partition, which moves the padding into one more bag for the caller to drop. So no
-    shape depends on the ids, and nothing waits for the GPU. With 0 as the padding:
+    """Moves the padding ids into one more bag at the end, which the caller drops.
 
-        ids  5 0 7 | 0 | 0 2    offsets  0 3 4 6
-        ids  5 7 | | 2 | 0 0 0  offsets  0 2 2 3 6
+    The other ids keep their order. As nothing is removed, no shape depends on the ids, and nothing
+    waits for the GPU. With 0 as the padding:
+
+        before   ids  5 0 7 | 0 | 0 2    offsets  0 3 4 6
+        after    ids  5 7 | | 2 | 0 0 0  offsets  0 2 2 3 6
     """
     count, is_real = ids.shape[0], ids != padding
     real_before = F.pad(is_real.cumsum(0), (1, 0))
-    places = torch.where(is_real, real_before[:-1], count)  # the padding's is one past the end
+    targets = torch.where(is_real, real_before[:-1], count)  # padding goes one past the end
 
     def moved(values: Tensor, filler: int) -> Tensor:
-        return values.new_full((count + 1,), filler).scatter(0, places, values)[:count]
+        return values.new_full((count + 1,), filler).scatter(0, targets, values)[:count]
 
     # An offset that is out of range, or a wrong last one, is left for the op to report.
     in_range = offsets.clamp(0, count)

@@ -1,4 +1,9 @@
-"""What `lib.op(...)` does by way of the dispatcher. torch.compile traces this in its place."""
+"""A user's `lib.op(...)`, as a call of PyTorch's dispatcher.
+
+The extension sends a call here when PyTorch must see it, and torch.compile traces this code in
+place of the builtin function. It does in Python what the extension does in C: it matches the
+arguments to the params, converts them, and handles `out=`.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -19,37 +24,39 @@ from ._tracing.write_copies import invoke_on_copies
 
 
 class Target(NamedTuple):
-    """All that a call needs of an op, in a form that torch.compile can read."""
+    """All that `call` needs to know of an op, in a form that torch.compile can read."""
 
     operator: Operator
     kept_inputs: tuple[str, ...]  # those whose values a gradient may read
-    # These two are the ways round PyTorch's private names, for where it lacks them.
-    copies_written: bool
+    # The next two are fallbacks for when _torch_private.py can't use a private name.
+    copies_written: bool  # under torch.compile, the op must write copies of its `mut` inputs
+    # If not None, it adds the autograd node before the dispatcher, and makes the call.
     record: Callable[[list[Any], Wanted], list[Any]] | None
 
 
 def call(target: Target, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    """Calls the op as its builtin function would. For `out=`, it copies the results."""
     op, keywords = target.operator, dict(keywords)
     outputs = [param for param in op.outputs if not param.saved]
     out = keywords.pop("out", None) if outputs else None
-    arguments = _bind(target, args, keywords)
-    # Autograd asks for an optional `saved` output again, if it needs it.
-    unseen = [not param.optional for param in op.outputs if param.saved]
+    arguments = _match_arguments(target, args, keywords)
+    # An optional `saved` output is skipped here. The autograd kernel asks for it if it needs it.
+    saved_wanted = [not param.optional for param in op.outputs if param.saved]
     if out is None:
-        wanted = None if all(unseen) else [True] * len(outputs) + unseen
+        wanted = None if all(saved_wanted) else [True] * len(outputs) + saved_wanted
         return as_returned(_invoke(target, arguments, wanted)[: len(outputs)])
 
     outs = [out] if len(outputs) == 1 else out
     if len(outputs) > 1 and not (isinstance(out, tuple) and len(out) == len(outputs)):
         raise TypeError(f"{op.name}: out must be a tuple of {len(outputs)} tensors")
     asked = [_wanted(op, param, each) for param, each in zip(outputs, outs, strict=True)]
-    results = _invoke(target, arguments, [*asked, *unseen])[: len(outputs)]
+    results = _invoke(target, arguments, [*asked, *saved_wanted])[: len(outputs)]
     for i, param in enumerate(outputs):
         if not param.is_list:
-            results[i] = _write(op, param, results[i], outs[i])
+            results[i] = _copy_to_out(op, param, results[i], outs[i])
         elif isinstance(outs[i], (list, tuple)):
             pairs = zip(results[i], outs[i], strict=True)
-            results[i] = [_write(op, param, result, given) for result, given in pairs]
+            results[i] = [_copy_to_out(op, param, result, given) for result, given in pairs]
     return as_returned(results)
 
 
@@ -66,13 +73,14 @@ def _invoke(target: Target, arguments: list[Any], wanted: Wanted) -> list[Any]:
 
 
 def _may_need_gradient(entry: Any) -> bool:
-    """A wrapper of torch.func's does not show whether the tensor within it does."""
+    """A tensor that torch.func has wrapped counts, as the wrapper hides whether its tensor does."""
     if not isinstance(entry, Tensor):
         return False
     return entry.requires_grad or torch.func.debug_unwrap(entry, recurse=False) is not entry
 
 
-def _bind(target: Target, args: tuple[Any, ...], keywords: dict[str, Any]) -> list[Any]:
+def _match_arguments(target: Target, args: tuple[Any, ...], keywords: dict[str, Any]) -> list[Any]:
+    """A converted value for each param, with defaults filled in. It empties `keywords`."""
     op = target.operator
     if len(args) > len(op.params):
         raise TypeError(
@@ -105,11 +113,12 @@ def _bind(target: Target, args: tuple[Any, ...], keywords: dict[str, Any]) -> li
 
 
 def _unpack_jagged(op: Operator, values: list[Any]) -> None:
-    """A nested tensor stands for an op's first input and the `offsets` that follow it."""
+    """If the first input is a nested tensor, or a list of them, replaces it by its rows and fills
+    in `offsets`, the second."""
     first, names = op.params[0], [param.name for param in op.params]
     entries = values[0] if isinstance(values[0], (list, tuple)) else [values[0]]
     if first.is_list != (entries is values[0]) or not any([_is_nested(x) for x in entries]):
-        return  # to the usual error
+        return  # the caller reports that offsets is missing
     unpack: Any = _jagged.unpack_each if first.is_list else _jagged.unpack
     weights = values[names.index("weights")] if "weights" in names else None
     values[0], values[1], weights = unpack(f"{op.name}: {first.name}", values[0], weights)
@@ -122,6 +131,7 @@ def _is_nested(value: Any) -> bool:
 
 
 def _convert(target: Target, param: Param, value: Any) -> Any:
+    """One entry of an argument, as the dispatcher takes it."""
     op = target.operator
     if value is None or isinstance(value, (torch.dtype, Proxy)):
         return value
@@ -144,19 +154,20 @@ def _convert(target: Target, param: Param, value: Any) -> Any:
     if not hasattr(value, "__dlpack__") and is_number(number := plain_number(value)):
         return number
     tensor = _as_tensor(op, param.name, value, param.mutated)
-    # No version tells autograd of a write to another framework's array, so it gets a copy to keep.
+    # Autograd can't detect a write to another framework's array, so it is given a copy to keep. A
+    # bound op's weight is frozen, and needs none.
     is_kept = param.name in target.kept_inputs and torch.is_grad_enabled()
     return tensor.clone() if is_kept and not getattr(value, "_is_frozen", False) else tensor
 
 
 def _is_traced_numpy_scalar(value: Any) -> bool:
-    """torch.compile shows one as an array with no dims, whose value it reads at run time."""
+    """torch.compile presents a NumPy scalar as an array with no dims, and reads it at run time."""
     is_traced = torch.compiler.is_dynamo_compiling()
     return is_traced and type(value).__module__ == "numpy" and value.ndim == 0
 
 
 def _attribute(op: Operator, param: Param, value: Any) -> Any:
-    """A plain value, which can't change before the backward as a tensor or an array could."""
+    """An attribute as a plain value. A tensor or an array could change before the backward."""
     if param.kind == "dtype":
         dtype = getattr(torch, dtype_name(value).lower(), None)
         if not isinstance(dtype, torch.dtype):
@@ -177,6 +188,7 @@ def _item(value: Any) -> Any:
 
 
 def _as_tensor(op: Operator, name: str, value: Any, is_written: bool) -> Tensor:
+    """Any framework's array as a PyTorch tensor. Only one with negative strides is copied."""
     if isinstance(value, Tensor):
         return value
     try:
@@ -193,6 +205,7 @@ def _as_tensor(op: Operator, name: str, value: Any, is_written: bool) -> Tensor:
 
 
 def _wanted(op: Operator, param: Param, given: Any) -> bool | list[bool]:
+    """Whether an output is wanted, from its item of `out=`, in which False skips."""
     by_entry = param.is_list and isinstance(given, (list, tuple))
     wanted = [entry is not False for entry in (given if by_entry else [given])]
     if all(wanted):
@@ -202,7 +215,8 @@ def _wanted(op: Operator, param: Param, given: Any) -> bool | list[bool]:
     return wanted if by_entry else False
 
 
-def _write(op: Operator, param: Param, result: Any, given: Any) -> Any:
+def _copy_to_out(op: Operator, param: Param, result: Any, given: Any) -> Any:
+    """Copies a result into the tensor that `out=` gave for it, if any, and returns that."""
     if given is None or given is False:
         return result
     target = _as_tensor(op, "out", given, True)

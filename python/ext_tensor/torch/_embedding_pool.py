@@ -1,4 +1,4 @@
-"""The op embedding_pool as the layers call it, with dense or sparse gradients for its tables."""
+"""Calls the op embedding_pool for the layers, with dense or sparse gradients for its tables."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -27,8 +27,9 @@ def look_up(
     sparse: bool,
     padding_row: int | None = None,  # which a sparse gradient leaves out
 ) -> Tensor:
+    """Pools each slot's rows. With `sparse`, the tables' gradients are sparse COO tensors."""
     if weights and torch.is_autocast_enabled("cuda" if tables[0].is_cuda else "cpu"):
-        # The op would take the wider dtype, and so might copy every table.
+        # Autocast would choose the wider dtype, and so might copy every table.
         weights = [each.to(tables[0].dtype) for each in weights]
     is_trained = sparse and torch.is_grad_enabled() and any([t.requires_grad for t in tables])
     if is_trained and not _is_exported():
@@ -38,8 +39,9 @@ def look_up(
 
 
 def _is_exported() -> bool:
-    """An exported program can't hold a backward that is written in Python. Dynamo is left out, as
-    in some releases it claims to be exporting whenever it traces."""
+    """Whether torch.export is tracing. Its programs can't hold a backward that is written in
+    Python, so they get dense gradients. Dynamo is left out, as in some releases it claims to be
+    exporting whenever it traces."""
     return torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()
 
 
@@ -64,7 +66,7 @@ def _with_sparse_gradients(
 
 
 class SparseEmbeddingPool(torch.autograd.Function):
-    """Its tensors are the tables, and then the weights if there are any."""
+    """embedding_pool, with sparse gradients. `tensors` has the tables, and then any weights."""
 
     @staticmethod
     def forward(
@@ -91,21 +93,22 @@ class SparseEmbeddingPool(torch.autograd.Function):
             _, weights_grad = ops.embedding_pool_grad(*arguments, **ctx.attributes, out=out)
 
         rows, values, counts = ops.embedding_pool_sparse_grad(*arguments, **ctx.attributes)
-        # A graph can't wait for the counts. The entries past them are valid too, and add zero.
-        is_whole = is_capturing(counts.device)
-        if not is_whole:
-            rows, values = _touched(rows, values, counts, ctx.padding_row)
+        # A CUDA graph can't wait for the counts. The rows past them are valid too, and hold zeros.
+        keeps_spare_rows = is_capturing(counts.device)
+        if not keeps_spare_rows:
+            rows, values = _distinct_rows(rows, values, counts, ctx.padding_row)
         tables_grad = [
-            _as_sparse(rows[k], values[k], tables[k], not is_whole) if needed[k] else None
+            _as_sparse(rows[k], values[k], tables[k], not keeps_spare_rows) if needed[k] else None
             for k in range(table_count)
         ]
         return None, None, None, *tables_grad, *weights_grad
 
 
-def _touched(
+def _distinct_rows(
     rows: list[Tensor], values: list[Tensor], counts: Tensor, padding_row: int | None
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """Narrows each table's gradient to its distinct rows, with one wait for the GPU."""
+    """Cuts each table's gradient down to its first `counts[k]` rows, which are the distinct ones,
+    and drops a padding row. It waits once for the GPU."""
     kept: list[Any]
     if padding_row is None:
         kept = [slice(count) for count in counts.tolist()]

@@ -1,4 +1,7 @@
-"""Takes a jagged nested tensor apart into what a pool reads: its rows, and their offsets."""
+"""Takes a jagged nested tensor apart into what a pool reads: its rows, and their offsets.
+
+Such a tensor may have *holes*: rows that are in none of its sequences. It then has `lengths()`.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -47,12 +50,15 @@ def unpack_each(
 
 
 def _without_holes(starts: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-    """The positions of the rows that are in a sequence, and the offsets among those.
+    """The positions of the rows that are in a sequence, and the sequences' offsets among those
+    rows.
 
-    What a hole holds is never read, so it may be NaN or a bad id. Only the device knows how many
-    rows there are, so this waits for it.
+    A hole is never read, so it may hold NaN or a bad id. Only the device knows how many rows are
+    left, so this waits for it.
     """
     offsets = F.pad(lengths.cumsum(0), (1, 0))
-    owners = torch.repeat_interleave(lengths)
-    skipped = starts[: lengths.shape[0]] - offsets[:-1]  # before each sequence
-    return torch.arange(owners.shape[0], device=owners.device) + skipped[owners], offsets
+    sequence_of = torch.repeat_interleave(lengths)
+    skipped = starts[: lengths.shape[0]] - offsets[:-1]  # the holes' rows before each sequence
+    return torch.arange(sequence_of.shape[0], device=sequence_of.device) + skipped[
+        sequence_of
+    ], offsets

@@ -1,4 +1,7 @@
-"""Pooled lookups as layers. Pickled models name this module and its classes, so they stay."""
+"""The layers EmbeddingBag and EmbeddingPool, which look rows up in tables and pool them.
+
+Pickled models name this module, its classes and their attributes, so those must keep their names.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +12,7 @@ from torch import Tensor, nn
 from .._torch_private import parameters_in
 from . import _jagged
 from ._bag import embedding_bag
-from ._embedding import constant
+from ._embedding import fixed_setting
 from ._embedding_pool import Slots, look_up
 
 
@@ -96,6 +99,7 @@ class EmbeddingPool(nn.Module):
 
 
 def _for_each(name: str, given: Any, kind: type, count: int, things: str) -> list[Any]:
+    """A list of `count` values, from one value of type `kind` or from a list of that length."""
     values = [given] * count if isinstance(given, kind) else list(given)
     if len(values) != count:
         raise ValueError(f"there are {count} {things}, but {name} has {len(values)} entries")
@@ -121,10 +125,10 @@ def _pool_slots(
         )
     if offsets is None:
         ids, offsets, weights = _jagged.unpack_each("EmbeddingPool: ids", ids, weights)
-    slots = Slots(ids, offsets, pool_types, table_of, constant(pad_value))
+    slots = Slots(ids, offsets, pool_types, table_of, fixed_setting(pad_value))
     return look_up(slots, tables, weights, sparse)
 
 
-# These branch on their arguments, which torch.fx can't trace.
+# These branch on their arguments, so torch.fx must record calls of them, and not trace into them.
 torch.fx.wrap("embedding_bag")
 torch.fx.wrap("_pool_slots")

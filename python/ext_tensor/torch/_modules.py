@@ -1,4 +1,7 @@
-"""The built-in ops as layers. Pickled models name this module and its classes, so they stay."""
+"""The layers PReLU, SequencePool and EmbLayerNorm.
+
+Pickled models name this module, its classes and their attributes, so those must keep their names.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +12,7 @@ from torch.fx import Proxy
 
 from .. import ops
 from . import _bert
-from ._embedding import constant, embed
+from ._embedding import embed, fixed_setting
 from ._jagged import unpack
 
 
@@ -58,9 +61,9 @@ class SequencePool(nn.Module):
             x, offsets = _rows_and_offsets(x)
         if isinstance(x, (list, tuple)):
             types = [types] * len(x) if isinstance(types, str) else types
-            y: Tensor = ops.sequence_pool_concat(x, offsets, types, constant(self.pad_value))
+            y: Tensor = ops.sequence_pool_concat(x, offsets, types, fixed_setting(self.pad_value))
         else:
-            y = ops.sequence_pool(x, offsets, types, constant(self.pad_value))
+            y = ops.sequence_pool(x, offsets, types, fixed_setting(self.pad_value))
         return y
 
     def extra_repr(self) -> str:
@@ -68,6 +71,7 @@ class SequencePool(nn.Module):
 
 
 def _rows_and_offsets(x: Any) -> tuple[Any, Any]:
+    """The rows and the offsets of a jagged tensor, or a list of each for a list of those."""
     if not isinstance(x, (list, tuple)):
         parts = unpack("SequencePool: x", x)
         return parts[0], parts[1]  # an fx proxy can be indexed, but not unpacked
@@ -110,7 +114,7 @@ class EmbLayerNorm(nn.Module):
         names = list(map(_bert.current_name, _bert.arguments_of(embeddings)))
         is_in_order = names == list(_bert.ARGUMENTS[: len(names)])
         layer = (BertEmbLayerNorm if is_in_order else ReorderedEmbLayerNorm)(embeddings)
-        differences = []
+        differences = []  # each way to count positions, and to choose the input, is tried in turn
         for pad in None, getattr(embeddings, "padding_idx", None):
             for ids_come_first in False, True:
                 layer.skipped_id, layer.ids_come_first = pad, ids_come_first
@@ -124,6 +128,7 @@ class EmbLayerNorm(nn.Module):
 
 
 def _one_for_each(ids: Any, count: int) -> Any:
+    """The ids for each table, which may be given one by one or as one list."""
     listed = ids[0] if len(ids) == 1 and isinstance(ids[0], (list, tuple)) else ids
     if len(listed) != count:
         raise ValueError(f"there are {count} tables, but ids has {len(listed)} entries")
@@ -131,14 +136,17 @@ def _one_for_each(ids: Any, count: int) -> Any:
 
 
 class BertEmbLayerNorm(EmbLayerNorm):
+    """What `from_bert` returns. It has the children of the model's own layer, and its arguments."""
+
     word_embeddings: nn.Embedding
     position_embeddings: nn.Embedding
     token_type_embeddings: nn.Embedding  # which some lack
     LayerNorm: nn.LayerNorm
     dropout: nn.Dropout
 
-    skipped_id: int | None = None  # RoBERTa's padding, which has that position and is not counted
-    ids_come_first = False  # DistilBERT ignores inputs_embeds beside input_ids
+    # RoBERTa's padding id. Such a token has that id as its position too, and is not counted.
+    skipped_id: int | None = None
+    ids_come_first = False  # whether input_ids overrides inputs_embeds, as in DistilBERT
 
     def __init__(self, stock: nn.Module) -> None:
         _bert.adopt(self, stock)
@@ -182,6 +190,7 @@ class ReorderedEmbLayerNorm(BertEmbLayerNorm):
 
 
 def _token_types(given: Tensor | None, ids: Any, rows: Any) -> Tensor:
+    """The given token types, or else type 0 for every token."""
     if given is not None:
         return given
     tokens = ids if ids is not None else rows
@@ -191,6 +200,8 @@ def _token_types(given: Tensor | None, ids: Any, rows: Any) -> Tensor:
 def _positions(
     given: Tensor | None, ids: Any, rows: Any, start: int, skipped: int | None
 ) -> Tensor:
+    """The given positions, or else those that count from `start`. With a `skipped` id they count as
+    RoBERTa's do: from one past that id, leaving out the padding."""
     if given is not None:
         return given
     if skipped is not None and ids is not None:
@@ -201,7 +212,7 @@ def _positions(
     return torch.arange(first, first + tokens.shape[1], device=tokens.device)[None]
 
 
-# These branch on their arguments, which torch.fx can't trace.
+# These branch on their arguments, so torch.fx must record calls of them, and not trace into them.
 torch.fx.wrap("unpack")
 torch.fx.wrap("_one_for_each")
 torch.fx.wrap("_token_types")

@@ -1,7 +1,14 @@
-"""A call in the form of an op's schema, and in that of its declaration.
+"""Converts a call between the form of an op's declaration and that of its PyTorch schema.
 
-src/hosts/libtorch/schema.c writes the schemas, and says what their keywords mean. torch.compile
-traces `invoke`, so it is plain Python.
+The code of this package works on the first: `arguments`, a list with a value for each input and
+attribute; `wanted`, which says what outputs to compute; and `results`, a list with a value for each
+output. The schema needs extra keywords, such as `x__number` and `y__wanted`, to say the same.
+src/hosts/libtorch/schema.c writes the schemas, and explains those.
+
+    a caller:  invoke(arguments, wanted) --> the dispatcher --> results
+    a kernel:  received(args, keywords) --> its work --> returned(results)
+
+torch.compile traces `invoke`, so that keeps to Python that it can follow.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,7 +21,8 @@ from .._core import torch_schema
 from .._declaration import Declaration, Param, as_returned
 from .._torch_private import untraced
 
-# By output: whether it is wanted, or that for each entry. None wants them all.
+# For each output, whether to compute it; for a list, that may be said for each entry. None means
+# that all are wanted.
 Wanted = Sequence[bool | Sequence[bool]] | None
 
 
@@ -22,18 +30,19 @@ class Operator(NamedTuple):
     """An op as the dispatcher knows it."""
 
     name: str
-    overload: Any
+    overload: Any  # torch.ops.<namespace>.<name>.default
     params: tuple[Param, ...]  # the inputs and attributes
     outputs: tuple[Param, ...]
 
 
 def schema_of(op: Declaration, suffix: str = "", first: Sequence[str] = ()) -> str:
-    """A variant of the op has a suffix to its name, and arguments that come `first`."""
+    """The text of an op's schema. A variant (see _tracing/rewrite.py) adds a suffix to the name,
+    and some arguments that come `first`."""
     return torch_schema(op.handle).replace("(", f"{suffix}({''.join(f'{a}, ' for a in first)}", 1)
 
 
 def as_list(op: Operator, returned: Any) -> list[Any]:
-    """What an op returns, by output. An fx proxy can be indexed, but not unpacked."""
+    """What an op returned, as a list by output. It is indexed, as an fx proxy can't be unpacked."""
     count = len(op.outputs)
     return [returned] if count == 1 else [returned[i] for i in range(count)]
 
@@ -47,7 +56,7 @@ def _is_symbol(value: Any) -> bool:
 
 
 def invoke(op: Operator, arguments: Sequence[Any], wanted: Wanted = None) -> list[Any]:
-    """Calls through the dispatcher. Gives a result by output, with None for what is not wanted."""
+    """Calls an op through the dispatcher. Returns its results, with None for unwanted ones."""
     args, keywords = list(arguments), {}
     for i, param in enumerate(op.params):
         if param.kind == "input" and not isinstance(args[i], torch.Tensor) and is_number(args[i]):
@@ -76,7 +85,7 @@ def invoke(op: Operator, arguments: Sequence[Any], wanted: Wanted = None) -> lis
 def received(
     op: Operator, args: Sequence[Any], keywords: dict[str, Any]
 ) -> tuple[list[Any], Wanted]:
-    """The arguments of `invoke`, from those that the dispatcher gives a kernel."""
+    """`arguments` and `wanted`, from what the dispatcher passes to a kernel."""
     arguments = [*args, *[None] * (len(op.params) - len(args))]
     for i, param in enumerate(op.params):
         number = keywords.get(param.name + "__number") if keywords else None
@@ -97,7 +106,7 @@ def received(
 def kernel_of(
     op: Operator, function: Callable[[list[Any], Wanted], list[Any]]
 ) -> Callable[..., Any]:
-    """Makes a kernel for the dispatcher of a function that is like `invoke`."""
+    """Makes a kernel for the dispatcher from a function of `arguments` and `wanted`."""
 
     @untraced
     def kernel(*args: Any, **keywords: Any) -> Any:
@@ -107,7 +116,7 @@ def kernel_of(
 
 
 def returned(op: Operator, results: Sequence[Any]) -> Any:
-    """What a kernel returns, from the results of `invoke`."""
+    """What a kernel must return for these results. A list holds only its wanted entries."""
     return as_returned(
         [
             [entry for entry in result if entry is not None] if param.is_list else result
@@ -122,7 +131,7 @@ def is_wanted(wanted: Wanted, output: int, entry: int) -> bool:
 
 
 def only_wanted(op: Operator, results: Sequence[Any], wanted: Wanted) -> list[Any]:
-    """The results of `invoke`, from those of a call that computed every output."""
+    """The results of a call that computed every output, with None for any that is not wanted."""
     return [
         [each if is_wanted(wanted, i, k) else None for k, each in enumerate(result)]
         if param.is_list

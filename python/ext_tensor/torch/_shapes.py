@@ -1,4 +1,8 @@
-"""An op on fake and meta tensors: its checks and its C shape rule, run on PyTorch's sizes."""
+"""An op on fake and meta tensors, which have shapes but no values.
+
+The runtime runs the op's real checks and shape rule, on sizes that may be PyTorch's symbols.
+Tensors pass to and from it as *layouts*: tuples (dtype, GPU's index or -1, shape, strides).
+"""
 
 import operator
 from typing import Any
@@ -17,8 +21,9 @@ from .._torch_private import hint_of
 from ._schema import Wanted, is_wanted
 
 
-class _Sizes:
-    """The runtime's questions about SymInts. One that depends on data has no value to guard on."""
+class _SymIntAlgebra:
+    """The `algebra` that _core.infer takes, for SymInts. A size that depends on data has no value
+    while tracing, so `same` then assumes that it differs, and `match` that it is equal."""
 
     add, sub, mul, floordiv = operator.add, operator.sub, operator.mul, operator.floordiv
     pin, pin_float = int, float
@@ -44,33 +49,35 @@ class _Sizes:
 
 
 class AnyFloat:
-    """Stands for a float that comes at run time, and that the shape rule is known not to read."""
+    """Stands for a float whose value comes at run time, and that the shape rule does not read."""
 
 
 def layout_of(value: Any) -> Any:
+    """A tensor's layout. For a number it gives a number."""
     if isinstance(value, Tensor):
         gpu = -1 if value.device.type in ("cpu", "meta") else value.device.index or 0
         return value.dtype, gpu, tuple(value.shape), value.stride()
-    # Only a kernel needs the value of a symbol that is an operand.
+    # A symbolic operand's value matters only to the kernel, so any number of its type will do.
     if isinstance(value, torch.SymInt):
         return 1
     return 1.0 if isinstance(value, (torch.SymFloat, AnyFloat)) else value
 
 
 def infer(op: Declaration, arguments: list[Any]) -> list[list[Any]]:
-    """The layouts of each input, as the shape rule left it, and then of each output.
+    """A list of layouts for each input, as the shape rule left it, and then for each output.
 
-    A symbol whose value the rule reads is a constant from then on.
+    If the rule reads a symbol's value, PyTorch specialises the graph for that value.
     """
     layouts = [
         param.map(layout_of, value) if param.kind == "input" else value
         for param, value in zip(op.arguments, arguments, strict=True)
     ]
-    return _core.infer(op.handle, tuple(layouts), _Sizes)
+    return _core.infer(op.handle, tuple(layouts), _SymIntAlgebra)
 
 
 def _device(op: Declaration, arguments: list[Any]) -> torch.device:
-    """Where a call runs. The runtime has held its CPU and GPU tensors to one place."""
+    """The device of a call's results. The runtime has checked that its tensors are on one place,
+    but it takes a meta tensor for one on the CPU, so those are checked here."""
     inputs = [
         (param, tensor)
         for param, value in zip(op.inputs, arguments, strict=False)
@@ -102,6 +109,7 @@ def _empty(op: Declaration, param: Param, layout: Any, device: torch.device) -> 
 
 
 def empty_results(op: Declaration, arguments: list[Any], wanted: Wanted) -> list[Any]:
+    """The results of a call, with the right layouts but no values."""
     layouts = infer(op, arguments)[len(op.inputs) :]
     device = _device(op, arguments)
     results: list[Any] = []

@@ -1,4 +1,13 @@
-"""torch.vmap: one call where broadcasting or `...` can carry the batch, and else a loop."""
+"""An op under torch.vmap.
+
+Where the declaration allows, the whole batch is one call: a pointwise op gets the batch as a new
+first dim, and a row-wise op as the first dim of its `...`. Any other op is called once for each
+sample, and the results are stacked.
+
+Below, `dims` has each argument's batch dim, or None if it has none; for a list, it has a list of
+those. `size` is the number of samples, `layouts` is what `infer` gives for one sample, and
+`computed` names the outputs that are wanted.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -22,14 +31,16 @@ def batch(
     *args: Any,
     **keywords: Any,
 ) -> tuple[Any, Any]:
+    """The rule for torch.library.register_vmap. Returns the results, and their batch dims."""
     arguments, wanted = received(operator, args, keywords)
     dims = [*in_dims, *[None] * (len(arguments) - len(in_dims))]
-    _refuse_what_differs(op, arguments, dims)
-    if _is_autocasting(op, arguments):  # now, as the batch dim would change the ranks that decide
-        arguments = _autocast.harmonized(op, arguments, _shaped_as_sample(op, arguments, dims))
+    _check_batchable(op, arguments, dims)
+    # Autocast looks at ranks, so it is applied now, before the batch dim changes them.
+    if _is_autocasting(op, arguments):
+        arguments = _autocast.cast_arguments(op, arguments, _shaped_as_sample(op, arguments, dims))
     results = _in_one_call(op, operator, arguments, dims, wanted, info.batch_size)
     if results is None:
-        results = _loop(op, operator, arguments, dims, wanted, info.batch_size)
+        results = _in_a_loop(op, operator, arguments, dims, wanted, info.batch_size)
     result = returned(operator, results)
     by_output = zip(op.outputs, as_list(operator, result), strict=True)
     return result, as_returned([param.map(lambda _: 0, each) for param, each in by_output])
@@ -41,7 +52,8 @@ def _is_autocasting(op: Declaration, arguments: list[Any]) -> bool:
     return any(map(torch.is_autocast_enabled, devices & {"cpu", "cuda"}))
 
 
-def _refuse_what_differs(op: Declaration, arguments: list[Any], dims: list[Any]) -> None:
+def _check_batchable(op: Declaration, arguments: list[Any], dims: list[Any]) -> None:
+    """Refuses outputs whose size may differ between samples, and an unbatched `mut` input."""
     for param in op.outputs:
         if param.is_open:
             raise RuntimeError(
@@ -54,10 +66,10 @@ def _refuse_what_differs(op: Declaration, arguments: list[Any], dims: list[Any])
             )
 
 
-def _with_inputs(
+def _map_batched(
     op: Declaration, arguments: list[Any], dims: list[Any], change: Callable[[Any, int], Any]
 ) -> list[Any]:
-    """Applies a function to each tensor that has a batch dim, and that dim."""
+    """The arguments, with `change(tensor, dim)` in place of each tensor that has a batch dim."""
 
     def changed(value: Any, dim: int | None) -> Any:
         return value if dim is None else change(value, dim)
@@ -72,22 +84,27 @@ def _with_inputs(
 
 
 def _shaped_as_sample(op: Declaration, arguments: list[Any], dims: list[Any]) -> list[Any]:
+    """The arguments with one sample's shapes. The values of batched ones are undefined."""
+
     def without_dim(x: Tensor, dim: int) -> Tensor:
         return x.new_empty(()).expand(x.shape[:dim] + x.shape[dim + 1 :])
 
-    return _with_inputs(op, arguments, dims, without_dim)
+    return _map_batched(op, arguments, dims, without_dim)
 
 
 def _samples(op: Declaration, arguments: list[Any], dims: list[Any], size: int) -> list[list[Any]]:
-    """The arguments of each sample. The backward of `unbind` is one stack, where that of each
-    `select` would fill a whole batch with zeros. But PyTorch lets nothing write to its views."""
+    """The arguments of each sample.
+
+    `unbind` is preferred, as its backward is one stack, while that of each `select` fills a whole
+    batch with zeros. But PyTorch does not allow writes to the views that `unbind` returns.
+    """
 
     def split(x: Tensor, dim: int) -> Sequence[Tensor]:
         return [x.select(dim, i) for i in range(size)] if is_written else x.unbind(dim)
 
     is_written = any(param.mutated for param in op.inputs)
-    splits = _with_inputs(op, arguments, dims, split)
-    return [_with_inputs(op, splits, dims, lambda parts, _, i=i: parts[i]) for i in range(size)]  # type: ignore[misc]
+    splits = _map_batched(op, arguments, dims, split)
+    return [_map_batched(op, splits, dims, lambda parts, _, i=i: parts[i]) for i in range(size)]  # type: ignore[misc]
 
 
 def _in_one_call(
@@ -101,7 +118,7 @@ def _in_one_call(
     """The results, or None if the samples need a call each."""
     if op.positional or not (op.pointwise or op.rowwise):
         return None
-    line_up = _by_broadcasting if op.pointwise else _as_samples
+    add_batch = _batch_pointwise if op.pointwise else _batch_rowwise
     try:
         layouts = infer(op, _shaped_as_sample(op, arguments, dims))
         of_outputs = list(zip(op.outputs, layouts[len(op.inputs) :], strict=True))
@@ -110,8 +127,8 @@ def _in_one_call(
             for i, (param, entries) in enumerate(of_outputs)
             if any(layout and is_wanted(wanted, i, k) for k, layout in enumerate(entries))
         }
-        batched = line_up(op, arguments, dims, layouts, computed, size)
-    except (TypeError, ValueError):  # the loop will say so
+        batched = add_batch(op, arguments, dims, layouts, computed, size)
+    except (TypeError, ValueError):  # the loop will raise it again, for one sample
         return None
     if batched is None or not all(map(_can_be_written, op.inputs, batched)):
         return None
@@ -130,25 +147,26 @@ def _in_one_call(
 
 
 def _can_be_written(param: Param, value: Any) -> bool:
-    """A batch of contiguous samples need not be contiguous itself."""
+    """A `mut` input that is not `strided` must be contiguous, and a batch of contiguous samples
+    need not be."""
     needs_dense = param.mutated and not param.strided
     return not needs_dense or all(each.is_contiguous() for each in param.entries(value))
 
 
 def _batch_first(x: Tensor, dim: int | None, shape: Shape, count: int) -> Tensor:
-    """`count` samples of that shape. If x has no batch dim, each is x, with no copy."""
+    """x as [count, *shape]. If it has no batch dim it is repeated, with no copy."""
     if dim is None:
         return x.reshape(shape).expand(count, *shape)
     return x.movedim(dim, 0).reshape(count, *shape)
 
 
 def _aligned_shapes(op: Declaration, layouts: list[Any]) -> list[Shape]:
-    """The shapes of a pointwise op's inputs, as its loop sees them. An absent one is all ones."""
+    """A pointwise op's input shapes, padded with ones to one rank. An absent input is all ones."""
     shapes = [entries[0][2] if entries else () for entries in layouts[: len(op.inputs)]]
     return [(1,) * (max(map(len, shapes)) - len(shape)) + shape for shape in shapes]
 
 
-def _by_broadcasting(
+def _batch_pointwise(
     op: Declaration,
     arguments: list[Any],
     dims: list[Any],
@@ -156,22 +174,23 @@ def _by_broadcasting(
     computed: set[str],
     size: int,
 ) -> list[Any] | None:
-    """Arguments with the batch as their first dim, if the op would line them up as a sample's."""
+    """A pointwise op's arguments, with the batch as their first dim. None if the op would then
+    broadcast them otherwise than it does one sample."""
     batched, expected = list(arguments), []
     for i, (param, shape) in enumerate(zip(op.inputs, _aligned_shapes(op, layouts), strict=True)):
-        # An input is repeated if its gradient is wanted, which would else be summed over the batch.
+        # An input whose gradient is wanted is repeated, or that would be summed over the batch.
         varies = dims[i] is not None or f"{param.name}_grad" in computed
         expected.append((size if varies else 1, *shape))
         if not varies:
             continue
-        # For a shape rule, `reshape` might give a copy, whose writes would be lost.
+        # With a shape rule, `reshape` might make a copy, and writes to that would be lost.
         if not isinstance(arguments[i], Tensor) or (param.mutated and op.has_shape_rule):
             return None
         batched[i] = _batch_first(arguments[i], dims[i], shape, size)
     return batched if _aligned_shapes(op, infer(op, batched)) == expected else None
 
 
-def _as_samples(
+def _batch_rowwise(
     op: Declaration,
     arguments: list[Any],
     dims: list[Any],
@@ -179,7 +198,8 @@ def _as_samples(
     computed: set[str],
     size: int,
 ) -> list[Any] | None:
-    """Arguments with the batch as the first dim of `...`, if that keeps the samples apart."""
+    """A row-wise op's arguments, with the batch as the first dim of `...`. None if the op would
+    then mix the samples."""
     inputs = [
         (param, param.entries(value), dim if param.is_list else [dim])
         for param, value, dim in zip(op.inputs, arguments, dims, strict=False)
@@ -203,7 +223,7 @@ def _as_samples(
     return batched
 
 
-def _loop(
+def _in_a_loop(
     op: Declaration,
     operator: Operator,
     arguments: list[Any],
@@ -211,6 +231,7 @@ def _loop(
     wanted: Wanted,
     size: int,
 ) -> list[Any]:
+    """Calls the op once for each sample, and stacks the results."""
     if size == 0:
         shaped = empty_results(op, _shaped_as_sample(op, arguments, dims), wanted)
         return [

@@ -1,6 +1,7 @@
 """Sends an op to a spawned process, such as a DataLoader's worker, together with its library.
 
-Elsewhere an op pickles by name alone, which a new process would not know.
+An op usually pickles as its name alone, which means nothing in a process that has not loaded the
+library. So for multiprocessing's pickler, an op pickles as an attribute of its Library.
 """
 
 from multiprocessing.reduction import ForkingPickler

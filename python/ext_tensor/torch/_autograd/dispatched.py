@@ -1,7 +1,7 @@
-"""Puts an op into the autograd graph, with the op `f_grad` as the backward of `f`.
+"""The autograd kernel and node for a call that goes through the dispatcher.
 
-PyTorch's own `register_autograd` would not do: it fails under torch.func, and drops tangents.
-A call that skips the dispatcher has a quicker node, in _plain_node.py.
+The node's inputs are a _Call and then the entries of the arguments. Its forward runs the rest of
+the dispatch.
 """
 
 from collections.abc import Callable, Sequence
@@ -26,13 +26,13 @@ Compute = Callable[[list[Any]], list[Any]]  # from a call's arguments to all its
 
 
 class _Call:
-    """What a node is given besides the entries of the arguments, which are its inputs."""
+    """A node's first input, with all that it needs besides the entries."""
 
     __slots__ = "arguments", "compute", "lengths", "op"
 
     def __init__(self, op: Op, compute: Compute, arguments: list[Any]) -> None:
         self.op, self.compute, self.arguments = op, compute, arguments
-        self.lengths: tuple[int, ...] = ()  # of the lists: the arguments, and later the results too
+        self.lengths: tuple[int, ...] = ()  # of the lists among the arguments, then the results
 
 
 def _forward(ctx: Any, call: _Call, *entries: Any) -> tuple[Any, ...]:
@@ -43,8 +43,9 @@ def _forward(ctx: Any, call: _Call, *entries: Any) -> tuple[Any, ...]:
     return tuple(results)
 
 
-def _forward_alone(call: _Call, *entries: Any) -> tuple[Any, ...]:
-    """The first half of `_forward`. Its entries are not the call's: torch.func unwraps them."""
+def _forward_without_context(call: _Call, *entries: Any) -> tuple[Any, ...]:
+    """`_forward` for a Function that has a separate `setup_context`. It computes from `entries` and
+    not from `call.arguments`, as torch.func has unwrapped those."""
     places = places_of(call.op.operator.params, call.lengths)
     return tuple(_spread_results(call, call.compute(gathered(list(entries), places))))
 
@@ -54,6 +55,7 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], results: tuple[Any, ...]) 
 
 
 def _spread_results(call: _Call, results: list[Any]) -> list[Any]:
+    """The entries of the results. The lengths of their lists are added to `call.lengths`."""
     entries, lengths = spread(results, call.op.output_lists)
     call.lengths = call.lengths[: len(call.op.lists)] + lengths
     return entries
@@ -74,20 +76,21 @@ def _backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
     return None, *found
 
 
-class Recorder:
-    """The ways into the graph for a call that the dispatcher sees."""
+class DispatchedRecorder:
+    """Adds one op's calls to the autograd graph, from `kernel` or else `before_dispatcher`."""
 
     def __init__(self, op: Op) -> None:
         self.op = op
         self._shape_inputs = [i for i, param in enumerate(op.inputs) if param.shape_only]
         methods: dict[str, Any] = {"forward": _forward, "backward": _backward}
         if not node_kind.suits_transforms:  # torch.func needs a plain Function in this form
-            methods |= {"forward": _forward_alone, "setup_context": _setup_context}
+            methods |= {"forward": _forward_without_context, "setup_context": _setup_context}
         self._node = node_class(op, **methods)
 
     def _record(self, compute: Compute, arguments: list[Any]) -> list[Any]:
+        """Applies a node whose forward is `compute(arguments)`, and returns the results."""
         op = self.op
-        for i in self._shape_inputs:  # which get no gradient, so the graph needs no edge to them
+        for i in self._shape_inputs:  # they get no gradient, so the graph needs no edge to them
             arguments[i] = op.inputs[i].map(_detached, arguments[i])
         call, entries = _Call(op, compute, arguments), arguments
         if op.lists:
@@ -98,10 +101,11 @@ class Recorder:
         return gathered(results, places_of(op.outputs, call.lengths[len(op.lists) :]))
 
     def before_dispatcher(self, arguments: list[Any], wanted: Wanted) -> list[Any]:
-        """As `invoke`, for a PyTorch whose torch.func can't take a node that is applied later."""
+        """As `invoke`, but it applies the node first. That is for a PyTorch in which a node that is
+        applied inside a kernel would fail under torch.func."""
         op = self.op
         if _torch_private.is_autocasting():
-            arguments = _autocast.harmonized(op.declaration, arguments)
+            arguments = _autocast.cast_arguments(op.declaration, arguments)
         results = self._record(partial(invoke, op.operator), list(arguments))
         return only_wanted(op.operator, results, wanted)
 
@@ -117,26 +121,28 @@ class Recorder:
             )
         tracked = torch.is_grad_enabled() and _first_input(op, args, attrgetter("requires_grad"))
         if not tracked:
-            return self._go_on(keys, args, keywords)
+            return self._redispatch(keys, args, keywords)
         if op.mutates:
             raise RuntimeError(
                 f"{op.declaration.name}: {tracked} requires grad, but an op that writes in place "
                 "has no gradient; detach it, or call under torch.no_grad()"
             )
         if not op.outputs:
-            return self._go_on(keys, args, keywords)
+            return self._redispatch(keys, args, keywords)
         arguments, wanted = received(op.operator, args, keywords)
-        # A gradient op may read any output. With none, only a list must be whole for the node.
+        # The gradient op may read any output, so all are computed, even those that the caller
+        # skips. If there is no such op, the node still needs every entry of a list.
         needed = {f"{p.name}__wanted" for p in op.outputs if op.gradient or p.is_list}
         for_node = {name: each for name, each in keywords.items() if name not in needed}
 
         def compute(_: list[Any]) -> list[Any]:
-            return as_list(op.operator, self._go_on(keys, args, for_node))
+            return as_list(op.operator, self._redispatch(keys, args, for_node))
 
         results = node_kind.in_kernel(self._record, compute, arguments)
         return returned(op.operator, only_wanted(op.operator, results, wanted))
 
-    def _go_on(self, keys: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    def _redispatch(self, keys: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        """Passes the call on to the dispatch keys below autograd."""
         op = self.op
         if not _torch_private.functionalization:
             results = rewritten(op, *received(op.operator, args, keywords))
@@ -150,7 +156,8 @@ def _detached(entry: Any) -> Any:
 
 
 def _first_input(op: Op, args: Sequence[Any], test: Callable[[Tensor], Any]) -> str | None:
-    """The label of the first tensor whose values are read, and that passes the test."""
+    """The name, such as "xs[2]", of the first tensor that passes the test, or None. `shape` inputs
+    don't count."""
     for param, value in zip(op.inputs, args, strict=False):
         for k, tensor in enumerate(() if param.shape_only else param.entries(value)):
             if test(tensor):

@@ -1,9 +1,14 @@
-"""The *axes* of a call: the directions along which its declaration lets it be cut into parts.
+"""The *axes* of a call: the directions along which it can be cut into parts that are independent.
 
-The same axis may be dim 2 of one tensor and dim 0 of another, and some tensors lack it. Take
-`x: T[..., H], bias: T[H]` on shapes [B, S, H] and [H]. B and S are axes, which only x has. If the
-op treats each column alone, H is an axis too, which both have. A tensor that is broadcast along an
-axis counts as lacking it.
+The same axis may be dim 2 of one tensor and dim 0 of another, and some tensors lack it. Take `x:
+T[..., H], bias: T[H]` on shapes [B, S, H] and [H]:
+
+    axis    -2   -1   COLUMN
+    x       B    S    H
+    bias              H
+
+B and S are axes, which only x has. H is an axis only if the op treats each column alone. A tensor
+that is broadcast along an axis counts as lacking it.
 """
 
 from collections.abc import Sequence
@@ -11,38 +16,42 @@ from typing import Any, NamedTuple
 
 from ..._declaration import Declaration, Param, Shape
 
-COLUMN = 0  # every other axis is negative, and counts back from the end of `...` or of the loop
+# The axis along a row. The others are negative: they count back from the end of `...` or, in a
+# pointwise op, from the last dim.
+COLUMN = 0
 
 
-class Entry(NamedTuple):
-    """A tensor of a call: an input, an output, or one of a list of either."""
+class CallTensor(NamedTuple):
+    """A tensor of a call: an input, an output, or one entry of a list of either."""
 
     param: Param
     shape: Shape
-    dims: dict[int, int]  # by axis, for those that it has
+    dims: dict[int, int]  # the dim that each axis is, for the axes that it has
 
 
-def entries_and_axes(
+def tensors_and_axes(
     op: Declaration, given: Sequence[Sequence[Shape]], layouts: list[Any]
-) -> tuple[list[Entry], set[int]]:
-    """`given` has the shapes of each input's entries, and `layouts` is what `infer` made of them.
-    The entries are those of the inputs and then of the outputs, less any that is absent."""
+) -> tuple[list[CallTensor], set[int]]:
+    """The tensors of a call, inputs first and without the absent ones; and the call's axes.
+
+    `given` has the shapes of each input's entries, and `layouts` is what `infer` made of them.
+    """
     sample_ndim = _sample_ndim(op, layouts)
-    inputs, reshaped = _input_entries(op, given, layouts, sample_ndim)
-    # A pointwise op's gradient is lined up as its input was, perhaps by a shape rule.
+    inputs, reshaped = _input_tensors(op, given, layouts, sample_ndim)
+    # In a pointwise op, `x_grad` has the axes of x, which a shape rule may have moved.
     lined_up = {each.param.name + "_grad": each.dims for each in inputs if op.pointwise}
     outputs = [
-        Entry(
+        CallTensor(
             param, layout[2], lined_up.get(param.name, _dims_in(op, param, layout[2], sample_ndim))
         )
         for param, of_param in zip(op.outputs, layouts[len(op.inputs) :], strict=True)
         for layout in of_param
         if layout
     ]
-    axes = {axis for entry in inputs for axis in entry.dims} - reshaped
-    for entry in inputs + outputs:
-        if _must_have_every_axis(op, entry.param):
-            axes &= entry.dims.keys()
+    axes = {axis for tensor in inputs for axis in tensor.dims} - reshaped
+    for tensor in inputs + outputs:
+        if _must_have_every_axis(op, tensor.param):
+            axes &= tensor.dims.keys()
     if op.positional or any(param.is_open for param in op.outputs):
         axes.clear()
     return inputs + outputs, axes
@@ -56,11 +65,12 @@ def _sample_ndim(op: Declaration, layouts: list[Any]) -> int:
     return 0
 
 
-def _input_entries(
+def _input_tensors(
     op: Declaration, given: Sequence[Sequence[Shape]], layouts: list[Any], sample_ndim: int
-) -> tuple[list[Entry], set[int]]:
-    """Also gives the axes that a shape rule has made by merging or splitting dims."""
-    entries, reshaped = [], set[int]()
+) -> tuple[list[CallTensor], set[int]]:
+    """The inputs, and the axes that can't be cut because a shape rule made them by merging or
+    splitting dims."""
+    tensors, reshaped = [], set[int]()
     for param, shapes, of_param in zip(op.inputs, given, layouts, strict=False):
         for shape, (_, _, seen, _) in zip(shapes, of_param, strict=True):
             dims = _dims_in(op, param, seen, sample_ndim)
@@ -69,8 +79,8 @@ def _input_entries(
             else:
                 reshaped |= dims.keys()
                 dims = {}
-            entries.append(Entry(param, shape, dims))
-    return entries, reshaped
+            tensors.append(CallTensor(param, shape, dims))
+    return tensors, reshaped
 
 
 def matching_dims(dims: dict[int, int], shape: Shape, other: Shape) -> dict[int, int]:
@@ -80,6 +90,7 @@ def matching_dims(dims: dict[int, int], shape: Shape, other: Shape) -> dict[int,
 
 
 def _dims_in(op: Declaration, param: Param, shape: Shape, sample_ndim: int) -> dict[int, int]:
+    """Which dim of a tensor each axis is. A dim of size 1 has no axis."""
     ndim, dims = len(shape), {}
     if op.pointwise:
         dims = {d - ndim: d for d in range(ndim)}
@@ -94,7 +105,7 @@ def _dims_in(op: Declaration, param: Param, shape: Shape, sample_ndim: int) -> d
 
 
 def _column_of(op: Declaration) -> Any:
-    """The declared dim that tensors end in, if there is only one."""
+    """The declared dim that the op's tensors end in, if they all end in the same one."""
     ends = [param.dims[-1] for param in op.params if param.dims and param.dims[-1] != "..."]
     return ends[0] if ends and all(end == ends[0] for end in ends) else None
 

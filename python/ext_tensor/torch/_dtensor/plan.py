@@ -1,9 +1,14 @@
 """Plans how a call on DTensors is cut into a part for each rank.
 
-For each dim of the mesh, one of the call's axes (see _axes.py) is chosen, along which an input is
-sharded already; or none. A tensor that has that axis is then sharded along it. Of those that lack
-it, an input is replicated, and a gradient is a partial sum. A gradient op is planned as any other.
-Only what all ranks know may decide anything here, or they would wait in different collectives.
+For each dim of the device mesh, the plan has a *cut*: one of the call's axes (see axes.py), along
+which some input is sharded already. It has None if there is no such axis. Then, on that mesh dim:
+
+    a tensor that has the axis   is sharded along it
+    an input that lacks it       is replicated
+    an output that lacks it      is a gradient, and each rank holds a partial sum of it
+
+A gradient op is planned as any other op. The plan may depend only on what all ranks know. If two
+ranks made different plans, they would wait for each other in different collectives.
 """
 
 from collections.abc import Iterator
@@ -15,13 +20,13 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from ..._declaration import Declaration, Shape
 from .._shapes import infer, layout_of
-from .axes import Entry, matching_dims
+from .axes import CallTensor, matching_dims
 
-Inputs = list[tuple[Entry, Any]]  # each with its tensor or number
+Inputs = list[tuple[CallTensor, Any]]  # each with its DTensor, plain tensor or number
 
 
 class Cut(NamedTuple):
-    """What a dim of the mesh shards."""
+    """The axis that one dim of the mesh shards."""
 
     axis: int
     placement: Any  # of the input that it was taken from
@@ -35,13 +40,14 @@ def plan_cuts(
     axes: set[int],
     mesh_shape: Shape,
 ) -> list[Cut | None]:
-    """By dim of the mesh. `layouts` is what `infer` made of the arguments."""
+    """A cut, or None, for each dim of the mesh. `layouts` is what `infer` made of the arguments."""
     cuts = [_choose_cut(inputs, axes, mesh_dim) for mesh_dim in range(len(mesh_shape))]
-    is_sound = _suits_every_rank(op, arguments, inputs, layouts, cuts, mesh_shape)
-    return cuts if is_sound else [None] * len(cuts)
+    is_usable = _suits_every_rank(op, arguments, inputs, layouts, cuts, mesh_shape)
+    return cuts if is_usable else [None] * len(cuts)
 
 
 def with_inputs(op: Declaration, arguments: list[Any], entries: Iterator[Any]) -> list[Any]:
+    """The arguments, with each entry of the inputs replaced by the next of `entries`."""
     inputs = [
         p.map(lambda _: next(entries), each) for p, each in zip(op.inputs, arguments, strict=False)
     ]
@@ -49,28 +55,31 @@ def with_inputs(op: Declaration, arguments: list[Any], entries: Iterator[Any]) -
 
 
 def _choose_cut(inputs: Inputs, axes: set[int], mesh_dim: int) -> Cut | None:
-    """Follows what is written in place, or else the largest input, so that the least is moved."""
-    sharded = [(entry, each) for entry, each in inputs if isinstance(each, DTensor)]
-    written = [(entry, each) for entry, each in sharded if entry.param.mutated]
-    for entry, tensor in written or sorted(sharded, key=lambda pair: -pair[1].numel()):
-        placement = tensor.placements[mesh_dim]
-        for axis in axes & entry.dims.keys():
-            if hasattr(placement, "dim") and placement.dim % tensor.ndim == entry.dims[axis]:
+    """Follows an input that is written in place, or else the largest input that is sharded along an
+    axis, so that the least data is moved."""
+    sharded = [(tensor, each) for tensor, each in inputs if isinstance(each, DTensor)]
+    written = [(tensor, each) for tensor, each in sharded if tensor.param.mutated]
+    for tensor, value in written or sorted(sharded, key=lambda pair: -pair[1].numel()):
+        placement = value.placements[mesh_dim]
+        for axis in axes & tensor.dims.keys():
+            if hasattr(placement, "dim") and placement.dim % value.ndim == tensor.dims[axis]:
                 return Cut(axis, placement)
     return None
 
 
-def placements_of(entry: Entry, cuts: list[Cut | None]) -> tuple[Placement, ...]:
+def placements_of(tensor: CallTensor, cuts: list[Cut | None]) -> tuple[Placement, ...]:
+    """The placement that a tensor must have on each dim of the mesh."""
+
     def placement(cut: Cut | None) -> Placement:
-        if cut and cut.axis in entry.dims:
-            return Shard(entry.dims[cut.axis]) if type(cut.placement) is Shard else cut.placement
-        return Partial() if cut and entry.param.kind == "output" else Replicate()
+        if cut and cut.axis in tensor.dims:
+            return Shard(tensor.dims[cut.axis]) if type(cut.placement) is Shard else cut.placement
+        return Partial() if cut and tensor.param.kind == "output" else Replicate()
 
     return tuple(map(placement, cuts))
 
 
 def _part_sizes(size: int, ranks: int) -> list[int]:
-    """The different sizes that ranks get. The last may have fewer, or none."""
+    """The sizes that a dim's parts may have, as the last ranks may get less, or nothing."""
     if size % ranks == 0:
         return [size // ranks]
     most = -(-size // ranks)
@@ -92,49 +101,50 @@ def _suits_every_rank(
     sizes: dict[int, list[int]] = {}
     for cut, ranks in zip(cuts, mesh_shape, strict=True):
         if cut:
-            having = [(entry, each) for entry, each in inputs if cut.axis in entry.dims]
-            if type(cut.placement) is not Shard and not _are_laid_out_alike(having, cuts):
+            having = [(tensor, each) for tensor, each in inputs if cut.axis in tensor.dims]
+            if type(cut.placement) is not Shard and not _need_no_moving(having, cuts):
                 return False
-            whole = [entry.shape[entry.dims[cut.axis]] for entry, _ in having[:1]]
+            whole = [tensor.shape[tensor.dims[cut.axis]] for tensor, _ in having[:1]]
             sizes[cut.axis] = [n for m in sizes.get(cut.axis, whole) for n in _part_sizes(m, ranks)]
     return not sizes or all(
-        _is_lined_up_alike(op, arguments, inputs, layouts, dict(zip(sizes, each, strict=True)))
+        _reads_parts_as_whole(op, arguments, inputs, layouts, dict(zip(sizes, each, strict=True)))
         for each in product(*sizes.values())
     )
 
 
-def _are_laid_out_alike(inputs: Inputs, cuts: list[Cut | None]) -> bool:
-    """Whether no input has to be moved. FSDP on top of tensor parallelism interleaves its shards,
-    and we can work on such shards, but can't bring another tensor into that layout."""
-    return len({len(entry.shape) for entry, _ in inputs}) == 1 and all(
-        getattr(each, "placements", None) == placements_of(entry, cuts) for entry, each in inputs
+def _need_no_moving(inputs: Inputs, cuts: list[Cut | None]) -> bool:
+    """Whether every input has its placements already. FSDP on top of tensor parallelism interleaves
+    its shards. We can work on such shards, but can't bring another tensor into that layout."""
+    return len({len(tensor.shape) for tensor, _ in inputs}) == 1 and all(
+        getattr(each, "placements", None) == placements_of(tensor, cuts) for tensor, each in inputs
     )
 
 
-def _is_lined_up_alike(
+def _reads_parts_as_whole(
     op: Declaration,
     arguments: list[Any],
     inputs: Inputs,
     layouts: list[Any],
     sizes: dict[int, int],
 ) -> bool:
-    """Whether a call on parts of those sizes, by axis, sees its inputs as parts of the whole's."""
+    """Whether the op accepts parts with these sizes, by axis, and its shape rule matches their dims
+    as it matches those of the whole tensors."""
 
-    def layout_of_part(entry: Entry, value: Any) -> Any:
+    def layout_of_part(tensor: CallTensor, value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value
         dtype, gpu, *_ = layout_of(value)
-        return dtype, gpu, _cut_shape(entry.shape, entry.dims, sizes), (0,) * value.ndim
+        return dtype, gpu, _cut_shape(tensor.shape, tensor.dims, sizes), (0,) * value.ndim
 
-    parts = (layout_of_part(entry, value) for entry, value in inputs)
+    parts = (layout_of_part(tensor, value) for tensor, value in inputs)
     try:
         of_parts = infer(op, with_inputs(op, arguments, parts))
     except (TypeError, ValueError):
         return False
     count = len(op.inputs)
     pairs = zip(inputs, _shapes_in(layouts[:count]), _shapes_in(of_parts[:count]), strict=True)
-    for (entry, _), whole, part in pairs:
-        dims = matching_dims(entry.dims, entry.shape, whole)
+    for (tensor, _), whole, part in pairs:
+        dims = matching_dims(tensor.dims, tensor.shape, whole)
         if _without_leading_ones(part) != _without_leading_ones(_cut_shape(whole, dims, sizes)):
             return False
     return True

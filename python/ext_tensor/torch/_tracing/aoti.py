@@ -1,5 +1,8 @@
-"""Fits a call to what AOTInductor can compile. A package must hold only the ops themselves, which
-C++ defines too (see ext_tensor/libtorch.hpp), and none of the variants of _rewrite.py."""
+"""Adapts a call to what AOTInductor can compile, or refuses it.
+
+A package that AOTInductor makes may hold the ops themselves, which a C++ program defines too (see
+ext_tensor/libtorch.hpp), but none of the variants of rewrite.py.
+"""
 
 from typing import Any
 
@@ -11,11 +14,12 @@ from .._schema import Wanted, invoke
 from .._shapes import infer
 
 
-def fitted(op: Op, arguments: list[Any], wanted: Wanted) -> list[Any] | None:
-    """The results, or None if the call needs no change.
+def adapted(op: Op, arguments: list[Any], wanted: Wanted) -> list[Any] | None:
+    """Traces an equivalent call and returns its results, or returns None if no change is needed.
 
-    AOTInductor fails if an op returns None for a tensor, so every output is computed, wanted or
-    not. And under some releases a package's float32 arrives as float64, so dtypes go by name.
+    AOTInductor fails if an op returns None for a tensor, so every output that is not a list is
+    computed, wanted or not. And under some releases a package's float32 arrives as float64, so
+    dtypes are passed by name.
     """
     pairs = list(zip(op.outputs, wanted or [True] * len(op.outputs), strict=True))
     given = list(zip(op.operator.params, arguments, strict=True))
@@ -27,7 +31,8 @@ def fitted(op: Op, arguments: list[Any], wanted: Wanted) -> list[Any] | None:
     return [y if want or p.is_list else None for (p, want), y in zip(pairs, results, strict=True)]
 
 
-def refuse_what_it_would_miscompile(op: Op, arguments: list[Any]) -> None:
+def check_compilable(op: Op, arguments: list[Any]) -> None:
+    """Raises for a call that AOTInductor would compile wrongly, or fail on."""
     given = list(zip(op.operator.params, arguments, strict=True))
     problems = [
         f"{param.name} is empty, which AOTInductor would pass on as its default; declare it with "

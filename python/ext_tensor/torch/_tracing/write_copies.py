@@ -1,4 +1,7 @@
-"""Has an op write copies of its `mut` inputs, where a compiler would misplace its writes."""
+"""Has an op write copies of its `mut` inputs, which are then copied back.
+
+That is for traces in which the compiler would otherwise direct the op's writes to the wrong memory.
+"""
 
 from typing import Any
 
@@ -17,7 +20,8 @@ _MAY_BE_DROPPED = {
 
 
 def are_needed(op: Operator, arguments: list[Any], for_views: bool) -> bool:
-    """`for_views` says that the trace has no other way to write a view."""
+    """Whether a call must write copies. Pass `for_views` if the trace can't use a variant of the
+    op, and so has no other way to write a view."""
     if not functionalization:
         return False
     pairs = zip(op.params, arguments, strict=True)
@@ -32,8 +36,11 @@ def are_needed(op: Operator, arguments: list[Any], for_views: bool) -> bool:
 
 
 def _may_become_offset_view(node: Any) -> bool:
-    """Given `x[1:].clone()`, Inductor drops the clone. If it then needs a copy after all, for an op
-    to write, it takes that from the start of x."""
+    """Whether Inductor may turn an fx node's tensor into a view that does not start its storage.
+
+    Given `x[1:].clone()`, Inductor drops the clone. If it then needs a copy after all, for an op to
+    write, it wrongly copies from the start of x.
+    """
     name = getattr(node.target, "__name__", "").partition(".")[0]
     is_view = getattr(node.target, "is_view", False) or name == "_unsafe_view"
     if not is_view and name not in _MAY_BE_DROPPED:
@@ -50,13 +57,14 @@ def _may_become_offset_view(node: Any) -> bool:
 
 
 def _lasting_copy(tensor: Tensor) -> Tensor:
-    """A contiguous copy that Inductor keeps. It would drop a plain clone, so this one is made by
-    padding the tensor with an element and then cutting that off."""
+    """A contiguous copy that Inductor does not drop, as it would a plain clone. It is made by
+    padding the tensor with one element, and then cutting that off."""
     padded = torch.nn.functional.pad(tensor.flatten(), (0, 1))
     return padded[:-1].view(tensor.shape).clone()
 
 
 def invoke_on_copies(op: Operator, arguments: list[Any], wanted: Wanted) -> list[Any]:
+    """As `invoke`, but the op writes copies, which are then copied to the `mut` inputs."""
     copies = [
         param.map(_lasting_copy, value) if param.mutated else value
         for param, value in zip(op.params, arguments, strict=True)
