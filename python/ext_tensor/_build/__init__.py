@@ -1,4 +1,16 @@
-"""Builds op libraries from source."""
+"""Builds op libraries from source, with the system's compilers and with no CMake.
+
+A call of `build` goes through these modules:
+
+    recipe.py       checks the arguments, and settles the sources, compilers and flags
+    fingerprint.py  makes a digest of everything that decides the result
+    cache.py        finds the library by that digest, or else has it built and stores it
+    compile.py      runs the compilers in parallel, and links
+
+They are helped by job.py (single commands, in a temporary folder), toolchain.py (the compilers and
+our flags, which come from settings.py), options.py (the user's flags), gpus.py (this machine's
+GPUs) and advice.py (hints on errors). emit.py is for `ext-tensor build --emit`.
+"""
 
 import os
 import re
@@ -18,18 +30,29 @@ def build(
     cuda: bool | None = None,
     verbose: bool = False,
 ) -> Library:
-    """Builds .op, .c, .cpp and .cu files into an op library, unless it is cached, and loads it.
+    """Builds source files into an op library, unless it is in the cache, and loads it.
 
-    `name` is by default the first file's stem. `flags` go to the C compiler, to nvcc's host
-    compiler and to the linker, so -D, -I and -l work everywhere. `cuda_flags` are nvcc's own.
-    `cuda` is by default on where there is a GPU, or where a .cu file declares an op; when it is
-    off, .cu files are left out. `verbose` prints each command.
+        lib = ext_tensor.build("norms.op")
+        y = lib.rms_norm(x, weight)
+
+    Args:
+        sources: A path, or several, of .op, .c, .cpp and .cu files.
+        name: The library's name, an identifier. By default it is the first file's stem.
+        flags: For the C and C++ compilers, nvcc's host compiler and the linker, so that -D, -I and
+            -l work everywhere. Give one word in each entry, as in ["-I", "include"].
+        cuda_flags: For nvcc itself, such as -lineinfo.
+        cuda: Whether to build GPU kernels. By default it is on if there is a GPU, if a .cu file
+            declares an op, or if all sources are .cu files. If it is off, .cu files are left out.
+        verbose: Whether to print each command.
+
+    A compiler's error is raised as a RuntimeError, and its warnings become a UserWarning.
     """
     # Imported here, as subprocess and the like would triple the time that importing us takes.
     from .cache import cached_library
     from .recipe import Recipe
 
     files = [sources] if isinstance(sources, str | bytes | os.PathLike) else list(sources)
+    # An iterator could be read only once. A str is left as it is, for the recipe to refuse.
     flags, cuda_flags = (
         each if isinstance(each, str) else list(each) for each in (flags, cuda_flags)
     )
@@ -41,10 +64,10 @@ def build(
         "cuda": cuda,
     }
     origin = Origin(
-        recipe.name,
-        list(map(absolute, files)),
-        options,
-        os.getcwd() if flags or cuda_flags else None,
+        name=recipe.name,
+        sources=list(map(absolute, files)),
+        options=options,
+        folder=os.getcwd() if flags or cuda_flags else None,
     )
     return load_built(cached_library(recipe, verbose), origin)
 
@@ -52,9 +75,13 @@ def build(
 def define(
     text: str, name: str | None = None, *, cuda: bool | None = None, verbose: bool = False
 ) -> Library:
-    """Builds formulas from a string, as `build` does from a .op file.
+    """Builds formulas from a string, as `build` does from a .op file, and loads them.
 
-    `name` is by default the first op's. Defining it again replaces the library of that name.
+        lib = ext_tensor.define("op twice(x: T[*]) -> (y: T[*]) { y = 2 * x; }")
+        y = lib.twice(x)
+
+    `name` is the library's, and is by default that of its first op. Defining that name again
+    replaces the library. `cuda` and `verbose` are as for `build`.
     """
     from .cache import cached_source
 

@@ -1,11 +1,11 @@
-"""Shows what formulas are compiled to."""
+"""Shows the C and CUDA that formulas become, for `ext-tensor build --emit`."""
 
 from .job import workspace
 from .recipe import Recipe
 
 
 def generated_files(files: list[str]) -> dict[str, str]:
-    """The text of each, by its name."""
+    """The text of each file that is generated from the given .op files, by its name."""
     with workspace(Recipe.of(files, "emitted", [], [], cuda=False)) as job:
         if not job.formulas:
             raise ValueError("--emit shows what .op files become, and none is given")

@@ -1,4 +1,4 @@
-"""What to build, and with what: all that decides a library, but for the contents of its files."""
+"""Turns the arguments of `build` into a Recipe, and refuses those that are wrong."""
 
 import os
 import re
@@ -12,16 +12,18 @@ from .._paths import absolute, get_include, get_library_dir
 from . import gpus, options, settings, toolchain
 
 LANGUAGES = {".op": "formula", ".c": "c", ".cc": "c++", ".cpp": "c++", ".cxx": "c++", ".cu": "cuda"}
-# nvcc hands its arguments to a shell.
+# Refused in cuda_flags, as nvcc hands its arguments to a shell.
 _SHELL_CHARACTERS = re.compile(r"""[$`"'\\;&|<>()*?\n]""")
 
 
 class Recipe(NamedTuple):
+    """What to build, and with what: all that decides a library but the contents of its files."""
+
     name: str
     sources: list[tuple[str, str]]  # each path, and its language
-    compilers: dict[str, list[str]]  # by language
-    host_flags: list[str]
-    cuda_flags: list[str]
+    compilers: dict[str, list[str]]  # each command, by language; "cuda" only if CUDA is on
+    cpu_flags: list[str]  # for the C and C++ compilers, and nvcc's host compiler
+    cuda_flags: list[str]  # for nvcc itself: ours, and then the user's
     link_flags: list[str]
     flags: list[str]  # the user's, which come last
 
@@ -39,7 +41,7 @@ class Recipe(NamedTuple):
             raise ValueError("there is no source file to build")
         sources = [(path, _language_of(path)) for path in paths]
         name = _checked_name(identifier(Path(paths[0]).stem) if name is None else name)
-        flags, cuda_flags = _listed("flags", flags), _listed("cuda_flags", cuda_flags)
+        flags, cuda_flags = _as_words("flags", flags), _as_words("cuda_flags", cuda_flags)
         if unsafe := next(filter(_SHELL_CHARACTERS.search, cuda_flags), None):
             raise ValueError(
                 f"nvcc would hand {unsafe!r} of cuda_flags to a shell; pass -D and -I in flags"
@@ -53,15 +55,15 @@ class Recipe(NamedTuple):
         if "c++" not in languages or "formula" in languages:
             languages.add("c")  # to link with, and for what formulas become
         languages.discard("formula")
-        host_flags = [*toolchain.HOST_FLAGS, f"-I{get_include()}", f'-DEXT_LIBRARY="{name}"']
+        cpu_flags = [*toolchain.HOST_FLAGS, f"-I{get_include()}", f'-DEXT_LIBRARY="{name}"']
         if cuda:
-            defaults = options.less_overridden(toolchain.CUDA_FLAGS, cuda_flags)
+            defaults = options.without_overridden(toolchain.CUDA_FLAGS, cuda_flags)
             cuda_flags = [*defaults, *toolchain.architecture_flags(), *cuda_flags]
         return cls(
             name,
             sources,
             {language: toolchain.compiler(language) for language in sorted(languages)},
-            host_flags + ["-DEXT_WITH_CUDA"] * cuda,
+            cpu_flags + ["-DEXT_WITH_CUDA"] * cuda,
             cuda_flags if cuda else [],
             [*toolchain.LINK_FLAGS, f"-L{get_library_dir()}"],
             flags,
@@ -69,7 +71,7 @@ class Recipe(NamedTuple):
 
 
 def identifier(text: str) -> str:
-    """The nearest name that C and Python take: "my-ops" gives "my_ops"."""
+    """Makes the text into a name that C and Python accept: "my-ops" gives "my_ops"."""
     return re.sub(r"\W|^(?=\d)", "_", text, flags=re.ASCII)
 
 
@@ -87,7 +89,7 @@ def _checked_name(name: str) -> str:
     return name
 
 
-def _listed(argument: str, flags: Iterable[str]) -> list[str]:
+def _as_words(argument: str, flags: Iterable[str]) -> list[str]:
     if isinstance(flags, str):
         raise TypeError(f"{argument} is a str, but must be a list with one entry for each word")
     return [os.fsdecode(flag) for flag in flags]
@@ -104,9 +106,10 @@ def _language_of(path: str) -> str:
 
 
 def _wants_cuda(sources: list[tuple[str, str]]) -> bool:
+    """The default for `cuda`: on if the library would lack ops without it, or if there is a GPU."""
     cuda_files = [path for path, language in sources if language == "cuda"]
-    declares = re.compile(r"\bEXT_(OP|POINTWISE|POINTWISE_GRAD)\s*\(", re.ASCII)
-    if len(cuda_files) == len(sources) or any(declares.search(code_of(f)) for f in cuda_files):
+    declares_op = re.compile(r"\bEXT_(OP|POINTWISE|POINTWISE_GRAD)\s*\(", re.ASCII)
+    if len(cuda_files) == len(sources) or any(declares_op.search(code_of(f)) for f in cuda_files):
         return True
     has_gpu = bool(gpus.architectures())
     if has_gpu and not toolchain.find_compiler("cuda"):

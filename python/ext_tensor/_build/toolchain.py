@@ -1,4 +1,4 @@
-"""Finds the compilers, and says what they are given."""
+"""Finds the compilers, and puts together our flags for them from the shared build settings."""
 
 import os
 import platform
@@ -30,6 +30,7 @@ CUDA_FLAGS = [
 LINK_FLAGS = ["-shared", ",".join(["-Wl", *settings.words("op_linker_options")])]
 LIBRARIES = ["-lext_tensor", *settings.words("op_system_libraries")]
 
+# What to say if there is no compiler for a language.
 MISSING = {
     "c": "no C compiler was found; install gcc (apt-get install gcc), or set CC",
     "c++": "no C++ compiler was found; install g++ (apt-get install g++), or set CXX",
@@ -39,7 +40,10 @@ _VARIABLES = {"c": "CC", "c++": "CXX", "cuda": "CUDACXX"}
 
 
 def find_compiler(language: str) -> list[str] | None:
-    """The command for "c", "c++" or "cuda"."""
+    """The command that compiles "c", "c++" or "cuda", or None if there is none.
+
+    CC, CXX and CUDACXX come first. They may hold a launcher and flags, as in "ccache gcc -m64".
+    """
     if setting := os.environ.get(_VARIABLES[language], "").strip():
         program, *flags = [setting] if shutil.which(setting) else shlex.split(setting)
         if path := shutil.which(program):
@@ -58,6 +62,7 @@ def find_compiler(language: str) -> list[str] | None:
 
 
 def compiler(language: str) -> list[str]:
+    """As `find_compiler`, but raises RuntimeError if there is none."""
     if command := find_compiler(language):
         return command
     raise RuntimeError(MISSING[language])
@@ -71,7 +76,11 @@ def flags_of_each_isa() -> list[list[str]]:
 
 
 def architectures() -> list[str]:
-    """Those that CUDAARCHS names as CMake reads it, or else this machine's, or else any GPU's."""
+    """The GPU architectures to compile for, as CMake spells them: "90", "90-real" or "90-virtual".
+
+    They are those in CUDAARCHS, or else those of this machine's GPUs, or else a set that any GPU
+    can run.
+    """
     setting = os.environ.get("CUDAARCHS", "").strip().lower()
     if setting in ("", "native"):
         native = [f"{number}-real" for number in gpus.architectures()]
@@ -83,6 +92,7 @@ def architectures() -> list[str]:
 
 
 def architecture_flags() -> list[str]:
+    """nvcc's flags for them: "real" is machine code, "virtual" is PTX, and no suffix is both."""
     flags = []
     for each in architectures():
         number, _, only = each.partition("-")
