@@ -1,15 +1,18 @@
-"""The hints for the built-in ops whose arguments must agree in ways that no declaration shows."""
+"""Hints for the built-in ops whose arguments must agree in ways that a declaration can't say."""
 
 from typing import Any
 
 import numpy as np
 
-MAX_ELEMENTS = 2**17  # in a slot's rows or its result, which no one input's size bounds
+# The most elements in the rows that a slot looks up, or in its result. The budget limits only the
+# inputs, and these may be far larger than any input.
+MAX_ELEMENTS = 2**17
 
 
 def embedding_pool_inputs(
     rng: np.random.Generator, ids: Any, offsets: Any, tables: Any, weights: Any, table_of: Any
 ) -> dict[str, Any] | None:
+    """Gives each slot a table, ids within that table, and offsets that cover those ids."""
     if not ids or not tables:
         return None
     if table_of or len(tables) != len(ids):
@@ -34,7 +37,7 @@ def embedding_pool_inputs(
 def embedding_pool_sparse_grad_inputs(
     rng: np.random.Generator, y_grad: Any, pool_types: Any, **lookups: Any
 ) -> dict[str, Any] | None:
-    """No op is named embedding_pool_sparse, so this one is not checked as a gradient."""
+    """There is no op embedding_pool_sparse to take a y_grad from, so this shapes one too."""
     valid = embedding_pool_inputs(rng, **lookups)
     if valid is None:
         return None

@@ -1,141 +1,56 @@
-"""Makes calls from a declaration. A call is a set of named choices, so it can be made smaller."""
+"""Makes up a call of an op from its declaration: dtypes, shapes, attributes, values and layouts."""
 
 import math
-import random
-import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._declaration import Declaration, Param
 from . import floats
+from .draws import Draws
+from .labels import entries, label_of, map_entries
 from .memory import EXPANDED, LAYOUTS, MISALIGNED, OFFSET, PLAIN, SLICED, TRANSPOSED
 from .values import EPSILONS, Array, Value
 
-T = TypeVar("T")
-Choices = dict[str, int]  # the position of each among its options, of which the first is simplest
-
-# On and around the widths of vectors, warps and blocks, and then enough to start threads.
-SMALL_SIZES = [0, 1, 2, 3, 4, 5, 7, 8]
-SIZES = [*SMALL_SIZES, 9, 16, 17, 31, 32, 33, 64, 65, 128, 129, 255, 257, 1024, 1025, 4099]
-SIZES += [16385, 70001]
+# The values that are tried for each kind of attribute.
 _ATTRIBUTES: dict[str, list[Any]] = {
     "bool": [False, True],
     "int": [1, 2, 3, 7, 0, -1],
     "float": [0.5, 2.0, 0.01],
     "string": ["text", ""],
 }
-# Shapes that broadcast to another: all of it, its last dims, and it with some dims set to 1.
+# Ways to make a shape that broadcasts to another. From [4, 5, 6], "same" gives [4, 5, 6], "last"
+# may give [5, 6], and "ones" may give [4, 1, 6].
 _BROADCAST_FORMS = ["same", "last", "ones"]
 
 
 class Unfit(Exception):
-    """The choices don't make a call, or make too large a one."""
-
-
-class Turn(NamedTuple):
-    """What is not left to chance, so that every seed covers it. Calls take each kind of values in
-    turn. The last calls are long: they give each dim in turn a large size, in each dtype."""
-
-    number: int
-    is_long: bool
-
-
-class Draws:
-    """Makes choices at random, or repeats the given ones."""
-
-    def __init__(self, seed: int, budget: int, given: Choices | None) -> None:
-        self.seed, self.budget, self.given = seed, budget, given
-        self.made: Choices = {}
-        self.planned: Choices = {}  # taken in place of a random choice
-        self.random = random.Random(seed)
-
-    def follow(self, turn: Turn, op: Declaration) -> None:
-        if not turn.is_long:
-            self.planned["values"] = turn.number % len(floats.KINDS)
-            return
-        rehearsal = _Rehearsal(self.seed, self.budget, None)
-        rehearsal.planned = {"rank of ...": 1, "rank of *": 2}
-        with suppress(Unfit):
-            make_case(op, rehearsal)
-        names = list(rehearsal.sizes) or [""]
-        dtypes = max(map(len, op.types.values()), default=1)
-        lap, step = divmod(turn.number, dtypes * len(names))
-        within = sum(size <= self.budget for size in SIZES)
-        # The first lap has the largest size, and the later ones leave room for a few rows.
-        self.planned = rehearsal.made | {name: 1 + min(lap, 2) for name in names}
-        self.planned[names[step // dtypes]] = within - 1 - min(lap, 2)
-        self.planned |= {f"type {name}": step % len(each) for name, each in op.types.items()}
-        self.planned["values"] = 0 if lap == 0 else self.random.randrange(len(floats.KINDS))
-
-    def pick(self, name: str, options: Sequence[T], simplest: float = 0.0) -> T:
-        """The first option has an extra chance of `simplest`."""
-        first = self.random.random() < simplest
-        return self._choose(name, options, 0 if first else self.random.randrange(len(options)))
-
-    def size(self, name: str) -> int:
-        """Mostly small, but often as large as may be, since that is where threads start."""
-        within = sum(size <= self.budget for size in SIZES)
-        small, large = self.random.randrange(len(SMALL_SIZES)), self.random.randrange(within)
-        return self._choose(
-            name, SIZES, self.random.choices([small, large, within - 1], [3, 2, 1])[0]
-        )
-
-    def _choose(self, name: str, options: Sequence[T], at_random: int) -> T:
-        position = (
-            self.planned.get(name, at_random) if self.given is None else self.given.get(name, 0)
-        )
-        return options[min(self.made.setdefault(name, position), len(options) - 1)]
-
-    def generator(self, name: str) -> np.random.Generator:
-        return np.random.default_rng([self.seed, zlib.crc32(name.encode())])
-
-
-class _Rehearsal(Draws):
-    """Finds which sizes a call has."""
-
-    def __init__(self, seed: int, budget: int, given: Choices | None) -> None:
-        super().__init__(seed, budget, given)
-        self.sizes: dict[str, None] = {}
-
-    def size(self, name: str) -> int:
-        self.sizes[name] = None
-        return 1
-
-
-def entries(param: Param, argument: Any) -> Iterator[tuple[str, Any]]:
-    """The label and value of an argument, or of each entry if it is a list. None is left out."""
-    listed = enumerate(argument) if param.is_list and argument is not None else [(-1, argument)]
-    return ((label_of(param.name, k), each) for k, each in listed if each is not None)
-
-
-def label_of(name: str, entry: int) -> str:
-    return name if entry < 0 else f"{name}[{entry}]"
-
-
-def map_entries(param: Param, argument: Any, function: Callable[[str, Any], Any]) -> Any:
-    mapped = [function(label, each) for label, each in entries(param, argument)]
-    return None if argument is None else mapped if param.is_list else mapped[0]
+    """The choices don't make a valid call, or make too large a one. Another is tried instead."""
 
 
 @dataclass
 class Case:
+    """One call of an op. Its str() is how a report shows it."""
+
     op: Declaration
     arguments: dict[str, Any]  # a tensor is a Value, and an absent one None
-    layouts: dict[str, str] = field(default_factory=dict)  # by label; "out" is the outputs'
+    layouts: dict[str, str] = field(default_factory=dict)  # by label, or "out"; absent if plain
 
     def tensors(self) -> dict[str, Value]:
+        """The inputs that are given, by label."""
         return dict(pair for p in self.op.inputs for pair in entries(p, self.arguments[p.name]))
 
     @property
     def size(self) -> int:
-        """Of the largest input."""
+        """The number of elements in the largest input."""
         return max((value.size for value in self.tensors().values()), default=0)
 
     def with_floats(self, change: Callable[[Value], Value]) -> "Case":
+        """The same call, with `change` applied to each float or complex input."""
+
         def entry(_: str, value: Value) -> Value:
             return change(value) if value.dtype in EPSILONS else value
 
@@ -143,6 +58,7 @@ class Case:
         return Case(self.op, self.arguments | inputs)
 
     def as_numpy(self) -> dict[str, Any]:
+        """The arguments with each tensor as a NumPy array, for an author's hints."""
         plain = {
             p.name: map_entries(p, self.arguments[p.name], lambda _, v: v.numbers())
             for p in self.op.inputs
@@ -150,11 +66,13 @@ class Case:
         return self.arguments | plain
 
     def lay_out(self, draws: Draws) -> "Case":
+        """Chooses how each input, and the outputs, will lie in memory."""
         for param in self.op.inputs:
             for label, value in entries(param, self.arguments[param.name]):
                 layout = draws.pick(f"layout of {label}", _layouts_of(param), simplest=0.2)
-                repeats = value.size and value.shape and (value.bits == value.bits[:1]).all()
-                self.layouts[label] = layout if layout != EXPANDED or repeats else PLAIN
+                # A stride of 0 can hold only a tensor that is the same all along its first dim.
+                can_expand = value.size and value.shape and (value.bits == value.bits[:1]).all()
+                self.layouts[label] = layout if layout != EXPANDED or can_expand else PLAIN
         if self.op.outputs:
             self.layouts["out"] = draws.pick("layout of out", [PLAIN, OFFSET, TRANSPOSED, SLICED])
         self.layouts = {label: each for label, each in self.layouts.items() if each != PLAIN}
@@ -181,22 +99,27 @@ class Case:
 
 
 def _layouts_of(param: Param) -> list[str]:
+    """The layouts to try. An input that is written in place can't be a copy, so it has fewer."""
     if param.mutated and not param.strided:
         return [PLAIN, OFFSET]
     return [each for each in LAYOUTS if not (param.mutated and each in (EXPANDED, MISALIGNED))]
 
 
 def kind_of_values(draws: Draws) -> str:
+    """Which of `floats.KINDS` this call has."""
     return draws.pick("values", floats.KINDS)
 
 
-class _Maker:
+class _ArgumentMaker:
+    """Makes the arguments of one call. Named dims and type variables agree between them."""
+
     def __init__(self, op: Declaration, draws: Draws) -> None:
         self.op, self.draws = op, draws
-        self.symbols: dict[str, int] = {}
+        self.symbols: dict[str, int] = {}  # the dims that list lengths and int attributes fix
         self.values, self.has_floats = kind_of_values(draws), False
 
     def labels(self, param: Param) -> list[str]:
+        """A label for each of a param's entries. For a list, this chooses its length."""
         if not param.is_list:
             return [param.name]
         lengths = [n for n in (0, 1, 2, 3, 5) if param.min_length <= n <= param.max_length]
@@ -208,8 +131,8 @@ class _Maker:
     def dtype(self, param: Param, label: str) -> str:
         options = list(param.dtypes)
         if variable := param.type_variable:
-            familiar = sorted(self.op.types[variable], key=lambda dtype: dtype != "float32")
-            options.insert(0, self.draws.pick(f"type {variable}", familiar))
+            float32_first = sorted(self.op.types[variable], key=lambda dtype: dtype != "float32")
+            options.insert(0, self.draws.pick(f"type {variable}", float32_first))
         return self.draws.pick(f"dtype of {label}", options)
 
     def attribute(self, param: Param) -> Any:
@@ -225,17 +148,23 @@ class _Maker:
         return values if param.is_list else values[0]
 
     def free_dims(self, name: str) -> list[int]:
+        """Up to three dims, of any size."""
         rank = self.draws.pick(f"rank of {name}", range(4))
         return [self.draws.size(f"dim {d} of {name}") for d in range(rank)]
 
-    def rest(self, param: Param, label: str) -> list[int]:
-        """A `*` is mostly related to the others: equal, or in some way broadcast."""
+    def star_dims(self, param: Param, label: str) -> list[int]:
+        """The dims that a `*` stands for.
+
+        Most ops want these to be equal in all inputs, or to broadcast, so they are mostly made from
+        one common shape.
+        """
         common = self.free_dims("*")
         if not self.op.pointwise or self.op.has_shape_rule:
-            return self.related(label, common, [*_BROADCAST_FORMS, "one dim", "own"])
-        return common if param.mutated else self.related(label, common, _BROADCAST_FORMS)
+            return self.related_shape(label, common, [*_BROADCAST_FORMS, "one dim", "own"])
+        return common if param.mutated else self.related_shape(label, common, _BROADCAST_FORMS)
 
-    def related(self, label: str, common: list[int], forms: list[str]) -> list[int]:
+    def related_shape(self, label: str, common: list[int], forms: list[str]) -> list[int]:
+        """A shape made from `common` in one of the given ways."""
         form = self.draws.pick(f"form of {label}", forms, 0.3)
         if form == "last":
             return common[self.draws.pick(f"start of {label}", range(1, 4)) :]
@@ -256,19 +185,24 @@ class _Maker:
             elif dim == "_":
                 shape.append(self.draws.size(f"dim {d} of {label}"))
             else:
-                shape += self.free_dims("...") if dim == "..." else self.rest(param, label)
-        # Were an empty tensor's other dims not counted, they could make a huge output.
+                shape += self.free_dims("...") if dim == "..." else self.star_dims(param, label)
+        # A dim of 0 counts as 1 here, since an empty input's other dims could make a huge output.
         if min(shape, default=0) < 0 or math.prod(max(n, 1) for n in shape) > self.draws.budget:
             raise Unfit
-        return self.related(label, shape, _BROADCAST_FORMS) if param.broadcast else shape
+        return self.related_shape(label, shape, _BROADCAST_FORMS) if param.broadcast else shape
 
     def numbers(self, label: str, dtype: str, shape: list[int], rows: int) -> Array:
-        """Integers are often ids or offsets, into `rows` rows, or columns, of another input."""
+        """The values of one input.
+
+        Integers are often ids or offsets into another input. So they are often drawn to be valid as
+        those, for an input with `rows` rows.
+        """
         rng = self.draws.generator(label)
         if dtype in EPSILONS:
-            # The first input has the call's kind of values, and the others may.
-            follows = not self.has_floats or self.draws.pick(f"extreme {label}", [False, True])
-            kind = self.values if follows or self.values in floats.ORDINARY else floats.NORMAL
+            # The first float input has the call's kind of values. If that kind is extreme, each
+            # later one has either it or normal values.
+            has_the_kind = not self.has_floats or self.draws.pick(f"extreme {label}", [False, True])
+            kind = self.values if has_the_kind or self.values in floats.ORDINARY else floats.NORMAL
             self.has_floats = True
             real = floats.draw(kind, rng, shape)
             if "complex" not in dtype:
@@ -283,30 +217,79 @@ class _Maker:
         return offsets
 
     def arguments(self) -> dict[str, Any]:
+        """Attributes come first, as they may fix dims. Then come shapes, and then values."""
         made = {p.name: self.attribute(p) for p in self.op.arguments if p.kind != "input"}
         given = [
             p for p in self.op.inputs if not p.optional or self.draws.pick(f"with {p.name}", [0, 1])
         ]
         labels = {p.name: self.labels(p) for p in given}
-        plans = {
+        specs = {
             p.name: [(k, self.dtype(p, k), self.shape(p, k)) for k in labels[p.name]] for p in given
         }
-        tables = next((plan for plan in plans.values() if plan and plan[0][1] in EPSILONS), [])
+        # Integer inputs are taken to index the first float input.
+        tables = next((spec for spec in specs.values() if spec and spec[0][1] in EPSILONS), [])
         for param in given:
             values = []
-            for k, (label, dtype, shape) in enumerate(plans[param.name]):
+            for k, (label, dtype, shape) in enumerate(specs[param.name]):
                 table = tables[k % len(tables)][2] if tables else []
-                indexed = -1 if self.op.rowwise else 0  # as no sample may read another's row
-                numbers = self.numbers(label, dtype, shape, table[indexed] if table else 4)
+                # In a rowwise op no sample may read another's row, so ids must be of columns.
+                indexed_dim = -1 if self.op.rowwise else 0
+                numbers = self.numbers(label, dtype, shape, table[indexed_dim] if table else 4)
                 if (
                     numbers.ndim
                     and self.draws.pick(f"layout of {label}", _layouts_of(param), 0.2) == EXPANDED
                 ):
-                    numbers[...] = numbers[:1]
+                    numbers[...] = numbers[:1]  # so that `Case.lay_out` can give it a stride of 0
                 values.append(Value.of(dtype, numbers))
             made[param.name] = values if param.is_list else values[0]
         return {param.name: made.get(param.name) for param in self.op.arguments}
 
 
 def make_case(op: Declaration, draws: Draws) -> Case:
-    return Case(op, _Maker(op, draws).arguments())
+    """Makes a call, with every tensor contiguous. It may raise Unfit."""
+    return Case(op, _ArgumentMaker(op, draws).arguments())
+
+
+class Schedule(NamedTuple):
+    """The part of a call that is not left to chance, so that every seed covers the same ground.
+
+    The ordinary calls go through the kinds of values, one for each `number`. The long calls come
+    last. They make one dim as large as the budget allows, and go through each dim in each dtype.
+    """
+
+    number: int
+    is_long: bool
+
+
+class _SizeRecorder(Draws):
+    """Notes the names of the sizes that a call asks for, and answers 1 to each."""
+
+    def __init__(self, seed: int, budget: int) -> None:
+        super().__init__(seed, budget, None)
+        self.size_names: dict[str, None] = {}  # a set that keeps its order
+
+    def size(self, name: str) -> int:
+        self.size_names[name] = None
+        return 1
+
+
+def plan_choices(draws: Draws, schedule: Schedule, op: Declaration) -> None:
+    """Fixes those of the choices that the schedule decides. Call it before `make_case`."""
+    if not schedule.is_long:
+        draws.planned["values"] = schedule.number % len(floats.KINDS)
+        return
+    # Which sizes a call has depends on its other choices, so a dry run makes those first.
+    dry_run = _SizeRecorder(draws.seed, draws.budget)
+    dry_run.planned = {"rank of ...": 1, "rank of *": 2}
+    with suppress(Unfit):
+        make_case(op, dry_run)
+    names = list(dry_run.size_names) or [""]
+    dtype_count = max(map(len, op.types.values()), default=1)
+    cycle, step = divmod(schedule.number, dtype_count * len(names))
+    # In the first cycle the long dim has the largest size, and the others are 1. In later ones they
+    # are 2 and then 3, and the long dim is shorter, to leave room for that.
+    shift = min(cycle, 2)
+    draws.planned = dry_run.made | dict.fromkeys(names, 1 + shift)
+    draws.planned[names[step // dtype_count]] = draws.largest_size_index - shift
+    draws.planned |= {f"type {name}": step % len(each) for name, each in op.types.items()}
+    draws.planned["values"] = 0 if cycle == 0 else draws.random.randrange(len(floats.KINDS))

@@ -1,7 +1,12 @@
-"""A stream that is held up, on which a call's inputs arrive late.
+"""Finds a GPU kernel that is launched on the wrong stream.
 
-Work that an op queues on this stream comes after them. Work on any other stream runs at once: it
-reads inputs that are not there yet, and what it writes is overwritten.
+The call runs on a stream that first sleeps, and only then copies the inputs into their memory:
+
+    the call's stream:   | sleep 20 ms          | copy the inputs | a correct launch
+    any other stream:      | a wrong launch
+
+So a launch on any other stream reads inputs that are still zeros, and what it writes is
+overwritten.
 """
 
 import ctypes
@@ -14,13 +19,14 @@ import numpy as np
 
 from .. import _core
 from .._streams import stream
-from .memory import Guarded
+from .memory import GuardedTensor
 
 DELAY_MICROSECONDS = 20_000  # far longer than it takes to get from here to the op's last launch
-_NON_BLOCKING = 1  # so the legacy stream does not wait for it
+_NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING, so that the default stream does not wait for ours
 
 
 def _driver(function: str, *arguments: Any) -> None:
+    """Calls a function of CUDA's driver API."""
     if status := getattr(ctypes.CDLL("libcuda.so.1"), function)(*arguments):
         raise OSError(f"{function} failed with the status {status}")
 
@@ -34,27 +40,27 @@ def _stream_of_first_gpu() -> ctypes.c_void_p:
     return made
 
 
-def _bytes_of(buffer: _core.Tensor) -> _core.Tensor:
-    """New storage, of the current stream. Using the old would make its own stream wait for this."""
+def _alias_on_current_stream(buffer: _core.Tensor) -> _core.Tensor:
+    """The same bytes as new storage. With the old storage, its own stream would wait for ours."""
     return _core.view_bytes(buffer, 0, "uint8", buffer.shape, buffer.strides)
 
 
 @contextmanager
-def arriving_late(tensors: list[Guarded]) -> Iterator[None]:
-    """Within it that stream is the current one, and the tensors hold zeros until it goes on."""
+def inputs_arriving_late(tensors: list[GuardedTensor]) -> Iterator[None]:
+    """Makes the delayed stream current. The tensors hold zeros until its sleep is over."""
     contents = [each.buffer.copy_to(each.buffer.place) for each in tensors]
     for each in tensors:
         each.buffer.copy_from(np.zeros(each.buffer.shape, np.uint8))
     _core.synchronize()
-    held_up = _stream_of_first_gpu()
-    with stream(held_up.value):
+    delayed = _stream_of_first_gpu()
+    with stream(delayed.value):
         pairs = [
-            (_bytes_of(each.buffer), _bytes_of(c))
+            (_alias_on_current_stream(each.buffer), _alias_on_current_stream(c))
             for each, c in zip(tensors, contents, strict=True)
         ]
         _driver(
             "cuLaunchHostFunc",
-            held_up,
+            delayed,
             ctypes.CDLL(None).usleep,
             ctypes.c_void_p(DELAY_MICROSECONDS),
         )

@@ -1,8 +1,9 @@
-"""Whether finite differences rule out a derivative.
+"""Decides whether finite differences prove a derivative wrong.
 
-No one size of step can be trusted. A large one may cross a kink, a pole or whole waves, and a small
-one drowns in rounding. So a derivative is wrong only if two neighbouring steps both rule it out, by
-more than they differ, and no finer step finds a slope that they missed.
+No single size of step can be trusted. A large step may cross a kink, a pole or whole periods of a
+sine, and a small one is lost in rounding. So several sizes are tried. A derivative is called wrong
+only if two neighbouring sizes both rule it out, by more than they differ from each other, and no
+smaller step finds a slope that they missed.
 """
 
 import math
@@ -16,12 +17,16 @@ _FLOAT32 = EPSILONS["float32"]
 
 
 class Bracket(NamedTuple):
-    """The slope lies between the slopes to the left and to the right, at a kink too."""
+    """The range in which the true slope lies, according to one size of step.
+
+    Its ends are the forward and the backward difference. At a kink it thus holds both slopes: for
+    relu at 0 it is [0, 1].
+    """
 
     low: float
     high: float
-    rounding: float  # of those two
-    slack: float  # for the rounding of the derivative that is being checked
+    rounding: float  # the rounding error that `low` and `high` may have
+    slack: float  # the rounding error that the derivative under test may have
 
     @property
     def middle(self) -> float:
@@ -32,11 +37,15 @@ class Bracket(NamedTuple):
         return self.low - error <= derivative <= self.high + error
 
     def joined(self, finer: "Bracket") -> "Bracket":
-        doubt = max(abs(self.low - finer.low), abs(self.high - finer.high))
+        """A bracket that holds both, and is wider on each side by as much as they disagree."""
+        disagreement = max(abs(self.low - finer.low), abs(self.high - finer.high))
         low, high = min(self.low, finer.low), max(self.high, finer.high)
-        return Bracket(low - doubt, high + doubt, finer.rounding, max(self.slack, finer.slack))
+        return Bracket(
+            low - disagreement, high + disagreement, finer.rounding, max(self.slack, finer.slack)
+        )
 
     def misses(self, finer: "Bracket") -> bool:
+        """Whether a smaller step found a slope outside this bracket."""
         error = self.rounding + self.slack + finer.rounding
         return finer.low < self.low - error or finer.high > self.high + error
 
@@ -50,16 +59,18 @@ def _is_pole(brackets: list[Bracket]) -> bool:
 def refuting_slope(
     derivative: float, epsilon: float, measure: Callable[[float, float], Bracket | None]
 ) -> float | None:
-    """The slope that shows the derivative to be wrong, if any does.
+    """Gives the measured slope if it proves the derivative wrong, and else None.
 
-    `measure` takes a step and the op's relative rounding error, and gives None where there is no
-    slope to be had. `epsilon` is that error for the op's dtypes.
+    `epsilon` is the relative rounding error of the op's dtypes. `measure(step, error)` gives the
+    Bracket for a step, assuming that relative error, or None if it can't be measured.
     """
     noise = max(epsilon, _FLOAT32)  # an op on float64 may compute in float32
+    # Each step is 2 to one of these powers. Floats of fewer than 32 bits need large steps.
     powers = (-1, -3, -5) if epsilon > _FLOAT32 else (-4, -6, -8, -10, -12, -14, -16)
     usual = -3 if epsilon > _FLOAT32 else -8
-    quick = [(2.0**usual, noise)] + [(2.0**-22, epsilon)] * (epsilon < _FLOAT32)
-    for step, error in quick:
+    # Most derivatives are right, which one step shows. float64 also gets a very small one.
+    first_tries = [(2.0**usual, noise)] + [(2.0**-22, epsilon)] * (epsilon < _FLOAT32)
+    for step, error in first_tries:
         bracket = measure(step, error)
         if bracket is None or bracket.holds(derivative):
             return None
@@ -78,8 +89,11 @@ def refuting_slope(
 def refuting_line(
     derivative: float, epsilon: float, measure: Callable[[float, float], Bracket | None]
 ) -> float | None:
-    """As `refuting_slope`, for an input far from zero. Steps grow with the input, so there they may
-    span whole waves, and are trusted only if all find one straight line, as past a clamp's end."""
+    """As `refuting_slope`, for an input that is far from zero.
+
+    Steps grow with the input, so there they may cover whole periods of a sine. They are trusted
+    only if all of them find the same straight line, as they do beyond the end of a clamp.
+    """
     powers = [-4, -7] + [-12, -16] * (epsilon <= _FLOAT32) + [-22] * (epsilon < _FLOAT32)
     slopes: list[float] = []
     for power in powers:

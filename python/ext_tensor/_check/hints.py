@@ -1,4 +1,9 @@
-"""What an author may add to a check, in a Python file: valid inputs, a reference, a tolerance."""
+"""Hints: a Python file in which an op's author helps the check. For an op `f` it may define:
+
+f_inputs      a function that replaces made-up arguments by valid ones
+f_reference   a function that gives the right results
+f_tolerance   an error to allow, besides rounding
+"""
 
 import inspect
 import re
@@ -8,7 +13,9 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from .cases import Case, Draws, Unfit, entries
+from .cases import Case, Unfit
+from .draws import Draws
+from .labels import entries, param_name_of
 from .values import Value
 
 
@@ -17,6 +24,8 @@ def _saved_in(case: Case) -> list[str]:
 
 
 class Hints:
+    """The hints in the file at `path`, or none. `ops` names the library's ops, to catch typos."""
+
     def __init__(self, path: Path | None, ops: Collection[str]) -> None:
         self.members: dict[str, Any] = {}
         if path:
@@ -28,7 +37,7 @@ class Hints:
                 raise ValueError(f"{path} has {name}, but the library has no op {hint[1]}")
 
     def _call(self, name: str, arguments: dict[str, Any]) -> Any:
-        """A hint gets the arguments that it names."""
+        """Calls a hint with only those arguments that it has parameters for."""
         wanted = inspect.signature(self.members[name]).parameters
         if not any(each.kind == each.VAR_KEYWORD for each in wanted.values()):
             arguments = {key: value for key, value in arguments.items() if key in wanted}
@@ -38,7 +47,7 @@ class Hints:
         return float(self.members.get(f"{op}_tolerance", 0))
 
     def make_valid(self, case: Case, draws: Draws) -> Case:
-        """Puts in the arguments that `<op>_inputs` gives, in the dtypes that were drawn."""
+        """Replaces the arguments that `<op>_inputs` gives, cast to the dtypes that were drawn."""
         name = f"{case.op.name}_inputs"
         if name not in self.members:
             return case
@@ -61,7 +70,10 @@ class Hints:
         return Case(case.op, case.arguments | changes)
 
     def reference(self, case: Case, got: dict[str, Value]) -> dict[str, Value] | None:
-        """What `<op>_reference` returns, and what it leaves in the inputs that are `mut`."""
+        """The right results, with the labels and dtypes of `got`, or None if there is no reference.
+
+        They are what `<op>_reference` returns, and what it leaves in the inputs that are `mut`.
+        """
         name, outputs = f"{case.op.name}_reference", case.op.outputs
         if name not in self.members:
             return None
@@ -69,7 +81,7 @@ class Hints:
         returned = self._call(name, arguments)
         if not (isinstance(returned, tuple) and len(returned) == len(outputs)):
             outputs = case.op.returned  # it may leave out the `saved` ones
-            got = {k: v for k, v in got.items() if k.partition("[")[0] not in _saved_in(case)}
+            got = {k: v for k, v in got.items() if param_name_of(k) not in _saved_in(case)}
         results = [returned][: len(outputs)] if len(outputs) < 2 else list(returned)
         if len(results) != len(outputs):
             raise ValueError(f"{name} gave {len(results)} results, but there are {len(outputs)}")

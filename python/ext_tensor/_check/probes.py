@@ -1,4 +1,9 @@
-"""The things that are tried with each call."""
+"""Runs one call in many ways, all of which must give the same results.
+
+The first is the plain call, on contiguous tensors. The others change one thing each: the device,
+the bytes that memory starts with, the number of threads, the layouts, the optional outputs or the
+stream.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,26 +14,33 @@ import numpy as np
 from .. import _core
 from .._declaration import Declaration
 from . import floats
-from .cases import Case, Draws, kind_of_values, map_entries
+from .cases import Case, kind_of_values
+from .draws import Draws
 from .hints import Hints
+from .labels import map_entries, param_name_of
 from .runner import FILLS, OTHER_FILLS, Finding, Refused, Runner, Setup
 from .tolerance import Tolerance
 from .values import Results, Value, element, exact_difference
 
-_MEMORIES = {
+# How a report names the memory that each entry of FILLS fills.
+_MEMORY_BY_ROLE = {
     "outputs": "what an output held before the call",
     "scratch": "scratch memory that it did not write",
     "inputs": "memory outside its inputs",
 }
 
 
-def places_of(op: Declaration) -> list[str]:
+def runnable_places(op: Declaration) -> list[str]:
+    """Where the op can be checked on this machine. An op with no input stays on the CPU."""
     on_gpu = op.has_gpu and bool(op.inputs) and _core.gpu_count() > 0
     return ["cpu"] * op.has_cpu + ["cuda:0"] * on_gpu
 
 
 class Probe:
-    """Each method raises a Finding, or Refused."""
+    """The checks of one call. Each raises a Finding if it sees a bug.
+
+    Their argument `plain` has the results of the plain call. For `redraw`, see Tolerance.
+    """
 
     def __init__(
         self,
@@ -46,9 +58,9 @@ class Probe:
             is_ordinary=kind_of_values(draws) in floats.ORDINARY,
             extra=hints.tolerance(case.op.name),
         )
-        own_results = partial(runner.results_or_none, place=places_of(case.op)[0])
+        own_results = partial(runner.results_or_none, place=runnable_places(case.op)[0])
         self.tolerance = self.tolerance_for(own_results, is_exact=False)
-        self.is_random = False  # then no two results can be compared
+        self.is_random = False  # set if the op rightly varies, so that results can't be compared
 
     def compare(
         self,
@@ -58,17 +70,19 @@ class Probe:
         sentence: str,
         tolerance: Tolerance | None = None,
     ) -> None:
+        """Raises a Finding if they differ. `sentence` has a {} for the element and each value."""
         if not self.is_random and (
             difference := (tolerance or self.tolerance).difference(got, want)
         ):
             raise Finding(kind, sentence.format(*difference))
 
-    def everywhere(self) -> Results:
-        places = [p for p in places_of(self.case.op) if p == "cpu" or self.case.tensors()]
+    def check_all(self) -> Results:
+        """Runs every check on every place, and gives the plain results. It may raise Refused."""
+        places = [p for p in runnable_places(self.case.op) if p == "cpu" or self.case.tensors()]
         results, refusal = {}, Refused("it has no kernel for the CPU")
         for place in places:
             try:
-                results[place] = self.on(place)
+                results[place] = self.check_on(place)
             except Refused as error:
                 refusal = error
         if not results:
@@ -86,12 +100,13 @@ class Probe:
                 self.compare("differs from the reference", got, wanted, sentence, tolerance)
         return first
 
-    def on(self, place: str) -> Results:
+    def check_on(self, place: str) -> Results:
+        """Runs the checks that concern one place, and gives the plain results there."""
         plain = self.runner.run(self.case, Setup(place))
         try:
-            self.repeat(place, plain)
+            self.check_repeats(place, plain)
             if place == "cpu":
-                self.on_one_thread(plain)
+                self.check_one_thread(plain)
                 self.runner.run(
                     self.case, Setup(place, at_edge=True), "reading past the end of an input"
                 )
@@ -99,15 +114,21 @@ class Probe:
             raise Finding(
                 "varies between runs", f"It ran once on {place}, and then said: {error}"
             ) from None
-        self.in_other_layouts(place, plain)
-        self.without_some_outputs(place, plain)
-        self.without_some_gradients(place, plain)
-        self.against_declared_twins(plain)
+        self.check_layouts(place, plain)
+        self.check_skipped_outputs(place, plain)
+        self.check_absent_gradients(place, plain)
+        self.check_equal_gradients(plain)
         if place != "cpu" and self.draws.pick("a late stream", [True, False, False]):
-            self.on_late_stream(place, plain)
+            self.check_stream(place, plain)
         return plain
 
-    def repeat(self, place: str, plain: Results) -> None:
+    def check_repeats(self, place: str, plain: Results) -> None:
+        """Repeats the call, on memory that starts with other bytes and with the same.
+
+        An output element that keeps its starting bytes both times was never written. A result that
+        follows the starting bytes has read them. One that varies even with the same bytes is not
+        deterministic.
+        """
         refilled = self.runner.run(self.case, Setup(place, OTHER_FILLS))
         inputs = self.case.tensors()
         for label, value in plain.items():
@@ -124,22 +145,24 @@ class Probe:
                 )
 
         differs = exact_difference if self.case.op.deterministic else self.tolerance.difference
-        suspect = differs(plain, refilled)
-        for _ in range(8 if suspect else 1):  # a race may show only now and then
+        refill_difference = differs(plain, refilled)
+        for _ in range(8 if refill_difference else 1):  # a race may show only now and then
             if difference := differs(plain, self.runner.run(self.case, Setup(place))):
-                self.varies(place, difference)
+                self.note_variation(place, difference)
                 return
-        for role, memory in _MEMORIES.items() if suspect else []:
+        # The starting bytes matter, so each kind of memory is refilled alone, to find which.
+        for role, memory in _MEMORY_BY_ROLE.items() if refill_difference else []:
             refilled = self.runner.run(self.case, Setup(place, FILLS | {role: OTHER_FILLS[role]}))
             if difference := differs(plain, refilled):
                 raise Finding(
                     "reads memory that it should not",
                     f"On {place}, {difference[0]} depends on {memory}.",
                 )
-        if suspect:
-            self.varies(place, suspect)
+        if refill_difference:
+            self.note_variation(place, refill_difference)
 
-    def varies(self, place: str, difference: tuple[str, str, str]) -> None:
+    def note_variation(self, place: str, difference: tuple[str, str, str]) -> None:
+        """Results that vary are a Finding, unless the op is declared nondeterministic."""
         self.is_random = not self.case.op.deterministic
         if not self.is_random:
             name, first, second = difference
@@ -149,7 +172,7 @@ class Probe:
                 f"On {place}, {name} was {first}, and then {second}. {advice}",
             )
 
-    def on_one_thread(self, plain: Results) -> None:
+    def check_one_thread(self, plain: Results) -> None:
         threads = _core.get_num_threads()
         _core.set_num_threads(1)
         try:
@@ -159,27 +182,28 @@ class Probe:
         sentence = f"{{}} is {{}} on {threads} threads, but {{}} on one."
         self.compare("varies between runs", plain, serial, sentence)
 
-    def in_other_layouts(self, place: str, plain: Results) -> None:
+    def check_layouts(self, place: str, plain: Results) -> None:
         if not self.case.layouts:
             return
         try:
-            laid_out = self.runner.run(self.case, Setup(place, like=plain))
+            laid_out = self.runner.run(self.case, Setup(place, outputs_like=plain))
         except Refused:
             return
         sentence = f"On {place}, {{}} is {{}}, but {{}} when every tensor is contiguous."
         self.compare("depends on the layout", laid_out, plain, sentence)
 
-    def without_some_outputs(self, place: str, plain: Results) -> None:
+    def check_skipped_outputs(self, place: str, plain: Results) -> None:
+        """Skipping some optional outputs must not change the others."""
         optional = {param.name for param in self.case.op.outputs if param.optional}
-        labels = [label for label in sorted(plain) if label.partition("[")[0] in optional]
+        labels = [label for label in sorted(plain) if param_name_of(label) in optional]
         if unwanted := [label for label in labels if self.draws.pick(f"skip {label}", [0, 1])]:
             doing = f"with {', '.join(unwanted)} unwanted"
             fewer = self.runner.run(self.case, Setup(place, unwanted=unwanted), doing)
             sentence = f"On {place}, {{}} is {{}} {doing}, but {{}} otherwise."
             self.compare("depends on which outputs are wanted", fewer, plain, sentence)
 
-    def without_some_gradients(self, place: str, plain: Results) -> None:
-        """Autograd leaves out an optional incoming gradient that would be all zeros."""
+    def check_absent_gradients(self, place: str, plain: Results) -> None:
+        """An absent incoming gradient must act as zeros, since autograd leaves zeros out."""
         op, arguments = self.case.op, self.case.arguments
         optional = [
             p for p in op.inputs if op.is_gradient and p.optional and p.name.endswith("_grad")
@@ -201,27 +225,31 @@ class Probe:
         )
         # Where a derivative is not finite, zero times it is NaN, though an absent term is just 0.
         for label, value in wanted.items():
-            excused = np.isnan(value.numbers()) & ~np.isfinite(plain[label].numbers())
-            bits = np.where(excused[..., None], got[label].bits, value.bits)
+            is_exempt = np.isnan(value.numbers()) & ~np.isfinite(plain[label].numbers())
+            bits = np.where(is_exempt[..., None], got[label].bits, value.bits)
             wanted[label] = Value(value.dtype, bits)
         sentence = f"On {place}, {{}} is {{}} {doing}, but {{}} with zeros there."
         self.compare("takes an absent gradient for more than zero", got, wanted, sentence)
 
-    def against_declared_twins(self, plain: Results) -> None:
-        """Autograd does not run the kernel for a gradient that is declared equal to another."""
+    def check_equal_gradients(self, plain: Results) -> None:
+        """A gradient that is declared equal to another must be, as autograd may use the other."""
         known = self.case.tensors() | plain
         for param in self.case.op.outputs:
-            own, twin = plain.get(param.name), known.get(param.same_as or "")
-            if own and twin and (own.shape, own.dtype) == (twin.shape, twin.dtype):
+            own, other = plain.get(param.name), known.get(param.same_as or "")
+            if own and other and (own.shape, own.dtype) == (other.shape, other.dtype):
                 sentence = f"{{}} is {{}}, but {param.same_as} has {{}} there."
-                self.compare("is not as declared", {param.name: own}, {param.name: twin}, sentence)
+                self.compare("is not as declared", {param.name: own}, {param.name: other}, sentence)
 
-    def on_late_stream(self, place: str, plain: Results) -> None:
+    def check_stream(self, place: str, plain: Results) -> None:
+        """The results must not change if the stream is delayed; see delayed_stream.py."""
         kind, advice = (
             "uses the wrong stream",
             "Launch on ext::stream_of(x), or ext_tensor_stream(x).",
         )
-        setup, doing = Setup(place, like=plain, is_late=True), "while its stream is held up"
+        setup, doing = (
+            Setup(place, outputs_like=plain, is_delayed=True),
+            "while its stream is held up",
+        )
         try:
             late = self.runner.run(replace(self.case, layouts={}), setup, doing)
         except Refused as error:

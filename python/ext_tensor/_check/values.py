@@ -1,4 +1,4 @@
-"""Tensors of any dtype as NumPy arrays."""
+"""Holds and compares tensors of any dtype, even those that NumPy lacks, in NumPy arrays."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -51,13 +51,14 @@ def _recast(array: Array, dtype: str, new_dtype: str) -> Array:
 
 @dataclass(frozen=True)
 class Value:
-    """A tensor. `bits` has its shape, and then a dim of bytes."""
+    """A tensor's contents. `bits` is a uint8 array of its shape, plus a last dim of bytes."""
 
     dtype: str
     bits: Array
 
     @classmethod
     def of(cls, dtype: str, numbers: object) -> "Value":
+        """Rounds the numbers to that dtype."""
         array = np.asarray(numbers).astype("float64" if dtype in _NOT_IN_NUMPY else dtype)
         bits = _recast(array, "float64", dtype) if dtype in _NOT_IN_NUMPY else array.flatten()
         return cls(dtype, bits.view(np.uint8).reshape((*array.shape, item_size(dtype))))
@@ -97,7 +98,7 @@ Difference = tuple[str, str, str]  # what differs, and its two values
 def first_difference(
     got: Results, want: Results, misses: Callable[[str], Array], digits: int
 ) -> Difference | None:
-    """`misses` marks the elements of a result that differ, given its label."""
+    """The first difference, or None. `misses(label)` gives a mask of the elements that differ."""
     for label, value in got.items():
         other = want.get(label, value)
         if value.shape != other.shape:
@@ -110,6 +111,8 @@ def first_difference(
 
 
 def exact_difference(got: Results, want: Results) -> Difference | None:
+    """The first element whose bits differ, or None."""
+
     def misses(label: str) -> Array:
         return np.asarray((got[label].bits != want[label].bits).any(axis=-1))
 
