@@ -1,7 +1,18 @@
-"""Every op in JAX. The first call with a JAX array imports this.
+"""Makes every op work in JAX, under jit, grad, vmap and shard_map.
 
-Import it yourself only to run a program that jax.export saved.
+The first call with a JAX array imports this module. Import it yourself only to run a program that
+jax.export saved.
 """
+
+# One JAX primitive stands for all ops. A call goes through these modules:
+#
+#   _adapter.py    converts the arguments; _operands.py does so for the inputs
+#   _plan.py       checks them, and works out the results' shapes: a Plan
+#   _primitive.py  binds the primitive to the arrays, with the Plan as its parameter
+#   _xla.py        lowers it to an XLA custom call, which src/hosts/xla/ runs
+#
+# _autodiff.py and _vmap.py are the primitive's rules for grad and vmap, and _op.py registers each
+# library with the C side.
 
 from jax.interpreters import ad, batching
 
@@ -15,4 +26,4 @@ batching.primitive_batchers[_primitive.call_p] = _vmap.batch
 
 for _each in _library.loaded():
     _op.register(_each)
-_library.on_load.append(_op.replace)
+_library.on_load.append(_op.register_replacing)

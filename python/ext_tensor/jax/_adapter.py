@@ -1,4 +1,8 @@
-"""What `lib.op(...)` does when it has a JAX array, tracer or reference in any position."""
+"""The adapter for JAX: what `lib.op(...)` does if any argument is a JAX array, tracer or reference.
+
+Other adapters only lend memory to the extension. A tracer has none, so this one takes over the
+whole call, and turns it into a JAX primitive.
+"""
 
 import operator
 from typing import Any
@@ -10,29 +14,29 @@ from .._adapters import dtype_name, plain_float, plain_number
 from .._declaration import Declaration, Param, as_returned
 from ._numbers import bits_of
 from ._op import by_handle
-from ._operands import blaming, operand, settle_scalars
-from ._plan import allowed_dtypes, is_array, widening
+from ._operands import operand, prefixing_errors, promote_scalars
+from ._plan import allowed_dtypes, is_array, wider_dtypes
 from ._primitive import apply
 
-TAKES_EVERY_CALL = True
+TAKES_EVERY_CALL = True  # tells the extension to leave each call to `call`
 
 
 def check_type(cls: type) -> None:
-    """Every kind of JAX array goes to `call`."""
+    """Accepts every subclass, as all kinds of JAX array go to `call`."""
 
 
 def current_stream(gpu: int) -> int:
-    """On which a bound op moves its weights. JAX then takes them from it by DLPack."""
+    """The default stream. A bound op copies its weights on it, before JAX takes them."""
     return 0
 
 
 def call(handle: object, given: list[Any], out: Any) -> Any:
-    """`given` has an item for each argument, which is None if that is left out."""
+    """Runs or traces a call. `given` has a value for each argument, or None if it was left out."""
     op = by_handle[handle].declaration
     entries = [_entries(op, *each) for each in zip(op.arguments, given, strict=True)]
     arguments = [_converted(op, *each) for each in zip(op.arguments, entries, strict=True)]
-    settle_scalars(op, arguments)
-    outs = _outs(op, out)
+    promote_scalars(op, arguments)
+    outs = _out_by_output(op, out)
     mutated = [
         ref
         for param, value in zip(op.inputs, entries, strict=False)
@@ -47,7 +51,7 @@ def call(handle: object, given: list[Any], out: Any) -> Any:
     wanted += [not param.optional for param in op.outputs if param.saved]
     plan, results = apply(by_handle[handle], arguments, wanted)
     outputs = [
-        _delivered(op, *each)
+        _written_to_refs(op, *each)
         for each in zip(op.returned, plan.with_results(results), outs, strict=False)
     ]
     for ref, result in zip(mutated, results[len(results) - len(mutated) :], strict=True):
@@ -56,6 +60,7 @@ def call(handle: object, given: list[Any], out: Any) -> Any:
 
 
 def _entries(op: Declaration, param: Param, value: Any) -> list[Any]:
+    """An argument or its default, as a list of entries."""
     if value is None and param.is_required:
         raise TypeError(f"{op.name}: the argument {param.name} is missing")
     if param.is_list and not isinstance(value, (list, tuple, type(None))):
@@ -68,16 +73,18 @@ def _entries(op: Declaration, param: Param, value: Any) -> list[Any]:
 def _converted(op: Declaration, param: Param, entries: list[Any]) -> list[Any]:
     converted: list[Any] = []
     for k, entry in enumerate(entries):
-        with blaming(op, f"{param.name}[{k}]" if param.is_list else param.name):
+        with prefixing_errors(op, f"{param.name}[{k}]" if param.is_list else param.name):
             convert = operand if param.kind == "input" else _attribute
             converted.append(convert(op, param, entry))
-    if param.kind != "input" and any(map(is_array, converted)):  # a list comes all in one way
+    # If one entry of an attribute list is traced, all of them must be passed as arrays.
+    if param.kind != "input" and any(map(is_array, converted)):
         dtype = "float64" if param.kind == "float" else "int64"
         return [each if is_array(each) else bits_of(each, dtype) for each in converted]
     return converted
 
 
 def _attribute(op: Declaration, param: Param, value: Any) -> Any:
+    """One entry of an attribute, as a Python value, or as it is if it is a traced number."""
     if isinstance(value, jax.core.Tracer):
         kinds = {"int": jnp.integer, "float": jnp.number}
         if param.kind not in kinds:
@@ -96,12 +103,13 @@ def _attribute(op: Declaration, param: Param, value: Any) -> Any:
     if param.kind != "dtype":
         return value.item() if isinstance(value, jax.Array) else plain_number(value)
     name = value if isinstance(value, str) else dtype_name(value)
-    narrow = {wide: narrow for narrow, wide in widening().items()}.get(name.lower(), name)
+    # Without x64, a 64-bit dtype means the 32-bit one, as it does everywhere in JAX.
+    narrow = {wide: narrow for narrow, wide in wider_dtypes().items()}.get(name.lower(), name)
     return narrow if narrow in allowed_dtypes(op, param) else name
 
 
-def _outs(op: Declaration, out: Any) -> list[Any]:
-    """By output: None, False or a reference, or for a list output a list of those."""
+def _out_by_output(op: Declaration, out: Any) -> list[Any]:
+    """Checks `out=`. For each output it gives None, False or a reference, or a list of those."""
     count = len(op.returned)
     if out is None:
         return [None] * count
@@ -122,8 +130,8 @@ def _outs(op: Declaration, out: Any) -> list[Any]:
     return outs
 
 
-def _delivered(op: Declaration, param: Param, results: list[Any], out: Any) -> Any:
-    """Writes each result that has a reference in `out`, which then takes its place."""
+def _written_to_refs(op: Declaration, param: Param, results: list[Any], out: Any) -> Any:
+    """Writes each result that has a reference in `out`, and returns that reference for it."""
     for k, ref in enumerate(out if isinstance(out, list) else [out]):
         if not isinstance(ref, jax.Ref):
             continue

@@ -6,11 +6,11 @@ import jax
 
 
 class Buffer(NamedTuple):
-    """A tensor as the kernel has it. Without x64, JAX may have it in a narrower dtype."""
+    """A tensor's shape and dtype as the kernel sees them. JAX's dtype may be narrower."""
 
     shape: tuple[Any, ...]
     dtype: str
-    is_read: bool = True  # if not, it is no operand
+    is_read: bool = True  # if its values are not read, no array is passed for it
 
     @property
     def dtype_in_jax(self) -> Any:

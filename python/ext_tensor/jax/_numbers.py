@@ -1,4 +1,9 @@
-"""Outside jit, makes a call's numbers operands, so that a new value compiles nothing."""
+"""Passes a call's Python numbers at run time, so that a new value does not compile a new program.
+
+Outside jit, JAX compiles and caches a program for each distinct Plan. With `eps=1e-5` inside the
+Plan, each new eps would compile again. So it is replaced there by a Number, and is passed as an
+array.
+"""
 
 from functools import lru_cache
 from typing import Any
@@ -10,7 +15,7 @@ from ._plan import Number, Plan, Values, infer, is_operand, may_come_at_run_time
 
 
 def bits_of(number: float, dtype: str) -> Any:
-    """Without x64, JAX would narrow an array of 64-bit numbers."""
+    """A 64-bit number as two uint32. Without x64, JAX would narrow an array of 64-bit numbers."""
     return np.array([number], dtype).view(np.uint32)
 
 
@@ -21,13 +26,13 @@ def _as_number(entry: Any) -> Any:
 
 
 @lru_cache(maxsize=1024)
-def _open_params(op: Op) -> list[bool]:
+def _run_time_params(op: Op) -> list[bool]:
     return [may_come_at_run_time(op.declaration, param) for param in op.declaration.arguments]
 
 
 @lru_cache(maxsize=1024)
-def _shapes_follow(op: Op, arguments: Values) -> bool:
-    """Whether the shape rule does without the values of the Numbers."""
+def _can_infer_shapes(op: Op, arguments: Values) -> bool:
+    """Whether the results' shapes can be worked out without the values of the Numbers."""
     try:
         infer(op.declaration, arguments)
     except (TypeError, ValueError):
@@ -35,13 +40,13 @@ def _shapes_follow(op: Op, arguments: Values) -> bool:
     return True
 
 
-def opened(plan: Plan, operands: tuple[Any, ...]) -> tuple[Plan, list[Any]]:
-    """The same call, with a Number for each that may have one."""
+def with_numbers_as_operands(plan: Plan, operands: tuple[Any, ...]) -> tuple[Plan, list[Any]]:
+    """The same call, as a Plan and its arrays, with a Number for each number that may be one."""
     arguments = tuple(
-        tuple(map(_as_number, value)) if is_open else value
-        for is_open, value in zip(_open_params(plan.op), plan.arguments, strict=True)
+        tuple(map(_as_number, value)) if at_run_time else value
+        for at_run_time, value in zip(_run_time_params(plan.op), plan.arguments, strict=True)
     )
-    if arguments == plan.arguments or not _shapes_follow(plan.op, arguments):
+    if arguments == plan.arguments or not _can_infer_shapes(plan.op, arguments):
         return plan, list(operands)
     rest = iter(operands)
     arrays = [

@@ -1,4 +1,8 @@
-"""An op of one build of a library, and the handler's table of those builds."""
+"""Registers op libraries with libext_tensor_xla.so, the handler of our XLA custom call.
+
+A compiled program names a library by a key, such as "norms@0123456789abcdef", which has the digest
+of its file. So no cache of programs, in memory or on disk, can give a rebuilt op its old code.
+"""
 
 import ctypes
 import os
@@ -15,7 +19,7 @@ from ._buffer import Buffer
 if jax.__version_info__ < (0, 8, 2):
     raise RuntimeError(f"ext_tensor needs JAX 0.8.2 or later, but this is {jax.__version__}")
 
-TARGET = "ext_tensor"
+TARGET = "ext_tensor"  # the name of the custom call
 
 _path = os.path.join(get_library_dir(), "libext_tensor_xla.so")
 if not os.path.exists(_path):
@@ -30,28 +34,31 @@ jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(_handlers.ext_xla_gpu), pl
 
 @dataclass(eq=False)
 class Op:
-    library: str  # its name and digest, which keep compiled programs apart, on disk too
+    """An op of one build of a library."""
+
+    library: str  # the library's key
     declaration: Declaration = field(repr=False)
     planner: Planner = field(repr=False)
     gradient: "Op | None" = None
 
 
 by_handle: dict[object, Op] = {}
-_latest: dict[str, Library] = {}
+_latest: dict[str, Library] = {}  # by name
 
 
 def _planner(op: Declaration, gradient: Declaration | None) -> Planner:
     return Planner(op, gradient, Buffer, Buffer.is_like, "pass {} through jax.lax.stop_gradient")
 
 
-def replace(library: Library) -> None:
-    """If it takes another's place, jitted functions are traced anew, and so find its ops."""
+def register_replacing(library: Library) -> None:
+    """Registers a library. If it replaces one, jitted functions are traced anew, with its ops."""
     if _latest.get(library.name, library) is not library:
         jax.clear_caches()
     register(library)
 
 
 def register(library: Library) -> None:
+    """Gives the handler a library's key and address, and adds its ops to `by_handle`."""
     _latest[library.name] = library
     declarations = library._declarations
     if any(each.handle in by_handle for each in declarations.values()):

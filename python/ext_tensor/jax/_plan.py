@@ -1,6 +1,10 @@
-"""All of a call but its arrays: checked by the runtime, and fit to be a primitive's parameter.
+"""A Plan describes a call without its arrays: the op, its attributes, and all shapes and dtypes.
 
-Here every param's value is a sequence of entries, which is empty if it is absent.
+It is the parameter of our JAX primitive, so it is hashable. Making one has the runtime check the
+arguments and infer the results, with the same code as in a real call.
+
+In this package, a param's value is always a sequence of entries: one for a single value, any number
+for a list, and none if it is absent.
 """
 
 import operator
@@ -21,23 +25,28 @@ Values = Sequence[Sequence[Any]]  # by param
 Wanted = Sequence[bool | Sequence[bool]]  # by output, for all its entries or for each
 
 _WIDER = {"int32": "int64", "uint32": "uint64", "float32": "float64", "complex64": "complex128"}
-_PLAIN = {"bool": bool, "float": float}
+_PYTHON_TYPES = {"bool": bool, "float": float}
 _MUST_BE_STATIC = "shapes may depend on it, so it can't be traced; make it a static argument of jit"
 
 
 class Number(NamedTuple):
-    """An attribute, or a number as an operand, whose value comes at run time as an array: a scalar,
-    or the two uint32 that hold its 64 bits."""
+    """Stands in a Plan for a number whose value is known only at run time.
+
+    That is an attribute, or a Python number that is given as an input. Its value comes as an array:
+    a traced scalar, or the two uint32 that hold its 64 bits.
+    """
 
     dtype: str  # float64 or int64
 
 
 @dataclass(frozen=True)
 class Plan:
+    """One call of an op, with a description instead of each array."""
+
     op: Op
     arguments: Values = field(compare=False)  # with a Buffer for each tensor, and any Numbers
     outputs: Values  # a Buffer, or None for one that is absent or unwanted
-    text: str  # compared in the arguments' place, as 0.0 == -0.0 and nan != nan
+    text: str  # repr(arguments), which is compared instead of them, as 0.0 == -0.0 and nan != nan
 
     def __repr__(self) -> str:
         return f"{self.op.library}.{self.op.declaration.name}"
@@ -59,18 +68,22 @@ class Plan:
         return [[each is not None for each in value] for value in self.outputs]
 
     def with_operands(self, operands: Iterable[Any]) -> list[list[Any]]:
+        """The arguments, with these values put in, in order, for the entries that take an array."""
         rest = iter(operands)
         return [[next(rest) if is_operand(v) else v for v in value] for value in self.arguments]
 
     def with_results(self, results: Iterable[Any]) -> list[list[Any]]:
+        """The outputs, with these values put in, in order, for the entries that are computed."""
         rest = iter(results)
         return [[each and next(rest) for each in value] for value in self.outputs]
 
 
-_name_of = cache(str)  # of a dtype, which NumPy takes as long to word as JAX does to run an op
+# Cached, as NumPy takes as long to print a dtype as JAX does to run an op.
+_dtype_name = cache(str)
 
 
 def is_operand(entry: object) -> bool:
+    """Whether an entry of a Plan stands for an array that the primitive is given."""
     return isinstance(entry, Number) or (isinstance(entry, Buffer) and entry.is_read)
 
 
@@ -78,8 +91,12 @@ def is_array(entry: object) -> bool:
     return isinstance(entry, (jax.Array, np.ndarray))
 
 
-def widening() -> dict[str, str]:
-    """The dtypes that stand for wider ones, as JAX has none of those without x64."""
+def wider_dtypes() -> dict[str, str]:
+    """The 64-bit dtype that each 32-bit dtype may stand for.
+
+    Without its option jax_enable_x64 ("x64"), JAX narrows every 64-bit dtype. With it, this is
+    empty.
+    """
     return {} if jax.dtypes.canonicalize_dtype("int64") == "int64" else _WIDER
 
 
@@ -95,9 +112,9 @@ def _described(op: Declaration, arguments: Values) -> Values:
             return entry
         if param.kind != "input":
             return Number("float64" if param.kind == "float" else "int64")
-        dtype, allowed = _name_of(entry.dtype), allowed_dtypes(op, param)
-        if dtype not in allowed and widening().get(dtype) in allowed:
-            dtype = widening()[dtype]
+        dtype, allowed = _dtype_name(entry.dtype), allowed_dtypes(op, param)
+        if dtype not in allowed and wider_dtypes().get(dtype) in allowed:
+            dtype = wider_dtypes()[dtype]
         return Buffer(entry.shape, dtype, getattr(entry, "is_read", True))
 
     return tuple(
@@ -106,8 +123,11 @@ def _described(op: Declaration, arguments: Values) -> Values:
     )
 
 
-class _Sizes:
-    """The runtime's questions about jax.export's symbols, which match only if JAX can prove it."""
+class _SizeAlgebra:
+    """Answers the runtime's questions about jax.export's symbolic dims; see `_core.infer`.
+
+    Two dims match only if JAX can prove them equal.
+    """
 
     add, sub, mul, floordiv = operator.add, operator.sub, operator.mul, operator.floordiv
     same = match = operator.eq
@@ -121,7 +141,11 @@ class _Sizes:
 
 
 def may_come_at_run_time(op: Declaration, param: Param) -> bool:
-    """For a float, only running the shape rule can tell whether that reads it."""
+    """Whether a param may be a Number, which it can't if a shape may depend on its value.
+
+    For a float this says yes. Only running the shape rule tells whether that reads it: see
+    `pin_float`.
+    """
     if param.kind != "int":
         return param.kind == "float" or (param.kind == "input" and op.pointwise)
     terms = [term for p in op.params for dim in p.dims if not isinstance(dim, str) for term in dim]
@@ -131,13 +155,13 @@ def may_come_at_run_time(op: Declaration, param: Param) -> bool:
 
 
 def infer(op: Declaration, arguments: Values) -> list[list[Any]]:
-    """Buffers for each input, as the shape rule left it, and then for each output."""
+    """Checks a call. Gives Buffers for each input, after the shape rule, and each output."""
 
     def layout(param: Param, entry: Any) -> Any:
         if isinstance(entry, Number) and not may_come_at_run_time(op, param):
             raise TypeError(f"{op.name}: {param.name}: {_MUST_BE_STATIC}")
         if isinstance(entry, Number) and param.kind != "float":
-            return 1
+            return 1  # any value will do, as no shape depends on it
         # A trace may run on any device, so it is held to a GPU's rules, which are the stricter.
         is_tensor = isinstance(entry, Buffer)
         return (entry.dtype, 0, entry.shape, (0,) * len(entry.shape)) if is_tensor else entry
@@ -152,11 +176,12 @@ def infer(op: Declaration, arguments: Values) -> list[list[Any]]:
     )
     return [
         [each and Buffer(shape=each[2], dtype=each[0]) for each in layouts]
-        for layouts in _core.infer(op.handle, given, _Sizes)
+        for layouts in _core.infer(op.handle, given, _SizeAlgebra)
     ]
 
 
 def plan_for(op: Op, arguments: Values, wanted: Wanted) -> Plan:
+    """The Plan of a call whose arguments hold arrays. It raises what a real call would."""
     declaration = op.declaration
     arguments = _described(declaration, arguments)
     inferred = infer(declaration, arguments)[len(declaration.inputs) :]
@@ -165,8 +190,8 @@ def plan_for(op: Op, arguments: Values, wanted: Wanted) -> Plan:
         for each in zip(declaration.outputs, inferred, wanted, strict=True)
     )
     arguments = tuple(
-        tuple(each if is_operand(each) else _PLAIN[param.kind](each) for each in value)
-        if param.kind in _PLAIN
+        tuple(each if is_operand(each) else _PYTHON_TYPES[param.kind](each) for each in value)
+        if param.kind in _PYTHON_TYPES
         else value
         for param, value in zip(declaration.arguments, arguments, strict=True)
     )
@@ -176,6 +201,7 @@ def plan_for(op: Op, arguments: Values, wanted: Wanted) -> Plan:
 def _keep_wanted(
     op: Declaration, param: Param, entries: list[Buffer | None], wanted: bool | Sequence[bool]
 ) -> tuple[Buffer | None, ...]:
+    """One output's Buffers, with None for each that is not wanted."""
     wanted = [wanted] * len(entries) if isinstance(wanted, bool) else wanted
     if len(wanted) != len(entries):
         raise ValueError(

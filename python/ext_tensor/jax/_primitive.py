@@ -1,4 +1,4 @@
-"""The one primitive that stands for every op."""
+"""The one JAX primitive that stands for every op. Its parameter, a Plan, says which op it is."""
 
 from collections.abc import Sequence
 from functools import cache, partial
@@ -9,7 +9,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir, xla
 from jax.sharding import PartitionSpec
 
-from ._numbers import opened
+from ._numbers import with_numbers_as_operands
 from ._op import TARGET, Op
 from ._plan import Plan, Values, Wanted, is_array, plan_for
 from ._xla import custom_call
@@ -22,11 +22,15 @@ def apply(op: Op, arguments: Values, wanted: Wanted) -> tuple[Plan, list[jax.Arr
     """Runs or traces an op, and gives the arrays of its plan's `results`."""
     plan = plan_for(op, arguments, wanted)
     operands = [each for value in arguments for each in value if is_array(each)]
-    return plan, call_p.bind(*_varying_alike(list(map(gathered, operands))), plan=plan)
+    return plan, call_p.bind(*_varying_over_same_axes(list(map(unsharded, operands))), plan=plan)
 
 
-def gathered(array: Any) -> Any:
-    """A kernel needs it whole. XLA sees to that, but an explicit sharding must say so."""
+def unsharded(array: Any) -> Any:
+    """The array, whole on every device, as a kernel needs it.
+
+    XLA gathers it by itself if the sharding is automatic. An explicit sharding has to be changed by
+    hand.
+    """
     sharding = jax.typeof(array).sharding
     if not any(sharding.spec):
         return array
@@ -34,12 +38,17 @@ def gathered(array: Any) -> Any:
 
 
 def _varying_axes(array: Any) -> Any:
+    """The axes of shard_map's mesh along which the array differs from device to device."""
     aval = jax.typeof(array)
     return aval.manual_axis_type.varying if hasattr(aval, "manual_axis_type") else aval.vma
 
 
-def _varying_alike(arrays: Sequence[Any]) -> list[Any]:
-    """In shard_map, this is what sums a shared array's gradient over the devices."""
+def _varying_over_same_axes(arrays: Sequence[Any]) -> list[Any]:
+    """In shard_map, marks each array as varying along every axis that any of them does.
+
+    The transpose of that marking is a sum, so this is what sums a shared array's gradient over the
+    devices.
+    """
     axes = list(map(_varying_axes, arrays))
     joined = frozenset().union(*axes)
     return [
@@ -49,17 +58,18 @@ def _varying_alike(arrays: Sequence[Any]) -> list[Any]:
 
 
 def _run_eagerly(*operands: Any, plan: Plan) -> Any:
-    plan, arrays = opened(plan, operands)
+    plan, arrays = with_numbers_as_operands(plan, operands)
     return xla.apply_primitive(call_p, *arrays, plan=plan)
 
 
 @cache
 def _side_effect() -> Any:
-    """What JAX marks a foreign call with, so that it is kept though nothing uses it."""
+    """JAX's mark for a foreign call with side effects, which keeps an op with no result alive."""
     return jax.make_jaxpr(jax.ffi.ffi_call(TARGET, [], has_side_effect=True))().effects
 
 
 def _abstract_eval(*operands: Any, plan: Plan) -> tuple[list[Any], Any]:
+    """The results' shapes and dtypes. Each is unsharded, on the operands' largest mesh."""
     like = max(operands, key=lambda each: each.sharding.mesh.size, default=jax.typeof(0))
     results = [
         like.update(

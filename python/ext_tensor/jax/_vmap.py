@@ -1,4 +1,11 @@
-"""jax.vmap: one call where broadcasting or `...` can carry the batch, and else a compiled loop."""
+"""The rule for jax.vmap. There are three ways to run an op on a batch:
+
+ - A pointwise op takes the batch as one more dim to broadcast over: `_by_broadcasting`.
+ - A rowwise op takes it as the first dim of its `...`: `_as_samples`.
+ - Any other op runs once for each sample, in a compiled loop.
+
+`stacks` has the operands that are batched, by position, each with the batch as its first dim.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,13 +16,14 @@ import jax.numpy as jnp
 from .._declaration import Param, Shape
 from ._buffer import Buffer
 from ._plan import Plan, Values, infer, is_operand
-from ._primitive import apply, gathered
+from ._primitive import apply, unsharded
 
 
 def batch(
     operands: Sequence[Any], dims: Sequence[int | None], *, plan: Plan
 ) -> tuple[Sequence[Any], list[int]]:
-    operands = [gathered(jnp.asarray(each)) for each in operands]
+    """Gives the results, and the dim in which each has the batch, which is always the first."""
+    operands = [unsharded(jnp.asarray(each)) for each in operands]
     stacks = {i: jnp.moveaxis(operands[i], d, 0) for i, d in enumerate(dims) if d is not None}
 
     def run(sample: dict[int, Any]) -> list[jax.Array]:
@@ -31,7 +39,7 @@ def batch(
 
 
 def _as_samples(plan: Plan, operands: Sequence[Any], stacks: dict[int, Any]) -> list[Any] | None:
-    """The results, if the batch can be the first dim of `...`."""
+    """The results of one call with the batch as the first dim of `...`, or None if it can't be."""
     op, size = plan.op.declaration, next(iter(stacks.values())).shape[0]
     computed = [p for p, value in zip(op.outputs, plan.outputs, strict=True) for y in value if y]
     varying = {param.name for param in computed} | {plan.operands[i][0].name for i in stacks}
@@ -41,7 +49,7 @@ def _as_samples(plan: Plan, operands: Sequence[Any], stacks: dict[int, Any]) -> 
     ranks = {param.name: len(value[0].shape) for param, value in inputs if value}
 
     def with_batch(param: Param, entry: Any, position: int | None) -> Any:
-        """`position` is among the operands, or None for an input that is not read."""
+        """Adds the batch dim. `position` is among the operands, or None for an unread input."""
         shape, batch_dim = op.lined_up(param, entry.shape, ranks), param.dims.index("...")
         is_shared = param.broadcast and not varying & {param.name, f"{param.name}_grad"}
         count = 1 if is_shared else size
@@ -68,12 +76,16 @@ def _as_samples(plan: Plan, operands: Sequence[Any], stacks: dict[int, Any]) -> 
 def _by_broadcasting(
     plan: Plan, operands: Sequence[Any], stacks: dict[int, Any]
 ) -> list[Any] | None:
+    """The results of one call of a pointwise op on the whole batch, or None if it can't be."""
     op, size = plan.op.declaration, next(iter(stacks.values())).shape[0]
     positions = [i for i, value in enumerate(plan.arguments) for each in value if is_operand(each)]
-    # An input is repeated if its gradient is wanted, which would else be summed over the batch.
-    summed = [param.name for param, (each,) in zip(op.outputs, plan.outputs, strict=True) if each]
+    # An unbatched input is repeated if its gradient is wanted, or else the kernel would sum that
+    # gradient over the batch.
+    wanted_outputs = [
+        param.name for param, (each,) in zip(op.outputs, plan.outputs, strict=True) if each
+    ]
     varying = {positions[i] for i in stacks}
-    varying |= {i for i, param in enumerate(op.inputs) if f"{param.name}_grad" in summed}
+    varying |= {i for i, param in enumerate(op.inputs) if f"{param.name}_grad" in wanted_outputs}
     varying |= {i for i in positions if op.arguments[i].mutated}
     shapes = _batched_shapes(plan, varying, size)
     if shapes is None:
@@ -92,13 +104,18 @@ def _by_broadcasting(
 
 
 def _batched_shapes(plan: Plan, varying: set[int], size: Any) -> dict[int, Shape] | None:
-    """For the inputs that vary, shapes with which the op lines all up as it does a sample's."""
+    """Batched shapes for the inputs that vary, or None if no shapes would work.
+
+    The op's shape rule may align its inputs in any way, as `axis` does. So each candidate is run
+    through that rule, and is taken only if the inputs still line up as they do for one sample.
+    """
     if not all(isinstance(plan.arguments[i][0], Buffer) for i in varying):
         return None
     shapes = _aligned_shapes(plan, plan.arguments)
     counts = [size if i in varying else 1 for i in range(len(shapes))]
     candidates = [[(count, *shape) for count, shape in zip(counts, shapes, strict=True)]]
-    # A shape rule that counts dims from the front needs the batch within the first dim.
+    # A new first dim would upset a shape rule that counts dims from the front. So the second
+    # candidate merges the batch into the first dim.
     first = shapes[min(varying)][:1]
     if all(shape[:1] == (first if i in varying else (1,)) for i, shape in enumerate(shapes)):
         candidates.append(

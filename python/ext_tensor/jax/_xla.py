@@ -1,4 +1,4 @@
-"""A plan as an XLA custom call, in the form that src/hosts/xla/xla.h describes."""
+"""Lowers a Plan to an XLA custom call, in the form that src/hosts/xla/xla.h describes."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +14,7 @@ from ._plan import Number, Plan
 
 
 def _number(value: complex) -> Any:
+    """Encodes a plain number that is given as an input."""
     if isinstance(value, complex):
         return np.array([value.real, value.imag])
     if isinstance(value, int) and -(2**63) <= value < 2**64:
@@ -22,24 +23,28 @@ def _number(value: complex) -> Any:
 
 
 def _attribute(param: Param, value: Sequence[Any]) -> object:
+    """Encodes one param as an attribute of the custom call."""
     if isinstance(value[0], Number):
-        return value[0].dtype[0] * len(value)
+        return value[0].dtype[0] * len(value)  # "f" for float64, or "i" for int64
     if param.kind in ("bool", "int", "float"):
         return np.array(value, np.float64 if param.kind == "float" else np.int64)
     if param.kind not in ("input", "output"):
         return "".join(f"{each}\0" for each in value)
     if isinstance(value[0], (int, float, complex)):
         return _number(value[0])
+    # A letter for each tensor: "-" if it is absent, "b" for a buffer, or "s" for a shape alone.
     return "".join("-" if each is None else "b" if each.is_read else "s" for each in value)
 
 
 def _as_kernel_takes(array: jax.Array, described: Buffer | Number) -> jax.Array:
+    """Widens an array that JAX narrowed, or turns the two uint32 of a Number back into it."""
     if isinstance(described, Number) and array.ndim == 1:
         return jax.lax.bitcast_convert_type(array, described.dtype)
     return array.astype(described.dtype)
 
 
 def custom_call(*operands: jax.Array, plan: Plan, platform: str) -> list[jax.Array]:
+    """Gives the arrays of the plan's `results`. JAX traces this function to lower the primitive."""
     op = plan.op.declaration
     if not (op.has_cpu if platform == "cpu" else op.has_gpu):
         raise ValueError(f"{op.name}: it has no kernel for {platform}")
@@ -55,7 +60,9 @@ def custom_call(*operands: jax.Array, plan: Plan, platform: str) -> list[jax.Arr
     ]
     written = [i for i, (param, _) in enumerate(inputs) if param.mutated]
     results, rest = plan.results, iter(operands)
-    with jax.enable_x64(True):
+    with jax.enable_x64(
+        True
+    ):  # the kernel may need 64-bit buffers, even if the user's code has none
         buffers = [
             _as_kernel_takes(next(rest), each)
             if isinstance(each, Number) or each.is_read
