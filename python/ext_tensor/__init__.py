@@ -1,4 +1,16 @@
-"""A small tensor runtime, and operators that take PyTorch, NumPy and CuPy tensors as they are."""
+"""A small tensor runtime, with operators that take other frameworks' tensors as they are.
+
+An op takes the tensors of PyTorch, NumPy, CuPy, JAX or Paddle, and gives results of the same kind:
+
+    import ext_tensor as et
+
+    y = et.ops.prelu(x, alpha)   # a built-in op
+    lib = et.build("norms.op")   # your own ops, from formulas, C, C++ or CUDA
+    y = lib.rms_norm(x, weight)
+
+See help() on `ops`, `build`, `define`, `load`, `bind` and `Tensor`. The command `ext-tensor` makes,
+builds, lists and checks op libraries.
+"""
 
 from . import _exit, ops
 from ._bound import Bound, bind
@@ -43,4 +55,4 @@ __all__ = [
     "synchronize",
 ]
 
-_exit.watch()
+_exit.install_hooks()

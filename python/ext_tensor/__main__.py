@@ -1,3 +1,5 @@
+"""`python -m ext_tensor`, which is the same program as `ext-tensor`."""
+
 import sys
 
 from ._cli import main

@@ -1,4 +1,8 @@
-"""Bound ops. The runtime holds the weights; a call hands them to the op beside its inputs."""
+"""Bound ops: an op with its attributes and weights fixed, like a layer of a model.
+
+The runtime owns the weights. A call here adds them to the caller's inputs, on the device where
+those are, and then calls the op in the usual way.
+"""
 
 import itertools
 from collections.abc import Callable
@@ -10,17 +14,19 @@ from ._adapters import adapter_for
 from ._library import Library, loaded
 
 Arguments = dict[str, Any]
+# Every live Bound, by a constant that torch.compile can pass; see `share_with_torch`.
 _by_key: "WeakValueDictionary[str, Bound]" = WeakValueDictionary()
 _serials = itertools.count()
 
 
 class Bound:
-    """An op with its attributes and some inputs fixed. Make one with `bind` or `from_bytes`.
+    """An op with its attributes and some of its inputs fixed. Make one with `bind` or `from_bytes`.
 
-    It never changes, so threads may share it, and a copy of it shares its weights.
+    Call it with the remaining inputs, whose names are in `inputs`. `place` is where its weights
+    are. It never changes, so threads may share it, and a copy of it shares its weights.
     """
 
-    __module__ = "ext_tensor"  # which is what pickles will name for ever
+    __module__ = "ext_tensor"  # saved pickles name this, so it must not change
 
     place: str  # of the weights
     inputs: tuple[str, ...]  # those that a call gives, in order
@@ -29,18 +35,21 @@ class Bound:
         self._handle, self._library = handle, library
         _, name, self.place = _core.bound_describe(handle)
         self._op, self._declaration = getattr(library, name), library._declarations[name]
-        self._on_place = {self.place: _core.bound_arguments(handle, self.place)}
+        # The bound arguments by place, and as PyTorch's tensors by device. Calls add to both.
+        self._arguments_on = {self.place: _core.bound_arguments(handle, self.place)}
         self._in_torch: dict[Any, Arguments] = {}
-        self._key = str(next(_serials))  # an int might be traced as a symbol
+        self._key = str(next(_serials))  # a str, as torch.compile may make an int symbolic
         _by_key[self._key] = self
-        free = [p for p in self._declaration.inputs if p.name not in self._on_place[self.place]]
-        self.inputs = tuple(param.name for param in free)
-        self._leaders = tuple(param.name for param in free if not param.shape_only)
+        unbound = [
+            p for p in self._declaration.inputs if p.name not in self._arguments_on[self.place]
+        ]
+        self.inputs = tuple(param.name for param in unbound)
+        self._placing_inputs = tuple(param.name for param in unbound if not param.shape_only)
         self._takes_scalars = self._declaration.pointwise
 
     @classmethod
     def from_bytes(cls, data: Any, place: object = "cpu") -> "Bound":
-        """Restores what `to_bytes` gave. The op's library must be loaded already."""
+        """Restores what `to_bytes` gave, with its weights on `place`. Load its library first."""
         handle = _core.bound_restore(
             data if type(data) is bytes else bytes(memoryview(data)), place
         )
@@ -51,7 +60,7 @@ class Bound:
         raise RuntimeError(f"the library {name} was loaded from C; pass it to ext_tensor.load too")
 
     def to_bytes(self) -> bytes:
-        """The op's name and what is bound, but no code and no place."""
+        """Saves the op's name and what is bound. The bytes hold no code, and name no place."""
         return _core.bound_save(self._handle)
 
     def to(self, place: object) -> "Bound":
@@ -69,40 +78,45 @@ class Bound:
         return {name: _core.bound_dtypes(self._handle, name) for name in self.inputs}
 
     def infer(self, *inputs: Any, **named: Any) -> Any:
-        """What a call would give, with a pair (dtype, shape) in place of each tensor.
+        """Works out the dtypes and shapes of a call's results, without running it.
 
-        A dim may be a name, or a symbol that has arithmetic, such as SymPy's. In a result, one that
-        only the kernel knows is None.
+        Each tensor, given or returned, is a pair (dtype, shape):
+
+            layer.infer(("float32", ("batch", 8)))  # ("float32", ("batch", 8))
+
+        A dim may be a name, or a symbol that has arithmetic, such as SymPy's. In a result, a dim
+        that only the kernel can tell is None.
         """
-        given = self._by_name(inputs, named, self.inputs)
-        return _forms.infer(self._declaration, given | self._on_place[self.place], self.place)
+        given = self._given_by_name(inputs, named, self.inputs)
+        return _forms.infer(self._declaration, given | self._arguments_on[self.place], self.place)
 
     def __call__(self, *inputs: Any, **named: Any) -> Any:
-        given = self._by_name(inputs, named, (*self.inputs, "out"))
-        return self._op(**given, **self._beside(self._leader(given)))
+        """Runs the op on the remaining inputs, by position or by name. It also takes `out=`."""
+        given = self._given_by_name(inputs, named, (*self.inputs, "out"))
+        return self._op(**given, **self._bound_arguments_for(self._placing_input(given)))
 
-    def _by_name(self, inputs: tuple[Any, ...], named: Arguments, known: Any) -> Arguments:
+    def _given_by_name(self, inputs: tuple[Any, ...], named: Arguments, known: Any) -> Arguments:
         given = dict(zip(self.inputs, inputs, strict=False))
         if len(inputs) > len(self.inputs):
-            raise self._refusal(f"{len(inputs)} arguments were given")
+            raise self._argument_error(f"{len(inputs)} arguments were given")
         for name in named:
             if name in given:
-                raise self._refusal(f"{name} is given twice")
+                raise self._argument_error(f"{name} is given twice")
             if name not in known:
-                is_bound = name in self._on_place[self.place]
-                raise self._refusal(
+                is_bound = name in self._arguments_on[self.place]
+                raise self._argument_error(
                     f"{name!r} is {'already bound' if is_bound else 'not an input'}"
                 )
         return {**given, **named}
 
-    def _refusal(self, problem: str) -> TypeError:
+    def _argument_error(self, problem: str) -> TypeError:
         takes = ", ".join(self.inputs) or "nothing"
         return TypeError(f"{self._declaration.name}: {problem}; this bound op takes {takes}")
 
-    def _leader(self, given: Arguments) -> Any:
-        """The input that decides where a call runs. A scalar does so only if it is alone."""
+    def _placing_input(self, given: Arguments) -> Any:
+        """The array that decides where a call runs: the first, but a scalar only if all are."""
         scalar = None
-        for name in self._leaders:
+        for name in self._placing_inputs:
             value = given.get(name)
             value = value[0] if isinstance(value, (list, tuple)) and value else value
             if hasattr(value, "__dlpack__"):
@@ -114,23 +128,24 @@ class Bound:
     def _is_scalar(self, array: Any) -> bool:
         return self._takes_scalars and getattr(array, "shape", None) == ()
 
-    def _beside(self, leader: Any) -> Arguments:
-        if hasattr(leader, "__torch_function__"):
-            follows = self._is_scalar(leader) and leader.is_cpu
-            device = self.place if follows else leader.device
+    def _bound_arguments_for(self, placing_input: Any) -> Arguments:
+        """The bound arguments, with the weights on the device where the call runs."""
+        if hasattr(placing_input, "__torch_function__"):
+            goes_to_weights = self._is_scalar(placing_input) and placing_input.is_cpu
+            device = self.place if goes_to_weights else placing_input.device
             share_with_torch(self._key, device)
             return self._in_torch[device]
-        place = self.place if leader is None else self._place_beside(leader)
-        if place not in self._on_place:
-            adapter = adapter_for(type(leader))
-            self._on_place[place] = _core.bound_arguments(self._handle, place, adapter)
-        return self._on_place[place]
+        place = self.place if placing_input is None else self._place_for(placing_input)
+        if place not in self._arguments_on:
+            adapter = adapter_for(type(placing_input))
+            self._arguments_on[place] = _core.bound_arguments(self._handle, place, adapter)
+        return self._arguments_on[place]
 
-    def _place_beside(self, array: Any) -> str:
-        if hasattr(array, "aval"):  # of JAX, which spreads constants from the CPU by itself
-            if not hasattr(array, "sharding"):  # a tracer is nowhere
+    def _place_for(self, array: Any) -> str:
+        if hasattr(array, "aval"):  # a JAX array
+            if not hasattr(array, "sharding"):  # a tracer, which has no device
                 return self.place
-            if array.sharding.num_devices > 1:
+            if array.sharding.num_devices > 1:  # JAX copies a constant from the CPU to each of them
                 return "cpu"
         place = _core.place_of(array)
         return self.place if place == "cpu" and self._is_scalar(array) else place
@@ -145,15 +160,16 @@ class Bound:
         return Bound.from_bytes, (self.to_bytes(),)
 
     def __repr__(self) -> str:
-        bound = (f"{name}={value!r}" for name, value in self._on_place[self.place].items())
+        bound = (f"{name}={value!r}" for name, value in self._arguments_on[self.place].items())
         call = f"{self._declaration.name}({', '.join([*self.inputs, *bound])})"
         return f"<ext_tensor.Bound {self._library.name}.{call}>"
 
 
 def share_with_torch(key: str, device: Any) -> None:
-    """Gives a bound op its weights on a device, as tensors that PyTorch can trace.
+    """Puts a bound op's weights on a device, as tensors that PyTorch can trace, in its `_in_torch`.
 
-    torch.compile runs this while tracing, and can pass it only constants: so, not the op itself.
+    torch.compile runs this while it traces, and can pass it only constants. That is why it takes
+    the op's key, and not the op.
     """
     from . import _torch
 
@@ -161,7 +177,7 @@ def share_with_torch(key: str, device: Any) -> None:
     if device not in bound._in_torch:
         arguments = _core.bound_arguments(bound._handle, device, _torch)
         bound._in_torch[device] = {name: _torch.constant(each) for name, each in arguments.items()}
-    if _torch.is_capturing(device):  # the graph may outlive the op
+    if _torch.is_capturing(device):  # the CUDA graph may outlive the op
         for value in _core.bound_arguments(bound._handle, device, _torch).values():
             for weight in value if isinstance(value, list) else [value]:
                 if isinstance(weight, _core.Tensor):
@@ -169,7 +185,13 @@ def share_with_torch(key: str, device: Any) -> None:
 
 
 def bind(op: Callable[..., Any], /, **arguments: Any) -> Bound:
-    """Fixes an op's attributes, and the inputs that are given, of which it takes its own copy."""
+    """Fixes an op's attributes and some of its inputs, and gives a `Bound` that takes the rest.
+
+        layer = ext_tensor.bind(ext_tensor.ops.prelu, alpha=alpha, mode="channel")
+        y = layer(x)
+
+    It takes its own copy of the tensors that are given, which are called its weights.
+    """
     name = getattr(op, "__name__", "")
     for library in loaded():
         if name in library.__all__ and getattr(library, name) is op:

@@ -1,4 +1,4 @@
-"""Make, build, list and check ext_tensor op libraries."""
+"""The `ext-tensor` command. Each subcommand is a function here that gives the exit status."""
 
 import argparse
 import re
@@ -14,11 +14,12 @@ from . import _core, _info, _library
 from ._build import build
 from ._library import Library, load
 
-CLEAN, FINDING, FAILED = 0, 1, 2
+# Exit statuses. A finding is a bug that `check` found in an op.
+SUCCESS, FINDING, FAILED = 0, 1, 2
 
 
 def _library_of(args: argparse.Namespace) -> Library:
-    """The built-in ops if there is no file, a built library as it is, or else a build."""
+    """The library that the FILE arguments mean: the built-in ops, a built one, or a new build."""
     if not args.files:
         return _library.builtins
     if len(args.files) == 1 and re.search(r"\.so(\.\d+)*$", args.files[0], re.IGNORECASE):
@@ -33,26 +34,26 @@ def _library_of(args: argparse.Namespace) -> Library:
     )
 
 
-def _new(args: argparse.Namespace) -> int:
+def _new_command(args: argparse.Namespace) -> int:
     from ._new import write_project
 
     folder = write_project(Path(args.name))
     print(f"Wrote {folder}. To install and test it:\n")
     print(f"    cd {shlex.quote(str(folder))}\n    pip install '.[test]'\n    pytest")
-    return CLEAN
+    return SUCCESS
 
 
-def _emit(args: argparse.Namespace) -> int:
+def _print_generated_files(args: argparse.Namespace) -> int:
     from ._build.emit import generated_files
 
     for name, text in generated_files(args.files).items():
         print(f"/* ==== {name} ==== */\n{text}")
-    return CLEAN
+    return SUCCESS
 
 
-def _build(args: argparse.Namespace) -> int:
+def _build_command(args: argparse.Namespace) -> int:
     if args.emit:
-        return _emit(args)
+        return _print_generated_files(args)
     library = _library_of(args)
     path = Path(library.path)
     if args.output:
@@ -65,10 +66,10 @@ def _build(args: argparse.Namespace) -> int:
         # A process may have the old file loaded, so it is replaced and not written over.
         path = Path(shutil.copy(path, target.with_name(f".{target.name}.partial"))).replace(target)
     print(path)
-    return CLEAN
+    return SUCCESS
 
 
-def _list(args: argparse.Namespace) -> int:
+def _list_command(args: argparse.Namespace) -> int:
     library = _library_of(args)
     ops = [library._declarations[name] for name in library.__all__]
     if args.stub:
@@ -77,21 +78,21 @@ def _list(args: argparse.Namespace) -> int:
         if "Sequence[" in body:
             print("from collections.abc import Sequence")
         print(f"from typing import Any\n\n{body}")
-        return CLEAN
+        return SUCCESS
     for op in ops:
         devices = ", ".join(["cpu"] * op.has_cpu + ["cuda"] * op.has_gpu) or "no kernel"
         print(f"{library.name}.{op.signature()}  [{devices}]")
         print(textwrap.indent(op.description(), "    "), end="\n\n")
-    return CLEAN
+    return SUCCESS
 
 
-def _show_info(args: argparse.Namespace) -> int:
+def _info_command(args: argparse.Namespace) -> int:
     settings = [_info.SETTINGS[setting]() for setting in args.settings]
     print(*settings or [_info.report(list(map(load, args.libraries)))])
-    return CLEAN
+    return SUCCESS
 
 
-def _check(args: argparse.Namespace) -> int:
+def _check_command(args: argparse.Namespace) -> int:
     from ._check import built_in, check_library
 
     library = _library_of(args)
@@ -102,7 +103,7 @@ def _check(args: argparse.Namespace) -> int:
     elif hints is None:
         hints = Path(built_in.__file__)
     clean = check_library(library, args.op, hints, args.calls, args.seed, args.timeout)
-    return CLEAN if clean else FINDING
+    return SUCCESS if clean else FINDING
 
 
 def _whole_number(text: str, least: int = 1) -> int:
@@ -111,7 +112,8 @@ def _whole_number(text: str, least: int = 1) -> int:
     return int(text)
 
 
-def _add_sources(parser: argparse.ArgumentParser, required: bool) -> None:
+def _add_source_arguments(parser: argparse.ArgumentParser, required: bool) -> None:
+    """Adds the arguments that `_library_of` reads."""
     kinds = ".op, .c, .cpp and .cu files"
     if not required:
         kinds += "; or a built library; by default the built-in ops"
@@ -127,26 +129,28 @@ def _add_sources(parser: argparse.ArgumentParser, required: bool) -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="ext-tensor", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="ext-tensor", description="Make, build, list and check ext_tensor op libraries."
+    )
     parser.add_argument("--version", action="version", version=_core.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     command = commands.add_parser("new", help="write a small project that pip can install")
     command.add_argument("name", metavar="NAME", help="the folder, which also names the package")
-    command.set_defaults(run=_new)
+    command.set_defaults(run=_new_command)
 
     command = commands.add_parser("build", help="build a library, and print its path")
     command.add_argument("--output", "-o", metavar="PATH", help="copy it to this file or folder/")
     command.add_argument(
         "--emit", action="store_true", help="only print the C and CUDA that the formulas become"
     )
-    _add_sources(command, required=True)
-    command.set_defaults(run=_build)
+    _add_source_arguments(command, required=True)
+    command.set_defaults(run=_build_command)
 
     command = commands.add_parser("list", help="show a library's ops")
     command.add_argument("--stub", action="store_true", help="as a .pyi file")
-    _add_sources(command, required=False)
-    command.set_defaults(run=_list)
+    _add_source_arguments(command, required=False)
+    command.set_defaults(run=_list_command)
 
     command = commands.add_parser("info", help="show versions, devices, flags and what is missing")
     for setting in _info.SETTINGS:
@@ -156,7 +160,7 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument(
         "libraries", nargs="*", metavar="LIBRARY", help="a built one, whose GPU code to show"
     )
-    command.set_defaults(run=_show_info, settings=[])
+    command.set_defaults(run=_info_command, settings=[])
 
     command = commands.add_parser("check", help="look for bugs in a library's ops; 1 on a finding")
     command.add_argument("--op", action="append", default=[], help="only this op; may be repeated")
@@ -182,14 +186,15 @@ def _parser() -> argparse.ArgumentParser:
         metavar="SECONDS",
         help="for one call (default: 20)",
     )
-    _add_sources(command, required=False)
-    command.set_defaults(run=_check)
+    _add_source_arguments(command, required=False)
+    command.set_defaults(run=_check_command)
     return parser
 
 
 def main() -> int:
     args = _parser().parse_args()
-    warnings.formatwarning = lambda message, *_, **__: f"{message}\n"  # a compiler's, mostly
+    # Most warnings are a compiler's, to which a Python file and line would add nothing.
+    warnings.formatwarning = lambda message, *_, **__: f"{message}\n"
     try:
         return int(args.run(args))
     except (OSError, RuntimeError, TypeError, ValueError) as error:

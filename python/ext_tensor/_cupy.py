@@ -1,4 +1,4 @@
-"""CuPy."""
+"""The adapter for CuPy arrays. Results and scratch memory come from CuPy's own allocator."""
 
 import math
 import sys
@@ -13,7 +13,7 @@ from ._numpy import Layout, byte_layout
 
 
 def check_type(cls: type) -> None:
-    """Every kind of CuPy array is plain memory."""
+    """Accepts every subclass, as all kinds of CuPy array are plain memory."""
 
 
 def current_stream(gpu: int) -> int:
@@ -29,19 +29,22 @@ def _keywords(layout: Layout, dtype_name: str) -> dict[str, Any]:
 
 
 def empty(like: Any, layout: Layout, dtype_name: str) -> tuple[object, int]:
+    """Gives a new array on the device of `like`, and its address."""
     keywords = _keywords(layout, dtype_name)
     with like.device:
         memory = cupy.cuda.alloc(math.prod(layout[0]) * keywords["dtype"].itemsize)
         array = cupy.ndarray(memptr=memory, **keywords)
         if cupy.cuda.get_current_stream().is_capturing():
-            # CuPy's pool knows nothing of graphs, and would hand out what each replay writes.
+            # Each replay of the CUDA graph writes to this memory. CuPy's pool does not know that,
+            # and would reuse it once the array is dropped, so the graph must keep it alive.
             _core.keep_for_graph(array, sys.modules[__name__])
         return array, memory.ptr
 
 
 def scratch(like: Any, size: int) -> tuple[object, int]:
+    """Gives an object that owns `size` bytes for a kernel's own use, and their address."""
     with like.device:
-        # CuPy's pool would hand out again what each replay writes, so a graph owns its scratch.
+        # CuPy's pool would reuse memory that a graph's replays write, so a graph owns its scratch.
         in_graph = cupy.cuda.get_current_stream().is_capturing()
         memory = (cupy.cuda.malloc_async if in_graph else cupy.cuda.alloc)(size)
         return memory, memory.ptr

@@ -1,4 +1,8 @@
-"""Shape inference on forms: pairs (dtype, shape), in which a dim may be a name or a symbol."""
+"""Shape inference with no tensors, for `Bound.infer`.
+
+A "form" stands for a tensor. It is a pair (dtype, shape), such as ("float32", ("batch", 768)), in
+which a dim may be a number, a name, or a symbol that has arithmetic of its own, such as SymPy's.
+"""
 
 import operator
 import re
@@ -12,8 +16,8 @@ from ._adapters import gpu_index
 from ._declaration import Declaration, Param, as_returned
 
 
-def _either(sign: str, operation: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    """Names are combined as Python source, and other symbols by their own arithmetic."""
+def _on_dims(sign: str, operation: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """Makes an operation work on names too, by giving Python source: "n" + 1 is "n + 1"."""
 
     def combine(a: Any, b: Any) -> Any:
         if not isinstance(a, str) and not isinstance(b, str):
@@ -24,11 +28,11 @@ def _either(sign: str, operation: Callable[[Any, Any], Any]) -> Callable[[Any, A
     return combine
 
 
-class _Sizes:
-    """Symbols that have to be equal are taken to be, as each real call is checked too."""
+class _SizeAlgebra:
+    """Answers the runtime's questions about dims that are not numbers; see `_core.infer`."""
 
-    add, sub = _either("+", operator.add), _either("-", operator.sub)
-    mul, floordiv = _either("*", operator.mul), _either("//", operator.floordiv)
+    add, sub = _on_dims("+", operator.add), _on_dims("-", operator.sub)
+    mul, floordiv = _on_dims("*", operator.mul), _on_dims("//", operator.floordiv)
     name = str
 
     @staticmethod
@@ -41,14 +45,15 @@ class _Sizes:
 
     @staticmethod
     def match(a: Any, b: Any) -> bool:
-        return True
+        return True  # dims that must be equal are assumed to be, as each real call is checked too
 
     @staticmethod
     def pin(symbol: Any) -> NoReturn:
         raise ValueError(f"the op's shape rule needs a number for the dim {symbol}")
 
 
-def _layout(op: Declaration, param: Param, place: str, form: Any) -> Any:
+def _layout_of_form(op: Declaration, param: Param, place: str, form: Any) -> Any:
+    """What `_core.infer` takes for an input, which may be a form, a tensor or a plain number."""
     if isinstance(form, Number):
         return form
     if hasattr(form, "dtype") and hasattr(form, "shape"):
@@ -63,7 +68,8 @@ def _layout(op: Declaration, param: Param, place: str, form: Any) -> Any:
     return form[0], gpu_index(place), shape, (0,) * len(shape)
 
 
-def _form(param: Param, layout: Any) -> Any:
+def _form_of_layout(param: Param, layout: Any) -> Any:
+    """The form of a result. A dim that only the kernel can tell is None."""
     if layout is None:
         return None
     dtype, _, shape, _ = layout
@@ -79,10 +85,12 @@ def infer(op: Declaration, arguments: dict[str, Any], place: str) -> Any:
         if value is None and param.is_required:
             raise TypeError(f"{op.name}: the argument {param.name} is missing")
         is_input = param.kind == "input"
-        values.append(param.map(partial(_layout, op, param, place), value) if is_input else value)
+        values.append(
+            param.map(partial(_layout_of_form, op, param, place), value) if is_input else value
+        )
     results = []
-    layouts = _core.infer(op.handle, tuple(values), _Sizes)[len(op.inputs) :]
+    layouts = _core.infer(op.handle, tuple(values), _SizeAlgebra)[len(op.inputs) :]
     for param, entries in zip(op.returned, layouts, strict=False):
-        forms = [_form(param, layout) for layout in entries]
+        forms = [_form_of_layout(param, layout) for layout in entries]
         results.append(forms if param.is_list else forms[0])
     return as_returned(results)

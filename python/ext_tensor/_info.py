@@ -1,4 +1,4 @@
-"""What `ext-tensor info` says."""
+"""`ext-tensor info`: reports versions, devices, compilers and flags, and what is missing."""
 
 import importlib.metadata
 import platform
@@ -14,6 +14,7 @@ from ._paths import cache_dir, get_cmake_dir, get_include, get_library_dir
 
 _LABEL_WIDTH = 14
 
+# The lines that can be printed alone, each by an option of its name, such as --cflags.
 SETTINGS: dict[str, Callable[[], str]] = {
     "cflags": lambda: shlex.join([*toolchain.HOST_FLAGS, f"-I{get_include()}"]),
     "libs": lambda: shlex.join(
@@ -25,7 +26,7 @@ SETTINGS: dict[str, Callable[[], str]] = {
 
 
 def _gpus() -> str:
-    try:
+    try:  # With no GPU, asking for the first one raises an error that says why there is none.
         gpus = [_core.describe_gpu(index) for index in range(max(_core.gpu_count(), 1))]
     except (RuntimeError, ValueError) as error:
         rebuild = "built without CUDA" in str(error)
@@ -35,7 +36,7 @@ def _gpus() -> str:
 
 
 def _gpu_code(library: Library) -> str:
-    """What it holds, and which of this machine's GPUs can't run that."""
+    """Says which GPUs the library has code for, or that one of this machine's can't run it."""
     op = next(iter(library._declarations.values())).handle
     held = _core.gpu_code(op)
     numbers = {_core.describe_gpu(index)[1] for index in range(_core.gpu_count())}
@@ -52,8 +53,8 @@ def _compiler(language: str) -> str:
         command = toolchain.compiler(language)
     except RuntimeError as error:
         return f"missing: {error}"
-    said = subprocess.run([*command, "--version"], capture_output=True, text=True).stdout
-    version = re.search(r"^.*\d+\.\d+\.\d+.*$", said, re.MULTILINE)
+    printed = subprocess.run([*command, "--version"], capture_output=True, text=True).stdout
+    version = re.search(r"^.*\d+\.\d+\.\d+.*$", printed, re.MULTILINE)
     return f"{shlex.join(command)}: {version[0] if version else 'of no known version'}"
 
 
@@ -65,6 +66,7 @@ def _package(name: str) -> str:
 
 
 def report(libraries: list[Library]) -> str:
+    """The whole text. It covers the GPU code of the built-in ops and of `libraries`."""
     libc = " ".join(platform.libc_ver())
     rows = {
         "ext_tensor": f"{_core.__version__}, ABI {_core.ABI_VERSION}",

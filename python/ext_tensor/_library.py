@@ -1,4 +1,4 @@
-"""Op libraries, as modules of builtin functions."""
+"""Loads op libraries. Each becomes a module, in which each op is a builtin function."""
 
 import errno
 import importlib
@@ -17,7 +17,11 @@ Path = str | os.PathLike[str]
 
 
 class Library(ModuleType):
-    """A loaded op library, from `build` or `load`. Each op is an attribute; `path` is its file."""
+    """A loaded op library, as `build`, `define` and `load` give.
+
+    Each op is an attribute, and has its own help(). `__all__` lists the ops, `name` is the
+    library's name, and `path` is its file.
+    """
 
     __module__ = "ext_tensor"
 
@@ -31,19 +35,21 @@ class Library(ModuleType):
         module_name = "ext_tensor.ops" if is_builtin else f"ext_tensor.ops.{name}"
         super().__init__(module_name, f"The ops of {path}.")
         self.name, self.path, self.__all__ = name, path, sorted(op["name"] for op in ops)
-        self._origin: Any = None  # see _origin.py, for this and the next two
+        # _origin.py sets these three, for a library that `build` made.
+        self._origin: Any = None
         self._source_digests: list[str] = []
-        self._ambiguities: dict[str, str] = {}
+        self._ambiguities: dict[str, str] = {}  # by op: why its name alone can't identify it
         self._address = address  # of its ext_library
         self._digest = None if is_builtin else digest_of(path)
-        self._in_torch: dict[str, Callable[..., Any]] = {}  # each op by way of PyTorch's dispatcher
+        # For each op, a function that calls it through PyTorch's dispatcher. torch/ fills this in.
+        self._in_torch: dict[str, Callable[..., Any]] = {}
         self._declarations = {op["name"]: Declaration.parse(op, self.__all__) for op in ops[::-1]}
         for op in self._declarations.values():
             if op.name in vars(self):
                 raise RuntimeError(
                     f"can't load {path}: the op {op.name} would hide Library.{op.name}"
                 )
-            doc = f"{op.signature()}\n--\n\n{op.description()}"  # where inspect finds a signature
+            doc = f"{op.signature()}\n--\n\n{op.description()}"  # the form that inspect can read
             dispatch = partial(Library._dispatch, self, op.name)
             setattr(self, op.name, _core.function_of(op.handle, module_name, doc, dispatch))
 
@@ -60,18 +66,19 @@ class Library(ModuleType):
         return (restore, (self.path, *self._origin)) if self._origin else (load, (self.path,))
 
     def _kernel_of(self, op: str) -> Callable[..., Any]:
-        """The op for a host to call: it goes straight to C, and gives the `saved` outputs too."""
+        """A function that runs the op with no autograd, and gives its `saved` outputs too."""
         return _core.function_of(self._declarations[op].handle, __name__, "", None)
 
     def _dispatch(self, op: str, /, *args: Any, **kwargs: Any) -> Any:
-        """Where an op sends a call that needs a gradient, or that PyTorch is tracing."""
-        if op not in self._in_torch:
+        """The extension calls this for a call that must go through PyTorch's dispatcher."""
+        if op not in self._in_torch:  # Importing torch/ registers every loaded op.
             importlib.import_module(".torch", __package__)
         return self._in_torch[op](*args, **kwargs)
 
 
 _by_address: dict[int, Library] = {}
-on_load: list[Callable[[Library], None]] = []  # how a host hears of each later library
+# Functions to call with each library that is loaded from now on. PyTorch and JAX each add one.
+on_load: list[Callable[[Library], None]] = []
 
 
 def loaded() -> list[Library]:
@@ -88,7 +95,7 @@ def digest_of(path: str) -> str:
 
 def _library_of(path: str, address: int, name: str, ops: list[dict[str, Any]]) -> Library:
     if address in _by_address:
-        return _by_address.setdefault(address, _by_address.pop(address))  # now the latest
+        return _by_address.setdefault(address, _by_address.pop(address))  # moves it to the end
     return _by_address.setdefault(address, Library(path, address, name, ops))
 
 
@@ -98,6 +105,7 @@ builtins = _library_of(
 
 
 def open_library(path: Path) -> Library:
+    """Loads a library's file. The caller must then `announce` it."""
     path = absolute(path)
     if not os.path.exists(path):
         raise FileNotFoundError(errno.ENOENT, "there is no such library", path)
@@ -108,7 +116,7 @@ def open_library(path: Path) -> Library:
 
 
 def _for_unpickling(library: Library) -> ModuleType:
-    """The module in which a pickle finds the library's ops by name."""
+    """The module in which pickle looks up the library's ops. It refuses an ambiguous one."""
     if not library._ambiguities:
         return library
 
@@ -123,7 +131,7 @@ def _for_unpickling(library: Library) -> ModuleType:
 
 
 def announce(library: Library) -> Library:
-    """Gives a library its name among the modules, and in each host."""
+    """Makes a library known by its name: to pickle, by way of sys.modules, and to each host."""
     if library is not builtins:
         sys.modules[library.__name__] = _for_unpickling(library)
         for tell in on_load:
@@ -132,8 +140,14 @@ def announce(library: Library) -> Library:
 
 
 def load(path: Path) -> Library:
-    """Loads a built op library. It replaces any earlier one of its name, whose ops keep working."""
+    """Loads an op library that is built already, by `build`, CMake or any compiler.
+
+        lib = ext_tensor.load("libnorms.so")
+        y = lib.rms_norm(x, weight)
+
+    It takes over the name of any earlier library of that name, whose ops keep working.
+    """
     return announce(open_library(path))
 
 
-load.__module__ = "ext_tensor"  # which is what a pickled Library will name for ever
+load.__module__ = "ext_tensor"  # saved pickles name this, so it must not change

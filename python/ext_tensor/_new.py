@@ -1,4 +1,4 @@
-"""Writes a new project: the one in _template, under another name."""
+"""`ext-tensor new`: copies the project in _template/, and gives it another name."""
 
 import keyword
 import os
@@ -9,7 +9,7 @@ from pathlib import Path
 from ._build.recipe import identifier
 
 _TEMPLATE = Path(__file__).with_name("_template")
-# The template's own names: its package's, and its distribution's.
+# The names to replace: that of the template's Python package, and the one that pip knows it by.
 _PLACEHOLDER = re.compile("my_ops|my-ops")
 # A project of one of these names would replace what it needs, or hide it from its own tests.
 _DEPENDENCIES = {"et", "ext-tensor", "np", "numpy", "pip", "pytest", "torch"}
@@ -20,8 +20,8 @@ def write_project(path: Path) -> Path:
     """Writes a project into a new or empty folder, whose name becomes the package's."""
     package = identifier(os.path.basename(os.path.abspath(path)))
     distribution = re.sub("_+", "-", package).strip("-").lower()
-    if objection := _objection(package, distribution):
-        raise ValueError(f"the package can't be named {package!r}, as {objection}")
+    if reason := _why_name_is_unusable(package, distribution):
+        raise ValueError(f"the package can't be named {package!r}, as {reason}")
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise FileExistsError(f"{path} is there already, and is not an empty folder")
 
@@ -37,7 +37,7 @@ def write_project(path: Path) -> Path:
     return path
 
 
-def _objection(package: str, distribution: str) -> str | None:
+def _why_name_is_unusable(package: str, distribution: str) -> str | None:
     if not distribution:
         return "it needs an ASCII letter or digit"
     if keyword.iskeyword(package):

@@ -1,4 +1,8 @@
-"""What a library was built from: to tell it from its namesakes, and to build it again."""
+"""Remembers what a library was built from. That has two uses:
+
+- A pickled library can be built again if it is gone from the cache: see `restore`.
+- Two different libraries of one name can be told from an edit of one: see `_note_name_clashes`.
+"""
 
 import errno
 import os
@@ -10,21 +14,25 @@ from ._library import Library, Path, announce, digest_of, loaded, open_library
 
 
 class Origin(NamedTuple):
+    """The arguments of a build. Saved pickles hold these fields, in this order."""
+
     name: str
     sources: list[str]
     options: dict[str, Any]  # the keywords of `build`
-    folder: str | None  # the working one, if there are flags, which may hold relative paths
-    text: str | None = None  # what `define` was given, as its file is in the cache too
+    folder: str | None  # the working directory, if there are flags, which may hold relative paths
+    text: str | None = None  # what `define` was given, as its source file is lost with the cache
 
 
-def _latest(name: str) -> Library | None:
+def _latest_named(name: str) -> Library | None:
     return next((each for each in reversed(loaded()) if each.name == name), None)
 
 
 def _is_another_project(ours: Origin, theirs: Origin) -> bool:
-    """True if neither has the other's first file, or if each has a file that the other lacks.
+    """Whether two builds are of different sources, and not of one project that was edited.
 
-    An earlier file that is gone from the disk does not count there, as it was probably renamed.
+    They are if neither has the other's first file, or if each has a file that the other lacks. In
+    that last test, a file of the earlier build that is gone from the disk does not count, as it was
+    probably renamed.
     """
     a, b = (list(map(os.path.realpath, each.sources)) for each in (ours, theirs))
     if a[0] not in b and b[0] not in a:
@@ -38,8 +46,8 @@ def _flags_that_matter(origin: Origin) -> list[str]:
     return [flag for flag in flags if not re.fullmatch(r"-([OgGm]|W(?!.,)|lineinfo).*", flag)]
 
 
-def _rivalry(ours: Library, theirs: Library) -> str | None:
-    """How two built libraries of one name differ, for a message. None if ours is just an edit."""
+def _how_they_differ(ours: Library, theirs: Library) -> str | None:
+    """Says how two libraries of one name differ, or gives None if ours is an edit of theirs."""
     a, b = ours._origin, theirs._origin
     if _is_another_project(a, b):
         return f"that of {b.sources} or that of {a.sources}"
@@ -49,15 +57,19 @@ def _rivalry(ours: Library, theirs: Library) -> str | None:
     return None
 
 
-def _note_namesakes(library: Library, origin: Origin) -> None:
-    """What is saved names its op by library and op. That is right for an edited file, whose new
-    code should run. But it is ambiguous if two folders each have an `ops.c` with the op, or if one
-    file is built with `-DN=1` and with `-DN=2`."""
+def _note_name_clashes(library: Library, origin: Origin) -> None:
+    """Records the library's origin, and marks the ops that its name does not identify.
+
+    A pickle, a bound op or an ONNX file refers to an op by its library's name and its own. That is
+    right for an edited file, whose new code should run. But it is ambiguous if two folders each
+    have an `ops.c` with that op, or if one file is built with `-DN=1` and with `-DN=2`. A library
+    that was given a `name=` is never ambiguous: it takes the name over.
+    """
     library._origin, library._ambiguities = origin, {}
     library._source_digests = [digest_of(path) for path in origin.sources if os.path.isfile(path)]
     for other in loaded() if origin.options["name"] is None else ():
-        is_namesake = other.name == library.name and other._digest != library._digest
-        if is_namesake and other._origin and (either := _rivalry(library, other)):
+        shares_the_name = other.name == library.name and other._digest != library._digest
+        if shares_the_name and other._origin and (either := _how_they_differ(library, other)):
             for op in set(library.__all__) & set(other.__all__):
                 library._ambiguities[op] = (
                     f"two libraries have one name, so the op {library.name}.{op} may be {either}. "
@@ -68,13 +80,18 @@ def _note_namesakes(library: Library, origin: Origin) -> None:
 
 
 def load_built(path: Path, origin: Origin) -> Library:
+    """As `load`, for a library whose origin is known."""
     library = open_library(path)
-    _note_namesakes(library, origin)
+    _note_name_clashes(library, origin)
     return announce(library)
 
 
 def restore(path: str, *fields: Any) -> Library:
-    """Unpickles a built library. Pickles hold this function's name and arguments for ever."""
+    """Unpickles a built library: from its file if that is still there, or else by building it
+    again.
+
+    Saved pickles hold this function's module, name and arguments, so those must not change.
+    """
     from ._build import build, define
 
     origin = Origin(*fields)
@@ -84,7 +101,7 @@ def restore(path: str, *fields: Any) -> Library:
         return define(origin.text, origin.name, cuda=origin.options["cuda"])
     if all(map(os.path.exists, origin.sources)) and origin.folder in (None, os.getcwd()):
         return build(origin.sources, **origin.options)
-    if library := _latest(origin.name):  # it was built as the message below asks
+    if library := _latest_named(origin.name):  # the user has built it, as the error below asks
         return library
     given = [f"{key}={value!r}" for key, value in origin.options.items() if value not in (None, [])]
     raise FileNotFoundError(

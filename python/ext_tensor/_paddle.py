@@ -1,4 +1,7 @@
-"""PaddlePaddle, on the CPU."""
+"""The adapter for PaddlePaddle's tensors, on the CPU.
+
+A call that needs a gradient goes to `call`, which is in _paddle_autograd.py.
+"""
 
 import paddle
 
@@ -10,7 +13,7 @@ _MAX_RANK = 9
 
 
 def check_type(cls: type) -> None:
-    """A Parameter, like any other subclass, is plain memory."""
+    """Accepts every subclass, as a Parameter and the like are plain memory too."""
 
 
 def _refuse_other_places(place: object) -> None:
@@ -22,21 +25,24 @@ def current_stream(gpu: int) -> None:
 
 
 def stays_in_graph(tensor: paddle.Tensor) -> bool:
+    """Whether a call on this tensor must be recorded for a backward."""
     return not tensor.stop_gradient and paddle.is_grad_enabled()
 
 
 def exportable(tensor: paddle.Tensor) -> paddle.Tensor:
-    """Paddle won't export a tensor that is marked for a gradient, even while gradients are off."""
+    """The tensor to ask for DLPack. Paddle refuses if it needs a gradient, even under no_grad."""
     if not tensor.place.is_cpu_place():
         _refuse_other_places(tensor.place)
     return tensor.detach()
 
 
 def note_write(tensor: paddle.Tensor) -> None:
+    """Tells Paddle that an op wrote to the tensor, so that a backward that kept it can tell."""
     tensor._bump_inplace_version()
 
 
 def empty(like: object, layout: Layout, dtype_name: str) -> tuple[object, int]:
+    """Gives a new tensor and its address."""
     shape, strides = layout
     if dtype_name in ("uint16", "uint32", "uint64"):  # paddle.uint16 is bfloat16
         raise TypeError(

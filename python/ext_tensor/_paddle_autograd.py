@@ -1,4 +1,9 @@
-"""An op in Paddle's autograd graph, with the op `f_grad` as the backward of `f`."""
+"""Puts an op in Paddle's autograd graph, with the op `f_grad` as the backward of `f`.
+
+`call` runs the kernel with gradients off, and then attaches the results to the graph with a
+PyLayer. _backward.py decides what to keep for the backward, and how to call `f_grad`. It sees a
+call as one flat list of "entries": the arguments and then the results, with each list spread out.
+"""
 
 from collections.abc import Callable, Iterable
 from functools import cache, partial
@@ -16,7 +21,7 @@ from ._library import loaded
 class _Op(NamedTuple):
     declaration: Declaration
     kernel: Callable[..., Any]
-    gradient: Any
+    gradient: Any  # the function of `f_grad`, or None
     planner: Planner
 
 
@@ -32,42 +37,50 @@ def _op_of(handle: object) -> _Op:
 
 
 def _never_shared(*_: Any) -> bool:
-    """Paddle adds to a leaf's gradient in place, even if that tensor is another's gradient too."""
+    """Says that two inputs may never be given the same tensor as their gradient.
+
+    Paddle adds to a leaf's gradient in place, which would change the other's too.
+    """
     return False
 
 
-def _stand_in(tensor: Any) -> Any:
+def _shape_only_copy(tensor: Any) -> Any:
+    """A tensor of the same shape and dtype that holds only one element of memory."""
     return tensor.new_empty([1]).as_strided(tensor.shape, [0] * tensor.ndim)
 
 
 class _Backward:
-    """What the gradient takes from one call."""
+    """The backward of one call. It keeps what `f_grad` needs, and gives the gradients."""
 
-    def __init__(self, op: _Op, entries: list[Any], lengths: tuple[int, ...], count: int) -> None:
-        """The last `count` entries are the results."""
+    def __init__(
+        self, op: _Op, entries: list[Any], lengths: tuple[int, ...], result_count: int
+    ) -> None:
+        """The last `result_count` entries are the results."""
         self.op = op
         needs = tuple(not getattr(entry, "stop_gradient", True) for entry in entries)
         self.plan = plan = op.planner.plan(entries, lengths, needs)
-        # A PyLayer checks no version, and a result that is not detached would make a cycle.
+        # A kept result would make a reference cycle if it were not detached. And a PyLayer does not
+        # notice if a kept tensor is modified, so the versions are noted here.
         kept = {at: entries[at].detach() for at in plan.read}
         self.read = list(kept.values())
         self.versions = [tensor.inplace_version for tensor in self.read]
-        kept |= {at: _stand_in(entries[at]) for at in plan.unread}
+        kept |= {at: _shape_only_copy(entries[at]) for at in plan.unread}
         kept |= {at: entries[at] for at in plan.plain}
         self.entries = [kept.get(at) for at in range(len(entries))]
         self.results: list[Any] = [
-            y if y is None else _stand_in(y) for y in entries[len(entries) - count :]
+            y if y is None else _shape_only_copy(y) for y in entries[len(entries) - result_count :]
         ]
         params = op.declaration.params
-        places = zip(params, places_of(params, lengths), strict=True)
-        names = {at: param.name for param, place in places for at in positions(place)}
-        self.names = [names[at] for at in plan.read]
+        located = zip(params, places_of(params, lengths), strict=True)
+        names = {at: param.name for param, where in located for at in positions(where)}
+        self.names = [names[at] for at in plan.read]  # of the kept tensors, for messages
 
-    def __call__(self, of_tensors: Iterable[Any]) -> tuple[Any, ...]:
-        given = iter(of_tensors)
+    def __call__(self, tensor_gradients: Iterable[Any]) -> tuple[Any, ...]:
+        """Takes a gradient for each result that is there, and gives one for each tracked input."""
+        given = iter(tensor_gradients)
         incoming = [y if y is None else next(given) for y in self.results]
         for index, result in enumerate(self.results):
-            if index in self.plan.constant or not _is_inexact(result):
+            if index in self.plan.constant or not _is_float_or_complex(result):
                 incoming[index] = None
         found = self.plan.gradients(self.entries, incoming, self._zeros, self._call)
         return tuple(found[at] for at in self.plan.tracked)
@@ -87,19 +100,21 @@ class _Backward:
         return by_output(self.op.gradient(*arguments, out=self.plan.out), len(self.plan.wanted))
 
 
-def _is_inexact(tensor: Any) -> bool:
+def _is_float_or_complex(tensor: Any) -> bool:
     return tensor is not None and (tensor.is_floating_point() or tensor.is_complex())
 
 
 class _Node(paddle.autograd.PyLayer):  # type: ignore[misc]
-    """Ties results that are there already to the tracked inputs."""
+    """A graph node whose forward computes nothing: it is given the finished results."""
 
     @staticmethod
     def forward(ctx: Any, results: Iterable[Any], backward: _Backward, *_: Any) -> Any:
         outputs, ctx.gradients = list(results), backward
         constant = backward.plan.constant
         tensors = [(i, y) for i, y in enumerate(outputs) if y is not None]
-        ctx.mark_non_differentiable(*[y for i, y in tensors if i in constant or not _is_inexact(y)])
+        ctx.mark_non_differentiable(
+            *[y for i, y in tensors if i in constant or not _is_float_or_complex(y)]
+        )
         ctx.set_materialize_grads(False)
         return tuple(y for _, y in tensors)
 
@@ -108,8 +123,11 @@ class _Node(paddle.autograd.PyLayer):  # type: ignore[misc]
         return ctx.gradients(grads)
 
 
-def _as_kept(op: _Op, param: Param, value: Any) -> Any:
-    """As the backward must find it, whatever happens meanwhile to what the caller passed."""
+def _snapshot(op: _Op, param: Param, value: Any) -> Any:
+    """An argument in a form that stays the same until the backward, whatever the caller does to it.
+
+    A scalar attribute becomes a Python number, and another framework's array is copied.
+    """
     if param.kind == "float":
         try:
             return plain_float(value)
@@ -124,7 +142,7 @@ def _as_kept(op: _Op, param: Param, value: Any) -> Any:
 
 
 def call(handle: object, given: list[Any], out: Any) -> Any:
-    """Takes a call that needs a gradient. An argument that is left out is None."""
+    """Runs a call that needs a gradient. In `given`, an argument that was left out is None."""
     op = _op_of(handle)
     declaration, params = op.declaration, op.declaration.params
     if out is not None or any(param.mutated for param in declaration.inputs):
@@ -137,18 +155,18 @@ def call(handle: object, given: list[Any], out: Any) -> Any:
         named = {p.name: x for p, x in zip(params, values, strict=False) if x is not None}
         results = by_output(op.kernel(**named), len(declaration.outputs))
     values = [
-        param.map(partial(_as_kept, op, param), value)
+        param.map(partial(_snapshot, op, param), value)
         for param, value in zip(params, values + results, strict=True)
     ]
 
     entries, lengths = spread(values, [i for i, param in enumerate(params) if param.is_list])
-    places = places_of(params, lengths)[len(given) :]
-    count = sum(len(positions(place)) for place in places)
-    first = len(entries) - count
-    backward = _Backward(op, entries, lengths, count)
+    of_outputs = places_of(params, lengths)[len(given) :]
+    result_count = sum(len(positions(where)) for where in of_outputs)
+    first = len(entries) - result_count
+    backward = _Backward(op, entries, lengths, result_count)
     if backward.plan.tracked and any(y is not None for y in entries[first:]):
         tracked = [entries[at] for at in backward.plan.tracked]
-        # Paddle would take a list of tensors for more inputs.
-        tied = iter(_Node.apply(iter(entries[first:]), backward, *tracked))  # type: ignore[no-untyped-call]
-        entries[first:] = [y if y is None else next(tied) for y in entries[first:]]
-    return as_returned(gathered(entries, places)[: len(declaration.returned)])
+        # The results go in as an iterator, as Paddle would treat a list of tensors as more inputs.
+        attached = iter(_Node.apply(iter(entries[first:]), backward, *tracked))  # type: ignore[no-untyped-call]
+        entries[first:] = [y if y is None else next(attached) for y in entries[first:]]
+    return as_returned(gathered(entries, of_outputs)[: len(declaration.returned)])

@@ -1,4 +1,4 @@
-"""The stream on which work on our own tensors is queued."""
+"""`ext_tensor.stream`, which chooses the CUDA stream for work on our own Tensors."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,10 +24,14 @@ def _place_of(stream: Any) -> str:
 
 @contextmanager
 def stream(stream: Any, place: object = None) -> Iterator[None]:
-    """Within it, this thread queues its work on Tensors of a GPU on that stream.
+    """A context manager in which this thread queues its work on GPU Tensors on the given stream.
 
-    `stream` is PyTorch's, CuPy's or any other with `__cuda_stream__`; or a cudaStream_t as an int;
-    or None for the legacy default stream. `place` is by default the stream's GPU, or else cuda:0.
+        with ext_tensor.stream(torch.cuda.Stream()):
+            y = ext_tensor.ops.prelu(x, alpha)  # x and alpha are ext_tensor.Tensors
+
+    `stream` is PyTorch's, CuPy's or any other object with `__cuda_stream__`; or a cudaStream_t as
+    an int; or None for the legacy default stream. `place` is the GPU that it is for: by default the
+    stream's own, or else cuda:0.
     """
     place = _place_of(stream) if place is None else place
     previous = _core.swap_stream(place, _address_of(stream), stream)

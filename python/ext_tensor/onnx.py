@@ -9,10 +9,14 @@ __all__ = ["register"]
 
 
 def register(session_options: Any) -> None:
-    """Lets the sessions made from these options run every op that is loaded by now, on the CPU
-    provider or the CUDA provider.
+    """Lets ONNX Runtime sessions run every op that is loaded by now.
 
-    A node's domain is the name of its op's library. Call this again after loading another.
+        options = onnxruntime.SessionOptions()
+        ext_tensor.onnx.register(options)
+        session = onnxruntime.InferenceSession("model.onnx", options)
+
+    The ops run on the CPU provider or the CUDA provider. A node's domain is the name of its op's
+    library. Call this again after loading another library.
     """
     adapter = Path(get_library_dir(), "libext_tensor_onnx.so")
     if not adapter.exists():

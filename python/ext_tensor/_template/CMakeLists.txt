@@ -1,8 +1,8 @@
 cmake_minimum_required(VERSION 3.25)
 project(my_ops LANGUAGES C)
 
-# Asks Python where ext_tensor is. An isolated pip build can't import it, and finds it through
-# site-packages, which scikit-build-core has CMake search.
+# Asks Python where ext_tensor is. In an isolated pip build that fails, as it can't be imported
+# there. CMake then finds it in site-packages, which scikit-build-core adds to the search path.
 find_package(Python QUIET COMPONENTS Interpreter)
 execute_process(COMMAND "${Python_EXECUTABLE}" -m ext_tensor info --cmake-dir
   OUTPUT_VARIABLE ext_tensor_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
@@ -13,6 +13,6 @@ if(NOT ext_tensor_FOUND)
     "  export ext_tensor_DIR=\"$(ext-tensor info --cmake-dir)\"")
 endif()
 
-# Kernels that a formula can't say go here too, as .c, .cpp and .cu files.
+# List every source here. An op that can't be written as a formula goes in .c, .cpp and .cu files.
 ext_add_op_library(my_ops src/ops.op)
 install(TARGETS my_ops LIBRARY DESTINATION my_ops)

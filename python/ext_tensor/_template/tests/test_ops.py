@@ -1,3 +1,5 @@
+"""Compares each op with NumPy, on the CPU and on the GPU if there is one."""
+
 import subprocess
 import sys
 
@@ -32,5 +34,5 @@ def test_swiglu_broadcasts(place):
 
 
 def test_check_finds_no_bug():
-    """It makes calls from the declarations, and looks for wrong gradients, crashes and so on."""
+    """`ext-tensor check` calls each op in many ways, to find wrong gradients, crashes and so on."""
     subprocess.run([sys.executable, "-m", "ext_tensor", "check", my_ops.library.path], check=True)
