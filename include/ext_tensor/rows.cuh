@@ -3,21 +3,23 @@
 //
 //   #include "stages.h"
 //
-//   EXT_ROW_KERNEL(on_halves, name, float, EXT_FLOAT16, EXT_FLOAT16, EXT_FLOAT16)
+//   EXT_ROW_KERNEL(on_float16, name, float, EXT_FLOAT16, EXT_FLOAT16, EXT_FLOAT16)
 //
-// That defines the ext_row_kernel `on_halves`, for EXT_ROWS_GPU in the .c file. The dtypes are
+// That defines the ext_row_kernel `on_float16`, for EXT_ROWS_GPU in the .c file. The dtypes are
 // those of the values, in order, as far as the last tensor that has one for each element. For any
 // other value write EXT_NO_DTYPE. A kernel whose dtypes are all its computing type serves for those
 // that have no kernel of their own, through casts.
 #ifndef EXT_TENSOR_ROWS_CUH
 #define EXT_TENSOR_ROWS_CUH
 
-#include <ext_tensor/detail/rows_launch.cuh>
+#include <ext_tensor/detail/rows_choose_kernel.cuh>
 
 #define EXT_ROW_KERNEL(symbol, name, ...)             \
   extern "C" EXT_HIDDEN const ext_row_kernel symbol = \
       ext::rows::kernel_of<ext::rows::compiled<name##_program, __VA_ARGS__>>;
 
+// The macros that a file of stages uses; rows.h describes them. A program becomes a struct, and a
+// stage an overload of run_stage, which is passed a stage_values (detail/rows_values.cuh).
 #define EXT_ROW_PROGRAM(name, width, ...)                    \
   struct name##_program {                                    \
     static constexpr ext_row_value values[] = {__VA_ARGS__}; \

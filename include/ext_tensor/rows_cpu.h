@@ -17,6 +17,8 @@
 #include <ext_tensor/detail/rows_stages.h>
 #include <ext_tensor/rows_math.h>
 
+/* Starts a function that sets a program's constants, once for each call and for either device. Its
+ * body sees `call`, and assigns to EXT_CONSTANT(k), a double, or EXT_CONSTANT_INT(k). */
 #define EXT_ROW_CONSTANTS(function)                                            \
   static void function(__attribute__((unused)) ext_call *call,                 \
                        __attribute__((unused)) ext_row_number *ext_constants_, \
@@ -24,8 +26,9 @@
 #define EXT_CONSTANT(k) ext_constants_[k].floating
 #define EXT_CONSTANT_INT(k) ext_constants_[k].integer
 
-/* These two give the call's status. `constants` may be NULL. The kernels are the addresses of those
- * that a .cu file defines; see rows.cuh. */
+/* These two run the program `name`, and give the call's status. `type` is the `real` to compute in,
+ * and `constants` is an EXT_ROW_CONSTANTS function or NULL. The GPU's further arguments are the
+ * addresses of the kernels that a .cu file defines; see rows.cuh. */
 #define EXT_ROWS_CPU(call, name, type, constants) \
   EXT_ROWS_CPU_WITH(call, name, type, constants, EXT_NO_EXTRAS_)
 #define EXT_ROWS_GPU(call, name, constants, ...) \
@@ -39,6 +42,8 @@
   ext_rows_gpu_(call, EXT_PROGRAM_OF_(name##_float, constants, extras), \
                 (const ext_row_kernel *const[]){__VA_ARGS__, NULL})
 
+/* The macros that a file of stages uses; rows.h describes them. The names in them that end in `_`
+ * are the parameters of a stage's function; see EXT_STAGE_BODY_ in detail/rows_stages.h. */
 #define EXT_ROW_PROGRAM(name, width, ...) EXT_PROGRAM_(EXT_JOIN(name, real), width, __VA_ARGS__)
 #define EXT_ROW_STAGE(name, number) EXT_STAGE_(EXT_ROW_LOOP_, EXT_JOIN(name, real), row, number)
 #define EXT_ROW_PASS(name, number) EXT_STAGE_(EXT_PASS_LOOP_, EXT_JOIN(name, real), pass, number)
@@ -46,30 +51,34 @@
 #define EXT_ROW(k) EXT_OF_ROW_(real, ext_row_reals_, k)
 #define EXT_ROW_INT(k) EXT_OF_ROW_(int64_t, ext_row_integers_, k)
 #define EXT_ELEMENT(k) ext_lanes_[k][ext_lane_]
-#define EXT_ELEMENT_INT(k) \
-  ((int64_t *)ext_arrays_[k].of_elements)[ext_r_ * ext_arrays_[k].pitch + ext_i_ + ext_lane_]
+#define EXT_ELEMENT_INT(k)   \
+  ((int64_t *)ext_arrays_[k] \
+       .of_elements)[ext_tile_row_ * ext_arrays_[k].pitch + ext_step_column_ + ext_lane_]
 #define EXT_SET_PRODUCT(k, a, b) (EXT_ELEMENT(k) = (a) * (b))
-#define EXT_COLUMN (ext_first_column_ + ext_i_ + ext_lane_)
-#define EXT_COLUMN_AGAINST(t) ((int)ext_i_ + ext_lane_ - ext_distance_(ext_first_column_, t))
+#define EXT_COLUMN (ext_first_column_ + ext_step_column_ + ext_lane_)
+#define EXT_COLUMN_AGAINST(t) \
+  ((int)ext_step_column_ + ext_lane_ - ext_distance_(ext_first_column_, t))
 #define EXT_SATURATED(x, largest) ext_minimum(ext_maximum(x, -(largest)), largest)
-#define EXT_ENTRY(k, t) ((real)ext_tile_->entry(ext_tile_, k, (int)ext_r_, t).floating)
-#define EXT_ENTRY_INT(k, t) (ext_tile_->entry(ext_tile_, k, (int)ext_r_, t).integer)
+#define EXT_ENTRY(k, t) ((real)ext_tile_->entry(ext_tile_, k, (int)ext_tile_row_, t).floating)
+#define EXT_ENTRY_INT(k, t) (ext_tile_->entry(ext_tile_, k, (int)ext_tile_row_, t).integer)
 #define EXT_CHECK_INDEX(k, is_used, t)                                                           \
   ((is_used) && (uint64_t)(t) >= (uint64_t)ext_tile_->width ? ext_tile_->report(ext_tile_, k, t) \
                                                             : (void)0)
 
 /* ---- Internal ------------------------------------------------------------------------------- */
 
-/* A pass has copies of its row's values, and a row stage works on the arrays themselves. */
+/* A pass has copies of its row's values. In a row stage `copies` is NULL, and it works on the
+ * arrays themselves. */
 #define EXT_OF_ROW_(type, copies, k) \
-  (*((copies) ? &(copies)[k] : &((type *)ext_arrays_[k].of_rows)[ext_r_]))
+  (*((copies) ? &(copies)[k] : &((type *)ext_arrays_[k].of_rows)[ext_tile_row_]))
 
 #define EXT_NO_EXTRAS_ ((ext_row_extras){0})
 #define EXT_PROGRAM_OF_(id, constants, extras)                                                     \
   ((ext_row_program){id##_values, sizeof id##_values / sizeof *id##_values, id##_width, constants, \
                      extras})
 
-/* Every stage is declared here, so one that the program does not go on to define is all NULL. */
+/* A program declares all 17 possible stages, as tentative definitions. Those that it does not go on
+ * to define are thus all NULL. */
 /* clang-format off */
 #define EXT_EACH_STAGE_(X, id)                                                                     \
   X(id##_row_0) X(id##_pass_0) X(id##_row_1) X(id##_pass_1) X(id##_row_2) X(id##_pass_2)           \

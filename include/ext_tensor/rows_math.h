@@ -1,21 +1,23 @@
-/* Mathematics for the stages of rows.h, on both devices. C's own functions take the type of their
- * arguments there, as with <tgmath.h>. The macros below compute in `real`.
+/* Mathematics for the stages of rows.h, on both devices. In a stage, C's own functions take the
+ * type of their arguments, as with <tgmath.h>. The macros below compute in `real`.
  *
- *   ext_exp(x), ext_rsqrt(x)      as C's, but quicker
+ *   ext_exp(x), ext_rsqrt(x)      exp(x) and 1 / sqrt(x), but quicker
  *   ext_multiply_add(a, b, c)     a * b + c, in one instruction where there is one
- *   ext_select(c, a, b)           c ? a : b, but with no branch, which could keep a loop scalar
+ *   ext_select(c, a, b)           c ? a : b with no branch, as one could stop vectorisation
  *   ext_maximum(a, b), ext_minimum(a, b)   NaN if either is
- *   ext_divide_by_row(a, b)       a / b, for a b that is the same along the row
+ *   ext_divide_by_row(a, b)       a / b, quicker if b is the same along the row
  *   ext_times(a, b)               a * b, but 0 if a is 0, even where b has overflowed
  *   ext_round_to(x, dtype)        x as a float dtype holds it
  *   ext_truncate_to(x, dtype)     x as an integer dtype holds it, as an int64_t
  *   ext_wrap_to(n, dtype)         the same for an integer
  *   ext_scalar(f)(x)              C's f, never in its vector form, whose last bit may differ
  *
- * These may be off by a few units of a float, where every tensor of a GPU kernel is narrower:
+ * The next three may be off by a few units in the last place of a float, but only in a GPU kernel
+ * whose `[..., H]` tensors have 16 bits or fewer. Elsewhere they are the ordinary functions.
  *
  *   ext_quick_exp(x), ext_quick_tanh(x), ext_quick_divide(a, b)
- */
+ *
+ * The file has three parts: what the devices share, the GPU's versions, and the CPU's. */
 #ifndef EXT_TENSOR_ROWS_MATH_H
 #define EXT_TENSOR_ROWS_MATH_H
 
@@ -34,6 +36,7 @@ EXT_INLINE int64_t ext_wrap_to(int64_t value, int64_t dtype) {
                                : value;
 }
 
+/* It rounds towards 0, and clamps to the dtype's range. NaN gives 0. */
 EXT_INLINE int64_t ext_truncate_to(double value, int64_t dtype) {
   if (dtype == EXT_BOOL) return value != 0;
   const int bits = 8 * ext_element_size_((ext_dtype)dtype);
@@ -58,7 +61,8 @@ EXT_INLINE int64_t ext_shift_right(int64_t a, int64_t b) {
   return a >> ((uint64_t)b < 64 ? b : 63);
 }
 
-/* Internal: from one column to another, cut off well past the length of any tile. */
+/* Internal: `to - from`, clamped to fit an int. The bound is far beyond any tile's length, so
+ * comparing a column of the tile with the result still gives the right answer. */
 EXT_INLINE int ext_distance_(int64_t from, int64_t to) {
   return (int)(ext_min(ext_max(to, from - (1 << 30)), from + (1 << 30)) - from);
 }
@@ -76,22 +80,24 @@ EXT_INLINE int ext_distance_(int64_t from, int64_t to) {
 #define ext_divide_by_row(a, b) ext::rows::divide_by_row((real)(a), (real)(b))
 #define ext_round_to(x, dtype) ext::rows::round_to((real)(x), (ext_dtype)(dtype))
 #define ext_scalar(f) f
-#define ext_quick_exp(x) ext::rows::quick_exp<ext_Values_::is_coarse>((real)(x))
-#define ext_quick_tanh(x) ext::rows::quick_tanh<ext_Values_::is_coarse>((real)(x))
-#define ext_quick_divide(a, b) ext::rows::quick_divide<ext_Values_::is_coarse>((real)(a), (real)(b))
+#define ext_quick_exp(x) ext::rows::quick_exp<ext_Values_::allows_quick_math>((real)(x))
+#define ext_quick_tanh(x) ext::rows::quick_tanh<ext_Values_::allows_quick_math>((real)(x))
+#define ext_quick_divide(a, b) \
+  ext::rows::quick_divide<ext_Values_::allows_quick_math>((real)(a), (real)(b))
 
 namespace ext::rows {  // internal
 
 constexpr float log2_e = 1.44269504F;
 
-// The hardware's own, which is within 2 units, and gives 0 below 2^-126.
+/* The hardware's 2^x, which is within 2 units in the last place, and gives 0 below 2^-126. */
 __device__ __forceinline__ float power_of_two(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 
-// A division is some ten instructions, and most of them go to finding 1 / b, which a compiler works
-// out once here. Correcting a * (1 / b) by its remainder then rounds as the division would.
+/* A division is some ten instructions, and most of them go to finding 1 / b. Written out like this,
+ * the compiler works that out once for the row. One correction of a * (1 / b) by its remainder then
+ * rounds as the division would. */
 __device__ __forceinline__ float divide_by_row(float a, float b) {
   const float scale = fabsf(b) < 0x1p-100F ? 0x1p24F : fabsf(b) > 0x1p100F ? 0x1p-24F : 1;
   a *= scale, b *= scale;  // so that 1 / b is a normal number
@@ -112,9 +118,9 @@ __device__ __forceinline__ Real round_to(Real x, ext_dtype dtype) {
   return ext_float8_to_float(dtype, ext_float8_from_float(dtype, near));
 }
 
-template <bool Coarse, class Real>
+template <bool Quick, class Real>
 __device__ __forceinline__ Real quick_exp(Real x) {
-  if constexpr (!Coarse) {
+  if constexpr (!Quick) {
     return exp(x);
   } else {
     const float root = power_of_two(x * (log2_e / 2));  // squared, it reaches the subnormals too
@@ -122,9 +128,9 @@ __device__ __forceinline__ Real quick_exp(Real x) {
   }
 }
 
-template <bool Coarse, class Real>
+template <bool Quick, class Real>
 __device__ __forceinline__ Real quick_divide(Real a, Real b) {
-  if constexpr (Coarse) {
+  if constexpr (Quick) {
     asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
     return a;
   } else {
@@ -132,10 +138,11 @@ __device__ __forceinline__ Real quick_divide(Real a, Real b) {
   }
 }
 
-// The hardware's tanh has 11 bits, of which 1 + tanh(x) or 1 - tanh(x)^2 would keep few.
-template <bool Coarse, class Real>
+/* It computes 1 - 2 / (1 + exp(2x)), or a Taylor series near 0, where that would cancel. The
+ * hardware's own tanh has only 11 bits, of which 1 + tanh(x) or 1 - tanh(x)^2 would keep few. */
+template <bool Quick, class Real>
 __device__ __forceinline__ Real quick_tanh(Real x) {
-  if constexpr (!Coarse) {
+  if constexpr (!Quick) {
     return tanh(x);
   } else {
     float inverse = 1 + power_of_two(x * (2 * log2_e));
@@ -172,11 +179,13 @@ __device__ __forceinline__ Real quick_tanh(Real x) {
 #define ext_quick_tanh(x) tanh((real)(x))
 #define ext_quick_divide(a, b) ((real)(a) / (b))
 
-/* The rest is internal. */
+/* The rest is internal. `fuses` says whether the stage's instruction set has a fused multiply-add.
+ * It is a constant once a function is inlined. */
 
 #define EXT_FOR_TYPE_(name, type) EXT_JOIN(EXT_JOIN(name, type), )
 
-/* GCC would join the sin and cos of one value into a scalar call, unless one has another name. */
+/* GCC would join the sin and cos of one value into a call of sincos, which it leaves scalar. Giving
+ * cosf another name prevents that. */
 #ifdef EXT_DECLARE_VECTOR_
 #pragma omp declare simd notinbranch
 __attribute__((const)) float ext_cosf_(float x) __asm__("cosf");
@@ -206,9 +215,10 @@ typedef struct ext_exp_parts_ {
   uint32_t exponent;
 } ext_exp_parts_;
 
-/* It splits x into n ln 2 + r, and takes exp(r) from a polynomial whose factors minimise the
- * largest relative error. That is summed in pairs (Estrin's scheme), so that fewer steps wait on
- * each other. n is taken from `bounded`, so that an x above that gives a large r. */
+/* Range reduction: x = n ln 2 + r, where n is an integer and r is small. exp(r) comes from a
+ * minimax polynomial, which is summed in pairs (Estrin's scheme), so that fewer steps wait on each
+ * other. Adding `rounder` rounds n to an integer, and leaves it in the sum's low bits. n is taken
+ * from `bounded`, so an x above that gives a large r, and the result overflows as it should. */
 EXT_INLINE ext_exp_parts_ ext_split_exp_(float x, float bounded, bool fuses) {
   const float rounder = 0x1.8p23F + 2 * 127, ln2_high = 0x1.62e4p-1F, ln2_low = 0x1.7f7d1cp-20F;
   const float shifted = ext_multiply_add_(bounded, 1.44269504F, rounder, fuses);
@@ -223,18 +233,18 @@ EXT_INLINE ext_exp_parts_ ext_split_exp_(float x, float bounded, bool fuses) {
   return parts;
 }
 
-/* Within 2 units. Unlike a call, it vectorises anywhere, and leaves the loop's registers alone. 2^n
- * comes in two factors, each of which a float can hold. Below the range the first is 0, as a
- * product that is subnormal would be slow. */
+/* exp(x), within 2 units in the last place. Unlike a call of libm, it vectorises anywhere, and does
+ * not make the loop spill its registers. 2^n comes in two factors, each of which a float can hold.
+ * Below the range the first is set to 0, as a product that is subnormal would be slow. */
 EXT_INLINE float ext_exp_of_float_(float x, bool fuses) {
-  /* A minimum of the bits is one instruction, and positive floats are in the order of theirs. */
+  /* Positive floats sort as their bits do, and a minimum of integers is one instruction. */
   const int32_t bits = (int32_t)ext_float_to_bits(x), most = (int32_t)ext_float_to_bits(89);
   const float bounded = ext_float_from_bits((uint32_t)(bits < most ? bits : most));
   const ext_exp_parts_ parts = ext_split_exp_(x, bounded, fuses);
-  const uint32_t half = parts.exponent >> 1;
+  const uint32_t first_exponent = parts.exponent >> 1;
   const bool is_zero = x < -104;
-  const float first = ext_select_float_(is_zero, 0, ext_float_from_bits(half << 23));
-  const float second = ext_float_from_bits((parts.exponent - half) << 23);
+  const float first = ext_select_float_(is_zero, 0, ext_float_from_bits(first_exponent << 23));
+  const float second = ext_float_from_bits((parts.exponent - first_exponent) << 23);
   return ext_select_float_(is_zero, 0, ext_multiply_add_(parts.rest, first, first, fuses) * second);
 }
 
@@ -243,7 +253,7 @@ EXT_INLINE double ext_exp_of_double_(double x, bool fuses) {
   return exp(x);
 }
 
-/* Frozen. */
+/* What ext_round_to needs to know of a float dtype. Frozen. */
 typedef struct ext_float_format_ {
   int mantissa_bits;
   double smallest_normal, smallest, largest, overflow; /* the last is what a larger value becomes */
@@ -259,7 +269,8 @@ static const ext_float_format_ ext_float_formats_[] = {
 };
 
 /* Rounding takes no branch on the format, so that one vector loop serves them all. A normal number
- * is rounded in its bits, and a subnormal one by adding a number whose last place is its own. */
+ * is rounded to nearest even, in its bits. A subnormal one is rounded by adding and subtracting
+ * `anchor`, whose last bit is worth the format's smallest number. */
 #define EXT_REAL_FUNCTIONS_(type, word, digits)                                                  \
   EXT_INLINE type ext_maximum_of_##type##_(type a, type b) {                                     \
     return ext_select_##type##_((b == b) & !(a <= b), a, b);                                     \

@@ -1,13 +1,20 @@
-/* Internal: how a CPU's pass moves its values, for one computing type and one instruction set.
+/* Internal: how a pass on the CPU loads and stores its values. rows_stages.h includes this once for
+ * each computing type and instruction set.
  *
- * A pass takes 16 or 32 columns at a time. It loads each input into a small array of lanes, runs
- * the scalar stage over those, and stores or sums each result. The table of values is a constant,
- * so a compiler unrolls the loops over it, and keeps the lanes in registers. A tensor's dtype is
- * left to a branch, which costs less than compiling each pass for each dtype would.
+ * A pass takes 16 or 32 columns in each step. It loads each input into a small array of lanes, runs
+ * the scalar stage over those in a loop that the compiler vectorises, and stores or sums each
+ * result. The table of values is a constant, so the compiler unrolls the loops over it, and keeps
+ * the lanes in registers. A tensor's dtype is tested at run time: that branch costs less than
+ * compiling each pass for each dtype would.
  *
- * The includer defines the type as `ext_real_`, and the instruction set by its name EXT_LANES_ISA_,
- * its attribute EXT_TARGET_ and its vectors' EXT_BYTES_.
- */
+ * The includer defines:
+ *
+ *   ext_real_         the computing type
+ *   EXT_LANES_ISA_    the instruction set's name
+ *   EXT_TARGET_       its function attribute
+ *   EXT_BYTES_        the size of its vectors
+ *
+ * EXT_OWN_(name) is a name with that type and instruction set appended. */
 #define EXT_OWN_(name) EXT_FOR_ISA_(name, ext_real_, EXT_LANES_ISA_)
 #define EXT_TAKES_HALVES_ (EXT_BYTES_ > 16 && EXT_JOIN(EXT_SIZE_OF, ext_real_) == 4)
 #define EXT_LANES_ EXT_ROW_LANES_(EXT_BYTES_)
@@ -18,7 +25,8 @@
 
 typedef ext_real_ ext_reals_ __attribute__((vector_size(EXT_BYTES_), aligned(sizeof(ext_real_))));
 
-#if EXT_TAKES_HALVES_ /* in assembly, as <immintrin.h> would slow every build */
+/* Conversions of 16-bit floats. They are in assembly, as <immintrin.h> would slow every build. */
+#if EXT_TAKES_HALVES_
 typedef uint32_t ext_words_ __attribute__((vector_size(EXT_BYTES_)));
 typedef uint16_t ext_halves_ __attribute__((vector_size(EXT_BYTES_ / 2), aligned(2)));
 
@@ -42,13 +50,14 @@ EXT_TARGET_ EXT_INLINE ext_halves_ EXT_OWN_(ext_to_float16)(ext_reals_ reals) {
 
 /* To the nearest, with a tie going to even. A NaN's bits all become 1, so that it stays one. */
 EXT_TARGET_ EXT_INLINE ext_halves_ EXT_OWN_(ext_to_bfloat16)(ext_reals_ reals) {
-  /* Volatile, as GCC would else build this constant anew for each vector. */
+  /* Volatile, or GCC would build this constant anew for each vector. */
   static const volatile union {
     uint32_t each[16];
     ext_words_ all;
-  } almost_half = {{[0 ... 15] = 0x7fff}};
+  } almost_halfway = {{[0 ... 15] = 0x7fff}};
   const ext_words_ bits = (ext_words_)reals, is_odd = bits << 15 >> 31;
-  const ext_words_ codes = ((bits + almost_half.all + is_odd) | (ext_words_)(reals != reals)) >> 16;
+  const ext_words_ codes =
+      ((bits + almost_halfway.all + is_odd) | (ext_words_)(reals != reals)) >> 16;
   ext_halves_ halves;
 #if EXT_BYTES_ == 64
   __asm__("vpmovdw %1, %0" : "=v"(halves) : "v"(codes));
@@ -59,13 +68,13 @@ EXT_TARGET_ EXT_INLINE ext_halves_ EXT_OWN_(ext_to_bfloat16)(ext_reals_ reals) {
 }
 #endif
 
-/* `at` counts from the start of the value's array. */
+/* Loads one step's lanes, from element `at` of the value's array on. */
 EXT_TARGET_ EXT_INLINE void EXT_OWN_(ext_load)(const ext_row_arrays *from, int64_t at,
                                                __attribute__((unused)) ext_row_role role,
                                                bool prefetches, ext_reals_ *lanes) {
-  ext_reals_ loaded[EXT_VECTORS_]; /* which, unlike the lanes, can leave a branch in registers */
+  ext_reals_ loaded[EXT_VECTORS_]; /* unlike `lanes`, this stays in registers across a branch */
 #if EXT_TAKES_HALVES_
-  /* Only an element input is often read as halves: the library widens most others. */
+  /* Only an element input is often still in 16 bits: the library widens most others first. */
   const bool has_halves = role != EXT_GATHERED_INPUT && from->use != EXT_ROW_AS_IS_;
   if (role == EXT_ELEMENT_INPUT ? has_halves : __builtin_expect(has_halves, 0)) {
     const ext_halves_ *halves = (const ext_halves_ *)((const uint16_t *)from->of_elements + at);
@@ -85,6 +94,7 @@ EXT_TARGET_ EXT_INLINE void EXT_OWN_(ext_load)(const ext_row_arrays *from, int64
   EXT_UNROLLED_(j, EXT_VECTORS_) lanes[j] = loaded[j];
 }
 
+/* Stores one step's lanes, or adds them to an output's sums over rows. */
 EXT_TARGET_ EXT_INLINE void EXT_OWN_(ext_store)(const ext_row_arrays *to, int64_t at,
                                                 ext_row_role role, const ext_reals_ *lanes) {
   const bool is_tensor = role == EXT_ELEMENT_OUTPUT || role == EXT_BROADCAST_OUTPUT;
@@ -126,7 +136,8 @@ EXT_TARGET_ EXT_INLINE void EXT_OWN_(ext_add_terms)(ext_reals_ *sums, const ext_
   }
 }
 
-EXT_TARGET_ EXT_INLINE ext_real_ EXT_OWN_(ext_total)(const ext_reals_ *sums) {
+/* The sum of all the lanes. */
+EXT_TARGET_ EXT_INLINE ext_real_ EXT_OWN_(ext_sum_of_lanes)(const ext_reals_ *sums) {
   ext_reals_ all = sums[0];
   EXT_UNROLLED_(j, EXT_VECTORS_ - 1) all += sums[j + 1];
   ext_real_ __attribute__((vector_size(16))) pieces[EXT_BYTES_ / 16], few;
@@ -139,7 +150,8 @@ EXT_TARGET_ EXT_INLINE ext_real_ EXT_OWN_(ext_total)(const ext_reals_ *sums) {
 
 /* ---- The four steps of EXT_PASS_LOOP_ ---- */
 
-/* The row's own values are copied, so that a compiler need not read them again after each store. */
+/* Clears the sums, and copies the row's own values, so that the compiler need not read them again
+ * after each store. */
 EXT_TARGET_ EXT_INLINE void EXT_OWN_(ext_begin_row)(ext_pass_ pass, int64_t row, ext_real_ *reals,
                                                     int64_t *integers,
                                                     ext_real_ (*sums)[EXT_ROW_MOST_LANES_]) {
@@ -150,15 +162,15 @@ EXT_TARGET_ EXT_INLINE void EXT_OWN_(ext_begin_row)(ext_pass_ pass, int64_t row,
     } else {
       reals[k] = ((const ext_real_ *)pass.arrays[k].of_rows)[row];
     }
-    if (ext_job_in_pass_(pass, k) == EXT_LANES_ARE_SUMMED_)
+    if (ext_lanes_use_in_(pass, k) == EXT_LANES_ARE_SUMMED_)
       EXT_UNROLLED_(j, EXT_VECTORS_)((ext_reals_ *)sums[k])[j] = (ext_reals_){0};
   }
 }
 
-EXT_TARGET_ EXT_INLINE void EXT_OWN_(ext_fill_lanes)(ext_pass_ pass, int64_t row, int64_t column,
-                                                     ext_real_ (*lanes)[EXT_ROW_MOST_LANES_]) {
+EXT_TARGET_ EXT_INLINE void EXT_OWN_(ext_load_inputs)(ext_pass_ pass, int64_t row, int64_t column,
+                                                      ext_real_ (*lanes)[EXT_ROW_MOST_LANES_]) {
   EXT_UNROLLED_(k, pass.count) {
-    if (ext_job_in_pass_(pass, k) != EXT_LANES_ARE_LOADED_) continue;
+    if (ext_lanes_use_in_(pass, k) != EXT_LANES_ARE_LOADED_) continue;
     const bool is_first_use = __builtin_ctz(pass.values[k].passes) == pass.number;
     EXT_OWN_(ext_load)(&pass.arrays[k], row * pass.arrays[k].pitch + column, pass.values[k].role,
                        is_first_use && pass.values[k].role == EXT_ELEMENT_INPUT,
@@ -166,26 +178,28 @@ EXT_TARGET_ EXT_INLINE void EXT_OWN_(ext_fill_lanes)(ext_pass_ pass, int64_t row
   }
 }
 
-EXT_TARGET_ EXT_INLINE void EXT_OWN_(ext_empty_lanes)(ext_pass_ pass, int64_t row, int64_t column,
-                                                      ext_real_ (*lanes)[EXT_ROW_MOST_LANES_],
-                                                      ext_real_ (*sums)[EXT_ROW_MOST_LANES_]) {
+EXT_TARGET_ EXT_INLINE void EXT_OWN_(ext_store_results)(ext_pass_ pass, int64_t row, int64_t column,
+                                                        ext_real_ (*lanes)[EXT_ROW_MOST_LANES_],
+                                                        ext_real_ (*sums)[EXT_ROW_MOST_LANES_]) {
   EXT_UNROLLED_(k, pass.count) {
     const ext_reals_ *results = (const ext_reals_ *)lanes[k];
-    if (ext_job_in_pass_(pass, k) == EXT_LANES_ARE_SUMMED_) {
+    if (ext_lanes_use_in_(pass, k) == EXT_LANES_ARE_SUMMED_) {
       EXT_OWN_(ext_add_terms)((ext_reals_ *)sums[k], results, pass.columns - column);
-    } else if (ext_job_in_pass_(pass, k) == EXT_LANES_ARE_STORED_) {
+    } else if (ext_lanes_use_in_(pass, k) == EXT_LANES_ARE_STORED_) {
       EXT_OWN_(ext_store)(&pass.arrays[k], row * pass.arrays[k].pitch + column, pass.values[k].role,
                           results);
     }
   }
 }
 
-/* Leaves the tile's share of each sum where the row's value will be. */
+/* Writes each sum over this tile's columns to the value's `of_rows`. If the row has more tiles, the
+ * library adds those partial sums up. */
 EXT_TARGET_ EXT_INLINE void EXT_OWN_(ext_end_row)(ext_pass_ pass, int64_t row,
                                                   ext_real_ (*sums)[EXT_ROW_MOST_LANES_]) {
   EXT_UNROLLED_(k, pass.count) {
-    if (ext_job_in_pass_(pass, k) == EXT_LANES_ARE_SUMMED_)
-      ((ext_real_ *)pass.arrays[k].of_rows)[row] = EXT_OWN_(ext_total)((ext_reals_ *)sums[k]);
+    if (ext_lanes_use_in_(pass, k) == EXT_LANES_ARE_SUMMED_)
+      ((ext_real_ *)pass.arrays[k].of_rows)[row] =
+          EXT_OWN_(ext_sum_of_lanes)((ext_reals_ *)sums[k]);
   }
 }
 

@@ -1,4 +1,14 @@
-/* Internal: makes a scalar stage of rows_cpu.h into a loop for each instruction set. */
+/* Internal: makes a scalar stage of rows_cpu.h into a loop for each instruction set.
+ *
+ * `EXT_ROW_PASS(norm, 0) { ... }`, with `real` as float, expands to:
+ *
+ *   norm_float_pass_0_body        the braces' code, for one element; it is always inlined
+ *   norm_float_pass_0_baseline    the loop over a tile (EXT_PASS_LOOP_), compiled three times,
+ *   norm_float_pass_0_avx2        each with a target attribute, so that the build needs no flags
+ *   norm_float_pass_0_avx512
+ *   norm_float_pass_0             an array of those three, indexed by ext_isa
+ *
+ * A row stage is the same, with EXT_ROW_LOOP_. The library calls them from src/rows/tiles_cpu.c. */
 #ifndef EXT_TENSOR_DETAIL_ROWS_STAGES_H
 #define EXT_TENSOR_DETAIL_ROWS_STAGES_H
 
@@ -17,13 +27,14 @@
 #endif
 #define EXT_FOR_AVX2_ __attribute__((target("avx2,fma,f16c")))
 
-#ifdef __NO_INLINE__ /* no count is then a constant */
+/* A loop that is wholly unrolled, up to EXT_ROW_MAX_VALUES times. */
+#ifdef __NO_INLINE__ /* without inlining, no count is a constant */
 #define EXT_UNROLLED_(i, count) for (int i = 0; i < (count); i++)
 #else
 #define EXT_UNROLLED_(i, count) _Pragma("GCC unroll 160") for (int i = 0; i < (count); i++)
 #endif
 
-/* A pass over a tile. All but the last two are known to the compiler. */
+/* A pass over a tile. `values`, `count` and `number` are constants once the loop is inlined. */
 typedef struct ext_pass_ {
   const ext_row_value *values;
   int count, number;
@@ -31,14 +42,15 @@ typedef struct ext_pass_ {
   int64_t columns;
 } ext_pass_;
 
-typedef enum ext_lanes_job_ {
-  EXT_LANES_ARE_UNUSED_, /* as an integer's are: a stage reads and writes its array directly */
+/* What the loop must do with a value's lanes, before or after the stage. */
+typedef enum ext_lanes_use_ {
+  EXT_LANES_ARE_UNUSED_, /* also for an integer, whose array the stage uses directly */
   EXT_LANES_ARE_LOADED_,
   EXT_LANES_ARE_SUMMED_,
   EXT_LANES_ARE_STORED_, /* an output, or the terms of a reduction that the library makes */
-} ext_lanes_job_;
+} ext_lanes_use_;
 
-EXT_INLINE ext_lanes_job_ ext_job_in_pass_(ext_pass_ pass, int k) {
+EXT_INLINE ext_lanes_use_ ext_lanes_use_in_(ext_pass_ pass, int k) {
   const ext_row_value *value = &pass.values[k];
   if (value->is_integer || !(value->passes >> pass.number & 1)) return EXT_LANES_ARE_UNUSED_;
   if (value->role == EXT_ROW_SUM) return EXT_LANES_ARE_SUMMED_;
@@ -46,8 +58,8 @@ EXT_INLINE ext_lanes_job_ ext_job_in_pass_(ext_pass_ pass, int k) {
   return is_read ? EXT_LANES_ARE_LOADED_ : EXT_LANES_ARE_STORED_;
 }
 
-/* The hardware's own prefetching stops at the end of each page, so this asks for the next one, at
- * the pace at which this one is used. */
+/* The hardware's own prefetching stops at the end of each page. So as a pass uses some bytes, this
+ * prefetches the same bytes of the next page. */
 EXT_INLINE void ext_prefetch_ahead_(const void *data, size_t bytes) {
   enum { PAGE = 4096, LINE = 64 };
   EXT_UNROLLED_(line, (int)(bytes + LINE - 1) / LINE) {
@@ -59,6 +71,7 @@ EXT_INLINE void ext_prefetch_ahead_(const void *data, size_t bytes) {
 #define EXT_SIZE_OF_float 4
 #define EXT_SIZE_OF_double 8
 
+/* The loops' helpers, for each instruction set and each computing type. */
 #define EXT_LANES_ISA_ baseline
 #define EXT_TARGET_
 #define EXT_BYTES_ 16
@@ -96,14 +109,16 @@ EXT_INLINE void ext_prefetch_ahead_(const void *data, size_t bytes) {
 
 /* clang-format off */
 #define EXT_UNUSED_ __attribute__((unused))
+/* The head of a stage's scalar function. It is at row `ext_tile_row_` of the tile and, in a pass,
+ * at column `ext_step_column_ + ext_lane_` of it. */
 #define EXT_STAGE_BODY_(stage)                                                                    \
   static inline __attribute__((always_inline)) void stage##_body(                                 \
       EXT_UNUSED_ const ext_row_tile *ext_tile_, EXT_UNUSED_ const ext_row_arrays *ext_arrays_,   \
-      EXT_UNUSED_ int64_t ext_first_column_, EXT_UNUSED_ int64_t ext_r_,                          \
+      EXT_UNUSED_ int64_t ext_first_column_, EXT_UNUSED_ int64_t ext_tile_row_,                   \
       EXT_UNUSED_ bool ext_fuses_, /* the rest are 0 in a row stage */                            \
       EXT_UNUSED_ real *ext_row_reals_, EXT_UNUSED_ int64_t *ext_row_integers_,                   \
       EXT_UNUSED_ real (*ext_lanes_)[EXT_ROW_MOST_LANES_],                                        \
-      EXT_UNUSED_ int64_t ext_i_, EXT_UNUSED_ int ext_lane_)
+      EXT_UNUSED_ int64_t ext_step_column_, EXT_UNUSED_ int ext_lane_)
 
 #define EXT_ROW_LOOP_(id, stage, number, isa, bytes)                                              \
   for (int64_t r = 0; r < rows; r++)                                                              \
@@ -118,14 +133,15 @@ EXT_INLINE void ext_prefetch_ahead_(const void *data, size_t bytes) {
     EXT_FOR_ISA_(ext_begin_row, real, isa)(pass, r, reals, integers, sums);                       \
     for (int64_t i = 0; i < pass.columns; i += LANES) {                                           \
       real lanes[COUNT][EXT_ROW_MOST_LANES_];                                                     \
-      EXT_FOR_ISA_(ext_fill_lanes, real, isa)(pass, r, i, lanes);                                 \
+      EXT_FOR_ISA_(ext_load_inputs, real, isa)(pass, r, i, lanes);                                \
       _Pragma("omp simd") for (int lane = 0; lane < LANES; lane++)                                \
         stage##_body(tile, arrays, first, r, (bytes) > 16, reals, integers, lanes, i, lane);      \
-      EXT_FOR_ISA_(ext_empty_lanes, real, isa)(pass, r, i, lanes, sums);                          \
+      EXT_FOR_ISA_(ext_store_results, real, isa)(pass, r, i, lanes, sums);                        \
     }                                                                                             \
     EXT_FOR_ISA_(ext_end_row, real, isa)(pass, r, sums);                                          \
   }
 
+/* Defines a stage's loop for one instruction set, whose vectors have that many bytes. */
 #define EXT_STAGE_FOR_(isa, target, bytes, LOOP, id, stage, number)                               \
   target static void stage##_##isa(const ext_row_tile *tile) {                                    \
     const ext_row_arrays *arrays = tile->arrays;                                                  \
@@ -133,7 +149,8 @@ EXT_INLINE void ext_prefetch_ahead_(const void *data, size_t bytes) {
     LOOP(id, stage, number, isa, bytes)                                                           \
   }
 
-/* The stage's body follows the macro. */
+/* Defines all of a stage but its body, which follows the macro. The two further levels of macros
+ * expand the arguments before they are pasted into names. */
 #define EXT_STAGE_(LOOP, id, kind, number)                                                        \
   EXT_EXPANDED_STAGE_(LOOP, id, EXT_JOIN(id, kind##_##number), number)
 #define EXT_EXPANDED_STAGE_(...) EXT_NAMED_STAGE_(__VA_ARGS__)

@@ -1,4 +1,7 @@
-// Internal: what a GPU thread knows of its row, and shows to stages through the macros of rows.cuh.
+// Internal: what a GPU thread knows of its current row, and where that row is in each tensor.
+//
+// A stage is passed a stage_values, and the macros of rows.cuh read and write its fields.
+// EXT_ROW(k), for example, is `row_reals[k]`.
 #ifndef EXT_TENSOR_DETAIL_ROWS_VALUES_CUH
 #define EXT_TENSOR_DETAIL_ROWS_VALUES_CUH
 
@@ -6,31 +9,34 @@
 
 namespace ext::rows {
 
-// Each array has an entry for each value of the program. Only those that are used take registers.
-template <class C>
+// Each array has an entry for each value of the program. All indices are constants once the stages
+// are inlined, so only the entries that are used take registers.
+template <class Program>
 struct stage_values {
-  using real = typename C::real;
-  static constexpr bool is_coarse = C::is_coarse;
+  using real = typename Program::real;
+  static constexpr bool allows_quick_math = Program::allows_quick_math;
 
-  const arguments<C> &args;
-  int64_t origin;             // the column of this thread's first pack
-  int column;                 // of the element, counted from there
-  bool exists;                // false past a segment's last row
-  char *addresses[C::count];  // of that pack in this row, or of the row's one value
-  int64_t indices[C::count];  // the same for a uniform; for a gather, the row's number
-  real row_reals[C::count], element_reals[C::count];
-  real factors[C::count];  // see set_product
-  int64_t row_integers[C::count], element_integers[C::count];
+  const kernel_params<Program> &params;
+  int64_t origin;                   // the column of this thread's first pack
+  int column;                       // of the current element, counted from `origin`
+  bool has_row;                     // false for a group that is past its segment's last row
+  char *addresses[Program::count];  // of the first pack in this row, or of the row's one value
+  int64_t
+      indices[Program::count];  // in place of that: a uniform's index, or a gathered row's number
+  real row_reals[Program::count], element_reals[Program::count];
+  real factors[Program::count];  // see set_product
+  int64_t row_integers[Program::count], element_integers[Program::count];
 
-  __device__ explicit stage_values(const arguments<C> &given) : args(given) {}
+  __device__ explicit stage_values(const kernel_params<Program> &given) : params(given) {}
 
   __device__ __forceinline__ void clear_factors() {
 #pragma unroll
     for (real &factor : factors) factor = 1;
   }
 
-  // The two are kept apart, so that a sum can multiply and add in one step. Any other use of the
-  // element multiplies them first. Most factors are plainly 1, and then cost nothing.
+  // For EXT_SET_PRODUCT. The two factors are kept apart, so that a sum can multiply and add in one
+  // instruction. Any other use of the element multiplies them first. Most factors are the constant
+  // 1, and then cost nothing.
   __device__ __forceinline__ void set_product(int k, real a, real b) {
     element_reals[k] = a;
     factors[k] = b;
@@ -41,102 +47,112 @@ struct stage_values {
     return element_reals[k];
   }
 
-  template <class Slot>
-  __device__ auto &of_row(Slot) {
-    if constexpr (Slot::is_integer) {
-      return row_integers[Slot::index];
+  template <class Value>
+  __device__ auto &of_row(Value) {
+    if constexpr (Value::is_integer) {
+      return row_integers[Value::index];
     } else {
-      return row_reals[Slot::index];
+      return row_reals[Value::index];
     }
   }
 
-  template <class Slot>
-  __device__ auto &of_element(Slot) {
-    if constexpr (Slot::is_integer) {
-      return element_integers[Slot::index];
+  template <class Value>
+  __device__ auto &of_element(Value) {
+    if constexpr (Value::is_integer) {
+      return element_integers[Value::index];
     } else {
-      return element(Slot::index);
+      return element(Value::index);
     }
   }
 
-  // Adds what `amount(slot, operand)` gives to the address, or the index, of each tensor.
+  // Adds `amount(value, operand)` to the address, or the index, of each value that has one.
   template <class F>
   __device__ __forceinline__ void advance(F amount) {
-    each<C>([&](auto value) {
-      using S = decltype(value);
-      if constexpr (S::role == EXT_ELEMENT_UNIFORM || S::role == EXT_GATHERED_INPUT) {
-        indices[S::index] += amount(value, args.operands[S::index]);
-      } else if constexpr (S::role >= EXT_ELEMENT_INPUT || S::role == EXT_ROW_INPUT ||
-                           S::role == EXT_ROW_OUTPUT) {
-        addresses[S::index] += amount(value, args.operands[S::index]);
+    for_each_value<Program>([&](auto value) {
+      using Value = decltype(value);
+      if constexpr (Value::role == EXT_ELEMENT_UNIFORM || Value::role == EXT_GATHERED_INPUT) {
+        indices[Value::index] += amount(value, params.operands[Value::index]);
+      } else if constexpr (Value::role >= EXT_ELEMENT_INPUT || Value::role == EXT_ROW_INPUT ||
+                           Value::role == EXT_ROW_OUTPUT) {
+        addresses[Value::index] += amount(value, params.operands[Value::index]);
       }
     });
   }
 
-  __device__ __forceinline__ void go_to_origin() {
+  __device__ __forceinline__ void go_to_tensor_starts() {
 #pragma unroll
-    for (int k = 0; k < C::count; k++)
-      addresses[k] = static_cast<char *>(args.operands[k].data), indices[k] = 0;
+    for (int k = 0; k < Program::count; k++)
+      addresses[k] = static_cast<char *>(params.operands[k].data), indices[k] = 0;
     origin = 0;
   }
 
-  // In a plain kernel, whose grid has the second and third dims of rows as its own.
-  template <class Slot>
-  __device__ __forceinline__ uint64_t offset_of_piece(Slot, uint32_t row, uint32_t piece) const {
-    const operand &o = args.operands[Slot::index];
-    uint32_t units = Slot::role >= EXT_ELEMENT_INPUT ? piece * o.piece_step : 0;
-    if (!Slot::is_column)
-      units += row * o.short_strides[0] + blockIdx.y * o.short_strides[1] +
-               blockIdx.z * o.short_strides[2];
-    return uint64_t{units} * o.unit;
+  // For an aligned kernel: the bytes from a tensor's start to a piece of a row. The second and
+  // third dims of the rows are the grid's y and z.
+  template <class Value>
+  __device__ __forceinline__ uint64_t offset_of_piece(Value, uint32_t row, uint32_t piece) const {
+    const operand &tensor = params.operands[Value::index];
+    uint32_t units = Value::role >= EXT_ELEMENT_INPUT ? piece * tensor.piece_step : 0;
+    if (!Value::is_column)
+      units += row * tensor.strides32[0] + blockIdx.y * tensor.strides32[1] +
+               blockIdx.z * tensor.strides32[2];
+    return uint64_t{units} * tensor.unit;
   }
 
+  // For an aligned kernel: points every value at that piece.
   __device__ __forceinline__ void locate_piece(uint32_t row, uint32_t piece) {
-    go_to_origin();
-    origin = piece * C::piece;
+    go_to_tensor_starts();
+    origin = piece * Program::piece_size;
     advance([&](auto value, const operand &) { return offset_of_piece(value, row, piece); });
   }
 
+  // For the general kernel: points every value at column 0 of a row.
   __device__ __forceinline__ void locate_row(uint32_t segment, int64_t row) {
-    go_to_origin();
-    advance([&](auto value, const operand &o) { return value.is_column ? 0 : row * o.strides[0]; });
+    go_to_tensor_starts();
+    advance([&](auto value, const operand &tensor) {
+      return value.is_column ? 0 : row * tensor.strides[0];
+    });
 #pragma unroll 1
-    for (int d = 1; d < args.ndim; d++) {
-      const uint32_t outer = segment / uint32_t(args.shape[d]),
-                     inner = segment - outer * uint32_t(args.shape[d]);
-      advance(
-          [&](auto value, const operand &o) { return value.is_column ? 0 : inner * o.strides[d]; });
+    for (int d = 1; d < params.ndim; d++) {
+      const uint32_t outer = segment / uint32_t(params.shape[d]),
+                     inner = segment - outer * uint32_t(params.shape[d]);
+      advance([&](auto value, const operand &tensor) {
+        return value.is_column ? 0 : inner * tensor.strides[d];
+      });
       segment = outer;
     }
   }
 
-  __device__ __forceinline__ void go_along(int64_t columns) {
+  __device__ __forceinline__ void advance_columns(int64_t columns) {
     origin += columns;
-    advance([&](auto value, const operand &o) {
-      return value.role >= EXT_ELEMENT_INPUT ? columns * o.step : 0;
+    advance([&](auto value, const operand &tensor) {
+      return value.role >= EXT_ELEMENT_INPUT ? columns * tensor.step : 0;
     });
   }
 
   __device__ __forceinline__ void go_to_next_row() {
-    advance([&](auto value, const operand &o) { return value.is_column ? 0 : o.jump; });
+    advance([&](auto value, const operand &tensor) {
+      return value.is_column ? 0 : tensor.row_advance;
+    });
   }
 
+  // For EXT_ENTRY: column `t` of the row, read straight from its tensor.
   template <int Index>
-  __device__ typename slot<C, Index>::carrier entry(int64_t t) const {
-    using S = slot<C, Index>;
-    const operand &o = args.operands[Index];
-    const int64_t ahead = (t - origin) * o.step;
-    if (!exists || uint64_t(t) >= uint64_t(args.width)) return 0;
-    if constexpr (S::role == EXT_ELEMENT_UNIFORM) {
-      return draw_one(seed_of(o), indices[Index] + ahead, S::entry);
+  __device__ typename value_traits<Program, Index>::stage_type entry(int64_t t) const {
+    using Value = value_traits<Program, Index>;
+    const operand &tensor = params.operands[Index];
+    const int64_t ahead = (t - origin) * tensor.step;
+    if (!has_row || uint64_t(t) >= uint64_t(params.width)) return 0;
+    if constexpr (Value::role == EXT_ELEMENT_UNIFORM) {
+      return generate_uniform(seed_of(tensor), indices[Index] + ahead, Value::entry);
     } else {
-      return unpack<S>(spread<typename S::element, 1>(o, addresses[Index] + ahead), 0);
+      return unpack<Value>(broadcast<typename Value::element, 1>(tensor, addresses[Index] + ahead),
+                           0);
     }
   }
 
   __device__ void check_index(int k, bool is_used, int64_t t) const {
-    if (exists && is_used && uint64_t(t) >= uint64_t(args.width))
-      report(args.sink, {{int64_t(args.operands[k].bits), t, args.width}});
+    if (has_row && is_used && uint64_t(t) >= uint64_t(params.width))
+      report(params.sink, {{int64_t(params.operands[k].bits), t, params.width}});
   }
 };
 
