@@ -1,4 +1,4 @@
-/* Fills a tile's arrays, and empties them. */
+/* Converts, fills and adds the arrays of a tile; see arrays.h. */
 #include "rows/arrays.h"
 
 #include <ext_tensor/detail/convert.h>
@@ -10,8 +10,9 @@
 
 cast_body_finder EXT_ISA_NAME(find_cast_body);
 
-/* Between any two of float32 and the halves. */
-EXT_INLINE void move_floats(ext_dtype to_dtype, ext_dtype from_dtype, row_block out, row_block in,
+/* The quick way between float32 and itself or a 16-bit float. Callers give constant dtypes, so each
+ * gets a loop of its own. */
+EXT_INLINE void move_floats(ext_dtype to_dtype, ext_dtype from_dtype, row_matrix out, row_matrix in,
                             int rows, int64_t count) {
   const int lanes = EXT_F32_LANES;
   for (int64_t r = 0; r < rows; r++) {
@@ -28,8 +29,9 @@ EXT_INLINE void move_floats(ext_dtype to_dtype, ext_dtype from_dtype, row_block 
   }
 }
 
-/* A cast's body takes whole groups, and floats in place of halves. So this moves a group at a time
- * through buffers, where either gets in the way. */
+/* The general way, with the loop body of src/cast. That takes only whole groups of elements, and
+ * float32 in place of a 16-bit float. What doesn't suit it goes through buffers, a group at a
+ * time. */
 OUT_OF_LINE static void convert_by_cast(ext_dtype to, char *out, ext_dtype from, const char *in,
                                         int64_t count) {
   enum { GROUP = EXT_POINTWISE_LANES };
@@ -63,7 +65,7 @@ static void convert_row(ext_dtype to, char *out, ext_dtype from, const char *in,
   }
 }
 
-void row_convert_rows(row_block out, row_block in, int rows, int64_t count) {
+void row_convert_rows(row_matrix out, row_matrix in, int rows, int64_t count) {
   if (out.pitch == count && in.pitch == count) count *= rows, rows = 1;
   if (out.dtype == EXT_FLOAT32 && in.dtype == EXT_BFLOAT16) {
     move_floats(EXT_FLOAT32, EXT_BFLOAT16, out, in, rows, count);
@@ -88,12 +90,12 @@ void row_convert(ext_dtype to, void *out, ext_dtype from, const void *in, int64_
   if (count == 1) {
     convert_one(to, out, from, in);
   } else {
-    row_convert_rows((row_block){out, to, 0, false}, (row_block){(void *)in, from, 0, false}, 1,
+    row_convert_rows((row_matrix){out, to, 0, false}, (row_matrix){(void *)in, from, 0, false}, 1,
                      count);
   }
 }
 
-void row_spread(ext_dtype to, void *out, ext_dtype from, const void *element, int64_t count) {
+void row_broadcast(ext_dtype to, void *out, ext_dtype from, const void *element, int64_t count) {
   _Alignas(8) char value[sizeof(ext_complex128)] = {0};
   row_convert(to, value, from, element, 1);
   if (to == EXT_FLOAT32) {
@@ -103,9 +105,9 @@ void row_spread(ext_dtype to, void *out, ext_dtype from, const void *element, in
   }
 }
 
-void row_draw(ext_dtype to, void *out, uint64_t seed, int stream, int64_t first, int64_t step,
-              int count) {
-  enum { BLOCKS = 32 }; /* of four numbers, drawn side by side */
+void row_fill_uniform(ext_dtype to, void *out, uint64_t seed, int stream, int64_t first,
+                      int64_t step, int count) {
+  enum { BLOCKS = 32 }; /* of ext_philox, in a loop that the compiler can vectorise */
   float drawn[4 * BLOCKS];
   for (int64_t done = 0, some; done < count; done += some) {
     const uint64_t index = (uint64_t)(first + done * step), skipped = step == 1 ? index % 4 : 0;

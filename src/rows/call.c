@@ -1,4 +1,5 @@
-/* Takes a call of a row program to the CPU's loops, or to one of its GPU kernels. */
+/* The two entry points of the row layer, ext_rows_cpu_ and ext_rows_gpu_, and the choice among an
+ * op's GPU kernels. rows.h lists the steps. */
 #include "dispatch/call.h"
 
 #include <ext_tensor/detail/convert.h>
@@ -23,7 +24,8 @@ ext_status row_describe_bad_index(ext_fault fault) {
                   fault.values[1], fault.values[2]);
 }
 
-/* A program must have a gathered value just when it has a gather, and be able to run with it. */
+/* A program must have a gathered value if and only if it has a gather, and must match its width and
+ * computing type. */
 static bool suits_gather(ext_call *call, ext_row_program program, ext_dtype computing) {
   int gathered = 0, summed = 0;
   for (const ext_row_value *v = program.values; v < program.values + program.value_count; v++) {
@@ -54,6 +56,7 @@ static ext_status check_program(const ext_call *call, ext_row_program program,
   return EXT_RUNTIME_ERROR; /* spelt out for the static analyzer */
 }
 
+/* Starts every operand afresh, and puts each constant in its operand's `bits`. */
 static void set_constants(const row_loop *loop) {
   ext_row_number numbers[EXT_ROW_MAX_VALUES];
   const ext_row_program *program = &loop->program;
@@ -62,7 +65,7 @@ static void set_constants(const row_loop *loop) {
   for (int k = 0; k < program->value_count; k++) {
     const ext_row_value *value = &program->values[k];
     ext_row_operand *operand = &loop->operands[k];
-    *operand = (ext_row_operand){.dtype = row_carrier(loop, k)};
+    *operand = (ext_row_operand){.dtype = row_stage_dtype(loop, k)};
     if (value->role == EXT_ROW_INDEX) operand->bits = (uintptr_t)value->name;
     if (value->role != EXT_ROW_CONSTANT) continue;
     operand->bits = operand->dtype == EXT_FLOAT32 ? ext_float_to_bits((float)numbers[k].floating)
@@ -70,8 +73,8 @@ static void set_constants(const row_loop *loop) {
   }
 }
 
-static ext_status start(ext_call *call, ext_row_program program, ext_dtype computing,
-                        row_loop *loop) {
+static ext_status open_loop(ext_call *call, ext_row_program program, ext_dtype computing,
+                            row_loop *loop) {
   if (!suits_gather(call, program, computing)) {
     ext_fail(EXT_RUNTIME_ERROR,
              "a gather needs a row program of its width and computing type, with one gathered "
@@ -89,8 +92,10 @@ static ext_status start(ext_call *call, ext_row_program program, ext_dtype compu
   return row_lay_out(loop);
 }
 
-/* A sum of no terms is 0. Rows of no elements still have their `[...]` outputs to compute. */
-static ext_status settle_empty(row_loop *loop, bool *has_work) {
+/* Deals with a call that has no elements. Its outputs that are not empty are sums of no terms, and
+ * become 0. But rows of width 0 still have their `[...]` outputs to compute, so they set
+ * `has_work`. */
+static ext_status handle_empty(row_loop *loop, bool *has_work) {
   *has_work = loop->program.width || loop->shape[0] > 0;
   for (int d = 1; d < loop->ndim; d++) *has_work &= loop->shape[d] > 0;
   if (*has_work && loop->shape[0] > 0) return EXT_OK;
@@ -113,40 +118,43 @@ ext_status ext_rows_cpu_(ext_call *call, ext_row_program program, ext_dtype comp
   row_loop loop;
   bool has_work;
   EXT_TRY(check_program(call, program, EXT_PLACE_CPU));
-  EXT_TRY(start(call, program, computing, &loop));
-  EXT_TRY(settle_empty(&loop, &has_work));
+  EXT_TRY(open_loop(call, program, computing, &loop));
+  EXT_TRY(handle_empty(&loop, &has_work));
   if (!has_work) return EXT_OK;
   EXT_TRY(row_open_operands(&loop, NULL));
   EXT_TRY(EXT_ISA_PICK(row_run_on_cpu)(&loop, stages));
   return row_close_operands(&loop);
 }
 
-/* A number comes as a float32 beside halves, but most of those in use fit a half too. */
+/* Whether a number survives a cast to `dtype`. One that is passed beside 16-bit tensors comes as a
+ * float32, but most of those in use fit 16 bits too, and so need no other kernel. */
 static bool holds_exactly(ext_dtype dtype, const loop_operand *number) {
-  _Alignas(8) char there[sizeof(ext_complex128)] = {0}, back[sizeof there];
-  ext_cast_element_(dtype, there, number->dtype, number->data);
-  ext_cast_element_(number->dtype, back, dtype, there);
+  _Alignas(8) char converted[sizeof(ext_complex128)] = {0}, back[sizeof converted];
+  ext_cast_element_(dtype, converted, number->dtype, number->data);
+  ext_cast_element_(number->dtype, back, dtype, converted);
   return memcmp(back, number->data, ext_dtype_size(number->dtype)) == 0;
 }
 
-static bool takes_value(const row_loop *loop, int value, ext_dtype dtype) {
+/* Whether a kernel that was compiled with `dtype` for this value takes it with no cast. */
+static bool takes_as_is(const row_loop *loop, int value, ext_dtype dtype) {
   ext_row_role role = loop->program.values[value].role;
   const loop_operand *given = &loop->tensors[value].given;
   if (role == EXT_ROW_CONSTANT) return !dtype || loop->operands[value].bits == dtype;
   if (role == EXT_GATHERED_INPUT) return dtype == loop->plan.gather->dtype;
   if (!role_is_per_element(role) || role == EXT_ELEMENT_UNIFORM || !given->data) return true;
   if (row_output_is_summed(loop, value))
-    return !loop->is_dense || role == EXT_COLUMN_OUTPUT || dtype == loop->computing;
+    return !loop->copies_all || role == EXT_COLUMN_OUTPUT || dtype == loop->computing;
   return given->dtype == dtype || (given->by_value && holds_exactly(dtype, given));
 }
 
-/* Whether a cast to `dtype`, or from it, gives what the tensor itself would. */
-static bool can_stand_in(const row_loop *loop, int value, ext_dtype dtype) {
+/* The same, but allowing a cast to or from the type that stages see, which changes no result. */
+static bool takes_with_cast(const row_loop *loop, int value, ext_dtype dtype) {
   const ext_row_role role = loop->program.values[value].role;
   const bool can_be_cast = role != EXT_ROW_CONSTANT && role != EXT_GATHERED_INPUT;
-  return takes_value(loop, value, dtype) || (can_be_cast && dtype == row_carrier(loop, value));
+  return takes_as_is(loop, value, dtype) || (can_be_cast && dtype == row_stage_dtype(loop, value));
 }
 
+/* The first kernel that suits every value, or NULL. */
 static const ext_row_kernel *find_kernel(const row_loop *loop, const ext_row_kernel *const *kernels,
                                          bool (*suits)(const row_loop *, int, ext_dtype)) {
   for (; *kernels; kernels++) {
@@ -158,7 +166,8 @@ static const ext_row_kernel *find_kernel(const row_loop *loop, const ext_row_ker
   return *kernels;
 }
 
-/* If the layer copied an input, the stream's last kernel is that copy, which the program needs. */
+/* If the layer copied an input, the previous kernel on the stream is that copy, so the program must
+ * not overlap it. */
 static bool has_copied_input(const row_loop *loop) {
   for (int k = 0; k < loop->program.value_count; k++) {
     const void *data = loop->operands[k].data;
@@ -173,12 +182,12 @@ ext_status ext_rows_gpu_(ext_call *call, ext_row_program program,
   row_loop loop;
   bool has_work, has_index = false;
   EXT_TRY(check_program(call, program, EXT_PLACE_GPU));
-  EXT_TRY(start(call, program, ext_rows_need_double(call) ? EXT_FLOAT64 : EXT_FLOAT32, &loop));
-  EXT_TRY(settle_empty(&loop, &has_work));
+  EXT_TRY(open_loop(call, program, ext_rows_need_double(call) ? EXT_FLOAT64 : EXT_FLOAT32, &loop));
+  EXT_TRY(handle_empty(&loop, &has_work));
   if (!has_work) return EXT_OK;
 
-  const ext_row_kernel *kernel = find_kernel(&loop, kernels, takes_value);
-  if (!kernel) kernel = find_kernel(&loop, kernels, can_stand_in);
+  const ext_row_kernel *kernel = find_kernel(&loop, kernels, takes_as_is);
+  if (!kernel) kernel = find_kernel(&loop, kernels, takes_with_cast);
   if (!kernel) return ext_fail(EXT_RUNTIME_ERROR, "it has no GPU kernel for these dtypes");
   for (int k = 0; k < program.value_count; k++)
     has_index |= program.values[k].role == EXT_ROW_INDEX;

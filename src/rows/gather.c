@@ -1,10 +1,11 @@
-/* Describes a call's ids and tables as an ext_gather. */
+/* ext_gather_open, which checks a call's ids and tables, and describes them as an ext_gather. */
 #include <inttypes.h>
 
 #include "dispatch/call.h"
 #include "rows/rows.h"
 
 ext_status row_describe_bad_id(ext_fault fault) {
+  /* In the order of ext_gather_bad_id_: table, id, rows, the ids' ndim, outer, inner, two names. */
   const int64_t *v = fault.values;
   const char *names[2];
   memcpy(names, &v[6], sizeof names);

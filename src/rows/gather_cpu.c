@@ -1,11 +1,14 @@
-/* Fills a tile's array with the sums of the rows that a gather picks. */
+/* The CPU's gather (see ext_tensor/gather.h): fills a tile's buffer with sums of tables' rows.
+ *
+ * The rows are scattered, so the hardware can't predict them. While this tile's are added, the next
+ * tile's are prefetched, from the largest table only, and so are the ids of the tile after that. */
 #include "base/cpu.h"
 #include "rows/arrays.h"
-#include "rows/tiles.h"
+#include "rows/schedule.h"
 
-enum { STEP_VECTORS = 4 }; /* so many share the cost of going through the tables */
+enum { STEP_VECTORS = 4 }; /* summed together, to share the cost of the loop over tables */
 
-/* The gathered row that is found next. */
+/* A row of the result, by its two coordinates. */
 typedef struct position {
   int64_t outer, inner;
 } position;
@@ -15,8 +18,8 @@ static position position_of(const ext_gather *gather, int64_t number) {
   return (position){number / gather->inner_size, number % gather->inner_size};
 }
 
-/* It stays on the last row. */
-static void move_on(const ext_gather *gather, position *at) {
+/* Goes to the next row, but never past the last. */
+static void advance(const ext_gather *gather, position *at) {
   if (at->inner + 1 < gather->inner_size) {
     at->inner++;
   } else if (at->outer + 1 < gather->outer_size) {
@@ -24,7 +27,7 @@ static void move_on(const ext_gather *gather, position *at) {
   }
 }
 
-/* Asks for the ids of some rows from `at` on, on the guess that they lie side by side. */
+/* Prefetches the ids of the `rows` rows from `at` on, on the guess that they are contiguous. */
 EXT_INLINE void prefetch_ids(const ext_gather *gather, position at, int rows) {
   for (const ext_gather_table *t = gather->tables; t < gather->tables + gather->count; t++) {
     const int64_t size = t->ids_dtype == EXT_INT64 ? 8 : 4;
@@ -35,13 +38,15 @@ EXT_INLINE void prefetch_ids(const ext_gather *gather, position at, int rows) {
   }
 }
 
-/* Where a table's row starts. A bad id gives an address that may only be prefetched. */
+/* Where a table's row starts. A bad id gives row 0, which may not exist, and is only to be
+ * prefetched. */
 EXT_INLINE const char *row_at(const ext_gather_table *table, int64_t id, int64_t size) {
   return (const char *)table->data +
          (ext_gather_has_row(table, id) ? id : 0) * table->row_stride * size;
 }
 
-/* Sets some vectors of `out`, from column `c` on. */
+/* Sets some vectors of `out`, from column `c` on, to the sum of `rows`, which has one for each
+ * table. */
 EXT_INLINE void add_floats(ext_dtype dtype, float *out, const char *const *rows, int tables,
                            int64_t c, int vectors, int64_t lanes) {
   ext_f32v sums[STEP_VECTORS];
@@ -55,6 +60,7 @@ EXT_INLINE void add_floats(ext_dtype dtype, float *out, const char *const *rows,
     ext_f32v_store(out, EXT_FLOAT32, c + v * EXT_F32_LANES, EXT_F32_LANES, sums[v]);
 }
 
+/* Sums whole rows, and prefetches the row `ahead` at the same pace. */
 EXT_INLINE ext_status add_float_rows(ext_dtype dtype, float *out, const char *const *rows,
                                      int tables, const char *ahead, int64_t columns) {
   const int64_t step = STEP_VECTORS * (int64_t)EXT_F32_LANES, size = dtype == EXT_FLOAT32 ? 4 : 2;
@@ -81,15 +87,15 @@ static void add_double_rows(double *out, const char *const *rows, int tables, co
   }
 }
 
-/* The largest table's rows for the next tile are fetched while this one's are added. Their ends are
- * asked for here, all at once, so that the waits for their pages' addresses overlap. */
+/* Finds the largest table's rows for the next tile. It prefetches both ends of each at once, so
+ * that their TLB misses overlap. */
 static void find_next_tile(const ext_gather *gather, int64_t first_row, int rows,
                            int64_t first_column, int64_t columns, const char **found) {
   const int64_t size = (int64_t)ext_dtype_size(gather->dtype);
   const ext_gather_table *largest = &gather->tables[gather->largest];
   prefetch_ids(gather, position_of(gather, first_row + rows), rows);
   position at = position_of(gather, first_row);
-  for (int r = 0; r < rows; r++, move_on(gather, &at))
+  for (int r = 0; r < rows; r++, advance(gather, &at))
     found[r] =
         row_at(largest, ext_gather_id(largest, at.outer, at.inner), size) + first_column * size;
   for (int r = 0; r < rows; r++) {
@@ -98,13 +104,13 @@ static void find_next_tile(const ext_gather *gather, int64_t first_row, int rows
   }
 }
 
-ext_status row_gather(const ext_gather *gather, row_block out, int64_t first_row, int rows,
+ext_status row_gather(const ext_gather *gather, row_matrix out, int64_t first_row, int rows,
                       int64_t first_column, int64_t columns) {
   const int64_t size = (int64_t)ext_dtype_size(gather->dtype);
   const char *ahead[MAX_TILE_ROWS];
   find_next_tile(gather, first_row + rows, rows, first_column, columns, ahead);
   position at = position_of(gather, first_row);
-  for (int64_t r = 0; r < rows; r++, move_on(gather, &at)) {
+  for (int64_t r = 0; r < rows; r++, advance(gather, &at)) {
     const char *picked[EXT_GATHER_MAX_TABLES];
     int k = 0;
     do {

@@ -1,4 +1,8 @@
-/* Turns a call's tensors into rows: one shape, and each tensor's strides along it. */
+/* Turns a call's tensors into rows: one shape, and each tensor's strides along it.
+ *
+ * Dims are sorted by their strides, and merged where every tensor allows it. So a contiguous `[B,
+ * S, H]` becomes `B * S` rows in one segment. Beside a gate `[B, 1, H]` whose gradient is wanted,
+ * it stays B segments of S rows, as each segment sums into its own row of that gradient. */
 #include <ext_tensor/numeric.h>
 #include <stdlib.h>
 
@@ -13,6 +17,7 @@ static bool has_strides(const row_loop *loop, int value) {
   return has_tensor(loop->program.values[value].role) && loop->tensors[value].given.data;
 }
 
+/* Sets the loop's shape, innermost first: the width, if the program has one, and then `...`. */
 static void find_shape(row_loop *loop) {
   ext_call *call = loop->plan.call;
   bool is_pointwise = op_is_pointwise(call->op);
@@ -31,9 +36,10 @@ static const char *name_of(const ext_row_value *value) {
   return value->name ? value->name : "the unnamed tensor";
 }
 
-/* Lines a tensor's dims up with the loop's, from the last of each. */
-static ext_status place_tensor(const row_loop *loop, const ext_row_value *value,
-                               const ext_tensor *tensor, loop_operand *to) {
+/* Sets a tensor's strides along the loop's dims, by broadcasting rules: the last dims are matched
+ * first. A `[...]` value has no dim 0. */
+static ext_status match_dims(const row_loop *loop, const ext_row_value *value,
+                             const ext_tensor *tensor, loop_operand *to) {
   int own = tensor->ndim - 1, first = !role_is_per_element(value->role);
   if (first && tensor->ndim == loop->ndim && loop->program.width) { /* it is [..., n] */
     if (value->entry < 0 || value->entry >= tensor->shape[own])
@@ -51,10 +57,12 @@ static ext_status place_tensor(const row_loop *loop, const ext_row_value *value,
   return EXT_OK;
 }
 
+/* Looks a value's tensor up in the call. A uniform and a gathered value get the strides of their
+ * index, which counts elements or rows in row-major order. */
 static ext_status find_tensor(const row_loop *loop, const ext_row_value *value, row_tensor *found) {
   ext_call *call = loop->plan.call;
   loop_operand *to = &found->given;
-  to->data = found->stand_in = NULL;
+  to->data = found->temporary = NULL;
   memset(to->strides, 0, (size_t)loop->ndim * sizeof *to->strides);
   for (int d = 1; value->role == EXT_GATHERED_INPUT && d < loop->ndim; d++)
     to->strides[d] = d == 1 ? 1 : loop->shape[1]; /* of the row's number */
@@ -70,7 +78,7 @@ static ext_status find_tensor(const row_loop *loop, const ext_row_value *value, 
   to->data = tensor->data;
   to->dtype = tensor->dtype;
   to->by_value = tensor->place.kind != loop->place.kind;
-  if (value->role != EXT_ELEMENT_UNIFORM) return place_tensor(loop, value, tensor, to);
+  if (value->role != EXT_ELEMENT_UNIFORM) return match_dims(loop, value, tensor, to);
   for (int d = 0; d < loop->ndim; d++)
     to->strides[d] = d == 0 ? 1 : to->strides[d - 1] * loop->shape[d - 1];
   return EXT_OK;
@@ -98,7 +106,8 @@ static void swap_dims(row_loop *loop, int a, int b) {
     swap(loop->tensors[k].given.strides, a, b);
 }
 
-/* The tensor whose order in memory the loop follows: the largest, and of equals an output. */
+/* The strides that the loop's order follows: those of the largest tensor, and among equals those of
+ * an output. */
 static const int64_t *leading_strides(const row_loop *loop) {
   const int64_t *leader = NULL;
   int64_t best = 0;
@@ -106,27 +115,29 @@ static const int64_t *leading_strides(const row_loop *loop) {
     ext_row_role role = loop->program.values[k].role;
     if (!has_strides(loop, k) || role == EXT_ELEMENT_UNIFORM) continue;
     const int64_t *strides = loop->tensors[k].given.strides;
-    int64_t reach = 1;
-    for (int d = 0; d < loop->ndim; d++) reach *= strides[d] ? loop->shape[d] : 1;
-    if (2 * reach + role_is_output(role) <= best) continue;
-    best = 2 * reach + role_is_output(role);
+    int64_t elements = 1;
+    for (int d = 0; d < loop->ndim; d++) elements *= strides[d] ? loop->shape[d] : 1;
+    if (2 * elements + role_is_output(role) <= best) continue;
+    best = 2 * elements + role_is_output(role);
     leader = strides;
   }
   return leader;
 }
 
-/* A stride of 0 wraps round to the largest rank. */
-static uint64_t rank_of(int64_t stride) { return (uint64_t)llabs(stride) - 1; }
+/* Orders strides by size, but puts 0 last, as it wraps round to the largest key. */
+static uint64_t sort_key(int64_t stride) { return (uint64_t)llabs(stride) - 1; }
 
+/* An insertion sort of the dims from `first` on, so that the smallest stride is innermost. */
 static void sort_dims(row_loop *loop, int first) {
   const int64_t *strides = leading_strides(loop);
   for (int d = first + 1; strides && d < loop->ndim; d++) {
-    for (int at = d; at > first && rank_of(strides[at]) < rank_of(strides[at - 1]); at--)
+    for (int at = d; at > first && sort_key(strides[at]) < sort_key(strides[at - 1]); at--)
       swap_dims(loop, at, at - 1);
   }
 }
 
-static bool continues(const row_loop *loop, int inner, int outer) {
+/* Whether two dims are laid out as one in every tensor. */
+static bool can_merge(const row_loop *loop, int inner, int outer) {
   for (int k = 0; k < loop->program.value_count; k++) {
     const int64_t *strides = loop->tensors[k].given.strides;
     if (strides[outer] != strides[inner] * loop->shape[inner]) return false;
@@ -134,12 +145,12 @@ static bool continues(const row_loop *loop, int inner, int outer) {
   return true;
 }
 
-/* From `first` on, drops the dims of size 1, and merges those that every tensor walks as one. */
+/* From `first` on, drops the dims of size 1, and merges neighbours. */
 static void merge_dims(row_loop *loop, int first) {
   int kept = first;
   for (int d = first; d < loop->ndim; d++) {
     if (loop->shape[d] == 1) continue;
-    if (kept > first && continues(loop, kept - 1, d)) {
+    if (kept > first && can_merge(loop, kept - 1, d)) {
       loop->shape[kept - 1] *= loop->shape[d];
     } else {
       swap_dims(loop, kept++, d);
@@ -148,7 +159,7 @@ static void merge_dims(row_loop *loop, int first) {
   loop->ndim = kept ? kept : 1;
 }
 
-/* Whether every summed output stays put along a dim, so that a kernel can keep its sums in
+/* Whether every summed output is broadcast along a dim, so that a kernel can keep its sums in
  * registers while it goes that way. */
 static bool keeps_sums(const row_loop *loop, int dim) {
   for (int k = 0; k < loop->program.value_count; k++) {
@@ -159,14 +170,15 @@ static bool keeps_sums(const row_loop *loop, int dim) {
   return true;
 }
 
-/* Makes dim 1 the segment: the innermost dim that keeps the sums and is long enough to share a
- * kernel's start-up among its rows, or else the longest that keeps them, or else a new one of
- * size 1. */
+/* Chooses the dim along which segments run, and moves it to dim 1. It must keep the sums. Of those
+ * that do, it is the innermost that is long enough, or else the longest. If none does, it is a new
+ * dim of size 1. */
 static void choose_segment(row_loop *loop) {
-  enum { LONG_ENOUGH = 128 };
+  enum { LONG_ENOUGH = 128 }; /* rows, among which a thread shares the cost of starting */
   int chosen = loop->ndim;
   loop->shape[chosen] = 1;
-  const int last = loop->program.extras.gather ? 1 : loop->ndim - 1; /* its rows are consecutive */
+  /* A gather needs a segment's rows to have consecutive numbers, so only dim 1 will do. */
+  const int last = loop->program.extras.gather ? 1 : loop->ndim - 1;
   for (int d = 1; d <= last && d < loop->ndim && loop->shape[chosen] < LONG_ENOUGH; d++) {
     if (loop->shape[d] > loop->shape[chosen] && keeps_sums(loop, d)) chosen = d;
   }
@@ -190,10 +202,12 @@ ext_status row_lay_out(row_loop *loop) {
   if (!loop->program.extras.gather) sort_dims(loop, first);
   merge_dims(loop, first);
   if (loop->ndim <= 1 + EXT_ROW_DIMS) choose_segment(loop);
-  loop->is_dense = loop->ndim > 1 + EXT_ROW_DIMS;
-  if (!loop->is_dense) return EXT_OK;
+  loop->copies_all = loop->ndim > 1 + EXT_ROW_DIMS;
+  if (!loop->copies_all) return EXT_OK;
 
-  EXT_TRY(find_tensors(loop)); /* again, as a uniform's index is dense in row-major order alone */
+  /* The copies must be in row-major order, or a uniform's index would not be dense. So start again,
+   * and don't sort. */
+  EXT_TRY(find_tensors(loop));
   merge_dims(loop, first);
   return EXT_OK;
 }

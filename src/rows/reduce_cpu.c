@@ -1,11 +1,14 @@
-/* Reduces a tile's rows of terms. Tiles are then merged in double, so that long sums stay exact. */
+/* The reductions along a row that a pass does not do itself: all but sums of reals. Each reduces a
+ * tile's buffer of terms. Tiles are then merged in double, so that long rows lose no digits. */
 #include <ext_tensor/rows_math.h>
 #include <ext_tensor/simd.h>
 #include <float.h>
 
 #include "rows/arrays.h"
 
+/* Whether this instruction set has a fused multiply-add. */
 #define FUSES (EXT_VECTOR_BYTES > 16)
+/* For each lane, `mask ? a : b`. */
 #define SELECT(mask, a, b) \
   ((__typeof__(a))(((mask) & (__typeof__(mask))(a)) | (~(mask) & (__typeof__(mask))(b))))
 
@@ -44,8 +47,8 @@ EXT_INLINE ext_f32v larger(ext_f32v a, ext_f32v b) {
 #endif
 }
 
-/* exp of what is at most 0. It stops at exp(-87), which is lost in a sum that has exp(0) in it.
- * With no range to mind, it takes half the instructions of ext_exp. */
+/* exp(x) for x <= 0. It clamps x to -87, as exp(-87) is lost in a sum that has exp(0) in it. With
+ * no overflow or underflow to handle, it takes half the instructions of ext_exp. */
 EXT_INLINE ext_f32v exp_of_negative(ext_f32v x) {
   x = larger((ext_f32v){0} - 87, x);
   ext_f32v powers;
@@ -58,13 +61,14 @@ EXT_INLINE ext_f32v exp_of_negative(ext_f32v x) {
   return powers;
 }
 
-/* It may pass over a NaN, which the sum then meets. */
+/* It may miss a NaN, but sum_of_powers then gives NaN. */
 EXT_INLINE float largest_of(const ext_f32v *next, const ext_f32v *end) {
   ext_f32v a = (ext_f32v){0} - INFINITY, b = a;
   for (; end - next >= 2; next += 2) a = larger(next[0], a), b = larger(next[1], b);
   return fold_lanes_float(EXT_ROW_MAX, larger(next < end ? *next : a, larger(a, b)));
 }
 
+/* The sum of exp(term - largest). */
 EXT_INLINE float sum_of_powers(const ext_f32v *next, const ext_f32v *end, float largest) {
   ext_f32v a = {0}, b = a;
   for (; end - next >= 2; next += 2) {
@@ -79,57 +83,58 @@ EXT_INLINE float sum_of_powers(const ext_f32v *next, const ext_f32v *end, float 
  * finite, has loops of its own. All rows' largest terms come first, so that the processor can work
  * on several narrow rows at once. */
 static void logsumexp_of_floats(float *terms, int rows, int64_t pitch, int count,
-                                row_total *totals) {
+                                row_partial *results) {
   const int vectors = (count + EXT_F32_LANES - 1) / EXT_F32_LANES;
   for (int r = 0; r < rows; r++) {
     const ext_f32v *row = (const ext_f32v *)(terms + r * pitch);
     pad_float(terms + r * pitch, count, -INFINITY);
-    totals[r].value.floating = largest_of(row, row + vectors);
+    results[r].value.floating = largest_of(row, row + vectors);
   }
   for (int r = 0; r < rows; r++) {
     const ext_f32v *row = (const ext_f32v *)(terms + r * pitch);
-    const float largest = (float)totals[r].value.floating;
+    const float largest = (float)results[r].value.floating;
     if (isfinite(largest)) {
-      totals[r].extra.floating = sum_of_powers(row, row + vectors, largest);
+      results[r].extra.floating = sum_of_powers(row, row + vectors, largest);
     } else {
-      reduce_float(EXT_ROW_LOGSUMEXP, terms + r * pitch, 1, 0, count, 0, &totals[r]);
+      reduce_float(EXT_ROW_LOGSUMEXP, terms + r * pitch, 1, 0, count, 0, &results[r]);
     }
   }
 }
 
 void row_reduce(ext_row_role role, ext_dtype dtype, void *terms, int rows, int pitch, int count,
-                int64_t first_column, row_total *totals) {
+                int64_t first_column, row_partial *results) {
   if (dtype == EXT_FLOAT32 && role == EXT_ROW_LOGSUMEXP) {
-    logsumexp_of_floats(terms, rows, pitch, count, totals);
+    logsumexp_of_floats(terms, rows, pitch, count, results);
   } else if (dtype == EXT_FLOAT32) {
-    reduce_float(role, terms, rows, pitch, count, first_column, totals);
+    reduce_float(role, terms, rows, pitch, count, first_column, results);
   } else if (dtype == EXT_FLOAT64) {
-    reduce_double(role, terms, rows, pitch, count, first_column, totals);
+    reduce_double(role, terms, rows, pitch, count, first_column, results);
   } else {
-    reduce_int64_t(role, terms, rows, pitch, count, first_column, totals);
+    reduce_int64_t(role, terms, rows, pitch, count, first_column, results);
   }
 }
 
-/* Of equals the earlier stays, and a NaN beats any number. */
-static bool beats(ext_row_role role, bool is_integer, ext_row_number later,
-                  ext_row_number earlier) {
+/* Whether a later extreme replaces an earlier one. Of equals the earlier stays, and a NaN replaces
+ * any number. */
+static bool replaces(ext_row_role role, bool is_integer, ext_row_number later,
+                     ext_row_number earlier) {
   if (is_integer)
     return role == EXT_ROW_MIN ? later.integer < earlier.integer : later.integer > earlier.integer;
   double a = later.floating, b = earlier.floating;
   return !isnan(b) && (isnan(a) || (role == EXT_ROW_MIN ? a < b : a > b));
 }
 
-void row_merge(ext_row_role role, bool is_integer, row_total *total, row_total later) {
+void row_merge(ext_row_role role, bool is_integer, row_partial *result, row_partial later) {
   if (role == EXT_ROW_SUM && is_integer) {
-    total->value.integer = ext_add(total->value.integer, later.value.integer);
+    result->value.integer = ext_add(result->value.integer, later.value.integer);
   } else if (role == EXT_ROW_SUM) {
-    total->value.floating += later.value.floating;
+    result->value.floating += later.value.floating;
   } else if (role == EXT_ROW_LOGSUMEXP) {
-    bool is_larger = later.value.floating > total->value.floating;
-    row_total low = is_larger ? *total : later;
-    if (is_larger) *total = later;
-    total->extra.floating += low.extra.floating * exp(low.value.floating - total->value.floating);
-  } else if (beats(role, is_integer, later.value, total->value)) {
-    *total = later;
+    bool is_larger = later.value.floating > result->value.floating;
+    row_partial low = is_larger ? *result : later;
+    if (is_larger) *result = later;
+    result->extra.floating += low.extra.floating * exp(low.value.floating - result->value.floating);
+  } else if (replaces(role, is_integer, later.value, result->value)) {
+    *result = later;
   }
 }

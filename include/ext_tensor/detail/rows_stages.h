@@ -8,7 +8,7 @@
  *   norm_float_pass_0_avx512
  *   norm_float_pass_0             an array of those three, indexed by ext_isa
  *
- * A row stage is the same, with EXT_ROW_LOOP_. The library calls them from src/rows/tiles_cpu.c. */
+ * A row stage is the same, with EXT_ROW_LOOP_. The library calls them from src/rows/. */
 #ifndef EXT_TENSOR_DETAIL_ROWS_STAGES_H
 #define EXT_TENSOR_DETAIL_ROWS_STAGES_H
 
