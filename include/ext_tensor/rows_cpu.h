@@ -9,8 +9,7 @@
  *     return EXT_ROWS_CPU(call, name, float, set_constants);
  *   }
  *
- * Each stage becomes a vector loop for every instruction set, with no help from the build.
- */
+ * Each stage becomes a vector loop for every instruction set, with no help from the build. */
 #ifndef EXT_TENSOR_ROWS_CPU_H
 #define EXT_TENSOR_ROWS_CPU_H
 

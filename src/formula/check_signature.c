@@ -17,7 +17,7 @@ static void check_op_name(source *s, const signature *op) {
     fail(s, op->at, "the name '%s' is taken in every library; choose another", op->name);
 }
 
-/* An output keeps the rules of an input, as it may be one of the gradient's. */
+/* An output must keep the rules of an input, as the gradient op may take it as one. */
 static void check_param_name(source *s, const signature *op, const param *p) {
   if (is_python_keyword(p->name))
     fail(s, p->at, "'%s' is a keyword in Python; choose another name", p->name);
@@ -26,9 +26,10 @@ static void check_param_name(source *s, const signature *op, const param *p) {
   if (find_variable(op, p->name) != NONE ||
       (op->width && same(p->name, op->width) && p->kind != PARAM_INT))
     fail(s, p->at, "'%s' names a type or a dim too; choose another name", p->name);
-  int twin = find_param(op, text_of(s, "%s_grad", p->name));
-  if (twin != NONE && is_tensor(p) && (!op->mutates || op->params[twin].kind == PARAM_OUTPUT))
-    fail(s, op->params[twin].at, "the gradient of %s takes this name; choose another", p->name);
+  int clashing = find_param(op, format_text(s, "%s_grad", p->name));
+  if (clashing != NONE && is_tensor(p) &&
+      (!op->mutates || op->params[clashing].kind == PARAM_OUTPUT))
+    fail(s, op->params[clashing].at, "the gradient of %s takes this name; choose another", p->name);
 }
 
 static void check_dtypes(source *s, const signature *op, const param *p) {
@@ -47,7 +48,7 @@ static void check_dtypes(source *s, const signature *op, const param *p) {
   if (!has_one_dtype(p))
     fail(s, p->at,
          "an output can't have a choice of dtypes; give it one dtype, or one type variable");
-  if (p->variable != NONE && !op->variables[p->variable].is_settled) {
+  if (p->variable != NONE && !op->variables[p->variable].is_always_known) {
     fail(s, p->at,
          "nothing gives %s a dtype in every call; use it for an input that is not optional",
          op->variables[p->variable].name);
@@ -69,12 +70,12 @@ static void check_shape(source *s, const signature *op, param *p, bool all_scala
   if (p->mutated && (p->optional || p->broadcast))
     fail(s, p->at,
          "an input that is written in place can't be optional or broadcast; leave that out");
-  p->broadcast &= !op->is_pointwise; /* where all inputs do */
+  p->broadcast &= !op->is_pointwise; /* in a pointwise op, every input broadcasts anyway */
   if (p->broadcast && !has_rows(p))
     fail(s, p->at, "'broadcast' is for [..., H] and [...]; leave it out");
 }
 
-/* Whether every call learns the shape of the rows, and their length. */
+/* Every call must be able to tell `...` and the width from inputs that it is sure to have. */
 static void check_dims_are_given(source *s, const signature *op) {
   bool knows_rows = op->is_pointwise, knows_width = !op->width || find_param(op, op->width) != NONE;
   bool has_input = false;
@@ -102,7 +103,8 @@ void check_signature(source *s, signature *op) {
     all_scalars &= !is_tensor(p) || p->shape == SHAPE_SCALAR;
     writes |= is_written(p);
     if (p->variable != NONE && p->kind != PARAM_OUTPUT && !p->optional)
-      op->variables[p->variable].is_settled |= !(p->dtypes & ~op->variables[p->variable].dtypes);
+      op->variables[p->variable].is_always_known |=
+          !(p->dtypes & ~op->variables[p->variable].dtypes);
     if (p->kind == PARAM_OUTPUT) p->nograd |= !(dtypes_of(op, p) & FLOATS);
   }
   op->is_pointwise |= all_scalars;

@@ -1,8 +1,9 @@
 /* Takes a file through the steps of formula.h. */
 #include "program.h"
 
-/* A copy that ends with a 0, whose lines all end in '\n', with no byte order mark. */
-static void take_text(source *s, const char *text, size_t size) {
+/* Sets the source to a copy of the text that ends with a 0, has '\n' for every kind of line end,
+ * and has no byte order mark. */
+static void set_text(source *s, const char *text, size_t size) {
   s->text = s->end = "";
   if (size > MAX_FILE_BYTES)
     fail(s, s->text, "a file may have up to %d bytes; split it", MAX_FILE_BYTES);
@@ -20,7 +21,7 @@ static void take_text(source *s, const char *text, size_t size) {
   s->end = end;
 }
 
-static void print_heads(formula_outputs to) {
+static void print_preambles(formula_outputs to) {
   static const char notice[] =
       "/* Written by ext_tensor's formula compiler, for the row layer of ext_tensor/rows.h. */\n";
   fprintf(to.stages, "%s\n", notice);
@@ -50,6 +51,8 @@ static void print_direction(graph *g, const direction *d, formula_outputs to, in
   print_declaration(to.c, p, print_kernels(to.cuda, p, kernels_so_far));
 }
 
+/* Whether a column's result may depend on other columns, or on its own position. If not, the op is
+ * declared EXT_OP_COLUMNWISE, and a host may shard its rows by columns. */
 static bool mixes_columns(const graph *g) {
   for (int id = 0; id < g->count; id++) {
     const node *n = g->nodes[id];
@@ -59,12 +62,12 @@ static bool mixes_columns(const graph *g) {
 }
 
 static void compile(source *s, const char *text, size_t size, formula_outputs to) {
-  take_text(s, text, size);
+  set_text(s, text, size);
   const formula_file *builtins = parse_file(s, prelude), *file = parse_file(s, s->text);
   if (file->op_count == 0)
     fail(s, s->end,
          "there is no op here; write one, as in op twice(x: T[*]) -> (y: T[*]) { y = 2 * x; }");
-  print_heads(to);
+  print_preambles(to);
   int kernel_count = 0;
   for (int i = 0; i < file->op_count; i++) {
     const formula *op = file->ops[i];
@@ -72,9 +75,9 @@ static void compile(source *s, const char *text, size_t size, formula_outputs to
     node *results[MAX_PARAMS] = {NULL};
     direction forward, backward;
     lower(&g, file, builtins, op, results);
-    /* Asked before `derive` adds the sums in weights' gradients, which don't forbid sharding. */
+    /* Ask before the gradient's nodes exist, as their sums don't forbid sharding. */
     g.mixes_columns = mixes_columns(&g);
-    bool is_differentiable = derive(&g, results, &forward, &backward);
+    bool is_differentiable = make_directions(&g, results, &forward, &backward);
     print_direction(&g, &forward, to, &kernel_count);
     if (is_differentiable) print_direction(&g, &backward, to, &kernel_count);
   }

@@ -1,14 +1,23 @@
 /* The formula compiler. It turns the ops of a .op file (docs/formulas.md) into programs for the row
- * layer (ext_tensor/rows.h), and needs nothing but the C library.
+ * layer (ext_tensor/rows.h), and needs nothing but the C library. compile.c takes each op through
+ * these steps:
  *
- *   scan, parse     the text becomes a signature and a syntax tree for each op    syntax.h
- *   lower           the tree becomes a graph, in which equal terms are one node   graph.h
- *   index_checks    finds the branches on which each x[t] needs its t to be in range
- *   differentiate   reverse mode adds the gradient's nodes to that graph
- *   derive          settles what the gradient reads, and what the forward saves   program.h
- *   plan            deals each direction's nodes out to passes
- *   print           writes the declarations, the stages and the list of GPU kernels
- */
+ *   step            what it does                                                   declared in
+ *   scan, parse     the text becomes a signature and a syntax tree                 syntax.h
+ *   lower           the tree becomes a graph, in which equal terms are one node    graph.h
+ *   index_checks    finds the conditions under which each x[t] needs t in range    graph.h
+ *   differentiate   reverse mode adds the gradient's nodes to that graph           graph.h
+ *   directions      decides what the forward saves, and what the gradient reads    program.h
+ *   plan            assigns the nodes of each of those two to stages               program.h
+ *   print_*         writes the stages, the declarations and the GPU's kernel list  program.h
+ *
+ * For `y = x * rsqrt(mean(x * x) + eps)`, the forward comes out as:
+ *
+ *   pass 0         the terms of sum(x * x)
+ *   row stage 1    r = rsqrt(that sum / H + eps)
+ *   pass 1         y = x * r
+ *
+ * To add a function to the language, add a line to the table in primitives.c. */
 #pragma once
 
 #include <stdbool.h>
@@ -26,13 +35,14 @@ enum {
   MAX_EXPANSION = 50000, /* steps of that expansion */
   MAX_DRAWS = 16,        /* of `uniform` */
 
-  /* These are the runtime's. */
+  /* These repeat the runtime's limits, as the compiler includes none of its headers. */
   MAX_PARAMS = 32,
   MAX_TYPE_VARIABLES = 8,
   MAX_VALUES = 160,
   MAX_PASSES = 8,
 };
 
+/* The open files to which the compiler writes. */
 typedef struct formula_outputs {
   FILE *stages;            /* a header, which the other two include */
   FILE *c, *cuda;          /* the declarations with the CPU's kernels, and the GPU's kernels */
@@ -40,6 +50,6 @@ typedef struct formula_outputs {
   FILE *errors;
 } formula_outputs;
 
-/* False after a mistake, which it has described. The other outputs are then of no use. `path` is
- * only for messages. */
+/* Compiles `size` bytes of text. Returns false after a mistake in it, which it has described in
+ * `errors`; the other outputs are then of no use. `path` is only for messages. */
 bool formula_compile(const char *path, const char *text, size_t size, formula_outputs outputs);

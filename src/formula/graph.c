@@ -1,4 +1,5 @@
-/* Makes nodes. The simplifications here change no result, but where a comment says how. */
+/* Makes and shares the graph's nodes, and simplifies them as they are made. A simplification
+ * changes no result, unless its comment says how. */
 #include "graph.h"
 
 #include <math.h>
@@ -10,14 +11,14 @@ static uint64_t bits_of(double real) {
 }
 
 /* Multiplicative hashing, by 2^64 over the golden ratio. */
-static uint64_t mixed(uint64_t hash, int64_t part) {
+static uint64_t hash_with(uint64_t hash, int64_t part) {
   return (hash ^ hash >> 32 ^ (uint64_t)part) * 0x9e3779b97f4a7c15U;
 }
 
 static node **bucket_of(const graph *g, const node *n) {
-  uint64_t hash =
-      mixed(mixed(mixed(mixed(bits_of(n->real), n->op), n->index), n->stream), n->integer);
-  for (int i = 0; i < 3 && n->operands[i]; i++) hash = mixed(hash, n->operands[i]->id);
+  uint64_t hash = hash_with(
+      hash_with(hash_with(hash_with(bits_of(n->real), n->op), n->index), n->stream), n->integer);
+  for (int i = 0; i < 3 && n->operands[i]; i++) hash = hash_with(hash, n->operands[i]->id);
   return &g->buckets[(hash >> 32) % (uint64_t)g->capacity];
 }
 
@@ -27,7 +28,7 @@ static bool is_same_term(const node *a, const node *b) {
          memcmp((const void *)a->operands, (const void *)b->operands, sizeof a->operands) == 0;
 }
 
-static void enter(graph *g, node *n) {
+static void insert(graph *g, node *n) {
   node **bucket = bucket_of(g, n);
   n->next_in_bucket = *bucket;
   g->nodes[n->id] = *bucket = n;
@@ -38,10 +39,10 @@ static void grow(graph *g) {
   g->capacity = g->capacity ? 4 * g->capacity : 64;
   g->nodes = NEW(g->source, node *, g->capacity);
   g->buckets = NEW(g->source, node *, g->capacity);
-  for (int id = 0; id < g->count; id++) enter(g, old[id]);
+  for (int id = 0; id < g->count; id++) insert(g, old[id]);
 }
 
-node *leaf(graph *g, node made) {
+node *intern(graph *g, node made) {
   if (g->count == g->capacity) grow(g);
   for (node *n = *bucket_of(g, &made); n; n = n->next_in_bucket) {
     if (is_same_term(n, &made)) return n;
@@ -50,35 +51,38 @@ node *leaf(graph *g, node made) {
   *n = made;
   n->id = g->count++;
   n->at = g->at;
-  enter(g, n);
+  insert(g, n);
   return n;
 }
 
 node *real_literal(graph *g, double value) {
-  return leaf(g, (node){.op = LITERAL, .real = value, .type = TYPE_REAL});
+  return intern(g, (node){.op = LITERAL, .real = value, .type = TYPE_REAL});
 }
 
 node *integer_literal(graph *g, int64_t value) {
-  return leaf(g,
-              (node){.op = LITERAL, .integer = value, .real = (double)value, .type = TYPE_INTEGER});
+  return intern(
+      g, (node){.op = LITERAL, .integer = value, .real = (double)value, .type = TYPE_INTEGER});
 }
 
 node *bool_literal(graph *g, bool value) {
-  return leaf(g, (node){.op = LITERAL, .integer = value, .real = value, .type = TYPE_BOOL});
+  return intern(g, (node){.op = LITERAL, .integer = value, .real = value, .type = TYPE_BOOL});
 }
 
 bool is_literal(const node *n, double value) { return n->op == LITERAL && n->real == value; }
 
+/* Whether a gradient flows from a node through that operand to some input. */
 static bool passes_gradient(const node *n, int operand) {
   const primitive *p = &primitives[n->op];
   if (n->op == LOG_OF_SUM && n->operands[0]->op == SECOND_RESULT)
     return n->operands[0]->operands[0]->operands[0]->is_active; /* the reduction's terms */
-  bool has_derivative = p->derivatives[operand].term || p->flags & UNDERIVED || n->op == ENTRY;
+  bool has_derivative =
+      p->derivatives[operand].term || p->flags & NO_DERIVATIVE_RULE || n->op == ENTRY;
   return n->type == TYPE_REAL && has_derivative && n->operands[operand]->is_active;
 }
 
-/* Whether a node is `x - logsumexp(x)`, as simplify_subtraction leaves it. That is at most 0. */
-static bool is_log_of_share(const node *n) {
+/* Whether a node is `x - logsumexp(x)`, in the form that simplify_subtraction gives it. That is at
+ * most 0, so its exp can't overflow. */
+static bool is_log_softmax(const node *n) {
   /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): an exp has its operand */
   if (n->op != SUBTRACT || n->operands[1]->op != LOG_OF_SUM || n->operands[0]->op != SUBTRACT)
     return false;
@@ -86,8 +90,8 @@ static bool is_log_of_share(const node *n) {
   return largest->op == LOGSUMEXP && largest->operands[0] == n->operands[0]->operands[0];
 }
 
-/* A node with operands, made as it is asked for. */
-static node *inner(graph *g, int op, value_type type, node *a, node *b, node *c) {
+/* A node with operands, exactly as given, with the fields that follow from them. */
+static node *make_inner(graph *g, int op, value_type type, node *a, node *b, node *c) {
   node made = {.op = op, .operands = {a, b, c}, .type = type};
   for (int i = 0; i < 3 && made.operands[i]; i++) {
     const node *operand = made.operands[i];
@@ -97,11 +101,11 @@ static node *inner(graph *g, int op, value_type type, node *a, node *b, node *c)
     made.may_overflow |= operand->may_overflow;
   }
   made.may_overflow = type == TYPE_REAL && (made.may_overflow || primitives[op].flags & GROWS_FAST);
-  if (op == EXP && is_log_of_share(a)) made.may_overflow = false;
+  if (op == EXP && is_log_softmax(a)) made.may_overflow = false;
   if (is_reduction(&made) || op == ENTRY) made.level = PER_ROW;
   if (op == COLUMN_AGAINST) made.level = PER_ELEMENT;
   made.passes_before += is_reduction(&made);
-  return leaf(g, made);
+  return intern(g, made);
 }
 
 node *convert(graph *g, node *n, value_type type) {
@@ -117,12 +121,12 @@ node *convert(graph *g, node *n, value_type type) {
   if (n->op == SELECT && n->operands[1]->op == LITERAL && n->operands[2]->op == LITERAL)
     return apply(g, SELECT, n->operands[0], convert(g, n->operands[1], type),
                  convert(g, n->operands[2], type));
-  return inner(g, type == TYPE_REAL ? TO_REAL : TO_INTEGER, type, n, NULL, NULL);
+  return make_inner(g, type == TYPE_REAL ? TO_REAL : TO_INTEGER, type, n, NULL, NULL);
 }
 
-/* Whether `part` is one of the operands that a chain of && or of || joins. */
+/* Whether `part` is one of the operands of a chain of && or of ||. It may miss some. */
 static bool is_joined_in(const node *chain, int op, const node *part) {
-  enum { DEPTH = 8 }; /* to which it is searched, which keeps compiling linear */
+  enum { DEPTH = 8 }; /* a limit on the search, which keeps compiling time linear */
   for (int depth = 0; chain != part && chain->op == op && depth < DEPTH; depth++)
     chain = chain->operands[chain->operands[1] == part];
   return chain == part;
@@ -137,13 +141,13 @@ static bool are_opposite(const node *a, const node *b) {
   return (a->op == NOT && a->operands[0] == b) || (b->op == NOT && b->operands[0] == a);
 }
 
-/* NOLINTBEGIN(clang-analyzer-core.NullDereference): a primitive gets as many operands as it takes
- */
+/* NOLINTBEGIN(clang-analyzer-core.NullDereference): a primitive gets all its operands */
 static node *simplify_or(graph *g, node *a, node *b) {
   if (implies(a, b) || implies(b, a)) return implies(a, b) ? b : a;
   if (are_opposite(a, b)) return bool_literal(g, true);
-  bool splits_one = a->op == AND && b->op == AND && a->operands[0] == b->operands[0];
-  return splits_one && are_opposite(a->operands[1], b->operands[1]) ? a->operands[0] : NULL;
+  /* (p && q) || (p && !q) is p. */
+  bool share_first = a->op == AND && b->op == AND && a->operands[0] == b->operands[0];
+  return share_first && are_opposite(a->operands[1], b->operands[1]) ? a->operands[0] : NULL;
 }
 
 static node *simplify_select(graph *g, node *condition, node *a, node *b) {
@@ -169,8 +173,8 @@ static node *simplify_pow(graph *g, node *a, const node *b) {
 
 static bool is_logsumexp(const node *n) { return n->op == ADD && n->operands[0]->op == LOGSUMEXP; }
 
-/* A logsumexp is m + log(s), where m is the largest term. If that is 1,000, the sum has lost four
- * digits of log(s). Taking m off first keeps them. */
+/* A logsumexp is m + log(s), where m is the largest term. If m is 1,000, that sum has lost four
+ * digits of log(s). So x - (m + log(s)) becomes (x - m) - log(s), which keeps them. */
 static node *simplify_subtraction(graph *g, node *a, node *b) {
   if (is_logsumexp(b))
     return apply(g, SUBTRACT, apply(g, SUBTRACT, a, b->operands[0], NULL), b->operands[1], NULL);
@@ -206,7 +210,7 @@ static value_type widest(const node *a, const node *b, const node *c) {
   return c && c->type > type ? c->type : type;
 }
 
-static value_type type_apart(int op, const node *a, const node *b, const node *c) {
+static value_type special_type(int op, const node *a, const node *b, const node *c) {
   switch (op) {
     case SELECT: return widest(b, c, NULL);
     case SECOND_RESULT: return a->op == ARGMAX ? TYPE_INTEGER : TYPE_REAL;
@@ -219,11 +223,11 @@ static value_type type_apart(int op, const node *a, const node *b, const node *c
 
 node *apply(graph *g, int op, node *a, node *b, node *c) {
   typing rule = primitives[op].typing;
-  value_type type = rule == TYPED_APART                                ? type_apart(op, a, b, c)
+  value_type type = rule == SPECIAL_TYPING                             ? special_type(op, a, b, c)
                     : rule == ON_BOOLS                                 ? TYPE_BOOL
                     : rule == ON_REALS || widest(a, b, c) == TYPE_REAL ? TYPE_REAL
                                                                        : TYPE_INTEGER;
-  if (rule != TYPED_APART || op == SELECT) {
+  if (rule != SPECIAL_TYPING || op == SELECT) {
     a = convert(g, a, op == SELECT ? TYPE_BOOL : type);
     b = b ? convert(g, b, type) : NULL;
     c = c ? convert(g, c, type) : NULL;
@@ -234,7 +238,7 @@ node *apply(graph *g, int op, node *a, node *b, node *c) {
    * before its LOG_OF_SUM, where is_logsumexp looks for it. */
   bool commutes = op == ADD || op == MULTIPLY || op == EQUAL || op == NOT_EQUAL;
   bool swaps = commutes && a->id > b->id;
-  return inner(g, op, rule == COMPARES ? TYPE_BOOL : type, swaps ? b : a, swaps ? a : b, c);
+  return make_inner(g, op, rule == COMPARES ? TYPE_BOOL : type, swaps ? b : a, swaps ? a : b, c);
 }
 /* NOLINTEND(clang-analyzer-core.NullDereference) */
 
@@ -250,8 +254,8 @@ node *rewrite(graph *g, node *n, replacer *replace, void *context) {
     made = apply(g, n->op, operands[0], operands[1], operands[2]);
   }
   if (!made->name) made->name = n->name;
-  made->is_exact |= n->is_exact;
-  made->is_contested |= n->is_contested;
+  made->must_be_exact |= n->must_be_exact;
+  made->is_self_compared |= n->is_self_compared;
   g->rewritten_count++;
   n->visit = g->visit;
   return n->replacement = made;

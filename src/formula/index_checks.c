@@ -1,12 +1,15 @@
-/* Finds where each index is used. One that is out of range fails the call only if its branch is
- * taken, so this walks from the outputs back to the indices, and gathers the conditions on the way.
- * For `t < 0 ? 0 : x[t]`, it finds that t must be a column wherever !(t < 0). */
+/* Finds the condition under which each index is used.
+ *
+ * An index that is out of range fails the call only if its branch is taken, although both branches
+ * of a `?:` are computed. So this goes from the outputs back to the indices, and collects the
+ * conditions on the way. For `t < 0 ? 0 : x[t]`, it finds that t must be in range wherever !(t <
+ * 0). */
 #include "graph.h"
 
-/* Where a node's value counts. NULL is nowhere. */
+/* The condition under which a node's value is used. NULL means never. */
 typedef struct usage {
   node *own;
-  node *by_elements; /* of a row's value: it counts if this holds for any element */
+  node *by_elements; /* for a value of the row: it is used if this holds for any element */
 } usage;
 
 static void add_use(graph *g, node **so_far, node *more) {
@@ -42,7 +45,7 @@ static const char *name_of_index(const node *index) {
   return named->name ? named->name : "an index";
 }
 
-int find_checks(graph *g, node *const *results, check **checks) {
+int find_checks(graph *g, node *const *results, index_check **checks) {
   const int count = g->count;
   const bool *has_index = find_indexed(g);
   usage *usages = NEW(g->source, usage, count);
@@ -50,20 +53,20 @@ int find_checks(graph *g, node *const *results, check **checks) {
     if (results[i]) usages[results[i]->id].own = bool_literal(g, true);
   }
   int found = 0;
-  *checks = NEW(g->source, check, count);
+  *checks = NEW(g->source, index_check, count);
   for (int id = count - 1; id >= 0; id--) {
     const node *n = g->nodes[id];
     usage *u = &usages[id];
     if (u->by_elements) add_use(g, &u->own, holds_for_any_element(g, u->by_elements));
     if (!u->own) continue;
     if (n->op == IS_COLUMN)
-      (*checks)[found++] = (check){n->operands[0], u->own, name_of_index(n->operands[0])};
+      (*checks)[found++] = (index_check){n->operands[0], u->own, name_of_index(n->operands[0])};
     for (int i = 0; i < 3 && n->operands[i]; i++) {
       const node *operand = n->operands[i];
       if (!has_index[operand->id]) continue;
       node *use = use_of_operand(g, n, i, u->own);
-      bool spreads = use->level == PER_ELEMENT && operand->level != PER_ELEMENT;
-      add_use(g, spreads ? &usages[operand->id].by_elements : &usages[operand->id].own, use);
+      bool is_broadcast = use->level == PER_ELEMENT && operand->level != PER_ELEMENT;
+      add_use(g, is_broadcast ? &usages[operand->id].by_elements : &usages[operand->id].own, use);
     }
   }
   return found;

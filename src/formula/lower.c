@@ -1,9 +1,10 @@
-/* Turns syntax trees into nodes: looks names up, expands helpers, and checks their arguments. */
+/* Turns syntax trees into the graph. It looks names up, expands helpers inline, and checks
+ * arguments. A name's value is simply a node, so statements leave no trace. */
 #include <math.h>
 
 #include "graph.h"
 
-/* A helper's remembered result for some arguments. Without these, a chain of helpers that each call
+/* A helper's memoised result for some arguments. Without these, a chain of helpers that each call
  * the one before twice would take time that doubles with each link. */
 typedef struct expansion {
   const helper *helper;
@@ -16,9 +17,9 @@ enum { EXPANSION_BUCKETS = 1021 }; /* a prime, which leaves few in a bucket at M
 typedef struct lowering {
   graph *g;
   const formula_file *file, *builtins;
-  expansion **expansions; /* a hash table */
-  bool *is_expanding;     /* by helper */
-  int steps, depth, draws;
+  expansion **expansions;  /* a hash table */
+  bool *is_expanding;      /* by helper, to catch recursion */
+  int steps, depth, draws; /* against the limits; `draws` counts the calls of `uniform` */
 } lowering;
 
 /* The names that an expression can see, besides the op's dim and the constants. */
@@ -26,23 +27,23 @@ typedef struct scope {
   int count;
   const char *const *names;
   node *const *values;
-  bool is_body;      /* of the op, which also sees its params */
-  bool is_ours;      /* the prelude or a derivative, whose text is not in the user's file */
-  const token *call; /* in the user's file, that led to ours */
+  bool is_body;      /* whether it is the op's own body, which also sees the params */
+  bool is_builtin;   /* whether it is the prelude or a derivative, and so not in the user's file */
+  const token *call; /* for the prelude: the call in the user's file that led to it */
 } scope;
 
 static node *evaluate(lowering *l, const scope *in, const tree *t);
 
 /* Where a message should point, which is always into the user's file. */
-static const token *blamed(const scope *in, const tree *t) {
+static const token *token_to_blame(const scope *in, const tree *t) {
   return in->call ? in->call : &t->token;
 }
 
-static void require_rows(const lowering *l, const token *needy) {
+static void require_rows(const lowering *l, const token *user) {
   if (l->g->op->width) return;
-  fail(l->g->source, needy->at,
+  fail(l->g->source, user->at,
        "'%s' works along a row, but this op has none; declare its tensors as T[..., H]",
-       needy->text);
+       user->text);
 }
 
 static _Noreturn void refuse_name(const lowering *l, const scope *in, const token *name) {
@@ -74,7 +75,7 @@ static node *evaluate_name(lowering *l, const scope *in, const tree *t) {
     if (kind == PARAM_OUTPUT || kind == PARAM_DTYPE) refuse_name(l, in, &t->token);
     return value_of_param(g, index);
   }
-  const char *width = in->is_ours ? "width" : g->op->width;
+  const char *width = in->is_builtin ? "width" : g->op->width;
   if (width && same(name, width)) return width_node(g);
   if (same(name, "pi")) return real_literal(g, 3.14159265358979323846);
   if (same(name, "inf") || same(name, "nan")) return real_literal(g, *name == 'i' ? INFINITY : NAN);
@@ -84,8 +85,7 @@ static node *evaluate_name(lowering *l, const scope *in, const tree *t) {
   return column_node(g);
 }
 
-/* NOLINTBEGIN(clang-analyzer-core.NullDereference): a tree has as many operands as its kind needs
- */
+/* NOLINTBEGIN(clang-analyzer-core.NullDereference): a tree has all its operands */
 static node *evaluate_index(lowering *l, const scope *in, const tree *t, node *value, node *index) {
   source *s = l->g->source;
   if (!l->g->op->width)
@@ -116,7 +116,7 @@ static node *apply_primitive(lowering *l, const scope *in, const tree *t, int op
   }
   if (same(t->token.text, "~") && operands[0]->type == TYPE_BOOL)
     fail(g->source, t->token.at, "as in C, ~ of a bool would always be true; write !");
-  if (op >= SUM && op <= LOGSUMEXP) require_rows(l, blamed(in, t));
+  if (op >= SUM && op <= LOGSUMEXP) require_rows(l, token_to_blame(in, t));
   node *made = apply(g, op, operands[0], operands[1], operands[2]);
   if (op != ARGMAX && op != LOGSUMEXP) return made;
   node *second = apply(g, SECOND_RESULT, made, NULL, NULL);
@@ -126,12 +126,12 @@ static node *apply_primitive(lowering *l, const scope *in, const tree *t, int op
 
 /* NOLINTEND(clang-analyzer-core.NullDereference) */
 
-/* The one of that name with `count` operands, or NONE. A namesake with other than that many leaves
- * its number in `arity`. */
+/* The primitive of that name with `count` operands, or NONE. If there is one of that name with
+ * another number, it sets `arity` to that, for the message. */
 static int find_primitive(const scope *in, const char *name, int count, int *arity) {
   for (int op = 0; op < primitive_count; op++) {
     const primitive *p = &primitives[op];
-    if (!same(p->name, name) || (p->flags & INTERNAL && !in->is_ours)) continue;
+    if (!same(p->name, name) || (p->flags & INTERNAL && !in->is_builtin)) continue;
     if (p->arity == count) return op;
     *arity = p->arity;
   }
@@ -181,7 +181,7 @@ static node *expand_helper(lowering *l, const tree *t, int index, node **argumen
 }
 
 /* `uniform(seed)`. */
-static node *draw(lowering *l, const tree *t, const node *seed) {
+static node *lower_uniform(lowering *l, const tree *t, const node *seed) {
   graph *g = l->g;
   if (seed->op != LOAD || seed->type != TYPE_INTEGER ||
       g->op->params[seed->index].shape != SHAPE_SCALAR)
@@ -189,17 +189,17 @@ static node *draw(lowering *l, const tree *t, const node *seed) {
          "uniform takes an input that is declared as seed: int64[], as it is");
   if (l->draws == MAX_DRAWS)
     fail(g->source, t->token.at, "an op may call uniform up to %d times; split it", MAX_DRAWS);
-  return leaf(g, (node){.op = UNIFORM,
-                        .index = seed->index,
-                        .stream = l->draws++,
-                        .type = TYPE_REAL,
-                        .level = PER_ELEMENT});
+  return intern(g, (node){.op = UNIFORM,
+                          .index = seed->index,
+                          .stream = l->draws++,
+                          .type = TYPE_REAL,
+                          .level = PER_ELEMENT});
 }
 
 /* `T(x)` or `float32(x)`. */
-static node *round_to(lowering *l, const tree *t, int variable, int dtype, node *value) {
+static node *lower_cast(lowering *l, const tree *t, int variable, int dtype, node *value) {
   graph *g = l->g;
-  if (variable != NONE && !g->op->variables[variable].is_settled)
+  if (variable != NONE && !g->op->variables[variable].is_always_known)
     fail(g->source, t->token.at,
          "nothing gives %s a dtype in every call; use it for an input that is not optional",
          t->token.text);
@@ -231,14 +231,16 @@ static _Noreturn void refuse_function(const lowering *l, const token *name) {
 static node *expand_builtin(lowering *l, const scope *in, const tree *t, const helper *h,
                             node **arguments) {
   check_count(l, t, h->param_count);
-  scope inner = {h->param_count, h->params, arguments, .is_ours = true, .call = blamed(in, t)};
+  scope inner = {h->param_count, h->params, arguments, .is_builtin = true,
+                 .call = token_to_blame(in, t)};
   return evaluate(l, &inner, h->body);
 }
 
-/* An operator is a call too, whose name is its mark. The file's own helpers come first. */
+/* An operator is a call too, whose name is its symbol. A name is looked for among the file's
+ * helpers, the primitives, the prelude, and last the types and `uniform`. */
 static node *evaluate_call(lowering *l, const scope *in, const tree *t, node **arguments) {
   const char *name = t->token.text;
-  int own = in->is_ours ? NONE : find_helper(l->file, name);
+  int own = in->is_builtin ? NONE : find_helper(l->file, name);
   if (own != NONE) return expand_helper(l, t, own, arguments);
   int arity = NONE, op = find_primitive(in, name, t->count, &arity);
   if (op != NONE) return apply_primitive(l, in, t, op, arguments);
@@ -249,9 +251,11 @@ static node *evaluate_call(lowering *l, const scope *in, const tree *t, node **a
   bool is_type = variable != NONE || dtype;
   if (!is_type && !same(name, "uniform")) refuse_function(l, &t->token);
   check_count(l, t, 1);
-  return is_type ? round_to(l, t, variable, dtype, arguments[0]) : draw(l, t, arguments[0]);
+  return is_type ? lower_cast(l, t, variable, dtype, arguments[0])
+                 : lower_uniform(l, t, arguments[0]);
 }
 
+/* Enforces the limits that bound the compiler's time and its stack. */
 static void check_size(lowering *l, const char *at) {
   if (l->g->count > MAX_OPERATIONS || l->depth > MAX_OPERATIONS)
     fail(l->g->source, at,
@@ -263,7 +267,7 @@ static void check_size(lowering *l, const char *at) {
 }
 
 static node *evaluate(lowering *l, const scope *in, const tree *t) {
-  if (!in->is_ours) check_size(l, t->token.at);
+  if (!in->is_builtin) check_size(l, t->token.at);
   if (t->kind == TREE_NAME) return evaluate_name(l, in, t);
   if (t->kind == TREE_NUMBER)
     return t->token.kind == TOKEN_REAL ? real_literal(l->g, t->token.real)
@@ -271,7 +275,7 @@ static node *evaluate(lowering *l, const scope *in, const tree *t) {
   node *operands[MAX_HELPER_PARAMS] = {NULL};
   l->depth++;
   for (int i = 0; i < t->count; i++) operands[i] = evaluate(l, in, t->operands[i]);
-  if (!in->is_ours) l->g->at = t->token.at;
+  if (!in->is_builtin) l->g->at = t->token.at;
   node *made = t->kind == TREE_INDEX ? evaluate_index(l, in, t, operands[0], operands[1])
                                      : evaluate_call(l, in, t, operands);
   l->depth--;
@@ -334,5 +338,5 @@ node *lower_rule(graph *g, const char *text, node *y, node *gradient) {
   scanner tokens = scanner_of(g->source, text);
   static const formula_file no_helpers;
   lowering l = {.g = g, .file = &no_helpers, .builtins = &no_helpers};
-  return evaluate(&l, &(scope){5, names, values, .is_ours = true}, parse_expression(&tokens));
+  return evaluate(&l, &(scope){5, names, values, .is_builtin = true}, parse_expression(&tokens));
 }

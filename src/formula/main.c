@@ -1,7 +1,6 @@
 /* The program that et.build and ext_add_op_library run:
  *
- *   ext_formula FILE.op FOLDER STEM    writes STEM.h, STEM.c and STEM.cu into FOLDER
- */
+ *   ext_formula FILE.op FOLDER STEM    writes STEM.h, STEM.c and STEM.cu into FOLDER */
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
@@ -16,8 +15,8 @@ static _Noreturn void give_up(const char *path) {
 }
 
 int main(int argc, char **argv) {
-  static const char plain[] = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_";
-  if (argc != 4 || strspn(argv[3], plain) != strlen(argv[3])) {
+  static const char allowed[] = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_";
+  if (argc != 4 || strspn(argv[3], allowed) != strlen(argv[3])) {
     fputs("usage: ext_formula FILE.op FOLDER STEM, where STEM has only letters, digits and _\n",
           stderr);
     return EXIT_FAILURE;
@@ -42,7 +41,7 @@ int main(int argc, char **argv) {
       argv[1], text, size, (formula_outputs){files[0], files[1], files[2], stages_name, stderr});
   for (int i = 0; i < OUTPUT_COUNT; i++) {
     if (ferror(files[i]) || fclose(files[i]) != 0) give_up(paths[i]);
-    if (!succeeded) remove(paths[i]); /* so that a build does not take it as made */
+    if (!succeeded) remove(paths[i]); /* or a build would take it as up to date */
   }
   return succeeded ? EXIT_SUCCESS : EXIT_FAILURE;
 }

@@ -1,24 +1,25 @@
-/* Parses a file's ops and helpers, and their expressions by precedence climbing. */
+/* The parser for a file's ops and helpers. It is a recursive descent, with precedence climbing for
+ * binary operators. signature.c parses what comes before an op's body. */
 #include "syntax.h"
 
 /* C's binary operators, from the loosest to the tightest. */
-static const char *const levels[] = {" || ",    " && ",        " | ",     " ^ ",   " & ",
-                                     " == != ", " < <= > >= ", " << >> ", " + - ", " * / % "};
-enum { LEVEL_COUNT = sizeof levels / sizeof *levels, ORDERING = 6 /* the level of < */ };
+static const char *const precedences[] = {" || ",    " && ",        " | ",     " ^ ",   " & ",
+                                          " == != ", " < <= > >= ", " << >> ", " + - ", " * / % "};
+enum { PRECEDENCE_COUNT = sizeof precedences / sizeof *precedences, ORDERING = 6 /* that of < */ };
 
-/* NONE if it is no binary operator. */
-static int level_of(token mark) {
+/* A binary operator's precedence, as an index of `precedences`; or NONE for any other token. */
+static int precedence_of(token symbol) {
   char spaced[8];
-  if (mark.kind != TOKEN_MARK) return NONE;
-  snprintf(spaced, sizeof spaced, " %s ", mark.text);
-  for (int level = 0; level < LEVEL_COUNT; level++) {
-    if (strstr(levels[level], spaced)) return level;
+  if (symbol.kind != TOKEN_PUNCTUATOR) return NONE;
+  snprintf(spaced, sizeof spaced, " %s ", symbol.text);
+  for (int precedence = 0; precedence < PRECEDENCE_COUNT; precedence++) {
+    if (strstr(precedences[precedence], spaced)) return precedence;
   }
   return NONE;
 }
 
-static const tree *make(scanner *s, tree_kind kind, token head, int count,
-                        const tree *const *operands) {
+static const tree *make_tree(scanner *s, tree_kind kind, token head, int count,
+                             const tree *const *operands) {
   tree *made = NEW(s->source, tree, 1);
   *made = (tree){kind, head, count, NEW(s->source, const tree *, count)};
   for (int i = 0; i < count; i++) made->operands[i] = operands[i];
@@ -44,15 +45,15 @@ static const tree *parse_call(scanner *s, token name) {
            MAX_HELPER_PARAMS);
     operands[count++] = parse_expression(s);
   }
-  return make(s, TREE_CALL, name, count, operands);
+  return make_tree(s, TREE_CALL, name, count, operands);
 }
 
 static const tree *parse_primary(scanner *s) {
   token first = scan(s);
   if (first.kind == TOKEN_INTEGER || first.kind == TOKEN_REAL)
-    return make(s, TREE_NUMBER, first, 0, NULL);
+    return make_tree(s, TREE_NUMBER, first, 0, NULL);
   if (first.kind == TOKEN_NAME)
-    return accept(s, "(") ? parse_call(s, first) : make(s, TREE_NAME, first, 0, NULL);
+    return accept(s, "(") ? parse_call(s, first) : make_tree(s, TREE_NAME, first, 0, NULL);
   if (!same(first.text, "(")) fail(s->source, first.at, "expected a number, a name or '('");
   const tree *inner = parse_expression(s);
   expect(s, ")", "to close the '('");
@@ -60,31 +61,33 @@ static const tree *parse_primary(scanner *s) {
 }
 
 static const tree *parse_unary(scanner *s) {
-  token mark = s->next;
+  token symbol = s->next;
   if (accept(s, "-") || accept(s, "+") || accept(s, "!") || accept(s, "~")) {
     go_deeper(s);
     const tree *operand = parse_unary(s);
     s->nesting--;
-    return same(mark.text, "+") ? operand : make(s, TREE_OPERATOR, mark, 1, &operand);
+    return same(symbol.text, "+") ? operand : make_tree(s, TREE_OPERATOR, symbol, 1, &operand);
   }
   const tree *value = parse_primary(s);
-  for (mark = s->next; accept(s, "["); mark = s->next) {
+  for (symbol = s->next; accept(s, "["); symbol = s->next) {
     const tree *index = parse_expression(s);
     expect(s, "]", "after the index: x[t] takes one entry of the row, and there are no slices");
-    value = make(s, TREE_INDEX, mark, 2, (const tree *[]){value, index});
+    value = make_tree(s, TREE_INDEX, symbol, 2, (const tree *[]){value, index});
   }
   return value;
 }
 
+/* Parses a chain of the binary operators whose precedence is `loosest` or tighter. */
 static const tree *parse_binary(scanner *s, int loosest) {
   const tree *left = parse_unary(s);
-  for (int level, previous = NONE; (level = level_of(s->next)) >= loosest; previous = level) {
-    token mark = scan(s);
-    if (level == ORDERING && previous == ORDERING)
-      fail(s->source, mark.at,
+  for (int precedence, previous = NONE; (precedence = precedence_of(s->next)) >= loosest;
+       previous = precedence) {
+    token symbol = scan(s);
+    if (precedence == ORDERING && previous == ORDERING)
+      fail(s->source, symbol.at,
            "C would compare the result of a comparison here; write a < b && b < c");
-    const tree *right = parse_binary(s, level + 1);
-    left = make(s, TREE_OPERATOR, mark, 2, (const tree *[]){left, right});
+    const tree *right = parse_binary(s, precedence + 1);
+    left = make_tree(s, TREE_OPERATOR, symbol, 2, (const tree *[]){left, right});
   }
   return left;
 }
@@ -92,12 +95,12 @@ static const tree *parse_binary(scanner *s, int loosest) {
 const tree *parse_expression(scanner *s) {
   go_deeper(s);
   const tree *value = parse_binary(s, 0);
-  token mark = s->next;
+  token symbol = s->next;
   if (accept(s, "?")) {
     const tree *if_true = parse_expression(s);
     expect(s, ":", "and the other branch, as in c ? a : b");
     const tree *if_false = parse_expression(s);
-    value = make(s, TREE_OPERATOR, mark, 3, (const tree *[]){value, if_true, if_false});
+    value = make_tree(s, TREE_OPERATOR, symbol, 3, (const tree *[]){value, if_true, if_false});
   }
   s->nesting--;
   return value;
@@ -130,6 +133,7 @@ static size_t stem_length(const char *name) {
   return length;
 }
 
+/* Two ops can't be called f and f_grad, as the compiler gives the second name to f's gradient. */
 static void check_name_is_free(source *s, const formula_file *file, const signature *op) {
   const size_t stem = stem_length(op->name);
   for (int i = 0; i < file->op_count; i++) {

@@ -1,8 +1,9 @@
-/* Deals a direction's nodes out to stages, and numbers the values that pass between those.
+/* Assigns a direction's nodes to stages, and numbers the values that pass between those.
  *
  * Each reduction runs in the first pass that can give its terms, so those that don't depend on one
- * another share a pass. What a pass needs of an element it computes anew: arithmetic costs less
- * than the registers that would keep it. */
+ * another share a pass. Outputs for each element come in the last pass. A term for each element
+ * that two passes need is computed in both: arithmetic costs less than the registers that would
+ * keep it. */
 #include "program.h"
 
 static bool is_tensor_leaf(const node *n) {
@@ -30,7 +31,7 @@ int stage_that_sets(const program *p, const value *v) {
   return n->level == PER_CALL ? CONSTANTS_STAGE : row_stage(n->passes_before);
 }
 
-int stage_of_check(const check *c) {
+int stage_of_check(const index_check *c) {
   int a = c->index->passes_before, b = c->is_used->passes_before;
   return row_stage(a > b ? a : b);
 }
@@ -40,8 +41,8 @@ int *uses_in(const program *p, int stage) {
   for (const value *v = p->values; v < p->values + p->value_count; v++) {
     if (stage_that_sets(p, v) == stage) uses[term_of(v)->id]++;
   }
-  for (const check *c = p->direction->checks; c < p->direction->checks + p->direction->check_count;
-       c++) {
+  for (const index_check *c = p->direction->checks;
+       c < p->direction->checks + p->direction->check_count; c++) {
     /* EXT_CHECK_INDEX uses its index twice, so that must have a name. */
     if (stage_of_check(c) == stage) uses[c->index->id] += 2, uses[c->is_used->id]++;
   }
@@ -66,29 +67,31 @@ static value *add_value(program *p, const char *role, const node *n) {
   return v;
 }
 
-static value *hold(program *p, const char *role, const node *n) {
+/* Adds a value through which stages read a node. */
+static value *add_value_for(program *p, const char *role, const node *n) {
   p->value_of[n->id] = p->value_count;
   return add_value(p, role, n);
 }
 
 static void add_input(program *p, const node *n) {
   if (n->op == SAVED) {
-    value *v = hold(p, "EXT_ROW_INPUT", n);
+    value *v = add_value_for(p, "EXT_ROW_INPUT", n);
     v->name = "row_stats", v->entry = n->index;
     return;
   }
   const param *from = &p->g->op->params[n->index];
-  value *v = hold(p,
-                  n->op == UNIFORM               ? "EXT_ELEMENT_UNIFORM"
-                  : n->level == PER_ROW          ? "EXT_ROW_INPUT"
-                  : from->shape == SHAPE_COLUMNS ? "EXT_COLUMN_INPUT"
-                                                 : "EXT_ELEMENT_INPUT",
-                  n);
-  v->name = n->op == LOAD_GRADIENT ? text_of(p->g->source, "%s_grad", from->name) : from->name;
+  value *v = add_value_for(p,
+                           n->op == UNIFORM               ? "EXT_ELEMENT_UNIFORM"
+                           : n->level == PER_ROW          ? "EXT_ROW_INPUT"
+                           : from->shape == SHAPE_COLUMNS ? "EXT_COLUMN_INPUT"
+                                                          : "EXT_ELEMENT_INPUT",
+                           n);
+  v->name = n->op == LOAD_GRADIENT ? format_text(p->g->source, "%s_grad", from->name) : from->name;
   v->entry = n->stream;
   if (n->level == PER_ELEMENT && n->op != UNIFORM) v->param = from;
 }
 
+/* The gradient of an input that was broadcast is a sum, which its role asks the layer for. */
 static void add_output(program *p, int index) {
   const signature *op = p->g->op;
   const param *to = &op->params[index];
@@ -102,7 +105,7 @@ static void add_output(program *p, int index) {
                        : may_be_summed              ? "EXT_BROADCAST_OUTPUT"
                                                     : "EXT_ELEMENT_OUTPUT",
                        p->direction->results[index]);
-  v->name = is_gradient ? text_of(p->g->source, "%s_grad", to->name) : to->name;
+  v->name = is_gradient ? format_text(p->g->source, "%s_grad", to->name) : to->name;
   v->is_output = true;
   v->param = is_per_row ? NULL : to;
   v->entry = v->node->op == SATURATED;
@@ -114,13 +117,13 @@ static void add_reduction(program *p, const node *n) {
   static const char *const roles[] = {"EXT_ROW_SUM", "EXT_ROW_MAX", "EXT_ROW_MIN", "EXT_ROW_ARGMAX",
                                       "EXT_ROW_LOGSUMEXP"};
   if (n->passes_before > p->pass_count) p->pass_count = n->passes_before;
-  hold(p, roles[n->op - SUM], n);
+  add_value_for(p, roles[n->op - SUM], n);
   bool has_second_result = n->op == ARGMAX || n->op == LOGSUMEXP;
   if (has_second_result) add_value(p, "EXT_ROW_LOCAL", NULL)->is_integer = n->op == ARGMAX;
 }
 
-/* Gives a value to each node that a stage reads and does not compute. Later stages go first, as
- * what they need adds to the work of earlier ones. */
+/* Gives a value to each node that a stage reads and does not compute. Call it for later stages
+ * first, as what they need adds to the work of earlier ones. */
 static void connect_stage(program *p, int stage) {
   const int *uses = uses_in(p, stage);
   for (int id = 0; id < p->g->count; id++) {
@@ -128,7 +131,7 @@ static void connect_stage(program *p, int stage) {
     if (uses[id] && n->op == ENTRY) p->values[p->value_of[n->operands[0]->id]].is_indexed = true;
     if (!uses[id] || is_computed_in(n, stage)) continue;
     if (p->value_of[id] == NONE)
-      hold(p, n->level == PER_CALL ? "EXT_ROW_CONSTANT" : "EXT_ROW_LOCAL", n);
+      add_value_for(p, n->level == PER_CALL ? "EXT_ROW_CONSTANT" : "EXT_ROW_LOCAL", n);
     if (n->level == PER_ELEMENT) p->values[p->value_of[id]].passes |= 1U << stage / 2;
   }
 }

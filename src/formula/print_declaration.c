@@ -1,23 +1,24 @@
-/* Prints a direction's EXT_OP, in the notation of docs/declarations.md, and its two kernels. */
+/* Prints a direction's EXT_OP, in the notation of docs/declarations.md, and its `cpu` and `gpu`
+ * functions, which call the row layer. */
 #include <ctype.h>
 
 #include "program.h"
 
-/* A field of the declaration, while it is being written. */
+/* A field of the declaration, such as `.inputs`, as a list that grows. */
 typedef struct field {
   source *source;
   const char *separator, *text;
   int count;
 } field;
 
-static void add(field *f, const char *entry) {
-  f->text = f->count++ ? text_of(f->source, "%s%s%s", f->text, f->separator, entry) : entry;
+static void append(field *f, const char *entry) {
+  f->text = f->count++ ? format_text(f->source, "%s%s%s", f->text, f->separator, entry) : entry;
 }
 
 static const char *dtypes_text(source *s, const char *variable, dtype_set dtypes) {
   field f = {s, " | ", "", 0};
-  if (variable) add(&f, variable);
-  for (; dtypes; dtypes &= dtypes - 1) add(&f, dtype_name(__builtin_ctz(dtypes)));
+  if (variable) append(&f, variable);
+  for (; dtypes; dtypes &= dtypes - 1) append(&f, dtype_name(__builtin_ctz(dtypes)));
   return f.text;
 }
 
@@ -25,9 +26,9 @@ static const char *type_text(const graph *g, const param *p) {
   static const char *const before_width[] = {"..., ", "...", "", "", "*"};
   bool has_width = p->shape == SHAPE_ELEMENTS || p->shape == SHAPE_COLUMNS;
   const char *variable = p->variable == NONE ? NULL : g->op->variables[p->variable].name;
-  return text_of(g->source, "%s%s[%s%s]", p->broadcast ? "broadcast " : "",
-                 dtypes_text(g->source, variable, p->dtypes), before_width[p->shape],
-                 has_width ? g->op->width : "");
+  return format_text(g->source, "%s%s[%s%s]", p->broadcast ? "broadcast " : "",
+                     dtypes_text(g->source, variable, p->dtypes), before_width[p->shape],
+                     has_width ? g->op->width : "");
 }
 
 static const char *attribute_text(const graph *g, const param *p) {
@@ -35,13 +36,13 @@ static const char *attribute_text(const graph *g, const param *p) {
                      : p->kind == PARAM_INT   ? "int"
                      : p->kind == PARAM_FLOAT ? "float"
                                               : g->op->variables[p->variable].name;
-  return text_of(g->source, "%s: %s%s%s", p->name, kind, p->default_text ? " = " : "",
-                 p->default_text ? p->default_text : "");
+  return format_text(g->source, "%s: %s%s%s", p->name, kind, p->default_text ? " = " : "",
+                     p->default_text ? p->default_text : "");
 }
 
 static const char *stats_text(const program *p, const char *qualifiers) {
-  return text_of(p->g->source, "row_stats: %s float32 | float64[..., %d]", qualifiers,
-                 p->direction->saved_count);
+  return format_text(p->g->source, "row_stats: %s float32 | float64[..., %d]", qualifiers,
+                     p->direction->saved_count);
 }
 
 static void describe_forward(const program *p, field *inputs, field *outputs) {
@@ -52,14 +53,16 @@ static void describe_forward(const program *p, field *inputs, field *outputs) {
                             : t->nograd  ? "nograd "
                                          : "";
     if (t->kind == PARAM_INPUT)
-      add(inputs, text_of(g->source, "%s: strided %s%s", t->name, qualifier, type_text(g, t)));
+      append(inputs,
+             format_text(g->source, "%s: strided %s%s", t->name, qualifier, type_text(g, t)));
     if (t->kind == PARAM_OUTPUT)
-      add(outputs, text_of(g->source, "%s: %s%s", t->name, qualifier, type_text(g, t)));
+      append(outputs, format_text(g->source, "%s: %s%s", t->name, qualifier, type_text(g, t)));
   }
-  if (p->direction->saved_count) add(outputs, stats_text(p, "saved optional"));
+  if (p->direction->saved_count) append(outputs, stats_text(p, "saved optional"));
 }
 
-/* The gradients that read a tensor's values. `needs` has what each one depends on, by param. */
+/* The gradients that read a tensor's values, for its `read for`. `needs[i]` marks the nodes that
+ * the gradient of param i depends on. */
 static field readers_of(const program *p, int tensor, bool *const *needs) {
   const graph *g = p->g;
   field readers = {g->source, " | ", "", 0};
@@ -69,14 +72,14 @@ static field readers_of(const program *p, int tensor, bool *const *needs) {
     if (n->op == UNIFORM) return (field){.count = MAX_PARAMS}; /* a seed is too small to drop */
     for (int i = 0; i < g->op->param_count; i++) {
       if (needs[i] && needs[i][n->id])
-        add(&readers, text_of(g->source, "%s_grad", g->op->params[i].name));
+        append(&readers, format_text(g->source, "%s_grad", g->op->params[i].name));
     }
   }
   return readers;
 }
 
-/* It takes every input of the forward, so that it sees the same shapes and dtypes. One whose values
- * it does not read is declared `shape`, and so no host keeps it. */
+/* The gradient op takes every input of the forward, so that it sees the same shapes and dtypes. One
+ * whose values it does not read is declared `shape`, and so no host keeps it. */
 static void describe_gradient(const program *p, field *inputs, field *outputs) {
   const graph *g = p->g;
   const signature *op = g->op;
@@ -85,30 +88,30 @@ static void describe_gradient(const program *p, field *inputs, field *outputs) {
   for (int i = 0; i < op->param_count; i++) {
     if (!d->results[i]) continue;
     needs[i] = needed_by(g, d, i);
-    const char *equal = d->same_as[i] ? text_of(g->source, " = %s_grad", d->same_as[i]) : "";
-    add(outputs, text_of(g->source, "%s_grad: optional %s%s", op->params[i].name,
-                         type_text(g, &op->params[i]), equal));
+    const char *equal = d->same_as[i] ? format_text(g->source, " = %s_grad", d->same_as[i]) : "";
+    append(outputs, format_text(g->source, "%s_grad: optional %s%s", op->params[i].name,
+                                type_text(g, &op->params[i]), equal));
   }
   for (int i = 0; i < op->param_count; i++) {
     const param *t = &op->params[i];
     field readers = readers_of(p, i, needs);
     if (t->kind != PARAM_INPUT && readers.count == 0) continue;
     bool is_read_at_times = readers.count > 0 && readers.count < outputs->count;
-    add(inputs,
-        text_of(g->source, "%s: %s %s%s%s%s", t->name, readers.count ? "strided" : "shape",
-                t->optional ? "optional " : "", type_text(g, t),
-                is_read_at_times ? " read for " : "", is_read_at_times ? readers.text : ""));
+    append(inputs,
+           format_text(g->source, "%s: %s %s%s%s%s", t->name, readers.count ? "strided" : "shape",
+                       t->optional ? "optional " : "", type_text(g, t),
+                       is_read_at_times ? " read for " : "", is_read_at_times ? readers.text : ""));
   }
-  if (d->saved_count) add(inputs, stats_text(p, "strided"));
+  if (d->saved_count) append(inputs, stats_text(p, "strided"));
   for (const param *t = op->params; t < op->params + op->param_count; t++) {
     if (t->kind != PARAM_OUTPUT || !has_gradient(op, t)) continue;
-    add(inputs, text_of(g->source, "%s_grad: strided %s%s", t->name,
-                        outputs_with_gradients(op) > 1 ? "optional " : "", type_text(g, t)));
+    append(inputs, format_text(g->source, "%s_grad: strided %s%s", t->name,
+                               outputs_with_gradients(op) > 1 ? "optional " : "", type_text(g, t)));
   }
 }
 
-/* Anything but plain characters is escaped, so that a comment stays text. Two of ? would start a
- * trigraph, and the builders look for @ in the preprocessor's output. */
+/* Prints a field as a C string, with unusual characters escaped. Those include ?, as two would
+ * start a trigraph, and @, which the builders look for in the preprocessor's output. */
 static void print_field(FILE *to, const char *name, const char *text) {
   if (!*text) return;
   fprintf(to, "    .%s = \"", name);
@@ -118,7 +121,7 @@ static void print_field(FILE *to, const char *name, const char *text) {
 }
 
 static void print_kernel_functions(FILE *to, source *s, const char *name, int kernel_count) {
-  const char *id = text_of(s, "op_%s", name);
+  const char *id = format_text(s, "op_%s", name);
   fprintf(to, "static ext_status %s_on_cpu(ext_call *call) {\n", id);
   fputs("  if (ext_rows_need_double(call))\n", to);
   fprintf(to, "    return EXT_ROWS_CPU(call, %s, double, %s_constants);\n", id, id);
@@ -137,9 +140,9 @@ static const char *flags_text(const graph *g) {
   bool draws_numbers = false;
   for (int id = 0; id < g->count; id++) draws_numbers |= g->nodes[id]->op == UNIFORM;
   const char *columns = g->mixes_columns ? "" : " | EXT_OP_COLUMNWISE";
-  return text_of(g->source, "EXT_OP_ROWWISE%s%s",
-                 g->op->is_pointwise ? " | EXT_OP_POINTWISE" : columns,
-                 draws_numbers ? " | EXT_OP_POSITIONAL" : "");
+  return format_text(g->source, "EXT_OP_ROWWISE%s%s",
+                     g->op->is_pointwise ? " | EXT_OP_POINTWISE" : columns,
+                     draws_numbers ? " | EXT_OP_POSITIONAL" : "");
 }
 
 void print_declaration(FILE *to, const program *p, int kernel_count) {
@@ -149,10 +152,10 @@ void print_declaration(FILE *to, const program *p, int kernel_count) {
   field inputs = {s, ", ", "", 0}, attributes = inputs, outputs = inputs, types = {s, "; ", "", 0};
   (p->direction->is_gradient ? describe_gradient : describe_forward)(p, &inputs, &outputs);
   for (const param *t = op->params; t < op->params + op->param_count; t++) {
-    if (!is_tensor(t)) add(&attributes, attribute_text(p->g, t));
+    if (!is_tensor(t)) append(&attributes, attribute_text(p->g, t));
   }
   for (const type_variable *t = op->variables; t < op->variables + op->variable_count; t++)
-    add(&types, text_of(s, "%s: %s", t->name, dtypes_text(s, NULL, t->dtypes)));
+    append(&types, format_text(s, "%s: %s", t->name, dtypes_text(s, NULL, t->dtypes)));
   int count = inputs.count + attributes.count + outputs.count;
   if (count > MAX_PARAMS)
     fail(s, op->at,
@@ -162,8 +165,9 @@ void print_declaration(FILE *to, const program *p, int kernel_count) {
 
   print_kernel_functions(to, s, name, kernel_count);
   fprintf(to, "EXT_OP(%s) = {\n", name);
-  print_field(to, "doc",
-              p->direction->is_gradient ? text_of(s, "The gradient of %s.", op->name) : op->doc);
+  print_field(
+      to, "doc",
+      p->direction->is_gradient ? format_text(s, "The gradient of %s.", op->name) : op->doc);
   print_field(to, "inputs", inputs.text);
   print_field(to, "attrs", attributes.text);
   print_field(to, "outputs", outputs.text);

@@ -1,4 +1,4 @@
-/* Cuts text into names, numbers and marks. */
+/* The scanner (lexer): it cuts text into names, numbers and punctuators, as C would. */
 #include <ctype.h>
 #include <errno.h>
 #include <math.h>
@@ -18,7 +18,8 @@ static const char *end_of_comment(const scanner *s, const char *at) {
   return close + 2;
 }
 
-/* A doc is the comments that start their own lines, with no empty line among or after them. */
+/* Skips spaces and comments, and notes those that could be the next token's doc: comments that
+ * start their own lines, with no empty line among or after them. */
 static void skip_space(scanner *s) {
   int line_ends = s->rest == s->start; /* since the last token or comment */
   s->comment = NULL;
@@ -36,6 +37,7 @@ static void skip_space(scanner *s) {
   }
 }
 
+/* This and scan_punctuator return the end of their token. */
 static const char *scan_number(const scanner *s, token *number) {
   char *end, *integer_end;
   number->real = strtod(number->at, &end);
@@ -56,12 +58,12 @@ static const char *scan_number(const scanner *s, token *number) {
   return end;
 }
 
-static const char *scan_mark(const scanner *s) {
-  static const char *const long_marks[] = {
+static const char *scan_punctuator(const scanner *s) {
+  static const char *const long_punctuators[] = {
       "...", "->", "<=", ">=", "==", "!=", "&&", "||", "<<", ">>"};
   const char *at = s->rest;
-  for (size_t i = 0; i < sizeof long_marks / sizeof *long_marks; i++) {
-    if (starts_with(at, long_marks[i])) return at + strlen(long_marks[i]);
+  for (size_t i = 0; i < sizeof long_punctuators / sizeof *long_punctuators; i++) {
+    if (starts_with(at, long_punctuators[i])) return at + strlen(long_punctuators[i]);
   }
   if (starts_with(at, "**")) fail(s->source, at, "there is no ** operator; write pow(a, b)");
   if (strchr("()[]{},;:?=+-*/%<>!~&|^", *at)) return at + 1;
@@ -85,10 +87,10 @@ static void advance(scanner *s) {
     if (s->rest - at > MAX_NAME_LENGTH)
       fail(s->source, at, "a name may have up to %d characters; shorten this one", MAX_NAME_LENGTH);
   } else if (*at) {
-    s->next.kind = TOKEN_MARK;
-    s->rest = scan_mark(s);
+    s->next.kind = TOKEN_PUNCTUATOR;
+    s->rest = scan_punctuator(s);
   }
-  s->next.text = text_of(s->source, "%.*s", (int)(s->rest - at), at);
+  s->next.text = format_text(s->source, "%.*s", (int)(s->rest - at), at);
 }
 
 scanner scanner_of(source *s, const char *text) {
@@ -109,14 +111,15 @@ bool accept(scanner *s, const char *text) {
   return true;
 }
 
-/* What is missing at the end of a line is shown there, and not on the next. */
-static const char *place_of_gap(const scanner *s) {
+/* Where to report a missing token. One that is missing at the end of a line is shown there, and not
+ * on the next. */
+static const char *where_missing(const scanner *s) {
   bool is_on_later_line = memchr(s->after_last, '\n', (size_t)(s->next.at - s->after_last));
   return is_on_later_line && s->after_last != s->start ? s->after_last : s->next.at;
 }
 
 void expect(scanner *s, const char *text, const char *remedy) {
-  if (!accept(s, text)) fail(s->source, place_of_gap(s), "expected '%s' %s", text, remedy);
+  if (!accept(s, text)) fail(s->source, where_missing(s), "expected '%s' %s", text, remedy);
 }
 
 token expect_name(scanner *s, const char *what) {

@@ -28,6 +28,7 @@ static _Noreturn void refuse_dtype(scanner *s, token name) {
                     "capital letter"));
 }
 
+/* The index of the type variable of that name, which its first use adds. */
 static int use_variable(scanner *s, signature *op, token name) {
   if (!isupper((unsigned char)name.text[0])) refuse_dtype(s, name);
   int found = find_variable(op, name.text);
@@ -39,7 +40,7 @@ static int use_variable(scanner *s, signature *op, token name) {
   return op->variable_count++;
 }
 
-/* `T | float32`, of which `name` is the first word. */
+/* Parses a choice such as `T | float32`, whose first word, `name`, has been taken already. */
 static void parse_dtypes(scanner *s, signature *op, param *p, token name) {
   for (;; name = expect_name(s, "a dtype")) {
     int dtype = dtype_named(s->source, name);
@@ -103,13 +104,15 @@ static const char *parse_default(scanner *s, const param *attribute) {
   if (attribute->kind != PARAM_FLOAT && number.kind != TOKEN_INTEGER)
     fail(s->source, number.at, "this is not an integer; declare %s as float", attribute->name);
   if (attribute->kind == PARAM_BOOL) return number.integer ? "true" : "false";
-  if (attribute->kind == PARAM_INT) return text_of(s->source, "%lld", (long long)number.integer);
+  if (attribute->kind == PARAM_INT)
+    return format_text(s->source, "%lld", (long long)number.integer);
   return shortest_text(s->source, number.real);
 }
 
+/* Takes one word such as `optional` or `mut`. False if there is none. */
 static bool parse_qualifier(scanner *s, param *p) {
   token word = s->next;
-  if (accept(s, "strided")) return true; /* a formula takes any strides, asked or not */
+  if (accept(s, "strided")) return true; /* a formula takes any strides anyway */
   if (accept(s, "list") || accept(s, "saved") || accept(s, "shape") || accept(s, "string") ||
       accept(s, "any"))
     fail(s->source, word.at, "a formula has no '%s'; that needs a hand-written kernel", word.text);
@@ -184,6 +187,7 @@ static void parse_params(scanner *s, signature *op, param_kind kind) {
   }
 }
 
+/* Parses the `I: int32 | int64; T: ...` after `where`. */
 static void parse_where(scanner *s, signature *op) {
   do {
     token name = expect_name(s, "a type variable, as in where I: int32 | int64");

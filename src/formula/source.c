@@ -1,3 +1,4 @@
+/* The arena, error messages and spelling suggestions of source.h. */
 #include "source.h"
 
 #include <ctype.h>
@@ -27,7 +28,7 @@ void source_free(source *s) {
   }
 }
 
-char *text_of(source *s, const char *format, ...) {
+char *format_text(source *s, const char *format, ...) {
   va_list args;
   va_start(args, format);
   size_t size = (size_t)vsnprintf(NULL, 0, format, args) + 1;
@@ -41,7 +42,7 @@ char *text_of(source *s, const char *format, ...) {
 
 static bool starts_character(char byte) { return (byte & 0xc0) != 0x80; } /* in UTF-8 */
 
-/* The line, or the part of a long one around `at`, with a caret under that. */
+/* Prints the line, or the part of a long one that is around `at`, with a caret under `at`. */
 static void show_line(const source *s, const char *line, const char *at) {
   enum { CONTEXT = 80 };
   const char *from = at - line > CONTEXT ? at - CONTEXT : line;
@@ -75,7 +76,7 @@ void fail(source *s, const char *at, const char *format, ...) {
 
 static int smaller(int a, int b) { return a < b ? a : b; }
 
-/* Levenshtein's distance, in any letter case. */
+/* The Levenshtein distance, ignoring case. `b` has at most MAX_NAME_LENGTH characters. */
 static int edits_between(const char *a, const char *b) {
   int length = (int)strlen(b), row[MAX_NAME_LENGTH + 1] = {0};
   for (int j = 0; j <= length; j++) row[j] = j;
@@ -97,7 +98,7 @@ void guess_consider(guess *g, const char *name) {
 }
 
 const char *guess_remedy(source *s, const guess *g, const char *otherwise) {
-  return g->best ? text_of(s, "did you mean '%s'?", g->best) : otherwise;
+  return g->best ? format_text(s, "did you mean '%s'?", g->best) : otherwise;
 }
 
 const char *shortest_text(source *s, double number) {
@@ -106,5 +107,5 @@ const char *shortest_text(source *s, double number) {
     snprintf(text, sizeof text, "%.*g", digits, number);
     if (strtod(text, NULL) == number) break;
   }
-  return text_of(s, "%s", text);
+  return format_text(s, "%s", text);
 }

@@ -1,4 +1,7 @@
-/* The text that is being compiled, its memory, and the one way out on a mistake. */
+/* What every step of the compiler shares: the text, error messages, and memory.
+ *
+ * The first mistake ends the compilation, by a longjmp. All memory belongs to the `source` (an
+ * arena), and is freed at the end. So no function returns an error, or frees anything. */
 #pragma once
 
 #include <setjmp.h>
@@ -12,7 +15,8 @@ typedef struct source {
   struct allocation *allocations;
 } source;
 
-/* Describes a mistake at a place in the text, and jumps to `on_mistake`. */
+/* Prints "path:line:column: message" and the line, for the character `at`, and jumps to
+ * `on_mistake`. */
 _Noreturn void fail(source *s, const char *at, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
 
@@ -22,13 +26,14 @@ void source_free(source *s);
 
 #define NEW(s, type, count) ((type *)allocate(s, sizeof(type) * (size_t)(count)))
 
-/* As sprintf, into such memory. */
-char *text_of(source *s, const char *format, ...) __attribute__((format(printf, 2, 3)));
+/* As sprintf, into memory from `allocate`. */
+char *format_text(source *s, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
 /* The fewest digits that read back as the number. */
 const char *shortest_text(source *s, double number);
 
-/* Finds the name that a misspelt one probably meant. Start with `wanted` alone set. */
+/* The search for the name that a misspelt one probably meant. Set `wanted` alone, pass each
+ * candidate to guess_consider, and then call guess_remedy. */
 typedef struct guess {
   const char *wanted, *best;
   int distance;

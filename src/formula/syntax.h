@@ -1,4 +1,5 @@
-/* A .op file as it was written. Each `at` points into its text, for messages. */
+/* The compiler's front end: tokens, signatures and syntax trees. They hold a .op file as it was
+ * written, and each `at` points into its text, for messages. */
 #pragma once
 
 #include <stdint.h>
@@ -6,39 +7,51 @@
 
 #include "source.h"
 
-enum { NONE = -1 };
+enum { NONE = -1 }; /* in place of an index */
 
 static inline bool same(const char *a, const char *b) { return strcmp(a, b) == 0; }
 
 /* ---- scan.c ---- */
 
-typedef enum token_kind { TOKEN_END, TOKEN_NAME, TOKEN_INTEGER, TOKEN_REAL, TOKEN_MARK } token_kind;
+/* A punctuator is an operator, a bracket or a separator, such as `<=`, `[` or `;`. */
+typedef enum token_kind {
+  TOKEN_END,
+  TOKEN_NAME,
+  TOKEN_INTEGER,
+  TOKEN_REAL,
+  TOKEN_PUNCTUATOR
+} token_kind;
 
 typedef struct token {
   token_kind kind;
   const char *at, *text;
   int64_t integer;
-  double real; /* of an integer too */
+  double real; /* set for an integer too */
 } token;
 
+/* A stream of tokens, with one of lookahead. */
 typedef struct scanner {
   source *source;
-  const char *start, *rest; /* the text ends with a 0 */
+  const char *start, *rest; /* of the text, which ends with a 0, and of what follows `next` */
   token next;
   const char *after_last;            /* the end of the token before `next` */
-  const char *comment, *comment_end; /* that stands just above `next`; or NULL */
-  int nesting;
+  const char *comment, *comment_end; /* the comment just above `next`, or NULL */
+  int nesting;                       /* the parser's depth, against MAX_NESTING */
 } scanner;
 
 scanner scanner_of(source *s, const char *text);
+
+/* Takes the next token. */
 token scan(scanner *s);
 
-/* Each takes the next token if it is that mark or word. */
+/* Takes the next token if it has that text. */
 bool accept(scanner *s, const char *text);
+
+/* These fail if the token is not there, with "expected 'text' remedy" or "expected what". */
 void expect(scanner *s, const char *text, const char *remedy);
 token expect_name(scanner *s, const char *what);
 
-/* The comment above the next token, without its marks. */
+/* The comment above the next token, without its slashes and stars. It becomes an op's doc. */
 const char *scan_doc(const scanner *s);
 
 /* ---- dtypes.c ---- */
@@ -89,21 +102,22 @@ typedef enum param_kind {
   PARAM_DTYPE
 } param_kind;
 
+/* An input, an attribute or an output. Those from PARAM_BOOL on are the attributes. */
 typedef struct param {
   const char *name, *at;
   param_kind kind;
-  int variable;     /* or NONE */
-  dtype_set dtypes; /* allowed besides the variable's */
+  int variable;     /* its type variable's index, or NONE */
+  dtype_set dtypes; /* those that it allows besides the variable's, as in T | float32 */
   shape_kind shape;
   bool optional, mutated, broadcast, nograd;
   const char *default_text; /* of an attribute, as a declaration spells it; or NULL */
-  token fill;               /* the number that an absent input stands for */
+  token fill;               /* the number that an optional input stands for when it is absent */
 } param;
 
 typedef struct type_variable {
   const char *name, *at;
   dtype_set dtypes;
-  bool is_settled; /* every call gives it a dtype, by an input or an attribute */
+  bool is_always_known; /* every call gives it a dtype, by an input or an attribute */
 } type_variable;
 
 typedef struct signature {
@@ -138,7 +152,7 @@ static inline int outputs_with_gradients(const signature *op) {
   return count;
 }
 
-/* From the op's name to the start of its body. */
+/* Parses from the op's name up to the `{` of its body. */
 void parse_signature(scanner *s, signature *op);
 
 /* Each gives an index, or NONE. */
@@ -147,27 +161,30 @@ int find_variable(const signature *op, const char *name);
 
 /* ---- check_signature.c ---- */
 
-/* Refuses what a declaration or the row layer could not do, and fills in what follows from the
- * rest. */
+/* Refuses a signature that a declaration or the row layer could not express. It also fills in the
+ * fields that follow from the rest, such as `is_pointwise`. */
 void check_signature(source *s, signature *op);
 
 /* ---- parse.c ---- */
 
 typedef enum tree_kind { TREE_NUMBER, TREE_NAME, TREE_OPERATOR, TREE_CALL, TREE_INDEX } tree_kind;
 
+/* An expression. A TREE_INDEX is `x[t]`. */
 typedef struct tree {
   tree_kind kind;
-  token token; /* the number, the name, the operator's mark or the '[' */
+  token token; /* the number, the name, the operator or the '[' */
   int count;
   const struct tree **operands;
 } tree;
 
+/* `name = value;`, in a list. */
 typedef struct statement {
   token name;
   const tree *value;
   struct statement *next;
 } statement;
 
+/* `def name(params) = body;` */
 typedef struct helper {
   token name;
   int param_count;
@@ -175,6 +192,7 @@ typedef struct helper {
   const tree *body;
 } helper;
 
+/* One op. */
 typedef struct formula {
   signature signature;
   statement *body;

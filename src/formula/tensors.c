@@ -3,36 +3,38 @@
 
 #include "graph.h"
 
-/* With no dim for its rows, an op runs as a pointwise one, whose elements are its `[...]`. So does
- * an op of scalars alone, which is the only kind that writes one. */
+/* An op with no H runs as a pointwise one, so its `[...]` tensors vary by element. So does an op of
+ * scalars alone, which is the only kind that may write a scalar. */
 static level level_of(const signature *op, const param *p) {
   if (p->shape == SHAPE_ROWS) return op->width ? PER_ROW : PER_ELEMENT;
   return p->shape == SHAPE_SCALAR && !is_written(p) ? PER_ROW : PER_ELEMENT;
 }
 
-/* Bools and short integers load as reals, which hold them, and which any CPU has vectors of. */
+/* Bools and short integers load as reals, which hold them exactly, and which vectorise on any
+ * CPU. */
 node *load_tensor(graph *g, opcode op, int index) {
   const param *p = &g->op->params[index];
   dtype_set dtypes = dtypes_of(g->op, p);
-  return leaf(g, (node){.op = op,
-                        .index = index,
-                        .type = dtypes & LONG_INTEGERS ? TYPE_INTEGER : TYPE_REAL,
-                        .level = level_of(g->op, p),
-                        .is_active = op == LOAD && p->kind == PARAM_INPUT && dtypes & FLOATS,
-                        .name = op == LOAD ? p->name : text_of(g->source, "%s_grad", p->name)});
+  return intern(g,
+                (node){.op = op,
+                       .index = index,
+                       .type = dtypes & LONG_INTEGERS ? TYPE_INTEGER : TYPE_REAL,
+                       .level = level_of(g->op, p),
+                       .is_active = op == LOAD && p->kind == PARAM_INPUT && dtypes & FLOATS,
+                       .name = op == LOAD ? p->name : format_text(g->source, "%s_grad", p->name)});
 }
 
 node *width_node(graph *g) {
-  return leaf(g, (node){.op = WIDTH, .type = TYPE_INTEGER, .name = g->op->width});
+  return intern(g, (node){.op = WIDTH, .type = TYPE_INTEGER, .name = g->op->width});
 }
 
 node *column_node(graph *g) {
-  return leaf(g,
-              (node){.op = COLUMN, .type = TYPE_INTEGER, .level = PER_ELEMENT, .name = "column"});
+  return intern(g,
+                (node){.op = COLUMN, .type = TYPE_INTEGER, .level = PER_ELEMENT, .name = "column"});
 }
 
 node *dtype_node(graph *g, int variable, int dtype) {
-  return leaf(g, (node){.op = DTYPE, .index = variable, .integer = dtype, .type = TYPE_INTEGER});
+  return intern(g, (node){.op = DTYPE, .index = variable, .integer = dtype, .type = TYPE_INTEGER});
 }
 
 node *value_of_param(graph *g, int index) {
@@ -41,7 +43,7 @@ node *value_of_param(graph *g, int index) {
     value_type type = p->kind == PARAM_BOOL  ? TYPE_BOOL
                       : p->kind == PARAM_INT ? TYPE_INTEGER
                                              : TYPE_REAL;
-    return leaf(g, (node){.op = ATTRIBUTE, .index = index, .type = type, .name = p->name});
+    return intern(g, (node){.op = ATTRIBUTE, .index = index, .type = type, .name = p->name});
   }
   dtype_set dtypes = dtypes_of(g->op, p);
   node *value = load_tensor(g, LOAD, index);
@@ -50,10 +52,11 @@ node *value_of_param(graph *g, int index) {
   if (!p->optional) return value;
   node *fill = p->fill.kind == TOKEN_REAL ? real_literal(g, p->fill.real)
                                           : integer_literal(g, p->fill.integer);
-  node *is_present = leaf(g, (node){.op = IS_PRESENT, .index = index, .type = TYPE_BOOL});
+  node *is_present = intern(g, (node){.op = IS_PRESENT, .index = index, .type = TYPE_BOOL});
   return apply(g, SELECT, is_present, value, convert(g, fill, value->type));
 }
 
+/* The replacer for entry_of: it moves the index down to the leaves. */
 static node *at_index(graph *g, node *n, void *index) {
   if (n->level != PER_ELEMENT) return n;
   if (n->op == COLUMN) return index;
@@ -63,10 +66,10 @@ static node *at_index(graph *g, node *n, void *index) {
 /* f(a, b)[t] is f(a[t], b[t]), so only inputs are ever indexed, and no pass is needed for it. */
 node *entry_of(graph *g, node *value, node *index) {
   const char *name_of_index = index->name;
-  value->is_contested = true;
+  value->is_self_compared = true;
   start_rewriting(g);
   node *entry = rewrite(g, value, at_index, index);
-  index->name = name_of_index; /* for messages; in replacing `column`, it may have got that name */
+  index->name = name_of_index; /* for messages; the rewriting may have named it "column" */
   node *out_of_range = value->type == TYPE_REAL ? real_literal(g, NAN) : bool_literal(g, false);
   return apply(g, SELECT, apply(g, IS_COLUMN, index, width_node(g), NULL), entry, out_of_range);
 }

@@ -1,5 +1,6 @@
-/* Works out the two directions of an op: what each computes, and what the gradient takes from the
- * forward in place of computing it again. */
+/* Makes the two directions of an op, its forward and its gradient. After differentiating, it
+ * simplifies both, marks the terms whose last bit matters, and decides what the gradient takes from
+ * the forward in place of computing it again. */
 #include <math.h>
 
 #include "program.h"
@@ -9,14 +10,15 @@ bool *needed_by(const graph *g, const direction *d, int only) {
   for (int i = 0; i < g->op->param_count; i++) {
     if (d->results[i] && (only == NONE || only == i)) marks[d->results[i]->id] = true;
   }
-  for (const check *c = d->checks; c < d->checks + d->check_count; c++)
+  for (const index_check *c = d->checks; c < d->checks + d->check_count; c++)
     marks[c->index->id] = marks[c->is_used->id] = true;
   mark_operands(g, marks);
   return marks;
 }
 
+/* A direction with `rewrite` applied to all its results and checks. */
 static direction rewritten(graph *g, direction d, replacer *replace, void *context) {
-  check *checks = NEW(g->source, check, d.check_count);
+  index_check *checks = NEW(g->source, index_check, d.check_count);
   start_rewriting(g);
   for (int i = 0; i < g->op->param_count; i++)
     d.results[i] = rewrite(g, d.results[i], replace, context);
@@ -34,7 +36,8 @@ static direction rewritten(graph *g, direction d, replacer *replace, void *conte
  * element, becomes a comparison of 32-bit integers in place of 64-bit ones. */
 static node *simplified(graph *g, node *n, void *context) {
   if (n->op == STOP_GRADIENT) return rewrite(g, n->operands[0], simplified, context);
-  if (primitives[n->op].typing != COMPARES || !(primitives[n->op].flags & JUMPS)) return NULL;
+  if (primitives[n->op].typing != COMPARES || !(primitives[n->op].flags & DISCONTINUOUS))
+    return NULL;
   for (int side = 0; side < 2; side++) {
     node *other = n->operands[!side], *zero = integer_literal(g, 0);
     if (n->operands[side]->op != COLUMN || other->level == PER_ELEMENT) continue;
@@ -44,9 +47,10 @@ static node *simplified(graph *g, node *n, void *context) {
   return NULL;
 }
 
-/* A GPU's conversion to float8 clamps as it goes. If it need not also tell overflows, it takes
- * three instructions fewer, of the 17 that memory leaves time for. */
-static node *stored_in(graph *g, const param *output, node *n) {
+/* Turns a clamp to the range of a float8 output into SATURATED. A GPU's conversion to float8 clamps
+ * anyway, and need not then detect overflow. That saves three instructions for each element, of the
+ * 17 that it has time for at the speed of memory. */
+static node *saturate_if_clamped(graph *g, const param *output, node *n) {
   const dtype_set dtypes = dtypes_of(g->op, output);
   const double largest = dtypes == FLOAT8_E4M3FN ? 448 : dtypes == FLOAT8_E5M2 ? 57344 : NAN;
   bool saturates = same(primitives[n->op].name, "clamp") && n->level == PER_ELEMENT &&
@@ -54,38 +58,42 @@ static node *stored_in(graph *g, const param *output, node *n) {
   return saturates ? apply(g, SATURATED, n->operands[0], n->operands[2], NULL) : n;
 }
 
-/* Finds where a last bit matters: before a comparison, an integer, or the coarse steps of a float8.
- * Such terms must also come out the same in both directions, or no element would equal the max. */
+/* Marks the terms whose last bit matters: those that lead to a comparison, an integer, or the
+ * coarse steps of a float8. They get no quick approximations. They must also come out the same in
+ * both directions, or the gradient would find no element equal to the saved max. */
 static void mark_exact(graph *g, const direction *forward, const direction *backward) {
   const bool *in_forward = needed_by(g, forward, NONE), *in_backward = needed_by(g, backward, NONE);
   for (int i = 0; i < g->op->param_count; i++) {
     if (forward->results[i] && !(dtypes_of(g->op, &g->op->params[i]) & FLOATS))
-      forward->results[i]->is_exact = true;
+      forward->results[i]->must_be_exact = true;
   }
   for (int id = g->count - 1; id >= 0; id--) {
     const node *n = g->nodes[id];
     for (int i = 0; (in_forward[id] || in_backward[id]) && i < 3 && n->operands[i]; i++) {
-      n->operands[i]->is_exact |= n->is_exact || primitives[n->op].flags & JUMPS;
-      n->operands[i]->is_contested |= n->is_contested || n->op == ROW_MAX || n->op == ROW_MIN;
+      n->operands[i]->must_be_exact |= n->must_be_exact || primitives[n->op].flags & DISCONTINUOUS;
+      n->operands[i]->is_self_compared |=
+          n->is_self_compared || n->op == ROW_MAX || n->op == ROW_MIN;
     }
   }
 }
 
 /* What the gradient takes from the forward. */
-typedef struct taking {
+typedef struct reuse {
   direction *forward;
-  const bool *in_forward;   /* by id, for the nodes that there were before the taking began */
-  bool is_read[MAX_PARAMS]; /* the outputs that it reads */
-} taking;
+  const bool *in_forward;   /* by id, for the nodes that existed before any was replaced */
+  bool is_read[MAX_PARAMS]; /* by param: the forward's outputs that the gradient reads */
+} reuse;
 
-/* A row's reductions cost the forward a few bytes to save, and the gradient a pass to repeat. */
-static node *with_forward_results(graph *g, node *n, void *context) {
-  const taking *t = context;
+/* The replacer that makes the gradient read the forward's reductions and chosen outputs. A
+ * reduction costs the forward a few bytes a row to save, and would cost the gradient a pass to
+ * repeat. */
+static node *read_from_forward(graph *g, node *n, void *context) {
+  const reuse *t = context;
   direction *forward = t->forward;
   bool is_result = (is_reduction(n) && n->op != ARGMAX) || n->op == SECOND_RESULT;
   if (is_result && n->type == TYPE_REAL && t->in_forward[n->id]) {
     forward->saved[forward->saved_count] = n;
-    return leaf(
+    return intern(
         g,
         (node){.op = SAVED, .index = forward->saved_count++, .type = TYPE_REAL, .level = PER_ROW});
   }
@@ -95,13 +103,14 @@ static node *with_forward_results(graph *g, node *n, void *context) {
   return NULL;
 }
 
-static direction after_taking(graph *g, direction backward, taking *t) {
+static direction with_reuse(graph *g, direction backward, reuse *t) {
   t->forward->saved_count = 0;
-  backward = rewritten(g, backward, with_forward_results, t);
+  backward = rewritten(g, backward, read_from_forward, t);
   backward.saved_count = t->forward->saved_count;
   return backward;
 }
 
+/* Counts the forward's tensors with a value for each element that a direction reads. */
 static int whole_tensors_read(const graph *g, direction d) {
   const bool *needed = needed_by(g, &d, NONE);
   int count = 0;
@@ -120,20 +129,21 @@ static bool holds_its_node(graph *g, const param *output, const node *n) {
          n->operands[1] == dtype_node(g, output->variable, dtype);
 }
 
-/* An output is read in place of the inputs that it is made of, where that means fewer tensors. */
-static direction reading_least(graph *g, direction *forward, direction backward) {
-  taking best = {.forward = forward, .in_forward = needed_by(g, forward, NONE)};
+/* Decides, greedily, which outputs the gradient reads in place of the inputs that they are made of.
+ * It takes each one that leaves fewer tensors to read, and so to keep until the backward. */
+static direction reuse_forward(graph *g, direction *forward, direction backward) {
+  reuse best = {.forward = forward, .in_forward = needed_by(g, forward, NONE)};
   forward->saved = NEW(g->source, node *, g->count);
-  int least = whole_tensors_read(g, after_taking(g, backward, &best));
+  int least = whole_tensors_read(g, with_reuse(g, backward, &best));
   for (int i = 0; i < g->op->param_count; i++) {
     if (!forward->results[i] || !holds_its_node(g, &g->op->params[i], forward->results[i]))
       continue;
     best.is_read[i] = true;
-    int count = whole_tensors_read(g, after_taking(g, backward, &best));
+    int count = whole_tensors_read(g, with_reuse(g, backward, &best));
     best.is_read[i] = count < least;
     least = count < least ? count : least;
   }
-  return after_taking(g, backward, &best);
+  return with_reuse(g, backward, &best);
 }
 
 /* Two tensors that are each declared `T | float32` may have different dtypes in one call. */
@@ -160,13 +170,13 @@ static void find_equal_gradients(graph *g, direction *backward) {
   }
 }
 
-bool derive(graph *g, node **results, direction *forward, direction *backward) {
+bool make_directions(graph *g, node **results, direction *forward, direction *backward) {
   const signature *op = g->op;
   *forward = (direction){.name = op->name};
   memcpy((void *)forward->results, (const void *)results, sizeof forward->results);
   forward->check_count = find_checks(g, results, &forward->checks);
 
-  direction gradient = {.name = text_of(g->source, "%s_grad", op->name),
+  direction gradient = {.name = format_text(g->source, "%s_grad", op->name),
                         .is_gradient = true,
                         .checks = forward->checks,
                         .check_count = forward->check_count};
@@ -174,14 +184,15 @@ bool derive(graph *g, node **results, direction *forward, direction *backward) {
   *forward = rewritten(g, *forward, simplified, NULL);
   gradient = rewritten(g, gradient, simplified, NULL);
   for (int i = 0; i < op->param_count; i++) {
-    if (results[i]) forward->results[i] = stored_in(g, &op->params[i], forward->results[i]);
+    if (results[i])
+      forward->results[i] = saturate_if_clamped(g, &op->params[i], forward->results[i]);
   }
   mark_exact(g, forward, &gradient);
 
   bool has_any = false;
   for (int i = 0; i < op->param_count; i++) has_any |= gradient.results[i] != NULL;
   if (!has_any) return false;
-  *backward = reading_least(g, forward, gradient);
+  *backward = reuse_forward(g, forward, gradient);
   find_equal_gradients(g, backward);
   return true;
 }
