@@ -9,7 +9,8 @@
 # make hosts           builds, and runs one op library from C, NumPy, PyTorch, JAX and ONNX Runtime
 # make lint            runs the format checks, the linters and the type checker
 #
-# tools/checks.mk has the sanitizers, the fuzzers, the oldest GPU, AArch64 and line coverage.
+# tools/checks.mk has the sanitizers, the fuzzers, the oldest GPU, the oldest PyTorch, AArch64 and
+# line coverage.
 #
 # What they need goes into .venv and build. With OFFLINE=1 nothing is fetched: PYTHON must have the
 # packages already, and CHECK_ROOT says where Check is if the system has none. ONNXRUNTIME_ROOT

@@ -13,7 +13,7 @@ cmake_build = cmake -S . -B "$(BUILD)/$(1)" -G Ninja --log-level=WARNING -DCMAKE
   cmake --build "$(BUILD)/$(1)" $(addprefix --target ,$(3)) -- --quiet
 c_tests = -DEXT_TESTS=ON -DCHECK_ROOT="$(check_root)"
 
-.PHONY: test-sanitizers test-aarch64 test-gpu-sanitizers test-oldest-gpu fuzz coverage
+.PHONY: test-sanitizers test-aarch64 test-gpu-sanitizers test-oldest-gpu test-oldest-torch fuzz coverage
 
 test-sanitizers: $(call needs,cmake)
 	$(call cmake_build,address,$(c_tests) \
@@ -42,9 +42,12 @@ fuzz: $(call needs,cmake)
 	    -print_final_stats=1 -artifact_prefix="$(BUILD)/fuzz/$$name-" || exit; \
 	done
 
-# One suite holds up a stream, which these tools would wait for, and one fills the GPU. When threads
-# launch at once, racecheck may lose track of a kernel, or hang. PyTorch's cache of memory would hide
-# the end of each tensor from them, and without it PyTorch can't allocate while a graph is captured.
+# What compute-sanitizer leaves out, and why:
+# - test_queueing.c blocks a stream on purpose, and the tools would wait for it for ever.
+# - test_memory.c fills the GPU.
+# - test_sharing.c launches from many threads, where racecheck may lose track of a kernel, or hang.
+# - PyTorch's caching allocator is off, as it would hide the end of each tensor. Without it PyTorch
+#   can't allocate while a CUDA graph is captured, so those tests go too.
 gpu_sanitizer = compute-sanitizer --error-exitcode 1 --report-api-errors no --tool $$tool
 sanitized = ops/test_properties sdk/test_rows manual/test_row_layer_by_hand ops/test_embedding_pool \
   ops/test_emb_layernorm ops/test_emb_layernorm_grad ops/test_sequence_pool
@@ -67,6 +70,30 @@ test-oldest-gpu: $(call needs,test)
 	$(ctest) "$(BUILD)/oldest" --tests-regex _gpu --parallel 3
 	LD_LIBRARY_PATH="$(abspath $(BUILD))/oldest/tests/c/as_t4:$$LD_LIBRARY_PATH" \
 	  $(pytest) -n auto --maxprocesses 16 --dist loadgroup -m "gpu and not alone"
+
+# Runs the core of the PyTorch tests on the oldest release that is supported. The extension uses
+# Python's stable ABI and links to no PyTorch, so the package that is already built serves: a link
+# shows it, and nothing else of .venv, to a second environment. To use an environment that you have,
+# as OFFLINE=1 must, set OLDEST_TORCH_PYTHON to its python.
+oldest_torch = $(abspath $(BUILD))/oldest-torch
+oldest_torch_python = $(or $(OLDEST_TORCH_PYTHON),$(oldest_torch)/venv/bin/python)
+core_torch_tests = $(addprefix tests/python/hosts/torch/test_, \
+  autograd.py kept_values.py modules.py small_calls.py transforms.py \
+  compile.py::test_one_inductor_graph_trains_at_every_size \
+  compile.py::test_writes_in_place_are_kept_and_ordered \
+  compile.py::test_meta_tensors_get_the_layouts_of_real_ones \
+  compile.py::test_an_exported_program_runs_at_another_size_in_a_new_process)
+test-oldest-torch: package $(if $(OLDEST_TORCH_PYTHON)$(OFFLINE),,$(BUILD)/oldest-torch/installed)
+	mkdir -p "$(oldest_torch)/site"
+	package=$$($(python) -c 'import ext_tensor; print(*ext_tensor.__path__)') && \
+	  ln -sfn "$$package" "$(oldest_torch)/site/ext_tensor"
+	PYTHONPATH="$(oldest_torch)/site" "$(oldest_torch_python)" -m pytest --quiet \
+	  --require-torch=2.10 -m "not gpu" $(core_torch_tests)
+
+$(BUILD)/oldest-torch/installed: requirements/oldest-torch.txt
+	$(PYTHON) -m venv "$(oldest_torch)/venv"
+	"$(oldest_torch_python)" -m pip install --quiet -r $<
+	touch $@
 
 # With each line counted, the tests past 2^32 elements would take longer than all the rest.
 coverage: install_flags = --upgrade --target "$(BUILD)/coverage/site"

@@ -15,8 +15,18 @@ if [ ! -e unpacked ]; then
   fi
   mkdir -p lists/partial cache
   architecture=${2:-$(dpkg --print-architecture)}
+  # Ubuntu keeps the packages of architectures other than x86 on a server of their own.
+  sources=""
+  # shellcheck source=/dev/null
+  . /etc/os-release
+  if [ "$ID" = ubuntu ] && [ "$architecture" != amd64 ]; then
+    echo "deb [signed-by=/usr/share/keyrings/ubuntu-archive-keyring.gpg]" \
+      "http://ports.ubuntu.com/ubuntu-ports $VERSION_CODENAME main universe" >ports.list
+    sources=$PWD/ports.list
+  fi
   apt() {
     apt-get -qq -o Dir::State::Lists="$PWD/lists" -o Dir::Cache="$PWD/cache" \
+      ${sources:+-o "Dir::Etc::SourceList=$sources" -o Dir::Etc::SourceParts=-} \
       -o APT::Architecture="$architecture" -o APT::Architectures="$architecture" "$@" >&2
   }
   apt update

@@ -26,7 +26,17 @@ MARKERS = {
 }
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require-torch", metavar="X.Y", help="fail unless this release of PyTorch is imported"
+    )
+
+
 def pytest_configure(config):
+    release = config.getoption("--require-torch")
+    if release and not torch.__version__.startswith(f"{release}."):
+        found = f"{torch.__file__} is {torch.__version__}"
+        raise pytest.UsageError(f"PyTorch {release} is required, but {found}")
     for name, meaning in MARKERS.items():
         config.addinivalue_line("markers", f"{name}: {meaning}")
 
