@@ -82,11 +82,8 @@ def _with_small_children(layer: nn.Module, pad: int) -> nn.Module:
     adopt(small, layer)
     for seed, name in enumerate(TABLES):
         if hasattr(layer, name):
-            setattr(
-                small,
-                name,
-                nn.Embedding.from_pretrained(_irregular_numbers(pad + 32, _WIDTH, seed=seed)),
-            )  # type: ignore[no-untyped-call]
+            table = _irregular_numbers(pad + 32, _WIDTH, seed=seed)
+            setattr(small, name, nn.Embedding.from_pretrained(table))  # type: ignore[no-untyped-call]
     # With so large an eps, the norm does not hide a layer that scales the whole sum.
     small.LayerNorm = nn.LayerNorm(_WIDTH, eps=1.0, dtype=torch.float64)
     # A dropout in eval mode changes nothing, so it would not show at which step it is applied.
