@@ -32,13 +32,13 @@ int main(int argc, char **argv) try {
   TORCH_CHECK(argc >= 4,
               "pass a package, its inputs, a file for its outputs, and any op libraries");
 
-  // This is all that ext_tensor adds.
+  // These two lines are all that ext_tensor adds to an AOTInductor program.
   for (int i = 4; i < argc; i++) TORCH_CHECK(ext_library_load(argv[i]), ext_last_error());
-  ext::register_with_libtorch();
+  ext::register_with_libtorch();  // the built-in ops, and every library that is loaded by now
 
   torch::inductor::AOTIModelPackageLoader model(argv[1]);
   const std::vector<at::Tensor> outputs = model.run(load_tensors(argv[2]));
-  TORCH_CHECK(ext_synchronize() == EXT_OK, ext_last_error());  // a GPU reports a bad id here
+  TORCH_CHECK(ext_synchronize() == EXT_OK, ext_last_error());  // raises a GPU's bad id
   save_tensors(argv[3], outputs);
 } catch (const std::exception &error) {
   std::cerr << "error: " << error.what() << "\n";
