@@ -1,6 +1,7 @@
 """Trains a click-through model with our layers and in stock PyTorch, and times a step of each.
 
-The models are in click_models.py.
+The models are in click_models.py. Each is timed eagerly and compiled, and on a GPU also as a CUDA
+graph. The script fails unless all give the same gradients and the same losses.
 """
 
 import argparse
@@ -15,23 +16,28 @@ from statistics import median
 
 import ext_tensor as et
 import torch
-from click_models import MODELS, USUAL, ClickModel, Slots, random_batch
+from click_models import MODELS, USUAL_MODEL, ClickModel, Slots, random_batch
 from torch import Tensor
 
 Batch = tuple[list[Slots], Tensor]
 SIZES = {"cuda": (4096, 100_000), "cpu": (128, 5_000)}  # samples in a batch, and rows in a table
 BATCHES = 4
-WARM_UP = 7  # steps: one that compiles, one that captures each batch, and two more
+WARM_UP_STEPS = 7  # not timed: one compiles, one for each batch captures it, and two are spare
 LOSS_TOLERANCE = 1e-3  # one rounding of TF32, in which a GPU multiplies the MLP's matrices
 
 
 def check_gradients(models: dict[str, ClickModel], batch: Batch) -> None:
-    """In float64, as float32's rounding can put a value on the other side of PReLU's kink."""
+    """Checks that every model gives our loss and gradients.
+
+    It works in float64. In float32, rounding could change the sign of an input of PReLU, and so
+    change its slope.
+    """
     results = {}
     for name, model in models.items():
         exact = copy.deepcopy(model).double()
         torch.manual_seed(1)
-        for table in exact.tables:  # breaks ties for a max, which scatter_reduce would share out
+        # Noise breaks ties for a max, where scatter_reduce would split the gradient among the rows.
+        for table in exact.tables:
             table.data += 1e-9 * torch.rand_like(table)
         loss = exact(*batch)
         results[name] = loss, torch.autograd.grad(loss, list(exact.parameters()))
@@ -39,16 +45,17 @@ def check_gradients(models: dict[str, ClickModel], batch: Batch) -> None:
     print("All models give the same loss and gradients.")
 
 
-class Run:
-    """A copy of a model in training, with each step's loss and milliseconds."""
+class Trainer:
+    """Trains a copy of a model in one mode, and records each step's loss and milliseconds."""
 
     def __init__(self, model: ClickModel, mode: str) -> None:
         self.model, self.graphed = copy.deepcopy(model), "graph" in mode
         if "compiled" in mode:
             self.model.compile(fullgraph=True, dynamic=False)  # type: ignore[no-untyped-call]
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.05, fused=True)
-        self.graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}  # by batch, with its loss
-        self.pool = torch.cuda.graph_pool_handle() if self.graphed else None
+        # For each batch's id(): its CUDA graph, and the tensor in which that leaves the loss.
+        self.graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
+        self.memory_pool = torch.cuda.graph_pool_handle() if self.graphed else None
         self.losses: list[float] = []
         self.times: list[float] = []
 
@@ -60,10 +67,10 @@ class Run:
         return loss.detach()
 
     def replay(self, batch: Batch) -> Tensor:
-        """The whole step as one CUDA graph, which takes the host's time out of it."""
+        """Runs the whole step as one CUDA graph, so that the CPU need not launch each kernel."""
         if id(batch) not in self.graphs:
             graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, self.pool):
+            with torch.cuda.graph(graph, self.memory_pool):
                 self.graphs[id(batch)] = graph, self.train(batch)
         graph, loss = self.graphs[id(batch)]
         graph.replay()
@@ -71,6 +78,7 @@ class Run:
 
     def step(self, batch: Batch) -> None:
         start = time.perf_counter()
+        # The first step is never captured, as it may compile the model.
         loss = self.replay(batch) if self.graphed and self.times else self.train(batch)
         if loss.is_cuda:
             torch.cuda.synchronize()
@@ -86,8 +94,9 @@ def hardware(device: str) -> str:
     return f"{model[1] if model else platform.machine()}, {torch.get_num_threads()} threads"
 
 
-def report(runs: dict[tuple[str, str], Run], modes: list[str]) -> None:
-    times = {key: median(run.times[WARM_UP:]) for key, run in runs.items()}
+def report(trainers: dict[tuple[str, str], Trainer], modes: list[str]) -> None:
+    """Prints a table of step times, with a row for each model and a column for each mode."""
+    times = {key: median(trainer.times[WARM_UP_STEPS:]) for key, trainer in trainers.items()}
 
     def line(name: str, cells: list[str]) -> None:
         print(f"{name:28}" + "".join(f"{cell:>17}" for cell in cells))
@@ -95,9 +104,11 @@ def report(runs: dict[tuple[str, str], Run], modes: list[str]) -> None:
     line("Median ms for a step", modes)
     for name in MODELS:
         line(name, [f"{times[name, mode]:.2f}" for mode in modes])
-    for title, stock in ("the usual", [USUAL]), ("the best stock", MODELS.keys() - {"ours"}):
-        leads = [min(times[name, mode] for name in stock) / times["ours", mode] for mode in modes]
-        line(f"{title} / ours", [f"{lead:.2f}" for lead in leads])
+    for title, stock in ("the usual", [USUAL_MODEL]), ("the best stock", MODELS.keys() - {"ours"}):
+        speedups = [
+            min(times[name, mode] for name in stock) / times["ours", mode] for mode in modes
+        ]
+        line(f"{title} / ours", [f"{speedup:.2f}" for speedup in speedups])
 
 
 def main() -> None:
@@ -127,14 +138,15 @@ def main() -> None:
     modes = ["eager"] if args.no_compile else ["eager", "compiled"]
     if args.device == "cuda":
         modes += [f"{mode}, graph" for mode in modes]
-    runs = {(name, mode): Run(models[name], mode) for name in models for mode in modes}
-    for step in range(WARM_UP + args.steps):
-        # Interleaved and shuffled, so that drift and a predecessor's cache fall on all alike.
-        for run in random.Random(step).sample(list(runs.values()), len(runs)):
-            run.step(batches[step % BATCHES])
-    report(runs, modes)
+    trainers = {(name, mode): Trainer(models[name], mode) for name in models for mode in modes}
+    for step in range(WARM_UP_STEPS + args.steps):
+        # The models take turns, in a random order. So a change in the machine's speed, or what the
+        # model before has left in the caches, favours none of them.
+        for trainer in random.Random(step).sample(list(trainers.values()), len(trainers)):
+            trainer.step(batches[step % BATCHES])
+    report(trainers, modes)
 
-    losses = torch.tensor([run.losses for run in runs.values()])
+    losses = torch.tensor([trainer.losses for trainer in trainers.values()])
     gap = (losses - losses[0]).abs().max()
     print(
         f"The loss went from {losses[0, 0]:.3f} to {losses[0, -1]:.3f}, in all to within {gap:.0e}."

@@ -27,11 +27,13 @@ TEXTS = [
 STEPS = 8
 LEARNING_RATE = 2e-3  # at 1e-2 the loss jumps about, and a rounding error grows with every step
 
-# The models add in different orders, so each layer may move a value by a few roundings, say 4.
+# The two models add in different orders, so their results differ by rounding. We allow 4 roundings
+# for each layer, relative to the largest value.
 ERROR_PER_LAYER = 4 * torch.finfo(torch.float32).eps
 
 
 def answer(model: Any, tokenizer: Any) -> str:
+    """The model's reply to QUESTION."""
     prompt = tokenizer.apply_chat_template(
         [{"role": "user", "content": QUESTION}],
         add_generation_prompt=True,
@@ -43,9 +45,10 @@ def answer(model: Any, tokenizer: Any) -> str:
 
 
 def fine_tune(model: Any, batch: Any) -> Tensor:
-    """Each step's loss."""
+    """Trains the model on one batch, and gives each step's loss."""
     labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, IGNORE_INDEX)
-    # Not Adam, which would blow a gradient that is only rounding error up to a full step.
+    # SGD keeps the two models close. Adam would scale a gradient that is only rounding error up to
+    # a full step, and they would drift apart.
     optimizer = torch.optim.SGD(model.train().parameters(), LEARNING_RATE)
     losses = []
     for _ in range(STEPS):

@@ -1,8 +1,13 @@
 """Puts the ops of ops/llama.op into a Llama model of `transformers`.
 
-A stock layer ends by adding its MLP's output to the residual stream, and the next begins with a
-norm of that sum. To do both in one op, our layer hands on the two terms, and the next norm adds
-them. So hooks and `output_hidden_states` can't see the sum between two layers.
+The residual stream is the running sum to which each attention and MLP adds its output. A stock
+layer ends with such an add, and the next layer begins by normalising the sum. To do both in one op,
+our layer returns the two terms without adding them, and the next norm adds them:
+
+    stock:  ... MLP -> add  |  norm -> attention ...
+    ours:   ... MLP         |  add_rms_norm -> attention ...
+
+So hooks and `output_hidden_states` can't see the sum between two layers.
 """
 
 from pathlib import Path
@@ -16,7 +21,7 @@ ops: Any = et.build(Path(__file__).with_name("ops") / "llama.op")
 
 IGNORE_INDEX = -100  # the label of a token that does not count, such as padding
 
-Terms = tuple[Tensor, Tensor]  # a sublayer's output, and the residual stream that it is yet to join
+Terms = tuple[Tensor, Tensor]  # a sublayer's output and the residual stream, not yet added
 
 
 class Norm(nn.Module):
@@ -33,12 +38,14 @@ class Norm(nn.Module):
 
 
 class FinalNorm(Norm):
+    """The norm after the last layer, where nothing needs the residual stream any more."""
+
     def forward(self, stream: Tensor | Terms) -> Any:
         return super().forward(stream)[0]
 
 
 class Layer(nn.Module):
-    """Shares the stock layer's weights, and keeps their names."""
+    """One decoder layer. It shares the stock layer's weights, and keeps their names."""
 
     def __init__(self, stock: Any) -> None:
         super().__init__()
@@ -57,7 +64,11 @@ class Layer(nn.Module):
 def next_token_loss(
     logits: Tensor, labels: Tensor, num_items_in_batch: Tensor | int | None = None, **_: Any
 ) -> Any:
-    """The mean over the tokens that count. A trainer that accumulates gradients gives the count."""
+    """The mean cross-entropy of each token's successor, over the labels that are not ignored.
+
+    A trainer that accumulates gradients passes the count of those labels in all its batches.
+    """
+    # Shifting the labels, and not the logits, saves a copy of the much larger tensor.
     targets = F.pad(labels[..., 1:], (0, 1), value=IGNORE_INDEX)
     count = (targets != IGNORE_INDEX).sum() if num_items_in_batch is None else num_items_in_batch
     return ops.cross_entropy(logits, targets, IGNORE_INDEX).sum() / count

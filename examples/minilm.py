@@ -27,7 +27,7 @@ SENTENCES = [
     "Interest rates rose.",
     "The central bank made borrowing more expensive again this quarter.",
 ]
-# Who sees to what in a made-up office, which the model can't know yet.
+# Questions and answers about a made-up office, which the model can't know before it is fine-tuned.
 PAIRS = [
     ("The printer is jammed again.", "Ask Marta."),
     ("I forgot my password.", "Go up to the third floor."),
@@ -41,12 +41,14 @@ LEARNING_RATE = 2e-3
 SCALE = 20  # from cosines to logits
 
 EMBEDDING_TOLERANCE = 1e-5
-# The models add in different orders, so a cosine may differ by a few roundings, say 4. A logit
-# differs by SCALE times that, and each step's update hands its difference on to the next.
+# The two models add in different orders, so we allow a cosine to differ by 4 roundings. A logit
+# then differs by SCALE times that, and the differences add up over the steps.
 LOSS_TOLERANCE = 4 * torch.finfo(torch.float32).eps * SCALE * STEPS
 
 
 class StockEncoder(nn.Module):
+    """Gives one embedding for each sentence: the mean of its tokens, without the padding."""
+
     def __init__(self, bert: Any) -> None:
         super().__init__()
         self.bert = bert
@@ -58,6 +60,8 @@ class StockEncoder(nn.Module):
 
 
 class OurEncoder(nn.Module):
+    """The same, with our embedding layer before the transformer and our pool after it."""
+
     def __init__(self, bert: Any) -> None:
         super().__init__()
         bert.embeddings = EmbLayerNorm.from_bert(bert.embeddings)
@@ -67,14 +71,16 @@ class OurEncoder(nn.Module):
     def forward(self, batch: Any) -> Tensor:
         tokens, mask = self.bert(**batch).last_hidden_state, batch["attention_mask"]
         packed = tokens[mask.bool()]  # the sentences end to end, without padding
-        mean: Tensor = self.pool(packed, F.pad(mask.sum(1).cumsum(0), (1, 0)))
+        offsets = F.pad(mask.sum(1).cumsum(0), (1, 0))  # where each starts, and the last one ends
+        mean: Tensor = self.pool(packed, offsets)
         return mean
 
 
 def fine_tune(encoder: nn.Module, batch: Any) -> Tensor:
-    """Each step's loss, as every question learns to pick its own answer out of the batch."""
+    """Trains each question to be closest to its own answer, and gives each step's loss."""
     torch.manual_seed(0)  # so that dropout drops the same values in both models
-    # Not Adam, which would blow a gradient that is only rounding error up to a full step.
+    # SGD keeps the two models close. Adam would scale a gradient that is only rounding error up to
+    # a full step, and they would drift apart.
     optimizer = torch.optim.SGD(encoder.train().parameters(), LEARNING_RATE)
     losses = []
     for _ in range(STEPS):
@@ -88,6 +94,7 @@ def fine_tune(encoder: nn.Module, batch: Any) -> Tensor:
 
 
 def export(encoder: nn.Module, batch: dict[str, Tensor], path: Path) -> None:
+    """Writes an ONNX model that takes any number of sentences, of any length."""
     sizes = {0: torch.export.Dim("batch"), 1: torch.export.Dim("length")}
     torch.onnx.export(
         encoder,
@@ -111,12 +118,11 @@ def run_from_python(path: Path, batch: dict[str, Tensor]) -> Tensor:
 
 
 def run_from_c(program: Path, path: Path, batch: dict[str, Tensor]) -> Tensor:
-    """See onnx/run_model.c for the form of the text."""
+    """Pipes the batch through onnx/run_model.c, in the text format that its comment describes."""
     lines = [[name, "int64", 2, *x.shape, *x.flatten().tolist()] for name, x in batch.items()]
     text = "\n".join(" ".join(map(str, line)) for line in lines)
-    _, _, _, rows, _, *values = subprocess.check_output(
-        [program, path], input=text, text=True
-    ).split()
+    output = subprocess.check_output([program, path], input=text, text=True)
+    _name, _dtype, _rank, rows, _width, *values = output.split()
     return torch.tensor(list(map(float, values))).view(int(rows), -1)
 
 

@@ -6,7 +6,7 @@ from torch.utils.dlpack import from_dlpack as to_torch
 
 place = "cuda:0" if et.gpu_count() and torch.cuda.is_available() else "cpu"
 
-# PyTorch to ext_tensor, with no copy: a later write shows through.
+# PyTorch to ext_tensor, with no copy: both sides see a later write.
 x = torch.zeros(2, 3, device=place)
 shared = et.from_dlpack(x)
 x += torch.arange(-3, 3, device=place).reshape(2, 3)
@@ -17,9 +17,9 @@ print(f"from PyTorch: {shared.dtype} {shared.shape} on {shared.place}, in the sa
 # ext_tensor to PyTorch, with no copy: PyTorch fills memory that we allocated.
 ours = et.empty((2, 3), dtype="float32", place=place)
 to_torch(ours).fill_(1.5)
-halves = to_torch(ours.reshape((-1,)).cast("float16"))
-assert halves.dtype == torch.float16 and halves.tolist() == [1.5] * 6
-print(f"to PyTorch:   {halves}")
+as_float16 = to_torch(ours.reshape((-1,)).cast("float16"))
+assert as_float16.dtype == torch.float16 and as_float16.tolist() == [1.5] * 6
+print(f"to PyTorch:   {as_float16}")
 
 # An op needs no conversion: PyTorch in, PyTorch out, on PyTorch's current stream.
 alpha = torch.tensor([0.5, 0.25, 0.125], device=place)

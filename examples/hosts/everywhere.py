@@ -1,4 +1,7 @@
-"""One built library file gives the same bits from NumPy, PyTorch, JAX, ONNX Runtime and C."""
+"""Builds one op library, and calls it from NumPy, PyTorch, JAX, ONNX Runtime and C.
+
+Each `in_...` function shows how one host makes the call. The results must have the same bits.
+"""
 
 import os
 import subprocess
@@ -11,8 +14,9 @@ import ext_tensor as et
 import numpy as np
 
 HERE = Path(__file__).parent
-EPS = 2.0**-10  # which ONNX's float32 attributes hold exactly
+EPS = 2.0**-10  # a power of two, so that ONNX's float32 attribute holds it exactly
 
+# Takes the library, and x and weight as NumPy arrays. Gives their RMSNorm as a NumPy array.
 Host = Callable[[et.Library, Any, Any], Any]
 
 
@@ -50,7 +54,7 @@ def in_onnx_runtime(library: et.Library, x: Any, weight: Any) -> Any:
 
 
 def in_c(library: et.Library, x: Any, weight: Any) -> Any:
-    """Saves the op with its weight, for a C program to restore."""
+    """Saves the op with its weight, compiles serve.c, and pipes x through that program."""
     runtime = et.get_library_dir()
     flags = [f"-I{et.get_include()}", f"-L{runtime}", "-lext_tensor", "-lm"]
     flags += ["-Xlinker", f"-rpath={runtime}"]

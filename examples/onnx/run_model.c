@@ -3,8 +3,11 @@
  *     example_run_model [--cuda] MODEL [OP_LIBRARY...] < inputs > outputs
  *
  * Each tensor is a line of text: its name, "float" or "int64", its rank, its sizes and its values.
+ * This one has the shape [1, 3]:
  *
  *     x float 2  1 3  -1.5 0 2
+ *
+ * Only a few lines of main() concern ext_tensor. The rest is ordinary use of ONNX Runtime's C API.
  */
 #include <ext_tensor.h>
 #include <inttypes.h>
@@ -12,7 +15,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* From libext_tensor_onnx. RegisterCustomOpsLibrary_V2 calls it too, given that library's path. */
+/* The adapter's one function, in libext_tensor_onnx. A program that does not link to that library
+ * can pass its path to RegisterCustomOpsLibrary_V2 instead, which calls this. */
 OrtStatus *RegisterCustomOps(OrtSessionOptions *options, const OrtApiBase *base);
 
 static const OrtApi *ort;
@@ -24,6 +28,7 @@ static void require(bool holds, const char *problem) {
   exit(1);
 }
 
+/* ONNX Runtime's calls give NULL on success. */
 static void check(OrtStatus *status) {
   require(!status, status ? ort->GetErrorMessage(status) : "");
 }
@@ -36,6 +41,7 @@ static double read_number(void) {
   return number;
 }
 
+/* Reads the rest of a tensor's line, after its name and type. */
 static OrtValue *read_tensor(const char *type) {
   bool is_float = strcmp(type, "float") == 0;
   require(is_float || strcmp(type, "int64") == 0, "an input is neither float nor int64");
@@ -43,7 +49,10 @@ static OrtValue *read_tensor(const char *type) {
   double rank = read_number();
   require(rank >= 0 && rank <= EXT_MAX_NDIM, "an input's rank is out of range");
   size_t ndim = (size_t)rank, size = 1;
-  for (size_t d = 0; d < ndim; d++) size *= (size_t)(shape[d] = (int64_t)read_number());
+  for (size_t d = 0; d < ndim; d++) {
+    shape[d] = (int64_t)read_number();
+    size *= (size_t)shape[d];
+  }
 
   OrtValue *tensor;
   void *data;
@@ -86,7 +95,8 @@ static void print_tensor(const char *name, OrtValue *tensor) {
   printf("\n");
 }
 
-static void run(OrtSession *session) {
+/* Reads every input, runs the model once, and prints every output. */
+static void run_once(OrtSession *session) {
   OrtIoBinding *binding;
   check(ort->CreateIoBinding(session, &binding));
   char name[256], type[8];
@@ -96,6 +106,7 @@ static void run(OrtSession *session) {
     ort->ReleaseValue(input);
   }
 
+  /* Ask for the outputs on the CPU, wherever the model runs, so that they can be printed. */
   const OrtMemoryInfo *cpu;
   size_t count;
   char *output_name;
@@ -128,7 +139,7 @@ int main(int argc, char **argv) {
   OrtEnv *env;
   OrtSessionOptions *options;
   OrtSession *session;
-  ort = OrtGetApiBase()->GetApi(18);
+  ort = OrtGetApiBase()->GetApi(18); /* that of 1.18, the oldest release that the adapter serves */
   require(ort != NULL, "this ONNX Runtime is older than 1.18");
   check(ort->CreateEnv(ORT_LOGGING_LEVEL_WARNING, "example", &env));
   check(ort->GetAllocatorWithDefaultOptions(&allocator));
@@ -136,7 +147,7 @@ int main(int argc, char **argv) {
   OrtCUDAProviderOptions cuda = {.gpu_mem_limit = SIZE_MAX, .do_copy_in_default_stream = true};
   if (on_gpu) check(ort->SessionOptionsAppendExecutionProvider_CUDA(options, &cuda));
 
-  /* This is all that ext_tensor adds. */
+  /* This is all that ext_tensor adds: load the op libraries, and then register their ops. */
   for (int i = 2; i < argc; i++) {
     const ext_library *library = ext_library_load(argv[i]);
     require(library != NULL, ext_last_error());
@@ -144,7 +155,7 @@ int main(int argc, char **argv) {
   check(RegisterCustomOps(options, OrtGetApiBase()));
 
   check(ort->CreateSession(env, argv[1], options, &session));
-  run(session);
+  run_once(session);
   ort->ReleaseSession(session);
   ort->ReleaseSessionOptions(options);
   ort->ReleaseEnv(env);
