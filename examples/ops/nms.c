@@ -1,3 +1,5 @@
+/* Non-maximum suppression: goes through boxes from the best score down, and drops each one that
+ * overlaps a kept box too much. This file has the declaration and the CPU kernel. */
 #include "nms.h"
 
 #include <stdlib.h>
@@ -17,6 +19,7 @@ static ext_status nms_cpu(ext_call *call) {
   for (int64_t i = 0; i < total; i++) order[i] = candidate_at(scores, i);
   qsort(order, (size_t)total, sizeof *order, best_first);
 
+  /* The kept boxes collect at the front of `order`. */
   for (int64_t i = 0; i < total; i++) {
     bool covered = false;
     for (int64_t k = 0; k < count && !covered; k++)
@@ -24,6 +27,7 @@ static ext_status nms_cpu(ext_call *call) {
     if (!covered) order[count++] = order[i];
   }
 
+  /* The output is declared `[?]`, so it has no size and no memory until now. */
   ext_tensor *output = ext_output(call, "kept");
   EXT_TRY(ext_tensor_reshape(output, 1, &count));
   int64_t *kept = ext_tensor_mutable_data(output, EXT_INT64);

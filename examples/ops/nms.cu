@@ -1,8 +1,9 @@
+// The GPU kernel of nms.c. It is written to be short, and takes time quadratic in the boxes.
 #include <ext_tensor/cuda.cuh>
 
 #include "nms.h"
 
-// Each box counts those that go before it.
+// A rank sort: a box's position is the number of boxes that go before it.
 __global__ void sort(const float *scores, int64_t total, int64_t *order) {
   int64_t own = blockIdx.x * int64_t{blockDim.x} + threadIdx.x, rank = 0;
   if (own >= total) return;
@@ -11,7 +12,8 @@ __global__ void sort(const float *scores, int64_t total, int64_t *order) {
   order[rank] = own;
 }
 
-// One block holds each box against the kept ones, which gather at the front of `order`.
+// Runs as one block. It takes the boxes in order, and its threads compare each with the kept ones,
+// which collect at the front of `order`.
 __global__ void suppress(const float *boxes, int64_t total, float threshold, int64_t *order,
                          int64_t *count) {
   int64_t kept = 0;
@@ -28,7 +30,7 @@ __global__ void suppress(const float *boxes, int64_t total, float threshold, int
   if (threadIdx.x == 0) *count = kept;
 }
 
-// A CUDA call that fails here fails the op, as it leaves its error behind.
+// No CUDA call is checked here, as the runtime looks for a CUDA error when a kernel returns.
 extern "C" ext_status nms_gpu(ext_call *call) {
   int64_t total = ext_dim(call, "N"), count = 0;
   if (total == 0) return EXT_OK;
@@ -41,7 +43,7 @@ extern "C" ext_status nms_gpu(ext_call *call) {
   suppress<<<1, 256, 0, stream>>>(ext::data<float>(ext_input(call, "boxes")), total,
                                   ext_attr_float(call, "iou_threshold"), order, order + total);
 
-  // Only the host can give the output its size, so this op has to wait.
+  // Only the CPU can give the output its size, so this op has to wait.
   cudaMemcpyAsync(&count, order + total, sizeof count, cudaMemcpyDeviceToHost, stream);
   cudaStreamSynchronize(stream);
   EXT_TRY(ext_tensor_reshape(output, 1, &count));

@@ -1,4 +1,5 @@
-/* What both devices must decide alike. A box is (left, top, right, bottom). */
+/* The order of boxes and the test for overlap, which both kernels share so that they keep the same
+ * boxes. A box is (left, top, right, bottom). */
 #pragma once
 
 #include <ext_tensor/numeric.h>
@@ -19,6 +20,7 @@ EXT_INLINE bool goes_before(candidate a, candidate b) {
   return a.score > b.score || (a.score == b.score && a.index < b.index);
 }
 
+/* Whether the area of their intersection, over that of their union, exceeds the threshold. */
 EXT_INLINE bool overlaps(const float *a, const float *b, float threshold) {
   float width = fminf(a[2], b[2]) - fmaxf(a[0], b[0]),
         height = fminf(a[3], b[3]) - fmaxf(a[1], b[1]);

@@ -1,3 +1,5 @@
+"""Builds non-maximum suppression, whose output's size depends on the data, and runs it."""
+
 from pathlib import Path
 
 import ext_tensor as et

@@ -1,3 +1,5 @@
+"""Valid inputs and a reference, for `ext-tensor check nms.c nms.cu`."""
+
 from typing import Any
 
 import numpy as np

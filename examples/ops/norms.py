@@ -1,3 +1,5 @@
+"""Builds norms.op, and learns RMSNorm's weight with it. A path as argument saves the result."""
+
 import sys
 from pathlib import Path
 

@@ -1,6 +1,6 @@
 /* RMSNorm's program for the row layer. Both rms_norm.c and rms_norm.cu include it. */
 enum { X, WEIGHT, Y, SQUARES, FACTOR, WIDTH, EPS }; /* the values, in the table's order */
-enum { PASS_0 = 1 << 0, PASS_1 = 1 << 1 };
+enum { PASS_0 = 1 << 0, PASS_1 = 1 << 1 };          /* to say which passes use a value */
 
 /* clang-format off */
 EXT_ROW_PROGRAM(norm, "H",

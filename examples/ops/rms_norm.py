@@ -1,3 +1,5 @@
+"""Builds the RMSNorm that is written on the row layer, and compares it with PyTorch's."""
+
 from pathlib import Path
 
 import ext_tensor as et

@@ -1,3 +1,5 @@
+"""What `ext-tensor check rms_norm.c` compares the op with."""
+
 from typing import Any
 
 import numpy as np

@@ -1,3 +1,4 @@
+// Compiles the program of rms_norm_grad.h for the GPU, once for each dtype.
 #include <ext_tensor/rows.cuh>
 
 #include "rms_norm_grad.h"

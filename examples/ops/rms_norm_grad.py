@@ -1,3 +1,5 @@
+"""Builds RMSNorm with its hand-written gradient, and compares it with PyTorch's."""
+
 from pathlib import Path
 
 import ext_tensor as et

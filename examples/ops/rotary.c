@@ -1,7 +1,8 @@
+/* Declares rotary embedding. Its kernels are in rotary_cpu.c and rotary.cu. */
 #include <ext_tensor/isa.h>
 
 EXT_ISA_KERNEL(rotary_cpu) /* picks the build of rotary_cpu.c that suits this CPU */
-ext_kernel rotary_gpu;
+ext_kernel rotary_gpu;     /* defined in rotary.cu */
 
 EXT_OP(rotary) = {
     .doc = "Rotates values d and D + d of each head of q and k by their token's angle, in place.",

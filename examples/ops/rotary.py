@@ -1,3 +1,5 @@
+"""Builds the rotary op, and compares it with a multiplication of complex numbers."""
+
 from pathlib import Path
 
 import ext_tensor as et

@@ -1,3 +1,5 @@
+"""What `ext-tensor check rotary.c ...` compares the op with. It too works in place."""
+
 from typing import Any
 
 import numpy as np

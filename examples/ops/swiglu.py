@@ -1,3 +1,5 @@
+"""Builds a pointwise op from one line of C, and calls it from PyTorch and NumPy."""
+
 from pathlib import Path
 
 import ext_tensor as et

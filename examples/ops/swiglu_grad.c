@@ -1,3 +1,4 @@
+/* The gradient of swiglu.c: its partial derivative by gate, and then by up. */
 #include <ext_tensor/pointwise.h>
 
 #define SIGMOID(x) (1 / (1 + exp(-(x))))

@@ -167,17 +167,17 @@ def test_an_input_beside_a_gather_may_broadcast_along_any_dim(gathers, device, r
         assert_same(gathers.look_up(*to(device, *arguments, shift)), total + shift)
 
 
-def test_a_gather_of_halves_is_rounded_once_on_the_cpu_and_needs_its_own_gpu_kernel(
+def test_a_gather_of_float16_is_rounded_once_on_the_cpu_and_needs_its_own_gpu_kernel(
     gathers, device
 ):
     (like, keys, stores), _ = lookups((6, 40), (6,), (6,), (6,))
-    halves = [store.half() for store in stores]
-    want = sum(store[picks].float() for picks, store in zip(keys, halves, strict=True)).half()
+    narrow = [store.half() for store in stores]
+    want = sum(store[picks].float() for picks, store in zip(keys, narrow, strict=True)).half()
     if device == "cpu":
-        assert_same(gathers.look_up(like.half(), keys, halves), want)
+        assert_same(gathers.look_up(like.half(), keys, narrow), want)
         return
     with refused(RuntimeError, "look_up", "no GPU kernel for these dtypes"):
-        gathers.look_up(*to(device, like.half(), keys, halves))
+        gathers.look_up(*to(device, like.half(), keys, narrow))
 
 
 @pytest.mark.parametrize("bad", [-1, 8, 2**32])

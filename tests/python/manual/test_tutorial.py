@@ -1,13 +1,13 @@
-import os
-import re
-import subprocess
-import sys
+"""The tutorial shows the files of examples/, and those files work.
+
+test_examples.py follows the tutorial's steps on the CPU.
+"""
 
 import ext_tensor as et
 import pytest
 import torch
 from support.command_line import ext_tensor
-from support.manual import blocks, not_in_an_example, page
+from support.manual import blocks, not_in_an_example, page, run_page
 from support.paths import EXAMPLES, ROOT
 from support.processes import run_python
 
@@ -32,25 +32,9 @@ def test_the_readme_opens_with_the_tutorials_formula():
 
 
 @pytest.mark.slow
-def test_following_the_tutorial_gives_what_it_shows(tmp_path):
-    for name, code in re.findall(r"\[`(\S+)`\]\(\S+\):\n\n```\w+\n(.*?)```", TUTORIAL, re.DOTALL):
-        (tmp_path / name).write_text(code)
-    steps = re.findall(
-        r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", "".join(blocks(TUTORIAL, "console")), re.MULTILINE
-    )
-    assert len(steps) >= 7
-    for command, shown in steps:
-        command = re.sub(
-            r"\bpython\b", '"$PYTHON"', command.replace("ext-tensor", "python -m ext_tensor")
-        )
-        environment = os.environ | {"PYTHON": sys.executable}
-        done = subprocess.run(
-            command, shell=True, cwd=tmp_path, env=environment, capture_output=True, text=True
-        )
-        assert (done.returncode, done.stderr) == (int("FAILED" in shown), ""), done.stdout
-        for line in shown.splitlines():
-            assert line.removesuffix(" ...") in done.stdout
-    assert (tmp_path / "my_ops" / "pyproject.toml").exists()
+@pytest.mark.gpu
+def test_following_the_tutorial_with_a_gpu_gives_what_it_shows(tmp_path):
+    run_page(ROOT / "docs" / "tutorial.md", tmp_path, gpu=True)
 
 
 # These two run in a new process, where no other test's library has one of their libraries' names.
@@ -96,16 +80,16 @@ def test_an_example_passes_the_check(files, ops):
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize(
-    ("half", "start", "step"),
+    ("pairs", "start", "step"),
     [(64, 0, 1), (4096, 0, 1), (64, 1, 1), (19, 0, 1), (64, 0, 2)],
     ids=["packed", "wide", "misaligned", "odd", "stepped"],
 )
-def test_rotary_turns_q_and_k_and_nothing_beside_them(rotary, device, dtype, half, start, step):
+def test_rotary_turns_q_and_k_and_nothing_beside_them(rotary, device, dtype, pairs, start, step):
     def q_and_k(memory):
-        heads = memory[..., start : start + 2 * half * step : step]
+        heads = memory[..., start : start + 2 * pairs * step : step]
         return heads[:, :40], heads[:, 40:43]
 
-    want, angles = torch.randn(5, 44, 2 * half * step + 8).to(dtype), torch.randn(5, 1, half)
+    want, angles = torch.randn(5, 44, 2 * pairs * step + 8).to(dtype), torch.randn(5, 1, pairs)
     got, cos, sin = want.to(device, copy=True), angles.cos(), angles.sin()
     rotary(*q_and_k(got), cos[:, 0].to(device), sin[:, 0].to(device))
     for heads in q_and_k(want):

@@ -6,7 +6,7 @@ only the first, which is the language.
     python           executed; its asserts are the checks
     pycon            a doctest, to show output or an error. `...` matches any text
     sh run           executed by `bash -e`
-    console run      each `$ command` is executed, and must print the lines under it
+    console run      each `$ command` is executed, and must print the lines under it, with no stderr
     c file=ops.op    written to that file, for a later block to build or run. Any language will do
     c part=ops.op    one part of that file. The parts are joined before the page's first block, so
                      that a page can show many small ops, and build them once
@@ -126,12 +126,11 @@ def _run_console(block: Block, path: Path) -> None:
     assert steps, f"{path}:{block.line}: no line starts with '$ '"
     statuses = [0] * (len(steps) - 1) + [int(block.words.get("status", 0))]
     for (command, shown), status in zip(steps, statuses, strict=True):
-        done = subprocess.run(
-            ["bash", "-c", command], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-        )
+        done = subprocess.run(["bash", "-c", command], capture_output=True, text=True)
         matches = doctest.OutputChecker().check_output(shown, done.stdout, LENIENT)
-        report = f"`{command}` exited with {done.returncode}, and printed:\n{done.stdout}"
-        assert matches and done.returncode == status, f"{path}:{block.line}: {report}"
+        report = f"{path}:{block.line}: `{command}` exited with {done.returncode}, and printed:"
+        as_shown = matches and done.returncode == status and not done.stderr
+        assert as_shown, f"{report}\n{done.stdout}{done.stderr}"
 
 
 def _execute(block: Block, path: Path, namespace: dict) -> None:
