@@ -1,15 +1,16 @@
 """The op that docs/paddle.md ports gives what Paddle's own build of it does."""
 
-import re
-from pathlib import Path
-
 import numpy as np
 import pytest
+from support.manual import blocks, page
 
-PAGE = (Path(__file__).parents[2] / "docs" / "paddle.md").read_text()
-ORIGINAL, BY_HAND, FORMULA = re.findall(
-    r"```c(?:pp)?\n(.*?)```", PAGE.split("## A whole op")[1], re.S
-)
+PAGE = page("paddle.md")
+ORIGINAL, BY_HAND, FORMULA = blocks(PAGE, "c|cpp")
+
+
+def test_the_pages_call_on_paddles_tensors_trains(paddle):
+    (code,) = blocks(PAGE, "python")
+    exec(code, {})  # it ends with its own assert
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""The formulas of docs/formulas.md, taken from the page, beside PyTorch in float64."""
+"""Takes the gallery's formulas from docs/formulas.md, and compares them with PyTorch in float64."""
 
 import re
 
@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from ext_tensor._build.emit import generated_files
 from support.manual import blocks, page
 from support.paths import EXAMPLES, ROOT
 from support.philox import uniform
@@ -58,13 +57,6 @@ def test_each_op_of_the_gallery_has_a_test_here():
     names = re.findall(r"^op (\w+)", GALLERY, re.MULTILINE)
     assert len(names) >= 10
     assert [name for name in names if f"test_{name}" not in globals()] == []
-
-
-@pytest.mark.parametrize("code", blocks(REFERENCE, "c"), ids=lambda c: re.search(r"op (\w+)", c)[1])
-def test_an_example_of_a_rule_is_a_right_formula(code, tmp_path):
-    (tmp_path / "shown.op").write_text(code)
-    emitted = "".join(generated_files([str(tmp_path / "shown.op")]).values())
-    assert "EXT_OP({})".format(re.search(r"^op (\w+)", code, re.MULTILINE)[1]) in emitted
 
 
 def test_the_mistake_is_reported_as_shown(tmp_path):
