@@ -11,15 +11,16 @@ import ext_tensor as et
 import torch
 
 from .measure import Peers
-from .sections import Options, Run
+from .sections import DeviceBenchmark, Options
 
 
 def main() -> int:
-    # The GPU goes first: its copies are into fresh memory, which the CPU's mallopt does away with.
+    # The GPU goes first: its copy cases must write to newly mapped pages, and once a `CpuClock`
+    # exists, malloc reuses freed pages for the rest of the process.
     present = ["cuda", "cpu"] if et.gpu_count() and torch.cuda.is_available() else ["cpu"]
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], help="default: every one present")
-    parser.add_argument("--only", default="", metavar="REGEX", help="the rows to run, by name")
+    parser.add_argument("--only", default="", metavar="REGEX", help="the cases to run, by name")
     parser.add_argument("--no-peers", action="store_true", help="time the ops without their peers")
     parser.add_argument("--seed", type=int, default=0, help="draws the sweeps' cases")
     parser.add_argument(
@@ -34,9 +35,10 @@ def main() -> int:
     except re.error as error:
         parser.error(f"--only: {error}")
 
-    # Each row is one kernel, so a pool of compilers would only compete with the timed calls.
+    # torch.compile makes about one kernel for a case, so its pool of compiler processes would
+    # only compete with the timed calls.
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
-    # The last is from a peer that hands its input on, and launches nothing.
+    # The empty graph is that of a peer which returns its input, and so launches nothing.
     for expected in ("Synchronization debug mode", "Casting complex", "The CUDA Graph is empty"):
         warnings.filterwarnings("ignore", expected)
     args.output.mkdir(parents=True, exist_ok=True)
@@ -44,7 +46,7 @@ def main() -> int:
     sweep_peers = peers if args.compile_sweep else min(peers, Peers.EAGER)
     options = Options(only, peers, sweep_peers, args.seed, args.output)
     devices = [args.device] if args.device else present
-    passed = [Run(device, options).everything() for device in devices]
+    passed = [DeviceBenchmark(device, options).run() for device in devices]
     return 0 if all(passed) else 1
 
 

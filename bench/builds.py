@@ -1,4 +1,7 @@
-"""Times et.build beside PyTorch's load_inline, on the examples and the same ops in bench/inline."""
+"""Wall-clock cases for compiling an op: et.build beside PyTorch's load_inline.
+
+et.build gets sources from examples/ops, and load_inline gets the same ops from bench/inline.
+"""
 
 import importlib
 import os
@@ -15,6 +18,7 @@ import torch
 
 from .third_party import EXAMPLES
 
+# Put in front of each source in inline/. It dispatches on float32, float16 and bfloat16.
 THREE_FLOATS = """
 #define THREE_FLOATS(...) \\
   AT_DISPATCH_CASE(at::kFloat, __VA_ARGS__) AT_DISPATCH_CASE_REDUCED_FLOATING_TYPES(__VA_ARGS__)
@@ -24,8 +28,8 @@ THREE_FLOATS = """
 class Build(NamedTuple):
     device: str
     op: str
-    ours: list[Path]
-    inline: str = ""  # the same op for load_inline, if there is one
+    ours: list[Path]  # the sources for et.build
+    inline: str = ""  # the file in inline/ with the same op for load_inline, if there is one
     has_gradient: bool = False
 
 
@@ -53,12 +57,13 @@ def with_load_inline(build: Build) -> Any:
     source = THREE_FLOATS + (Path(__file__).with_name("inline") / build.inline).read_text()
     if build.device == "cpu":
         return load_inline(build.op, source, functions=[build.op])
+    # load_inline binds a function from C++, so it needs the declaration of the CUDA source's one.
     prototype = next(line for line in source.splitlines() if line.startswith("torch::Tensor"))
     return load_inline(build.op, prototype.replace(" {", ";"), source, functions=[build.op])
 
 
-def seconds(builder: Callable[[Build], Any], build: Build, cache: str) -> float:
-    """From the call to a loaded op, whose values are then checked."""
+def time_build(builder: Callable[[Build], Any], build: Build, cache: str) -> float:
+    """The seconds from calling the builder to having a loaded op, which is then checked."""
     os.environ.update(EXT_TENSOR_CACHE=cache, TORCH_EXTENSIONS_DIR=cache)
     x, weight = torch.randn(5, 64, device=build.device), torch.randn(64, device=build.device)
     started = time.perf_counter()
@@ -78,11 +83,15 @@ def seconds(builder: Callable[[Build], Any], build: Build, cache: str) -> float:
 
 
 def measure_build(name: str, with_peers: bool) -> list[float]:
-    """Ours from an empty cache and from a full one, then load_inline's; each in a new process."""
+    """Seconds for our build with an empty cache and a full one, then load_inline's two.
+
+    Each build runs in a new process, so that nothing is already loaded.
+    """
     times = []
-    for builder in [with_ours, with_load_inline][: 2 if with_peers and BUILDS[name].inline else 1]:
+    builders = [with_ours, with_load_inline] if with_peers and BUILDS[name].inline else [with_ours]
+    for builder in builders:
         with tempfile.TemporaryDirectory() as cache:
-            for _ in range(2):
+            for _ in range(2):  # the first build fills the cache, and the second finds it full
                 with ProcessPoolExecutor(1, get_context("spawn")) as process:
-                    times.append(process.submit(seconds, builder, BUILDS[name], cache).result())
+                    times.append(process.submit(time_build, builder, BUILDS[name], cache).result())
     return times

@@ -1,4 +1,8 @@
-"""The cost of a call that has next to no work, by the host's clock."""
+"""Wall-clock cases for the overhead of a call, on tensors so small that the work is negligible.
+
+One call is too short to time, so each contestant is a *loop*: a function that takes a number, and
+makes that many calls.
+"""
 
 import subprocess
 import tempfile
@@ -14,19 +18,20 @@ from ext_tensor._build import toolchain
 from torch import Tensor
 
 from .case import F16, Data
-from .embeddings import embed
+from .embeddings import torch_embedding
 from .pools import Sequences
-from .timing import ROUNDS, wall_times
+from .timing import ROUNDS, Times, WallClockCases, wall_times
 
 NATIVE = Path(__file__).parent / "native"
-CALLS = 1000  # of an add for each sample, to dwarf the clock and the final wait
+# Calls of an add in one sample: so many that reading the clock and the final wait for the GPU are
+# negligible. Slower ops make fewer.
+CALLS = 1000
 
-Times = dict[str, float]
 Functions = dict[str, Callable[..., Tensor]]
 
 
 def per_call(device: str, loops: Mapping[str, Callable[[int], object]], calls: int) -> Times:
-    """Each loop makes as many calls as it is told."""
+    """Times loops of `calls` calls, and gives each contestant's time for one call."""
 
     def sample(loop: Callable[[int], object]) -> None:
         loop(calls)
@@ -38,7 +43,7 @@ def per_call(device: str, loops: Mapping[str, Callable[[int], object]], calls: i
 
 
 def repeat(function: Callable[..., Any], *args: Any, out: Tensor | None = None) -> Any:
-    """A loop of calls, which gives the last one's result."""
+    """Makes a loop that calls `function(*args)`, and returns the last call's result."""
 
     def loop(calls: int) -> Any:
         for _ in range(calls - 1):
@@ -53,15 +58,17 @@ def repeat(function: Callable[..., Any], *args: Any, out: Tensor | None = None) 
     return loop if out is None else loop_into_out
 
 
-def compare(
+def check_and_time(
     device: str, loops: Mapping[str, Callable[[int], Any]], calls: int, tolerance: float = 0
 ) -> Times:
+    """Like `per_call`, after checking each loop's result against that of "PyTorch"."""
     expected = loops["PyTorch"](1)
     for loop in loops.values():
         torch.testing.assert_close(loop(1), expected, rtol=tolerance, atol=tolerance)
     return per_call(device, loops, calls)
 
 
+# The "custom_op" peer: PyTorch's own kernels, behind its way to register an op from Python.
 @torch.library.custom_op("bench::add", mutates_args=())
 def custom_add(x: Tensor, y: Tensor) -> Tensor:
     return torch.add(x, y)
@@ -85,6 +92,7 @@ custom_mul.register_autograd(
 
 @cache
 def tvm_add(device: str) -> Any:
+    """The "tvm-ffi" peer: compiles native/tvm_add.c, and loads its function."""
     import tvm_ffi
 
     if device == "cuda":
@@ -106,6 +114,7 @@ def vectors(device: str) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def add_from_c(device: str) -> Times:
+    """Our add with no Python between the calls: the loop is in native/add_loop.c."""
     x, y, _ = vectors(device)
     loop = partial(et.build(NATIVE / "add_loop.c").add_loop, x, y)
     torch.testing.assert_close(loop(1), x + y, rtol=0, atol=0)
@@ -119,7 +128,7 @@ def add(device: str) -> Times:
         "PyTorch": torch.add,
         "custom_op": custom_add,
     }
-    return compare(device, {name: repeat(each, x, y) for name, each in adds.items()}, CALLS)
+    return check_and_time(device, {name: repeat(each, x, y) for name, each in adds.items()}, CALLS)
 
 
 def add_into_out(device: str) -> Times:
@@ -139,6 +148,7 @@ def add_into_out(device: str) -> Times:
 
 
 def with_backward(forward: Callable[[], Tensor], leaves: list[Tensor], grad: Tensor) -> Any:
+    """Makes a loop that runs the forward and its backward."""
     return repeat(lambda: torch.autograd.grad(forward(), leaves, grad))
 
 
@@ -151,7 +161,7 @@ def mul_and_backward(device: str) -> Times:
         "custom_op": custom_mul,
     }
     loops = {name: with_backward(partial(mul, x, y), leaves, z_grad) for name, mul in muls.items()}
-    return compare(device, loops, CALLS // 10)
+    return check_and_time(device, loops, CALLS // 10)
 
 
 def embed_a_sentence(device: str) -> Times:
@@ -159,8 +169,9 @@ def embed_a_sentence(device: str) -> Times:
     tables = [data.normal((rows, width), F16) for rows in (30522, 512, 2)]
     ids = [data.integers(0, len(table) - 1, (1, tokens)) for table in tables]
     args = ids, tables, data.normal((width,), F16), data.normal((width,), F16)
-    loops = {"ours": repeat(et.ops.emb_layernorm, *args), "PyTorch": repeat(embed, *args)}
-    return compare(device, loops, CALLS // 5, tolerance=0.02)  # PyTorch rounds each sum to a half
+    loops = {"ours": repeat(et.ops.emb_layernorm, *args), "PyTorch": repeat(torch_embedding, *args)}
+    # The tolerance is loose because PyTorch rounds each sum to float16.
+    return check_and_time(device, loops, CALLS // 5, tolerance=0.02)
 
 
 def concat(device: str, backward: bool) -> Times:
@@ -176,12 +187,11 @@ def concat(device: str, backward: bool) -> Times:
         name: with_backward(forward, xs, y_grad) if backward else repeat(forward)
         for name, forward in forwards.items()
     }
-    return compare(device, loops, 4 if backward else 16, tolerance=1e-5)
+    return check_and_time(device, loops, 4 if backward else 16, tolerance=1e-5)
 
 
-def call_rows(device: str) -> dict[str, Callable[[], Times]]:
-    """Each row gives microseconds, for those of "ours", "PyTorch", "custom_op" and "tvm-ffi" that
-    apply to it."""
+def call_cases(device: str) -> WallClockCases:
+    """The contestants are "ours" and, where they apply, "PyTorch", "custom_op" and "tvm-ffi"."""
     return {
         "call add on 8 floats from C": partial(add_from_c, device),
         "call add on 8 floats": partial(add, device),

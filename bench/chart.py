@@ -1,4 +1,4 @@
-"""Draws the charts: each case's time over its limit, and time by size."""
+"""Draws the two SVG charts: the summary of all families, and time against size."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -11,10 +11,10 @@ from matplotlib.figure import Figure
 
 from .measure import Result
 
-Groups = Mapping[str, Sequence[Result]]
+ResultsByFamily = Mapping[str, Sequence[Result]]
 
 
-def start(height: float, title: str) -> tuple[Figure, Axes]:
+def new_chart(height: float, title: str) -> tuple[Figure, Axes]:
     figure = Figure(figsize=(8, height), layout="constrained")
     axes = figure.subplots()
     axes.set_frame_on(False)
@@ -32,22 +32,25 @@ def save(figure: Figure, path: Path) -> None:
         figure.savefig(path, metadata={"Date": None})
 
 
-def draw_gaps(groups: Groups, title: str, path: Path) -> None:
-    """A line for each group. Each of its cases has a dot for us, and one for the quickest peer."""
+def draw_summary(families: ResultsByFamily, title: str, path: Path) -> None:
+    """Plots time over the limit, with a horizontal line of dots for each family.
+
+    Each case has one dot for our call, and one for its quickest peer.
+    """
     series: list[tuple[str, Callable[[Result], float | None], str, str]] = [
         ("the quickest peer", lambda r: r.best_peer, "s", "#b0b4ba"),
         ("ext_tensor", lambda r: r.ours, "o", "#0060b0"),  # last, so that it lies on top
     ]
-    figure, axes = start(1.4 + 0.3 * len(groups), title)
+    figure, axes = new_chart(1.4 + 0.3 * len(families), title)
     jitter = Random(0)  # spreads a line's dots, so that they don't hide each other
-    placed = [
+    heights = [
         (r, line + jitter.uniform(-0.3, 0.3))
-        for line, results in enumerate(groups.values())
+        for line, results in enumerate(families.values())
         for r in results
     ]
     low, high = 1.0, 2.0
     for label, time_of, marker, color in series:
-        dots = [(time / r.limit, y) for r, y in placed if (time := time_of(r)) is not None]
+        dots = [(time / r.limit, y) for r, y in heights if (time := time_of(r)) is not None]
         if dots:
             xs, ys = zip(*dots, strict=True)
             axes.scatter(xs, ys, 9, color, marker=marker, label=label, zorder=3)
@@ -58,19 +61,20 @@ def draw_gaps(groups: Groups, title: str, path: Path) -> None:
     axes.set_xticks(ticks, [f"{tick:g}\N{MULTIPLICATION SIGN}" for tick in ticks])
     axes.set_xlim(low / 1.12, high * 1.12)
     axes.set_xlabel("Time over the memory limit (lower is better)")
-    axes.set_yticks(range(len(groups)), list(groups), fontsize=9)
-    axes.set_ylim(len(groups) - 0.4, -0.6)
+    axes.set_yticks(range(len(families)), list(families), fontsize=9)
+    axes.set_ylim(len(families) - 0.4, -0.6)
     axes.axvline(1, color="#444444", linewidth=1)
     save(figure, path)
 
 
-def draw_scaling(kinds: Groups, title: str, path: Path) -> None:
-    figure, axes = start(4.6, title)
-    every = sorted((r.bytes / 1e6, r.limit) for results in kinds.values() for r in results)
-    axes.loglog(*zip(*every, strict=True), color="#444444", linewidth=1, label="the limit")
-    for kind, results in kinds.items():
+def draw_scaling(families: ResultsByFamily, title: str, path: Path) -> None:
+    """Plots our time against compulsory bytes, with a curve for each op and one for the limit."""
+    figure, axes = new_chart(4.6, title)
+    limits = sorted((r.bytes / 1e6, r.limit) for results in families.values() for r in results)
+    axes.loglog(*zip(*limits, strict=True), color="#444444", linewidth=1, label="the limit")
+    for family, results in families.items():
         sizes, times = [r.bytes / 1e6 for r in results], [r.ours for r in results]
-        axes.loglog(sizes, times, "o-", markersize=3, linewidth=0.8, label=kind)
+        axes.loglog(sizes, times, "o-", markersize=3, linewidth=0.8, label=family)
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter("{x:,g}")
     axes.set_xlabel("Compulsory bytes, MB")

@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import geometric_mean
 
 
-def times(path: Path) -> dict[str, dict[str, float]]:
+def load_times(path: Path) -> dict[str, dict[str, float]]:
     """Our time for each case of each family."""
     families = json.loads(path.read_text(encoding="utf-8"))
     return {family: {r["name"]: r["ours"] for r in results} for family, results in families.items()}
@@ -17,9 +17,9 @@ def times(path: Path) -> dict[str, dict[str, float]]:
 
 def comparison(before: Path, after: Path) -> list[str]:
     """The lines of a Markdown table, over the cases that both runs have."""
-    old = times(before)
+    old = load_times(before)
     lines = ["| Family | Cases | After / before | Worst | Worst case |", "|---|--:|--:|--:|---|"]
-    for family, new in times(after).items():
+    for family, new in load_times(after).items():
         shared = new.keys() & old.get(family, {}).keys()
         if ratios := {name: new[name] / old[family][name] for name in shared}:
             mean, worst = geometric_mean(ratios.values()), max(ratios, key=ratios.__getitem__)

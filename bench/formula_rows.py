@@ -1,4 +1,4 @@
-"""The formulas' fixed rows, and a seeded sweep over the width of a row."""
+"""The formulas' cases: some with fixed shapes, and a seeded sweep over the width of a row."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,22 +9,22 @@ from typing import NamedTuple
 import torch
 
 from . import formulas
-from .case import BF16, F16, F32, Case, Data, Row
+from .case import BF16, F16, F32, Case, Data, Family
 from .formula_case import FormulaCase
-from .formulas import Formula, Matrix
-from .sweep import spread
+from .formulas import Formula, MatrixShape
+from .sweep import log_uniform
 
-CPU_DIVISOR = 16  # a CPU takes this fraction of the rows
+CPU_DIVISOR = 16  # a CPU gets this many times fewer rows than a GPU
 SHORT_NAMES = {F16: "f16", BF16: "bf16", F32: "f32"}
 
-WIDTH_CASES = 40
+SWEPT_WIDTH_COUNT = 40
 NARROWEST, WIDEST = 32, 1_000_000
 SMALLEST, LARGEST = 50e6, 200e6  # bytes that the forward moves on a GPU, without the weights
 
-Maker = Callable[[Data, Matrix, torch.dtype], Formula]
+FormulaMaker = Callable[[Data, MatrixShape, torch.dtype], Formula]
 
 # The swept ops, and how many tensors of the full size each reads or writes in its forward.
-SWEPT: dict[Maker, int] = {
+SWEPT: dict[FormulaMaker, int] = {
     formulas.rms_norm: 2,
     formulas.softmax: 2,
     formulas.layer_norm: 2,
@@ -34,7 +34,9 @@ SWEPT: dict[Maker, int] = {
 
 
 class Problem(NamedTuple):
-    make: Maker
+    """An op, and the shape and dtype of its input on a GPU. It holds no tensors."""
+
+    make: FormulaMaker
     rows: int
     width: int
     dtype: torch.dtype
@@ -47,36 +49,42 @@ class Problem(NamedTuple):
         return FormulaCase(self.make(data, (rows, self.width), self.dtype), data, with_backward)
 
 
-def both_ways(prefix: str, problems: Sequence[Problem]) -> dict[str, dict[str, Row]]:
-    """The rows for the forward alone, and those for the forward with the backward."""
+def both_ways(prefix: str, problems: Sequence[Problem]) -> dict[str, Family]:
+    """Two families of these problems: "forward", and "with backward"."""
     return {
-        way: {
-            f"{prefix} {problem}, {way}": partial(problem.case, with_backward=with_backward)
+        family: {
+            f"{prefix} {problem}, {family}": partial(problem.case, with_backward=with_backward)
             for problem in problems
             if not (with_backward and problem.make is formulas.quantize_fp8)  # it has no gradient
         }
-        for way, with_backward in {"forward": False, "with backward": True}.items()
+        for family, with_backward in {"forward": False, "with backward": True}.items()
     }
 
 
 def draw_widths(seed: int) -> list[Problem]:
-    """One width from each of equal steps on a log scale, so that no seed leaves a range out."""
-    rng, step = Random(seed), (WIDEST / NARROWEST) ** (1 / WIDTH_CASES)
+    """Problems with random widths, from NARROWEST to WIDEST.
+
+    This is stratified sampling: the range is cut into equal steps on a log scale, and one width is
+    drawn from each, so that no seed leaves a part of the range out.
+    """
+    rng, step = Random(seed), (WIDEST / NARROWEST) ** (1 / SWEPT_WIDTH_COUNT)
     problems = []
-    for k in range(WIDTH_CASES):
-        width = spread(rng, NARROWEST * step**k, NARROWEST * step ** (k + 1))
+    for k in range(SWEPT_WIDTH_COUNT):
+        width = log_uniform(rng, NARROWEST * step**k, NARROWEST * step ** (k + 1))
+        # Every third width is odd, and the others are multiples of 8.
         width = width | 1 if k % 3 == 1 else width // 8 * 8
         make, dtype = list(SWEPT)[k % len(SWEPT)], rng.choice([F16, BF16, BF16, F32])
         row_bytes = SWEPT[make] * width * dtype.itemsize
-        rows = spread(rng, math.ceil(SMALLEST / row_bytes), LARGEST // row_bytes)
+        rows = log_uniform(rng, math.ceil(SMALLEST / row_bytes), LARGEST // row_bytes)
         problems.append(Problem(make, rows, width, dtype))
     return problems
 
 
-def width_sweep(seed: int) -> dict[str, dict[str, Row]]:
+def width_sweep(seed: int) -> dict[str, Family]:
     return both_ways("width", draw_widths(seed))
 
 
+# Ops that reduce each row to a statistic, such as its mean or its maximum.
 REDUCTIONS = [
     Problem(formulas.rms_norm, 16384, 4096, BF16),
     Problem(formulas.rms_norm, 524288, 128, BF16),
@@ -97,10 +105,10 @@ POINTWISE_AND_MASKED = [
 ]
 
 FORMULA_FAMILIES = {
-    f"{kind}, {way}": rows
+    f"{kind}, {family}": cases
     for kind, problems in {
         "row formulas": REDUCTIONS,
         "other formulas": POINTWISE_AND_MASKED,
     }.items()
-    for way, rows in both_ways("formula", problems).items()
+    for family, cases in both_ways("formula", problems).items()
 }

@@ -1,4 +1,7 @@
-"""Each op of ops/bench_formulas.op: its data, and the same function in PyTorch and in Liger."""
+"""Each op of ops/bench_formulas.op, with its inputs and the same function in PyTorch and Liger.
+
+formula_case.py makes a `Case` of one of these, and formula_rows.py chooses the shapes.
+"""
 
 import math
 from collections.abc import Callable
@@ -19,12 +22,12 @@ OPS = Path(__file__).with_name("ops")
 EPS = 1e-6
 
 Function = Callable[..., Outputs]
-Matrix = tuple[int, int]  # rows, and their width
+MatrixShape = tuple[int, int]  # rows, and their width
 
 
 @dataclass
 class Formula:
-    """An op on its data. Every function here takes the inputs, in their order."""
+    """An op's inputs and implementations. Each function takes `inputs` as its arguments."""
 
     inputs: list[Tensor]  # those that get a gradient
     ours: Function
@@ -33,41 +36,43 @@ class Formula:
     reference: Function | None = None  # where eager in float64 would compute something else
     other_eager: dict[str, Function] = field(default_factory=dict)
     constant_bytes: int = 0  # of the inputs that get no gradient
-    shared_bytes: int = 0  # of an input that the backward need not read, nor write a gradient for
+    shared_bytes: int = 0  # of an input that costs the backward no read and no write
 
 
 @cache
 def library() -> Any:
+    """Our ops, which are built at the first call."""
     return et.build(OPS / "bench_formulas.op")
 
 
-def widened(x: Tensor) -> Tensor:
+def at_least_float32(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, F32))
 
 
-def if_it_fits(function: Function, shape: Matrix) -> Function | None:
+def if_liger_supports(function: Function, shape: MatrixShape) -> Function | None:
+    """The Liger function, or None if the rows are too wide for it."""
     return function if shape[1] <= liger.WIDEST_ROW else None
 
 
-def rms_norm(data: Data, shape: Matrix, dtype: torch.dtype) -> Formula:
+def rms_norm(data: Data, shape: MatrixShape, dtype: torch.dtype) -> Formula:
     return Formula(
         [data.normal(shape, dtype), data.normal(shape[1:], dtype)],
         partial(library().rms_norm, eps=EPS),
         lambda x, weight: F.rms_norm(x, weight.shape, weight, EPS),
-        if_it_fits(partial(liger.rms_norm, eps=EPS), shape),
+        if_liger_supports(partial(liger.rms_norm, eps=EPS), shape),
     )
 
 
-def layer_norm(data: Data, shape: Matrix, dtype: torch.dtype) -> Formula:
+def layer_norm(data: Data, shape: MatrixShape, dtype: torch.dtype) -> Formula:
     return Formula(
         [data.normal(each, dtype) for each in (shape, shape[1:], shape[1:])],
         partial(library().layer_norm, eps=EPS),
         lambda x, weight, bias: F.layer_norm(x, weight.shape, weight, bias, EPS),
-        if_it_fits(partial(liger.layer_norm, eps=EPS), shape),
+        if_liger_supports(partial(liger.layer_norm, eps=EPS), shape),
     )
 
 
-def add_rms_norm(data: Data, shape: Matrix, dtype: torch.dtype) -> Formula:
+def add_rms_norm(data: Data, shape: MatrixShape, dtype: torch.dtype) -> Formula:
     def eager(x: Tensor, residual: Tensor, weight: Tensor) -> Outputs:
         total = x + residual
         return F.rms_norm(total, weight.shape, weight, EPS), total
@@ -82,19 +87,20 @@ def add_rms_norm(data: Data, shape: Matrix, dtype: torch.dtype) -> Formula:
         inputs,
         partial(library().add_rms_norm, eps=EPS),
         eager,
-        if_it_fits(partial(liger.add_rms_norm, eps=EPS), shape),
+        if_liger_supports(partial(liger.add_rms_norm, eps=EPS), shape),
         reference,
-        # The sum can be read in place of both terms, and their two gradients are one tensor.
+        # A backward can read `total` instead of both x and the residual, and can write one tensor
+        # as the gradient of both.
         shared_bytes=inputs[1].nbytes,
     )
 
 
-def softmax(data: Data, shape: Matrix, dtype: torch.dtype) -> Formula:
+def softmax(data: Data, shape: MatrixShape, dtype: torch.dtype) -> Formula:
     inputs = [data.normal(shape, dtype)]
     return Formula(inputs, library().softmax, lambda x: x.softmax(-1), liger.softmax)
 
 
-def masked_softmax(data: Data, shape: Matrix, dtype: torch.dtype) -> Formula:
+def masked_softmax(data: Data, shape: MatrixShape, dtype: torch.dtype) -> Formula:
     """Attention scores, as square matrices that share one random mask.
 
     With a causal mask, a kernel could skip half of the bytes that the limit counts.
@@ -109,7 +115,7 @@ def masked_softmax(data: Data, shape: Matrix, dtype: torch.dtype) -> Formula:
     )
 
 
-def cross_entropy(data: Data, shape: Matrix, dtype: torch.dtype) -> Formula:
+def cross_entropy(data: Data, shape: MatrixShape, dtype: torch.dtype) -> Formula:
     target, op = data.integers(0, shape[1] - 1, shape[:1]), library().cross_entropy
 
     def loss(logits: Tensor) -> Tensor:
@@ -118,7 +124,7 @@ def cross_entropy(data: Data, shape: Matrix, dtype: torch.dtype) -> Formula:
     return Formula(
         [data.normal(shape, dtype)],
         lambda logits: op(logits, target),
-        lambda logits: loss(widened(logits)),
+        lambda logits: loss(at_least_float32(logits)),
         lambda logits: liger.cross_entropy(logits, target),
         # This is faster, though its loss has only the precision of the logits.
         other_eager={"not widened": lambda x: loss(x).float()} if dtype.itemsize == 2 else {},
@@ -126,24 +132,25 @@ def cross_entropy(data: Data, shape: Matrix, dtype: torch.dtype) -> Formula:
     )
 
 
-def quantize_fp8(data: Data, shape: Matrix, dtype: torch.dtype) -> Formula:
+def quantize_fp8(data: Data, shape: MatrixShape, dtype: torch.dtype) -> Formula:
     def eager(x: Tensor) -> Outputs:
-        scale = widened(x.abs().amax(-1)).clamp(min=1e-12) / 448
+        # 448 is the largest float8_e4m3fn.
+        scale = at_least_float32(x.abs().amax(-1)).clamp(min=1e-12) / 448
         return (x / scale[:, None]).clamp(-448, 448).to(torch.float8_e4m3fn), scale
 
     return Formula([data.normal(shape, dtype)], library().quantize_fp8, eager)
 
 
-def softcap(data: Data, shape: Matrix, dtype: torch.dtype) -> Formula:
+def softcap(data: Data, shape: MatrixShape, dtype: torch.dtype) -> Formula:
     cap = 30.0
     return Formula(
-        [data.normal(shape, dtype) * 10],  # large enough for the cap to bend them
+        [data.normal(shape, dtype) * 10],  # large enough that tanh is not nearly linear
         partial(library().softcap, cap=cap),
         lambda x: cap * torch.tanh(x / cap),
     )
 
 
-def gelu_dropout(data: Data, shape: Matrix, dtype: torch.dtype) -> Formula:
+def gelu_dropout(data: Data, shape: MatrixShape, dtype: torch.dtype) -> Formula:
     p, seed = 0.1, data.integers(0, 2**31, ())
     ours = partial(library().gelu_dropout, seed=seed, p=p)
 
@@ -163,10 +170,10 @@ def gelu_dropout(data: Data, shape: Matrix, dtype: torch.dtype) -> Formula:
     )
 
 
-def swiglu(data: Data, shape: Matrix, dtype: torch.dtype) -> Formula:
+def swiglu(data: Data, shape: MatrixShape, dtype: torch.dtype) -> Formula:
     return Formula(
         [data.normal(shape, dtype), data.normal(shape, dtype)],
         library().swiglu,
         lambda gate, up: F.silu(gate) * up,
-        if_it_fits(liger.swiglu, shape),
+        if_liger_supports(liger.swiglu, shape),
     )

@@ -1,4 +1,4 @@
-"""Times a Llama's training step with PyTorch's layers, Liger's and those of the example."""
+"""Times a Llama's training step with PyTorch's layers, Liger's, and examples/ops/llama.op's."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -12,23 +12,26 @@ from torch import Tensor
 from . import liger
 from .case import BF16, Data, nbytes
 from .llama_model import Layers, Llama, Size
-from .measure import Failures, Peers, describe
+from .measure import Failures, Peers, describe_error
 from .third_party import EXAMPLES
 from .timing import wall_times
 
-LLAMA_ROW = "llama 1B, 4x2048 tokens, bf16"
+LLAMA_CASE = "llama 1B, 4x2048 tokens, bf16"
 ROUNDS = 9
 LEARNING_RATE = 1e-5
 
 # Both are relative to eager's. Random weights give much the same loss whatever the layers compute,
-# so the gradients are compared too. They have passed through every block, rounded to bfloat16.
+# so the gradients are compared too. Their tolerance is loose because they have passed through every
+# block, and were rounded to bfloat16 in each.
 LOSS_TOLERANCE = 1e-3
 GRADIENT_TOLERANCE = 0.1
 
 
 class Step(NamedTuple):
+    """What is measured of one contestant's training step."""
+
     loss: float  # before any training
-    gradient_error: float
+    gradient_error: float  # the norm of the difference from eager's, relative to the norm of those
     microseconds: float
     peak_bytes: int  # 0 on a CPU
 
@@ -68,6 +71,7 @@ def contestants(device: str, peers: Peers) -> dict[str, Layers]:
 
 
 def norm(tensors: Sequence[Tensor]) -> float:
+    """The Euclidean norm of all the tensors' elements together."""
     return float(torch.stack([each.float().norm() for each in tensors]).norm())
 
 
@@ -83,13 +87,14 @@ class Training:
         self.optimizer = torch.optim.AdamW(self.model.parameters(), LEARNING_RATE, fused=True)
 
     def gradients(self, layers: Layers) -> tuple[float, Sequence[Tensor]]:
+        """The loss, and each parameter's gradient. The weights stay as they are."""
         loss = self.model(layers, *self.batch)
         return loss.item(), torch.autograd.grad(loss, list(self.model.parameters()))
 
     def check(
         self, layers: Layers, loss: float, gradients: Sequence[Tensor]
     ) -> tuple[float, float]:
-        """Its own loss, and how far its gradients are from these."""
+        """Gives these layers' loss and gradient error. Raises if far from the given reference."""
         own_loss, own = self.gradients(layers)
         error = norm([a - b for a, b in zip(own, gradients, strict=True)]) / norm(gradients)
         if not (abs(own_loss / loss - 1) <= LOSS_TOLERANCE and error <= GRADIENT_TOLERANCE):
@@ -104,13 +109,17 @@ class Training:
             torch.cuda.synchronize()
 
     def peak_bytes(self, layers: Layers) -> int:
-        """What a step adds at its peak, with the weights and the optimizer's state."""
+        """The peak memory of a step, including the weights and the optimizer's state."""
         if not self.on_gpu:
             return 0
-        state = [each for of_one in self.optimizer.state.values() for each in of_one.values()]
+        state = [
+            each
+            for parameter_state in self.optimizer.state.values()
+            for each in parameter_state.values()
+        ]
         kept = nbytes(*self.model.parameters(), *state)
         torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()  # which includes what earlier rows have left
+        before = torch.cuda.memory_allocated()  # which includes what earlier cases have left
         self.step(layers)
         return kept + torch.cuda.max_memory_allocated() - before
 
@@ -118,7 +127,7 @@ class Training:
 def measure_steps(
     size: Size, device: str, layers: Mapping[str, Layers], failures: Failures
 ) -> dict[str, Step]:
-    """Leaves out a contestant that fails, or that disagrees with eager."""
+    """Checks and times each contestant. One that fails or disagrees with eager is left out."""
     training = Training(size, device)
     reference, checked = training.gradients(EAGER), {}
     for name, each in layers.items():
@@ -126,7 +135,7 @@ def measure_steps(
             checked[name] = training.check(each, *reference)
         except Exception as error:
             blamed = failures.ours if name == "ours" else failures.peers
-            blamed.append(describe(f"{LLAMA_ROW}, {name}", error))
+            blamed.append(describe_error(f"{LLAMA_CASE}, {name}", error))
     del reference
 
     training.step(EAGER)  # makes the optimizer's state

@@ -27,19 +27,22 @@ class Size(NamedTuple):
 
 
 class Layers(NamedTuple):
+    """The functions in which the contestants differ. The rest of the model is shared."""
+
     rms_norm: Callable[[Tensor, Tensor, float], Any]
     add_rms_norm: Callable[[Tensor, Tensor, Tensor, float], Any]  # gives the norm and the sum
     swiglu: Callable[[Tensor, Tensor], Any]
     mean_loss: Callable[[Tensor, Tensor], Any]
-    compiled: bool = False
+    compiled: bool = False  # whether each block, and the loss, go through torch.compile
 
 
 def matrix(data: Data, outputs: int, inputs: int) -> nn.Parameter:
-    """Scaled so that its outputs are as large as its inputs, in a model of any size."""
+    """A linear layer's weight, scaled so that the outputs are about as large as the inputs."""
     return nn.Parameter(data.normal((outputs, inputs)) * inputs**-0.5)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Applies the rotary position embedding (RoPE)."""
     first, second = x.chunk(2, -1)
     return x * cos + torch.cat([-second, first], -1) * sin
 
@@ -77,6 +80,7 @@ class Block(nn.Module):
 
 
 def head_loss(layers: Layers, x: Tensor, embedding: Tensor, targets: Tensor) -> Any:
+    """Projects x onto the vocabulary, and gives the mean loss of those logits."""
     return layers.mean_loss(F.linear(x.flatten(0, 1), embedding), targets.flatten())
 
 

@@ -1,4 +1,4 @@
-"""Rows for embedding_pool and its gradients, beside PyTorch's embedding_bag."""
+"""Cases for embedding_pool and its gradient, beside PyTorch's embedding_bag."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -7,19 +7,19 @@ from typing import Any, NamedTuple
 import ext_tensor as et
 import torch
 import torch.nn.functional as F
-from ext_tensor.torch import EmbeddingBag
-from torch import Tensor, nn
+from torch import Tensor
 
-from .calls import Times, per_call, repeat
-from .case import F16, F32, FLOAT32_ERROR, Case, Data, Outputs, Row, nbytes
-from .gradients import Formula, Gradient
+from .case import F16, F32, FLOAT32_ERROR, Case, Data, Family, Outputs, nbytes
+from .gradients import Forward, GradientCase
 
 
 class Slot(NamedTuple):
+    """One input of embedding_pool: sequences of ids, the table that they index, and a pool type."""
+
     ids: Tensor
     offsets: Tensor
     pool: str
-    table: int = 0
+    table: int = 0  # an index into the call's tables
     weights: Tensor | None = None
 
     def embedding_bag(self, table: Tensor, weights: Tensor | None = None) -> Tensor:
@@ -36,29 +36,34 @@ class Slot(NamedTuple):
 def draw_slot(
     data: Data, lengths: Tensor, rows: int, pool: str, table: int = 0, skewed: bool = False
 ) -> Slot:
-    """Skewed ids follow Zipf's law, with the popular rows anywhere in the table."""
+    """A slot of random ids for a table of `rows` rows.
+
+    Skewed ids follow Zipf's law, with the popular rows anywhere in the table. Others are uniform.
+    """
     offsets = F.pad(lengths.cumsum(0), (1, 0))
     count = int(offsets[-1])
     if not skewed:
         return Slot(data.integers(0, rows - 1, (count,)), offsets, pool, table)
     draws = torch.rand(count, dtype=torch.float64, device=data.device, generator=data.generator)
-    ids = torch.searchsorted(data.zipf_shares(rows).cumsum(0), draws).clamp(max=rows - 1)
-    return Slot(ids, offsets, pool, table)
+    return Slot(data.zipf_ids(draws, rows), offsets, pool, table)
 
 
-def one_bag_each(slots: Sequence[Slot], table_count: int) -> Formula:
-    """Like `batched_by_hand`'s, its arguments are the tables and then any weights."""
+def bag_per_slot(slots: Sequence[Slot], table_count: int) -> Forward:
+    """A peer that calls embedding_bag for each slot. It takes the tables, then any weights."""
 
-    def formula(*leaves: Tensor) -> Tensor:
+    def forward(*leaves: Tensor) -> Tensor:
         weights = leaves[table_count:] or [None] * len(slots)
         bags = [s.embedding_bag(leaves[s.table], w) for s, w in zip(slots, weights, strict=True)]
         return torch.cat(bags, dim=1) if len(bags) > 1 else bags[0]
 
-    return formula
+    return forward
 
 
-def batched_by_hand(slots: Sequence[Slot]) -> Formula:
-    """One bag for all the slots that share a table and a pool type, joined off the clock."""
+def bag_per_table_and_pool(slots: Sequence[Slot]) -> Forward:
+    """A peer that calls embedding_bag once for all slots that share a table and a pool type.
+
+    Their ids are joined here, so that is not timed. It takes the tables, and supports no weights.
+    """
     groups: dict[tuple[int, str], list[int]] = {}
     for k, s in enumerate(slots):
         groups.setdefault((s.table, s.pool), []).append(k)
@@ -68,24 +73,24 @@ def batched_by_hand(slots: Sequence[Slot]) -> Formula:
         ids = torch.cat([slots[k].ids for k in members])
         joined.append((Slot(ids, F.pad(lengths.cumsum(0), (1, 0)), pool, table), members))
 
-    def formula(*tables: Tensor) -> Tensor:
+    def forward(*tables: Tensor) -> Tensor:
         columns: dict[int, Tensor] = {}
         for s, members in joined:
             bags = s.embedding_bag(tables[s.table]).chunk(len(members))
             columns.update(zip(members, bags, strict=True))
         return torch.cat([columns[k] for k in range(len(slots))], dim=1)
 
-    return formula
+    return forward
 
 
-class TablesGradient(Gradient):
+class TableGradientCase(GradientCase):
     def absolute_tolerance(self, want: Tensor) -> float:
         # A popular row sums thousands of terms, and so has far more rounding error than most.
         return FLOAT32_ERROR * float(want.float().square().mean(-1).max().sqrt())
 
 
 class Lookups:
-    """The arguments of one call, and PyTorch's ways to give the same."""
+    """The arguments of one call of embedding_pool, from which its two cases are made."""
 
     def __init__(self, slots: list[Slot], tables: list[Tensor]) -> None:
         self.slots, self.tables = slots, tables
@@ -96,15 +101,15 @@ class Lookups:
             "table_of": [s.table for s in slots],
         }
         self.leaves = [*tables, *self.weights]
-        self.formulas = {"embedding_bag": one_bag_each(slots, len(tables))}
+        self.forwards = {"embedding_bag": bag_per_slot(slots, len(tables))}
         if len(slots) > 1:
-            self.formulas["bags, batched"] = batched_by_hand(slots)
+            self.forwards["bags, batched"] = bag_per_table_and_pool(slots)
 
-    def bytes_read(self, reading_rows: Sequence[Slot]) -> int:
-        """Each distinct row that those slots look up counts once."""
+    def bytes_read(self, slots_reading_tables: Sequence[Slot]) -> int:
+        """The ids, offsets and weights, plus each distinct row that the given slots look up."""
         total = nbytes(*self.ids, *self.offsets, *self.weights)
         for k, table in enumerate(self.tables):
-            if ids := [s.ids for s in reading_rows if s.table == k]:
+            if ids := [s.ids for s in slots_reading_tables if s.table == k]:
                 total += len(torch.unique(torch.cat(ids))) * table[0].nbytes
         return total
 
@@ -117,11 +122,11 @@ class Lookups:
         dtype = self.tables[0].dtype
 
         def reference() -> Tensor:
-            return self.formulas["embedding_bag"](*[x.double() for x in self.leaves]).to(dtype)
+            return self.forwards["embedding_bag"](*[x.double() for x in self.leaves]).to(dtype)
 
         return Case(
             self.pool,
-            {name: partial(formula, *self.leaves) for name, formula in self.formulas.items()},
+            {name: partial(forward, *self.leaves) for name, forward in self.forwards.items()},
             self.bytes_read(self.slots),
             reference,
             rtol=max(1e-5, torch.finfo(dtype).eps),
@@ -137,9 +142,12 @@ class Lookups:
             tables_grad, weights_grad = et.ops.embedding_pool_grad(*arguments, **self.attributes)
             return [*tables_grad, *(weights_grad if self.weights else ())]
 
-        reading_rows = [s for s in self.slots if s.pool == "max" or self.weights]
-        bytes_read = self.bytes_read(reading_rows)
-        return TablesGradient(ours, self.formulas, self.leaves, y_grad, bytes_read, to_compile="")
+        # A gradient reads the tables only to find a maximum again, or for the weights' gradients.
+        slots_reading_tables = [s for s in self.slots if s.pool == "max" or self.weights]
+        bytes_read = self.bytes_read(slots_reading_tables)
+        return TableGradientCase(
+            ours, self.forwards, self.leaves, y_grad, bytes_read, to_compile=""
+        )
 
 
 def one_table(data: Data, rows: int, width: int, pool: str, weighted: bool = False) -> Lookups:
@@ -158,6 +166,7 @@ def skewed(data: Data) -> Lookups:
 
 
 def many_slots(data: Data) -> Lookups:
+    """64 slots with skewed ids, which share four tables of different widths."""
     tables = [data.normal(data.batch((100_000, 8 << k))) for k in range(4)]
     rows, pools = len(tables[0]), ("sum", "mean", "max")
     slots = [
@@ -167,7 +176,7 @@ def many_slots(data: Data) -> Lookups:
     return Lookups(slots, tables)
 
 
-KINDS: dict[str, Callable[[Data], Lookups]] = {
+LOOKUPS: dict[str, Callable[[Data], Lookups]] = {
     "lookup sum w128": lambda d: one_table(d, 2_000_000, 128, "sum"),
     "lookup zipf mean w128 f16": skewed,
     "lookup weighted w64": lambda d: one_table(d, 1_000_000, 64, "sum", weighted=True),
@@ -176,54 +185,17 @@ KINDS: dict[str, Callable[[Data], Lookups]] = {
 }
 
 
-def forward_of(kind: Callable[[Data], Lookups], data: Data) -> Case:
-    return kind(data).forward()
+def forward_case(make_lookups: Callable[[Data], Lookups], data: Data) -> Case:
+    return make_lookups(data).forward()
 
 
-def gradient_of(kind: Callable[[Data], Lookups], data: Data) -> Case:
-    return kind(data).gradient(data)
+def gradient_case(make_lookups: Callable[[Data], Lookups], data: Data) -> Case:
+    return make_lookups(data).gradient(data)
 
 
-LOOKUP_ROWS: dict[str, Row] = {name: partial(forward_of, kind) for name, kind in KINDS.items()}
-LOOKUP_GRADIENT_ROWS: dict[str, Row] = {
-    f"grad {name}": partial(gradient_of, kind) for name, kind in KINDS.items()
+LOOKUP_CASES: Family = {
+    name: partial(forward_case, make_lookups) for name, make_lookups in LOOKUPS.items()
 }
-
-
-def sparse_step(device: str, rows: int) -> Times:
-    """A forward, a backward and a step of SGD. By the host's clock, as the backward waits."""
-    data, width = Data(device), 16
-    table = data.normal((rows, width))  # which both layers train, to halve the memory
-    slot = draw_slot(data, data.lengths(16384, 1, 79), rows, "sum", skewed=True)
-    y_grad = data.normal((len(slot.offsets) - 1, width))
-    options: dict[str, Any] = {"mode": "sum", "sparse": True, "include_last_offset": True}
-    layers = {
-        name: kind.from_pretrained(table, freeze=False, **options)
-        for name, kind in {"ours": EmbeddingBag, "PyTorch": nn.EmbeddingBag}.items()
-    }
-
-    def outcome(layer: nn.EmbeddingBag) -> tuple[Tensor, ...]:
-        y = layer(slot.ids, slot.offsets)
-        gradient = torch.autograd.grad(y, layer.weight, y_grad)[0].double().coalesce()
-        return y, gradient.indices(), gradient.values()
-
-    torch.testing.assert_close(*map(outcome, layers.values()), rtol=1e-4, atol=1e-3)
-
-    def step(layer: nn.EmbeddingBag, optimizer: torch.optim.SGD) -> None:
-        optimizer.zero_grad()
-        layer(slot.ids, slot.offsets).backward(y_grad)
-        optimizer.step()
-
-    loops = {
-        name: repeat(step, layer, torch.optim.SGD(layer.parameters(), lr=1e-3))
-        for name, layer in layers.items()
-    }
-    return per_call(device, loops, 4)
-
-
-def step_rows(device: str) -> dict[str, Callable[[], Times]]:
-    """The two have equally many ids, so the table's size should hardly show."""
-    return {
-        "lookup sparse step, 100k rows": partial(sparse_step, device, 100_000),
-        "lookup sparse step, 10M rows": partial(sparse_step, device, 10_000_000),
-    }
+LOOKUP_GRADIENT_CASES: Family = {
+    f"grad {name}": partial(gradient_case, make_lookups) for name, make_lookups in LOOKUPS.items()
+}

@@ -1,4 +1,4 @@
-"""Measures the machine's limit, and one row against it."""
+"""Measures a device's memory limit, and checks and times one case against it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -6,34 +6,42 @@ from enum import IntEnum
 
 import torch
 
-from .case import Call, Case, Data, Row, check_in_norm, listed
+from .case import Call, Case, CaseMaker, Data, check_in_norm, listed
 from .timing import Clock, CpuClock, GpuClock
 
-Outsider = Callable[[Case], float | None]  # times another framework, where it has the op
-RATE_ROUNDS = 5
+# Times a case in another framework, in microseconds. Returns None if that one lacks the op.
+ExternalPeer = Callable[[Case], float | None]
+
+RATE_ROUNDS = 5  # how often the streaming rate is measured; the best counts
 
 
 class Peers(IntEnum):
+    """Which peers to time. Each level includes the ones before it."""
+
     NONE = 0
-    EAGER = 1
-    COMPILED = 2  # and eager
+    EAGER = 1  # and the external peers
+    COMPILED = 2
 
 
 @dataclass
 class Result:
-    """One row's times, in microseconds. A peer that did not run has None."""
+    """One case's times, in microseconds. A peer that did not run has None.
+
+    The names of the fields are the keys of the saved JSON.
+    """
 
     name: str
-    bytes: int
+    bytes: int  # compulsory
     limit: float
     ours: float
-    eager: float | None = None
-    compiled: float | None = None
-    outsider: float | None = None
-    eager_name: str = "eager"
+    eager: float | None = None  # the fastest of the eager peers
+    compiled: float | None = None  # torch.compile
+    outsider: float | None = None  # the external peer: JAX, ONNX Runtime or Liger
+    eager_name: str = "eager"  # which of the eager peers was the fastest
 
     @property
-    def gap(self) -> float:
+    def over_limit(self) -> float:
+        """Our time over the limit: 1 is as fast as memory allows, and 2 takes twice as long."""
         return self.ours / self.limit
 
     @property
@@ -42,80 +50,92 @@ class Result:
         return min((time for time in peers if time is not None), default=None)
 
     @property
-    def lead(self) -> float | None:
-        """The best peer's time over ours."""
+    def speedup(self) -> float | None:
+        """The best peer's time over ours: above 1, we are faster."""
         return None if self.best_peer is None else self.best_peer / self.ours
 
 
 @dataclass
 class Failures:
-    """What went wrong. The run goes on, and lists these at its end."""
+    """Messages about what went wrong, which are printed at the end.
+
+    The benchmark goes on after either kind. Only a failure of ours makes it exit with an error.
+    """
 
     ours: list[str] = field(default_factory=list)
     peers: list[str] = field(default_factory=list)
 
 
-def describe(name: str, error: Exception) -> str:
+def describe_error(name: str, error: Exception) -> str:
+    """One line for the list of failures."""
     return f"{name}: {type(error).__name__}: {' '.join(str(error).split())[:300]}"
 
 
 class Machine:
-    """A device, its clock, and the least time that it needs to move some bytes."""
+    """A device, its clock, and the launch time and streaming rate that make up its limit."""
 
     def __init__(self, device: str, failures: Failures) -> None:
         self.device, self.failures = device, failures
         self.clock: Clock = GpuClock() if device == "cuda" else CpuClock()
         data = Data(device)
-        # On a GPU, so large that what stays in L2 doesn't count. A CPU's caches are not flushed, so
-        # there it is the size of a row, and they help both alike.
+        # On a GPU the tensors are so large that the part which stays in L2 is negligible. A CPU's
+        # caches are not flushed, so there they are as large as a typical case's, and the caches
+        # help the limit as much as they help the case.
         shape = (2**23 if device == "cpu" else 2**28,)
         x, y, z, one = data.normal(shape), data.normal(shape), data.normal(shape), data.normal((1,))
-        streams: dict[str, tuple[int, Call]] = {
+        streaming_ops: dict[str, tuple[int, Call]] = {
             "copy": (2 * x.nbytes, lambda: z.copy_(x)),
             "scale": (2 * x.nbytes, lambda: torch.mul(x, 2, out=z)),
             "add": (3 * x.nbytes, lambda: torch.add(x, y, out=z)),
         }
+        # The time of a call with next to no work, in microseconds.
         self.launch = self.clock.time({"empty": self.clock.prepare(lambda: one.fill_(1))})["empty"]
-        calls = {name: self.clock.prepare(call) for name, (_, call) in streams.items()}
-        # In bytes per microsecond. A slow spell would flatter every row, so the best round counts.
+        calls = {name: self.clock.prepare(call) for name, (_, call) in streaming_ops.items()}
+        # In bytes per microsecond. The best round counts, because a rate that was measured while
+        # the machine was busy would make every case look better than it is.
         self.rate = max(
-            streams[name][0] / (time - self.launch)
+            streaming_ops[name][0] / (time - self.launch)
             for _ in range(RATE_ROUNDS)
             for name, time in self.clock.time(calls).items()
         )
 
     def measure(
-        self, name: str, row: Row, peers: Peers, outsider: Outsider | None = None
+        self, name: str, make_case: CaseMaker, peers: Peers, external: ExternalPeer | None = None
     ) -> Result | None:
-        """None if our call failed, or gave a wrong value."""
+        """Makes, checks and times a case. None if our call failed, or gave a wrong value."""
         try:
-            case = row(Data(self.device))
-            result = self.race(name, case, peers)
+            case = make_case(Data(self.device))
+            result = self.check_and_time(name, case, peers)
         except Exception as error:
-            self.failures.ours.append(describe(name, error))
+            self.failures.ours.append(describe_error(name, error))
             return None
         try:
-            if outsider:
-                result.outsider = outsider(case)
+            if external:
+                result.outsider = external(case)
         except Exception as error:
-            self.failures.peers.append(describe(f"{name}, outside PyTorch", error))
+            self.failures.peers.append(describe_error(f"{name}, outside PyTorch", error))
         return result
 
-    def race(self, name: str, case: Case, peers: Peers) -> Result:
+    def check_and_time(self, name: str, case: Case, peers: Peers) -> Result:
+        """Times our call, and in turn with it the peers that run on PyTorch's tensors.
+
+        Raises if our call fails or is wrong. A peer that fails is recorded and left out.
+        """
         calls = {"ours": self.clock.prepare(case.ours)}
         outputs = listed(calls["ours"]())  # on a GPU this checks the very graph that is timed
         case.check(outputs)
 
-        rivals = dict(case.eager) if peers >= Peers.EAGER else {}
+        peer_calls = dict(case.eager) if peers >= Peers.EAGER else {}
         if peers >= Peers.COMPILED and case.compilable:
-            torch.compiler.reset()  # rows share code, and would run into the limit on recompiles
-            rivals["torch.compile"] = case.compiled()
-        for peer, call in rivals.items():
+            torch.compiler.reset()  # cases share code, and would hit the limit on recompiles
+            peer_calls["torch.compile"] = case.compiled()
+        for peer, call in peer_calls.items():
             try:
                 calls[peer] = self.clock.prepare(call)
             except Exception as error:
-                self.failures.peers.append(describe(f"{name}, {peer}", error))
+                self.failures.peers.append(describe_error(f"{name}, {peer}", error))
 
+        # Liger may write over its inputs, so they are restored before each call, untimed.
         setups = {}
         try:
             if peers >= Peers.EAGER and (liger := case.liger()):
@@ -125,7 +145,7 @@ class Machine:
                     check_in_norm(theirs, ours)
                 calls["Liger"], setups["Liger"] = call, liger.restore
         except Exception as error:
-            self.failures.peers.append(describe(f"{name}, Liger", error))
+            self.failures.peers.append(describe_error(f"{name}, Liger", error))
 
         times = self.clock.time(calls, setups)
         size = case.compulsory_bytes(outputs)

@@ -4,16 +4,19 @@ import onnxruntime
 import torch
 from onnx import TensorProto, helper, numpy_helper
 
-from .case import Case, check_roughly, listed
+from .case import Case, check_elementwise, listed
 from .timing import ROUNDS, wall_times
 
 
 def time_fused_embedding(case: Case) -> float | None:
-    """Its kernel takes only float32 tables and int32 ids, so it gets copies in those."""
+    """Microseconds for an emb_layernorm case, or None for any other op.
+
+    The kernel takes only float32 tables and int32 ids, so it gets copies in those dtypes.
+    """
     if case.op != "emb":
         return None
-    (words, positions, kinds), tables, scale, bias = case.operands
-    ids = {"words": words, "kinds": kinds, "positions": positions}
+    (words, positions, token_types), tables, scale, bias = case.operands
+    ids = {"words": words, "kinds": token_types, "positions": positions}
     weights = {f"weight{k}": each.float().numpy() for k, each in enumerate([*tables, scale, bias])}
     node = helper.make_node(
         "EmbedLayerNormalization",
@@ -37,6 +40,7 @@ def time_fused_embedding(case: Case) -> float | None:
         model.SerializeToString(), options, ["CPUExecutionProvider"]
     )
     feed = {name: each.int().numpy() for name, each in ids.items()}
-    check_roughly(torch.from_numpy(session.run(["y"], feed)[0]), *listed(case.ours()))
-    # Not interleaved with the others: its workers and OpenMP's would spin on each other's cores.
+    check_elementwise(torch.from_numpy(session.run(["y"], feed)[0]), *listed(case.ours()))
+    # It is timed alone, and not in turn with the other contestants: its idle threads and OpenMP's
+    # both spin, and would take cores from each other.
     return wall_times({"fused": lambda: session.run(["y"], feed)}, ROUNDS)["fused"]

@@ -1,4 +1,4 @@
-"""Sessions of ONNX Runtime on either device, run on PyTorch's tensors with no copy."""
+"""Opens sessions of ONNX Runtime on either device, and runs them on PyTorch's tensors in place."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,7 +14,7 @@ def has_cuda_provider() -> bool:
 
 
 def open_session(model: bytes, options: Any, device: str, **settings: str) -> Any:
-    """`settings` are the CUDA provider's."""
+    """A session for a serialized model. `settings` are options of the CUDA provider."""
     if device == "cpu":
         return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
     session = onnxruntime.InferenceSession(model, options, [(CUDA, settings)])
@@ -27,7 +27,10 @@ def open_session(model: bytes, options: Any, device: str, **settings: str) -> An
 def bound_run(
     session: Any, inputs: Sequence[Tensor], outputs: Sequence[Tensor], run_options: Any = None
 ) -> Callable[[], None]:
-    """A call that reads and writes those tensors, which the caller keeps. All are contiguous."""
+    """Binds the tensors to the session, and gives a function that runs it on them.
+
+    Nothing is copied, so the tensors must be contiguous, and the caller must keep them alive.
+    """
     binding = session.io_binding()
     for bind, names, tensors in [
         (binding.bind_input, session.get_inputs(), inputs),

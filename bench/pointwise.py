@@ -1,4 +1,4 @@
-"""Cases for the elementwise ops, prelu and casts."""
+"""Makes a `Case` of an elementwise op, of prelu or of a cast, from given tensors."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,13 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .case import SIGNED, Case, name_of, nbytes, signed
+from .case import SIGNED, Case, dtype_name, nbytes, signed
 
-SCALES = 0.02, 0.03, 0.04  # of the quantized row's x, y and result
+QUANTIZATION_SCALES = 0.02, 0.03, 0.04  # of the quantized case's x, y and result
 
 
 def torch_binary(name: str, dtype: torch.dtype) -> Callable[[Tensor, Tensor], Tensor]:
-    if dtype in SIGNED:  # right for values that fit both
+    """PyTorch's equivalent of our `elementwise_<name>`, for that dtype."""
+    if dtype in SIGNED:  # computed as signed, which is right for values that both dtypes hold
         return lambda x, y: torch_binary(name, SIGNED[dtype])(signed(x), signed(y)).view(dtype)
     if name == "div" and not (dtype.is_floating_point or dtype.is_complex):
         return partial(torch.div, rounding_mode="trunc")
@@ -25,7 +26,7 @@ def binary(name: str, x: Tensor, y: Tensor) -> Case:
     ours, theirs = getattr(et.ops, f"elementwise_{name}"), torch_binary(name, x.dtype)
     rtol = 0.0
     if x.is_complex() or (name == "pow" and x.is_floating_point()):
-        # Each side may be 4 ULP off, which in a half shows as another rounding.
+        # Each side may be 4 ULP off, which after rounding to 16 bits is at most one step.
         rtol = torch.finfo(x.dtype).eps * (1 if x.itemsize == 2 else 8)
     return Case(
         lambda: ours(x, y),
@@ -38,14 +39,15 @@ def binary(name: str, x: Tensor, y: Tensor) -> Case:
 
 
 def quantized(x: Tensor, y: Tensor) -> Case:
-    x_scale, y_scale, out_scale = SCALES
+    """Adds two int8 tensors that have scales. Rounding may differ from PyTorch's by one."""
+    x_scale, y_scale, out_scale = QUANTIZATION_SCALES
 
     def eager() -> Tensor:
         total = (x.float() * x_scale + y.float() * y_scale) / out_scale
         return total.round().clamp(-128, 127).to(torch.int8)
 
     return Case(
-        lambda: et.ops.quantized_elementwise(x, y, "add", *SCALES),
+        lambda: et.ops.quantized_elementwise(x, y, "add", *QUANTIZATION_SCALES),
         {"eager": eager},
         nbytes(x, y),
         atol=1,
@@ -69,7 +71,7 @@ def prelu(x: Tensor, alpha: Tensor, mode: str) -> Case:
 
 
 def cast(x: Tensor, dtype: torch.dtype) -> Case:
-    target = name_of(dtype)
+    target = dtype_name(dtype)
     return Case(
         lambda: et.ops.cast(x, target),
         {"eager": lambda: x.to(dtype, copy=True)},

@@ -1,4 +1,4 @@
-"""Cases for sequence_pool and sequence_pool_concat."""
+"""Makes a `Case` of sequence_pool or sequence_pool_concat, from given sequences."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -12,30 +12,36 @@ from .case import F32, Call, Case, Data, nbytes
 
 
 class Sequences:
-    """One input of a pool. The peers' index tensors are made here, outside the timing."""
+    """One input of a pool: random rows, cut into sequences of the given lengths.
+
+    Its methods are the ways to pool it in PyTorch. The index tensors that they need are made here,
+    so that making them is not timed.
+    """
 
     def __init__(
         self, data: Data, lengths: Tensor, width: int, pool: str, dtype: torch.dtype = F32
     ) -> None:
-        self.pool = pool
+        self.pool = pool  # "sum", "mean", "max" or "min"
         self.offsets = F.pad(lengths.cumsum(0), (1, 0))
         self.x = data.normal((int(self.offsets[-1]), width), dtype)
-        self.rows = torch.arange(len(self.x), device=data.device)
-        self.owners = torch.repeat_interleave(lengths)
-        self.counts = lengths.to(dtype)[:, None]
+        self.rows = torch.arange(len(self.x), device=data.device)  # the ids for embedding_bag
+        self.sequence_of_row = torch.repeat_interleave(lengths)
+        self.counts = lengths.to(dtype)[:, None]  # a column, with each sequence's length
 
     def reference(self) -> Tensor:
+        """The result, computed in float64. An empty sequence gives zeros."""
         if len(self.counts) == 1:
             return self.reduce(self.x.double()).to(self.x.dtype)
         exact = torch.segment_reduce(self.x.double(), self.pool, offsets=self.offsets)
         return exact.masked_fill(self.counts == 0, 0).to(self.x.dtype)
 
     def reduce(self, x: Tensor) -> Tensor:
-        """For a single sequence, which the other peers would give to a few threads."""
+        """Pools all rows of x as one sequence."""
         pooled = getattr(x, self.pool)(0, keepdim=True)
         return pooled if isinstance(pooled, Tensor) else pooled.values
 
-    def whole(self) -> Tensor:
+    def single_sequence(self) -> Tensor:
+        """The peer for an input of one sequence, which the others would give to few threads."""
         return self.reduce(self.x)
 
     def segment_reduce(self) -> Tensor:
@@ -49,7 +55,7 @@ class Sequences:
 
     def index_add(self) -> Tensor:
         sums = self.x.new_zeros(len(self.counts), self.x.shape[1])
-        sums.index_add_(0, self.owners, self.x)
+        sums.index_add_(0, self.sequence_of_row, self.x)
         return sums.div_(self.counts) if self.pool == "mean" else sums
 
 
@@ -60,11 +66,11 @@ def pooled(s: Sequences) -> Case:
     eager: dict[str, Call] = {"segment_reduce": s.segment_reduce}
     if s.pool != "min":
         eager["embedding_bag"] = s.embedding_bag
-    if s.pool in ("sum", "mean") and s.x.itemsize > 2:  # it would add halves as halves
+    if s.pool in ("sum", "mean") and s.x.itemsize > 2:  # or it would sum in 16 bits
         eager["index_add_"] = s.index_add
     return Case(
         lambda: et.ops.sequence_pool(s.x, s.offsets, s.pool),
-        {"eager": s.whole} if len(s.counts) == 1 else eager,
+        {"eager": s.single_sequence} if len(s.counts) == 1 else eager,
         nbytes(s.x, s.offsets),
         s.reference,
         rtol=max(1e-4, torch.finfo(s.x.dtype).eps if s.pool in ("sum", "mean") else 0),
@@ -76,6 +82,7 @@ def pooled(s: Sequences) -> Case:
 
 
 def side_by_side(pool: Pool, slots: Sequence[Sequences]) -> Tensor:
+    """Pools each slot, and concatenates the results' columns."""
     return torch.cat([pool(s) for s in slots], dim=1) if len(slots) > 1 else pool(slots[0])
 
 

@@ -1,4 +1,4 @@
-"""Writes the results as Markdown."""
+"""Prints the results as Markdown tables, and writes them to a file."""
 
 import platform
 import re
@@ -12,11 +12,11 @@ import torch
 from .llama import Step
 from .measure import Machine, Result
 
-NEAR_THE_LIMIT = 1.3  # times it
-BEHIND = 1 / 1.05  # the lead below which a peer is ahead by more than noise
+NEAR_THE_LIMIT = 1.3  # the summary counts the cases that take more than this times the limit
+BEHIND_A_PEER = 1 / 1.05  # below this speedup, a peer is ahead by more than noise
 
 
-def hardware(device: str) -> str:
+def hardware_name(device: str) -> str:
     if device == "cuda":
         return torch.cuda.get_device_name()
     cpuinfo = Path("/proc/cpuinfo")
@@ -24,27 +24,28 @@ def hardware(device: str) -> str:
     return model[1] if model else platform.machine()
 
 
-def micros(time: float | None) -> str:
+def format_time(time: float | None) -> str:
+    """Microseconds, with fewer decimals for a longer time. None gives an empty cell."""
     if time is None:
         return ""
     return f"{time:,.{3 if time < 1 else 2 if time < 10 else 1 if time < 1000 else 0}f}"
 
 
-def ratio(value: float | None) -> str:
+def format_ratio(value: float | None) -> str:
     return "" if value is None else f"{value:.2f}"
 
 
-def geomean(values: Iterable[float | None]) -> str:
+def format_geomean(values: Iterable[float | None]) -> str:
     known = [value for value in values if value is not None]
-    return ratio(geometric_mean(known)) if known else ""
+    return format_ratio(geometric_mean(known)) if known else ""
 
 
 class Report:
-    """Saves each line at once, so that a run cut short keeps its figures."""
+    """A Markdown file. Each line is saved at once, so an interrupted benchmark loses none."""
 
     def __init__(self, path: Path, printed: bool = True) -> None:
         self.path, self.printed = path, printed
-        self.outsider = ""
+        self.external_name = ""  # the external peer's column in the open table, if it has one
         path.write_text("", encoding="utf-8")
 
     def line(self, text: str = "") -> None:
@@ -54,7 +55,7 @@ class Report:
             print(text, file=file)
 
     def header(self, device: str) -> None:
-        self.line(f"### {hardware(device)}\n")
+        self.line(f"### {hardware_name(device)}\n")
         self.line(
             f"{et.get_num_threads()} CPU threads, {et.cpu_isa()}; ext_tensor {et.__version__}, "
             f"PyTorch {torch.__version__}, Python {platform.python_version()}. "
@@ -62,36 +63,49 @@ class Report:
         )
 
     def limit(self, machine: Machine) -> None:
-        rate, launch = machine.rate / 1e3, micros(machine.launch)
+        rate, launch = machine.rate / 1e3, format_time(machine.launch)
         self.line(f"\nStreaming {rate:,.1f} GB/s, empty launch {launch} us.")
 
     def table(self, *columns: str) -> None:
+        """Starts a table with these column titles."""
         self.line()
         self.cells(*columns)
         self.line("|---|" + "--:|" * (len(columns) - 1))
 
     def cells(self, name: str, *values: str) -> None:
+        """Adds a line to the open table."""
         self.line(f"| {name:27} | " + " | ".join(f"{value:>7}" for value in values) + " |")
 
-    def start_rows(self, outsider: str = "") -> None:
-        self.outsider = outsider
-        peers = ["Eager", "torch.compile", *filter(None, [outsider])]
+    def start_results(self, external_name: str = "") -> None:
+        """Starts a table of cases. `result` adds a case, and `end_results` the means."""
+        self.external_name = external_name
+        peers = ["Eager", "torch.compile", *filter(None, [external_name])]
         self.table("Row", "Limit", "Ours", *peers, "Ours / limit", "Best peer / ours")
 
-    def row(self, r: Result) -> None:
-        eager = micros(r.eager) + ("" if r.eager_name == "eager" else f" ({r.eager_name})")
-        peers = [eager, micros(r.compiled), *([micros(r.outsider)] if self.outsider else [])]
-        self.cells(r.name, micros(r.limit), micros(r.ours), *peers, ratio(r.gap), ratio(r.lead))
+    def result(self, r: Result) -> None:
+        eager = format_time(r.eager) + ("" if r.eager_name == "eager" else f" ({r.eager_name})")
+        peers = [eager, format_time(r.compiled)]
+        if self.external_name:
+            peers.append(format_time(r.outsider))
+        self.cells(
+            r.name,
+            format_time(r.limit),
+            format_time(r.ours),
+            *peers,
+            format_ratio(r.over_limit),
+            format_ratio(r.speedup),
+        )
 
-    def end_rows(self, results: Sequence[Result]) -> None:
-        gap, lead = geomean(r.gap for r in results), geomean(r.lead for r in results)
-        self.cells("**geomean**", *[""] * (5 if self.outsider else 4), gap, lead)
+    def end_results(self, results: Sequence[Result]) -> None:
+        over_limit = format_geomean(r.over_limit for r in results)
+        speedup = format_geomean(r.speedup for r in results)
+        self.cells("**geomean**", *[""] * (5 if self.external_name else 4), over_limit, speedup)
 
-    def worst(self, results: Iterable[Result], outsider: str = "") -> None:
+    def worst(self, results: Iterable[Result], external_name: str = "") -> None:
         self.line("\nThe ten that are furthest from the limit:")
-        self.start_rows(outsider)
-        for r in sorted(results, key=lambda r: -r.gap)[:10]:
-            self.row(r)
+        self.start_results(external_name)
+        for r in sorted(results, key=lambda r: -r.over_limit)[:10]:
+            self.result(r)
 
     def summary(self, families: Mapping[str, Sequence[Result]]) -> None:
         """A line for each family. It gives medians, which no single case can move far."""
@@ -105,18 +119,20 @@ class Report:
             "5% behind a peer",
         )
         for family, results in families.items():
-            gaps, leads = [r.gap for r in results], [r.lead for r in results if r.lead]
+            over_limits = [r.over_limit for r in results]
+            speedups = [r.speedup for r in results if r.speedup]
             self.cells(
                 family,
                 str(len(results)),
-                ratio(median(gaps)),
-                ratio(max(gaps)),
-                str(sum(gap > NEAR_THE_LIMIT for gap in gaps)),
-                ratio(median(leads)) if leads else "",
-                str(sum(lead < BEHIND for lead in leads)) if leads else "",
+                format_ratio(median(over_limits)),
+                format_ratio(max(over_limits)),
+                str(sum(over_limit > NEAR_THE_LIMIT for over_limit in over_limits)),
+                format_ratio(median(speedups)) if speedups else "",
+                str(sum(speedup < BEHIND_A_PEER for speedup in speedups)) if speedups else "",
             )
 
     def training(self, name: str, steps: Mapping[str, Step]) -> None:
+        """The table of a model's training step, with a line for each contestant."""
         self.table(name, "Loss", "Gradients off by", "Step, ms", "Peak, GB", "Step / ours")
         ours = steps.get("ours")
         for contestant, step in steps.items():
@@ -126,9 +142,10 @@ class Report:
                 f"{step.gradient_error:.1%}",
                 f"{step.microseconds / 1e3:.1f}",
                 f"{step.peak_bytes / 1e9:.1f}",
-                ratio(step.microseconds / ours.microseconds if ours else None),
+                format_ratio(step.microseconds / ours.microseconds if ours else None),
             )
 
     def build(self, name: str, seconds: list[float]) -> None:
+        """Adds a line for the times that `measure_build` gives, two or four of them."""
         times = [f"{each:.2f} s" if each >= 0.1 else f"{each * 1e3:.1f} ms" for each in seconds]
-        self.cells(name, *times, *[ratio(theirs / seconds[0]) for theirs in seconds[2:3]])
+        self.cells(name, *times, *[format_ratio(theirs / seconds[0]) for theirs in seconds[2:3]])

@@ -1,6 +1,7 @@
-"""The latency of a run in ONNX Runtime: a model with our ops, beside its stock export.
+"""Wall-clock cases for inference in ONNX Runtime: a model with our ops, beside its stock export.
 
-Inputs and outputs stay on the device, and each time includes the run's wait for the GPU.
+"Stock" is the same model with PyTorch's own ops, exported to ONNX's standard nodes. Inputs and
+outputs stay on the device, and each time includes the session's wait for the GPU.
 """
 
 import copy
@@ -16,14 +17,16 @@ from torch import Tensor, nn
 
 from .case import check_in_norm
 from .formulas import library
-from .timing import wall_times
+from .timing import Times, WallClockCases, wall_times
 
 ROUNDS = 200
-PATIENCE = 3e6  # microseconds, for each contestant
+TIME_BUDGET = 3e6  # microseconds, for each contestant
 VOCABULARY, WIDTH, HEADS, LENGTH = 30522, 384, 12, 128  # MiniLM's
 
 
 class Layer(nn.Module):
+    """One layer of a BERT: attention and an MLP. It uses none of our ops."""
+
     def __init__(self) -> None:
         super().__init__()
         self.project, self.merge = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
@@ -39,7 +42,10 @@ class Layer(nn.Module):
 
 
 class Encoder(nn.Module):
-    """A BERT that gives the mean of each sentence's tokens."""
+    """A BERT that gives the mean of each sentence's tokens.
+
+    Our ops can do its two ends: the embedding at the start, and the mean at the end.
+    """
 
     uses_ours = False
     opset = 20
@@ -51,7 +57,11 @@ class Encoder(nn.Module):
         self.layers = nn.ModuleList(Layer() for _ in range(layers))
 
     def forward(self, words: Tensor, kinds: Tensor, mask: Tensor, offsets: Tensor) -> Tensor:
-        """In `offsets`, a sentence and its padding are two sequences, so shapes are fixed."""
+        """Stock takes the mean by `mask`, and ours by `offsets`.
+
+        In `offsets`, each sentence and its padding are two sequences, which keeps the shapes fixed.
+        The paddings' means are dropped.
+        """
         ids = [words, torch.arange(LENGTH)[None], kinds]
         if self.uses_ours:
             tables = [table.weight for table in self.tables]
@@ -68,6 +78,8 @@ class Encoder(nn.Module):
 
 
 class AddNorm(nn.Module):
+    """A residual add and an RMSNorm, which our formula does in one op."""
+
     uses_ours = False
     opset = 23  # the first with a node for RMSNorm, so that the stock export is fused too
 
@@ -83,10 +95,11 @@ class AddNorm(nn.Module):
         return F.rms_norm(total, self.weight.shape, self.weight, 1e-6), total
 
 
-Problem = tuple[nn.Module, tuple[Tensor, ...]]
+ModelAndInputs = tuple[nn.Module, tuple[Tensor, ...]]
 
 
-def sentences(layers: int, count: int, dtype: torch.dtype) -> Problem:
+def sentences(layers: int, count: int, dtype: torch.dtype) -> ModelAndInputs:
+    """An encoder of that many layers, and `count` sentences of random lengths, padded."""
     lengths = torch.randint(LENGTH // 4, LENGTH + 1, (count,))
     starts = torch.arange(count) * LENGTH
     ends = torch.stack([starts + lengths, starts + LENGTH], 1).flatten()
@@ -95,11 +108,12 @@ def sentences(layers: int, count: int, dtype: torch.dtype) -> Problem:
     return Encoder(layers).to(dtype), (words, kinds, mask, F.pad(ends, (1, 0)))
 
 
-def rows_to_norm(rows: int, width: int, dtype: torch.dtype) -> Problem:
+def rows_to_norm(rows: int, width: int, dtype: torch.dtype) -> ModelAndInputs:
     return AddNorm(width).to(dtype), tuple(torch.randn(2, rows, width).to(dtype))
 
 
-def measure(make: Callable[[torch.dtype], Problem], device: str) -> dict[str, float]:
+def measure(make: Callable[[torch.dtype], ModelAndInputs], device: str) -> Times:
+    """Exports the model with our ops and without, checks that they agree, and times both."""
     import onnxruntime
 
     from .onnx_sessions import bound_run, open_session
@@ -109,15 +123,16 @@ def measure(make: Callable[[torch.dtype], Problem], device: str) -> dict[str, fl
     stock, inputs = make(dtype)
     ours: Any = copy.deepcopy(stock)
     ours.uses_ours = True
-    given = [each.to(device) for each in inputs]
-    ways: dict[str, dict[str, str]] = {"": {}}
+    device_inputs = [each.to(device) for each in inputs]
+    # A mode's name is added to the contestant's, and its settings go to the CUDA provider.
+    modes: dict[str, dict[str, str]] = {"": {}}
     if device == "cuda":
-        ways[" in a graph"] = {"enable_cuda_graph": "1"}
-    runs, outputs = {}, {}
+        modes[" in a graph"] = {"enable_cuda_graph": "1"}
+    calls, outputs = {}, {}
     for name, model in {"Ours": ours, "Stock": stock}.items():
         program = torch.onnx.export(model.eval(), inputs, opset_version=ours.opset, verbose=False)
         assert program
-        for way, settings in ways.items():
+        for mode, settings in modes.items():
             options = onnxruntime.SessionOptions()
             # ONNX Runtime's idle threads would spin, and take cores from our ops' threads.
             options.add_session_config_entry("session.intra_op.allow_spinning", "0")
@@ -126,18 +141,18 @@ def measure(make: Callable[[torch.dtype], Problem], device: str) -> dict[str, fl
                 program.model_proto.SerializeToString(), options, device, **settings
             )
             shapes = [each.shape for each in session.get_outputs()]
-            outputs[name + way] = [torch.zeros(s, dtype=dtype, device=device) for s in shapes]
-            runs[name + way] = bound_run(session, given, outputs[name + way])
+            outputs[name + mode] = [torch.zeros(s, dtype=dtype, device=device) for s in shapes]
+            calls[name + mode] = bound_run(session, device_inputs, outputs[name + mode])
     if device == "cuda":
         torch.cuda.synchronize()  # the sessions have streams of their own
-    wall_times(runs, 5)  # in which graphs are captured
+    wall_times(calls, 5)  # a warm-up, in which the CUDA graphs are captured
     for results in outputs.values():
         for got, want in zip(results, outputs["Stock"], strict=True):
             check_in_norm(got, want)
-    return wall_times(runs, ROUNDS, PATIENCE)
+    return wall_times(calls, ROUNDS, TIME_BUDGET)
 
 
-def serving_rows(device: str) -> dict[str, Callable[[], dict[str, float]]]:
+def serving_cases(device: str) -> WallClockCases:
     problems = {
         "serve minilm 1x128": partial(sentences, 6, 1),
         "serve minilm 64x128": partial(sentences, 6, 64),

@@ -1,4 +1,7 @@
-"""Rows for an op that is not built in: the examples' one-line SwiGLU."""
+"""Cases for an op that is not built in: the one-line SwiGLU of examples/ops/swiglu.c.
+
+They show what speed an op's author gets from EXT_POINTWISE, with no tuning.
+"""
 
 from pathlib import Path
 
@@ -7,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .case import BF16, F16, F32, Case, Data, Row, nbytes
+from .case import BF16, F16, F32, Case, Data, Family, nbytes
 
 EXAMPLES = Path(__file__).parents[1] / "examples" / "ops"
 
@@ -24,18 +27,19 @@ def swiglu(gate: Tensor, up: Tensor) -> Case:
     )
 
 
-def separate(data: Data, dtype: torch.dtype) -> Case:
+def separate_tensors(data: Data, dtype: torch.dtype) -> Case:
     shape = data.batch((8192, 11008))
     return swiglu(data.normal(shape, dtype), data.normal(shape, dtype))
 
 
-def halves_of_one_projection(data: Data) -> Case:
+def slices_of_one_projection(data: Data) -> Case:
+    """The gate and `up` are the left and right columns of one matrix, so neither is dense."""
     return swiglu(*data.normal(data.batch((8192, 2 * 11008)), BF16).chunk(2, dim=1))
 
 
-THIRD_PARTY_ROWS: dict[str, Row] = {
-    "swiglu f32": lambda d: separate(d, F32),
-    "swiglu f16": lambda d: separate(d, F16),
-    "swiglu bf16": lambda d: separate(d, BF16),
-    "swiglu sliced bf16": halves_of_one_projection,
+THIRD_PARTY_CASES: Family = {
+    "swiglu f32": lambda d: separate_tensors(d, F32),
+    "swiglu f16": lambda d: separate_tensors(d, F16),
+    "swiglu bf16": lambda d: separate_tensors(d, BF16),
+    "swiglu sliced bf16": slices_of_one_projection,
 }

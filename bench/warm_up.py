@@ -1,6 +1,6 @@
 """Fills Inductor's and Triton's caches on disk from several processes, before anything is timed.
 
-Compiling the peers one after another would take most of a run.
+Compiling the peers one after another would take most of the benchmark's time.
 """
 
 import os
@@ -11,14 +11,15 @@ from multiprocessing import get_context
 
 import torch
 
-from .case import Data, Row
+from .case import CaseMaker, Data
 from .measure import Peers
 
-MOST_PROCESSES = 8  # each holds a row's tensors, which come to several GB
+MOST_PROCESSES = 8  # each holds a case's tensors, which come to several GB
 
 
-def call_peers(row: Row, device: str, peers: Peers) -> None:
-    case = row(Data(device))
+def call_peers(make_case: CaseMaker, device: str, peers: Peers) -> None:
+    """Calls a case's peers once, which makes them compile their kernels."""
+    case = make_case(Data(device))
     if peers >= Peers.COMPILED:
         torch.compiler.reset()
         case.compiled()()
@@ -26,10 +27,11 @@ def call_peers(row: Row, device: str, peers: Peers) -> None:
         liger.call()
 
 
-def compile_peers(rows: Sequence[Row], device: str, peers: Peers) -> None:
-    """Errors are dropped here, as the timed run meets them again and reports them."""
-    processes = min(MOST_PROCESSES, len(os.sched_getaffinity(0)) // 2, len(rows) // 2)
+def compile_peers(makers: Sequence[CaseMaker], device: str, peers: Peers) -> None:
+    """Calls every case's peers, in parallel. Errors are left for the timed pass to report."""
+    processes = min(MOST_PROCESSES, len(os.sched_getaffinity(0)) // 2, len(makers) // 2)
+    # On a GPU there is something to compile even without torch.compile: Liger's Triton kernels.
     compiles = peers >= (Peers.EAGER if device == "cuda" else Peers.COMPILED)
     if compiles and processes > 1:
         with suppress(BrokenExecutor), ProcessPoolExecutor(processes, get_context("spawn")) as pool:
-            wait([pool.submit(call_peers, row, device, peers) for row in rows])
+            wait([pool.submit(call_peers, make_case, device, peers) for make_case in makers])

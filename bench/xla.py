@@ -1,7 +1,8 @@
-"""JAX as a peer on the GPU: each row as one jitted function.
+"""JAX as an external peer on the GPU, with each case as one jitted function.
 
-XLA launches on a stream of its own, which our events can't bracket. So the profiler gives the time
-of its kernels, leaving out any gaps between them, and the clock's own overhead is added to that.
+XLA launches on a stream of its own, so our CUDA events can't be put around its work. Instead, the
+profiler gives the time of its kernels, without any idle time between them. The overhead that events
+add to the other contestants' times is then added to that.
 """
 
 import os
@@ -16,50 +17,53 @@ import torch
 from jax import Array
 from torch import Tensor
 
-from .case import Case, check_roughly, listed
+from .case import Case, check_elementwise, listed
 from .measure import Machine
-from .pointwise import SCALES
+from .pointwise import QUANTIZATION_SCALES
 from .pools import Sequences
 from .timing import ROUNDS, GpuClock
 
-Formula = tuple[Callable[..., Array], Sequence[Tensor]]
+FunctionAndInputs = tuple[Callable[..., Array], Sequence[Tensor]]
 
 
-def embedding(ids: list[Tensor], tables: list[Tensor], scale: Tensor, bias: Tensor) -> Formula:
-    def formula(scale: Array, bias: Array, *pairs: Array) -> Array:
+def embedding(
+    ids: list[Tensor], tables: list[Tensor], scale: Tensor, bias: Tensor
+) -> FunctionAndInputs:
+    def compute(scale: Array, bias: Array, *pairs: Array) -> Array:
         rows = [table[i] for i, table in zip(pairs[: len(ids)], pairs[len(ids) :], strict=True)]
         total = sum(row.astype(jnp.float32) for row in rows)
         normal = jax.nn.standardize(total, epsilon=1e-5)
         return (normal * scale + bias).astype(scale.dtype)
 
-    return formula, [scale, bias, *ids, *tables]
+    return compute, [scale, bias, *ids, *tables]
 
 
 def quantized(x: Array, y: Array) -> Array:
-    x_scale, y_scale, out_scale = SCALES
+    x_scale, y_scale, out_scale = QUANTIZATION_SCALES
     total = (x.astype(jnp.float32) * x_scale + y.astype(jnp.float32) * y_scale) / out_scale
     return total.round().clip(-128, 127).astype(jnp.int8)
 
 
-def prelu(x: Tensor, alpha: Tensor, mode: str) -> Formula:
+def prelu(x: Tensor, alpha: Tensor, mode: str) -> FunctionAndInputs:
     shaped = alpha.view(-1, *[1] * (x.ndim - 2)) if mode == "channel" else alpha
     return lambda x, alpha: jnp.where(x > 0, x, alpha * x), [x, shaped]
 
 
-def pools(*slots: Sequences) -> Formula:
-    def pool(kind: str, x: Array, owners: Array, counts: Array) -> Array:
+def pools(*slots: Sequences) -> FunctionAndInputs:
+    def pool(kind: str, x: Array, sequence_of_row: Array, counts: Array) -> Array:
         reduce = jax.ops.segment_max if kind == "max" else jax.ops.segment_sum
-        pooled = reduce(x, owners, len(counts), indices_are_sorted=True)
+        pooled = reduce(x, sequence_of_row, len(counts), indices_are_sorted=True)
         return pooled / counts if kind == "mean" else pooled
 
-    def formula(*arrays: Array) -> Array:
+    def compute(*arrays: Array) -> Array:
         return jnp.hstack([pool(s.pool, *arrays[3 * k : 3 * k + 3]) for k, s in enumerate(slots)])
 
-    return formula, [each for s in slots for each in (s.x, s.owners.int(), s.counts)]
+    return compute, [each for s in slots for each in (s.x, s.sequence_of_row.int(), s.counts)]
 
 
-def formula_of(case: Case) -> Formula:
-    makers: dict[str, Callable[..., Formula]] = {
+def in_jax(case: Case) -> FunctionAndInputs:
+    """The case's op as a function of JAX arrays, and the tensors to pass to it."""
+    makers: dict[str, Callable[..., FunctionAndInputs]] = {
         "emb": embedding,
         "quantized": lambda *operands: (quantized, operands),
         "prelu": prelu,
@@ -73,8 +77,12 @@ def formula_of(case: Case) -> Formula:
 
 
 def jitted(case: Case) -> Callable[[], Array]:
-    """JAX has no strides, so arrays go in and out with their dims in the order of memory."""
-    formula, tensors = formula_of(case)
+    """A call of the case in JAX, which has been checked against our result.
+
+    JAX has no strides, so arrays go in and out with their dims in the order of memory. JAX then
+    reads and writes the same layouts as we do.
+    """
+    compute, tensors = in_jax(case)
     (ours,) = listed(case.ours())
     orders = [t.dim_order() for t in tensors]
     arrays = [jnp.from_dlpack(t.permute(t.dim_order())) for t in tensors]
@@ -85,17 +93,19 @@ def jitted(case: Case) -> Callable[[], Array]:
             jnp.moveaxis(array, range(array.ndim), order)
             for array, order in zip(stored, orders, strict=True)
         )
-        return formula(*logical).transpose(ours.dim_order())
+        return compute(*logical).transpose(ours.dim_order())
 
     def call() -> Array:
         result: Array = function(*arrays).block_until_ready()
         return result
 
-    check_roughly(torch.utils.dlpack.from_dlpack(call()), ours.permute(ours.dim_order()))
+    check_elementwise(torch.utils.dlpack.from_dlpack(call()), ours.permute(ours.dim_order()))
     return call
 
 
-class Xla:
+class JaxPeer:
+    """An `ExternalPeer`: calling it with a case gives JAX's time, in microseconds."""
+
     def __init__(self, machine: Machine) -> None:
         os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # it would take most of the memory
         jax.config.update("jax_enable_x64", True)  # type: ignore[no-untyped-call]
@@ -109,16 +119,18 @@ class Xla:
                 one.fill_(1)
             torch.cuda.synchronize()
 
+        # What events measure beyond a kernel's own time, found on a kernel with no work.
         self.overhead = machine.launch - self.kernel_time(empty)
 
     def __call__(self, case: Case) -> float:
         return self.overhead + self.kernel_time(jitted(case))
 
     def kernel_time(self, call: Callable[[], object]) -> float:
+        """The median time that a call's kernels take, by the profiler, with a cold L2."""
         activities = [torch.profiler.ProfilerActivity.CUDA]
         with torch.profiler.profile(activities=activities, acc_events=True) as profile:
             for _ in range(ROUNDS):
-                self.clock.flush()
+                self.clock.flush_l2()
                 torch.cuda.synchronize()
                 call()
         events: Any = profile.events()
@@ -126,8 +138,9 @@ class Xla:
             (each for each in events if each.device_type.name == "CUDA"),
             key=lambda each: each.time_range.start,
         )
-        flushing = kernels[0].device_resource_id
-        calls = groupby(kernels, lambda each: each.device_resource_id != flushing)
+        # The first kernel is a flush. The kernels on other streams between two flushes are a call.
+        flush_stream = kernels[0].device_resource_id
+        calls = groupby(kernels, lambda each: each.device_resource_id != flush_stream)
         return median(
             float(sum(each.time_range.elapsed_us() for each in call))
             for is_call, call in calls

@@ -1,3 +1,5 @@
+// RMSNorm on the CPU, for PyTorch's load_inline.
+// Only its build is timed, by builds.py, which also defines THREE_FLOATS.
 torch::Tensor rms_norm(torch::Tensor x, torch::Tensor weight, double eps) {
   x = x.contiguous();
   weight = weight.contiguous();

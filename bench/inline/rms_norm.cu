@@ -1,3 +1,5 @@
+// RMSNorm with a warp for each row, for PyTorch's load_inline.
+// Only its build is timed, by builds.py, which also defines THREE_FLOATS.
 template <class T>
 __global__ void normalise(const T *x, const T *weight, T *y, int64_t width, float eps) {
   x += blockIdx.x * width;

@@ -1,3 +1,5 @@
+// SwiGLU with a thread for each element, for PyTorch's load_inline.
+// Only its build is timed, by builds.py, which also defines THREE_FLOATS.
 template <class T>
 __global__ void apply(const T *gate, const T *up, T *y, int64_t size) {
   int64_t i = blockIdx.x * int64_t{blockDim.x} + threadIdx.x;

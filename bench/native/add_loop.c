@@ -1,4 +1,5 @@
-/* Calls from C. The loop is an op's kernel, so that it gets tensors and a stream from Python. */
+/* A loop of adds, with which calls.py times the overhead of a call from C. The loop is itself an
+ * op's kernel, so that it gets its tensors and a stream from Python. */
 #include <ext_tensor/ops.h>
 
 static ext_status add_repeatedly(ext_call *call) {

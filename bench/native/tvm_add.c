@@ -1,5 +1,5 @@
-/* add(x, y, out) for apache-tvm-ffi, on its C ABI. Built as C for the CPU, and as CUDA for a GPU.
- */
+/* add(x, y, out) on the C ABI of apache-tvm-ffi, as a peer for the overhead of a call. calls.py
+ * builds it as C for the CPU, and as CUDA for a GPU. */
 #include <stdbool.h>
 #include <tvm/ffi/c_api.h>
 #include <tvm/ffi/extra/c_env_api.h>
@@ -21,7 +21,7 @@ static bool add(float *out, const float *x, const float *y, int64_t size, DLDevi
 }
 #endif
 
-/* NULL unless it is a dense vector of floats. */
+/* The argument's tensor, or NULL unless it is a dense vector of floats. */
 static const DLTensor *vector_of(const TVMFFIAny *arg) {
   const DLTensor *t = NULL;
   if (arg->type_index == kTVMFFIDLTensorPtr) t = (const DLTensor *)arg->v_ptr;

@@ -1,4 +1,7 @@
-"""The rows about memory on the host: copies to and from a GPU, and results in fresh pages."""
+"""Wall-clock cases for the cost of CPU memory: copies to and from a GPU, and page faults.
+
+In a case's name, "up" is from the CPU to the GPU, and "down" is back.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,14 +10,15 @@ import ext_tensor as et
 import torch
 
 from .case import Data
-from .timing import wall_times
+from .timing import Times, WallClockCases, wall_times
 
-COPY_FLOATS = 2**26
-FRESH_FLOATS = 2**24
-ROUNDS = 7  # a slow copy takes 0.2 s
+COPY_FLOATS = 2**26  # 256 MB
+FRESH_FLOATS = 2**24  # 64 MB
+ROUNDS = 7  # few, since a slow copy takes 0.2 s
 
 
-def copy(source: str, target: str) -> dict[str, float]:
+def copy(source: str, target: str) -> Times:
+    """Copies to a new tensor on the other device. The CPU's side is ordinary, pageable memory."""
     x = Data("cuda").normal((COPY_FLOATS,)).to(source)
     tensor = et.from_dlpack(x)
 
@@ -31,12 +35,13 @@ def copy(source: str, target: str) -> dict[str, float]:
     return wall_times(calls, ROUNDS)
 
 
-def pinned_copy(upward: bool) -> dict[str, float]:
+def pinned_copy(to_gpu: bool) -> Times:
+    """Copies between two existing tensors. The CPU's one is in pinned memory."""
     x = Data("cuda").normal((COPY_FLOATS,))
     ours = [et.empty(x.shape, pinned=True), et.empty(x.shape, place="cuda:0")]
     theirs = [torch.empty(x.shape, pin_memory=True), torch.empty_like(x)]
-    source, target = ours if upward else reversed(ours)
-    their_source, their_target = theirs if upward else reversed(theirs)
+    source, target = ours if to_gpu else reversed(ours)
+    their_source, their_target = theirs if to_gpu else reversed(theirs)
     source.copy_from(x)
     their_source.copy_(x)
     target.copy_from(source)
@@ -49,7 +54,8 @@ def pinned_copy(upward: bool) -> dict[str, float]:
     return wall_times(calls, ROUNDS)
 
 
-def fresh_result() -> dict[str, float]:
+def fresh_result() -> Times:
+    """An add on the CPU whose result lies in newly mapped pages, so page faults count too."""
     data = Data("cpu")
     x, y = data.normal((FRESH_FLOATS,)), data.normal((FRESH_FLOATS,))
     calls = {"ours": partial(et.ops.elementwise_add, x, y), "PyTorch": partial(torch.add, x, y)}
@@ -58,13 +64,12 @@ def fresh_result() -> dict[str, float]:
     return wall_times(calls, ROUNDS)
 
 
-def host_rows(device: str) -> dict[str, Callable[[], dict[str, float]]]:
-    """Each row gives microseconds by contestant."""
+def copy_cases(device: str) -> WallClockCases:
     if device == "cpu":
         return {"fresh 64 MB sum": fresh_result}
     return {
         "copy_to 256 MB up": partial(copy, "cpu", "cuda:0"),
         "copy_to 256 MB down": partial(copy, "cuda:0", "cpu"),
-        "copy_from 256 MB up, pinned": partial(pinned_copy, upward=True),
-        "copy_from 256 MB down, pinned": partial(pinned_copy, upward=False),
+        "copy_from 256 MB up, pinned": partial(pinned_copy, to_gpu=True),
+        "copy_from 256 MB down, pinned": partial(pinned_copy, to_gpu=False),
     }
