@@ -30,7 +30,7 @@ class Sequences:
 
     def reference(self) -> Tensor:
         """The result, computed in float64. An empty sequence gives zeros."""
-        if len(self.counts) == 1:
+        if len(self.counts) == 1 and len(self.x):  # `reduce` needs at least one row
             return self.reduce(self.x.double()).to(self.x.dtype)
         exact = torch.segment_reduce(self.x.double(), self.pool, offsets=self.offsets)
         return exact.masked_fill(self.counts == 0, 0).to(self.x.dtype)
