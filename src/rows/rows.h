@@ -83,8 +83,7 @@ typedef ext_status row_runner(const row_loop *loop, ext_row_stage *const *const 
 
 /* ---- call.c ---- */
 
-/* The error of EXT_CHECK_INDEX. The fault's values are the index's name, the index and the
- * width. */
+/* The error of EXT_CHECK_INDEX. The fault holds the index's name, the index and the width. */
 ext_fault_describer row_describe_bad_index;
 
 /* ---- gather.c ---- */

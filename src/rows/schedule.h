@@ -24,8 +24,7 @@ enum { MAX_TILE_ROWS = 64 };
 /* What all the threads of a call share. */
 typedef struct row_schedule {
   const row_loop *loop;
-  ext_row_stage
-      *stages[2 * EXT_ROW_MAX_PASSES + 1]; /* row stage 0, pass 0, row stage 1 and so on */
+  ext_row_stage *stages[2 * EXT_ROW_MAX_PASSES + 1]; /* in the order in which they run */
   int passes;
   int64_t chunks, chunk_rows, parts, part_width; /* `chunks` counts those of one segment */
   int tile_rows, tile_width;

@@ -5,8 +5,8 @@
 #include "rows/schedule.h"
 
 enum {
-  TILE_BYTES = 96 << 10,     /* if every value had a buffer; few do, and a pass uses only some */
-  MAX_TILE_ELEMENTS = 4096,  /* elements; a longer sum in floats would lose digits */
+  TILE_BYTES = 96 << 10,     /* of all buffers, if every value had one; a pass uses only some */
+  MAX_TILE_ELEMENTS = 4096,  /* a longer sum in floats would lose digits */
   ITEM_ELEMENTS = 1 << 14,   /* a few microseconds' work */
   THREAD_ELEMENTS = 1 << 15, /* less is not worth waking a thread */
 
@@ -87,8 +87,8 @@ ext_status EXT_ISA_NAME(row_run_on_cpu)(const row_loop *loop, ext_row_stage *con
   if (schedule.parts == 1 || !reducing_passes)
     return ext_parallel_for(items, grain, row_run_items, &schedule);
 
-  size_t count_of_results = (size_t)(plan->segments * plan->shape[0] * schedule.parts * count);
-  schedule.part_results = ext_scratch(plan->call, count_of_results * sizeof(row_partial));
+  size_t result_count = (size_t)(plan->segments * plan->shape[0] * schedule.parts * count);
+  schedule.part_results = ext_scratch(plan->call, result_count * sizeof(row_partial));
   if (!schedule.part_results) return ext_last_status();
   /* If the last pass has reductions, one more loop merges them and runs the last row stage. */
   int last = schedule.passes - !(reducing_passes >> (schedule.passes - 1));

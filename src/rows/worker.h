@@ -21,10 +21,10 @@ typedef struct cursor {
   bool is_preloaded;        /* whether it is a weight that `buffer` holds whole */
   ext_row_use use;          /* how a stage would treat the tensor's own memory */
   char *buffer;             /* room for a tile, in stage_dtype */
-  int64_t held_offset;  /* what `buffer` was last filled from, so that a later pass can reuse it */
-  int held_count;       /* 0 if it holds nothing */
-  row_partial *results; /* for a reduction: one for each of the tile's rows */
-  char *sums;           /* for a summed output: the item's partial sums */
+  int64_t held_offset;      /* where `buffer` was filled from, for a later pass to reuse */
+  int held_count;           /* 0 if it holds nothing */
+  row_partial *results;     /* for a reduction: one for each of the tile's rows */
+  char *sums;               /* for a summed output: the item's partial sums */
 } cursor;
 
 typedef struct worker {

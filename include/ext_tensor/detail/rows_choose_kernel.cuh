@@ -16,11 +16,11 @@ inline operand operand_of(const ext_row_plan &plan, int k, ext_row_role role, in
   const int size =
       role == EXT_ELEMENT_UNIFORM || role == EXT_GATHERED_INPUT ? 1 : size_of(given.dtype);
   const char *origin = static_cast<const char *>(given.data);
-  operand tensor{given,          0, origin, origin + plan.width * size, given.data != nullptr,
-                 given.step == 0};
+  const char *row_end = origin + plan.width * size;
+  operand tensor{given, 0, origin, row_end, given.data != nullptr, given.step == 0};
   tensor.step *= size;
   const int64_t unit = tensor.step ? tensor.step * N : size;
-  int64_t units = tensor.step ? plan.width / N : 0;
+  int64_t units = tensor.step ? plan.width / N : 0;  // that the whole tensor covers
   bool fits = unit <= UINT32_MAX &&
               (role == EXT_ELEMENT_UNIFORM || reinterpret_cast<uintptr_t>(origin) % unit == 0);
   for (int d = 0; d < plan.ndim; d++) {
@@ -106,10 +106,10 @@ launcher choose_kernel(const ext_row_plan &plan, kernel_params<Program> &params)
   for (const operand &tensor : params.operands) has_sums |= tensor.sums;
   if constexpr (Program::pack_size > 1) {
     if (is_aligned) {
-      const launcher plain = has_sums
-                                 ? launcher_of<Program, true, may_sum>(plan, has_sums)
-                                 : launcher_of<Program, true, Program::always_sums>(plan, has_sums);
-      if (plain.suits_kernel()) return plain;
+      const launcher aligned =
+          has_sums ? launcher_of<Program, true, may_sum>(plan, has_sums)
+                   : launcher_of<Program, true, Program::always_sums>(plan, has_sums);
+      if (aligned.suits_kernel()) return aligned;
     }
   }
   return launcher_of<Program, false, may_sum>(plan, has_sums);
@@ -117,8 +117,8 @@ launcher choose_kernel(const ext_row_plan &plan, kernel_params<Program> &params)
 
 template <class Program, int Piece, int Pieces, int Team, int Packs>
 launcher team_launcher(const ext_row_plan &plan) {
-  return launcher_of<with_gather_layout<Program, Piece, Pieces, Team, Packs>, true, false>(plan,
-                                                                                           false);
+  using laid_out = with_gather_layout<Program, Piece, Pieces, Team, Packs>;
+  return launcher_of<laid_out, true, false>(plan, false);
 }
 
 // A gather loads even the packs that lie past the row's end. So it has kernels for two numbers of
@@ -141,7 +141,7 @@ launcher choose_gather_kernel(const ext_row_plan &plan, kernel_params<Program> &
   const bool holds_a_pack = plan.width >= (pieces > 1 ? pieces * small_team : 1) * Piece;
   if (set_operands(plan, Piece, params) && set_32_bit_fields(params.gather, Piece) &&
       holds_a_pack) {
-    const launcher plain = [&] {
+    const launcher aligned = [&] {
       if constexpr (pieces == 1) {
         return best_team_launcher<Program, Piece, 1, small_team>(plan);
       } else if (plan.width <= narrow_row) {
@@ -151,7 +151,7 @@ launcher choose_gather_kernel(const ext_row_plan &plan, kernel_params<Program> &
         return best_team_launcher<Program, Piece, pieces, warp>(plan);
       }
     }();
-    if (plain.suits_kernel()) return plain;
+    if (aligned.suits_kernel()) return aligned;
   }
   if constexpr (Piece > 1) {
     return choose_gather_kernel<Program, (Piece > 4 ? 2 : 1)>(plan, params);
@@ -180,9 +180,10 @@ ext_status launch(const ext_row_plan *plan) {
     tensor.row_advance = params.row_step * tensor.strides[0];
     tensor.changes_with_row = tensor.row_advance != 0;
     tensor.highest -= chosen.thread_extent() * size_of(tensor.dtype);
-    if (tensor.sums && !(tensor.data = plan->partial_sums(
-                             plan, k, params.chunks, tensor.step ? plan->width : params.parts)))
-      return ext_last_status();
+    if (!tensor.sums) continue;
+    const int64_t columns = tensor.step ? plan->width : params.parts;
+    tensor.data = plan->partial_sums(plan, k, params.chunks, columns);
+    if (!tensor.data) return ext_last_status();
   }
   return chosen.launch(params);
 }

@@ -2,11 +2,11 @@
 //
 // After a pass, each thread has reduced its own elements. The rest takes up to three steps:
 //
-//   lanes of a warp     shuffles                                         merge_lanes
-//   warps of a block,   each warp writes a cell in the shared memory     share_warp_results,
-//   or of a cluster     of every block, and each warp merges them all    merge_cells
-//   other blocks        each block writes a cell in global memory, and   run_pass in
-//                       the next launch merges them                      rows_kernel.cuh
+//   1. Within a warp, lanes merge by shuffles (merge_lanes).
+//   2. Within a block or a cluster, each warp writes a cell to the shared memory of every block
+//      (share_warp_results), and then each warp merges all the cells (merge_cells).
+//   3. If a row's blocks are not one cluster, each writes a cell to global memory, and the next
+//      launch merges those (run_pass, in rows_kernel.cuh).
 //
 // Every thread ends with the whole result, as each goes on to run the next row stage itself. The
 // order of merging is fixed, and there are no atomics, so results repeat exactly.

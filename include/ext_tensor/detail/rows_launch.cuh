@@ -13,7 +13,8 @@ inline gpu_size size_of_current_gpu() {
   gpu_size size = {1, 1};
   cudaGetDevice(&device);
   cudaDeviceGetAttribute(&size.multiprocessors, cudaDevAttrMultiProcessorCount, device);
-  cudaDeviceGetAttribute(&size.threads_each, cudaDevAttrMaxThreadsPerMultiProcessor, device);
+  cudaDeviceGetAttribute(&size.threads_per_multiprocessor, cudaDevAttrMaxThreadsPerMultiProcessor,
+                         device);
   return size;
 }
 

@@ -14,10 +14,12 @@
 // block of its own. A part that its lanes can't hold at once is cut into *tiles*. In a tile, each
 // lane holds K packs, and neighbouring lanes hold neighbouring packs, so that their loads coalesce:
 //
-//   a row   | part 0 (a block)          | part 1 (a block)          |   often one cluster
-//   a part  | tile 0      | tile 1      |                               one after the other
-//   a tile  | a b c d     | a b c d     |                               lanes a to d, K = 2
-//             pack 0        pack 1
+//   a row   |                part 0                 |     part 1     ...    a block for each
+//   a part  |      tile 0       |      tile 1       |                       one after the other
+//   a tile  | a b c d | a b c d |                                           lanes a to d; K = 2
+//             pack 0    pack 1
+//
+// The blocks of one row are a cluster where the GPU allows it; see rows_combine.cuh.
 //
 // rows_split.cuh chooses the parts, tiles and lanes, and rows_launch.cuh the groups and chunks.
 #ifndef EXT_TENSOR_DETAIL_ROWS_PARAMS_CUH

@@ -1,5 +1,5 @@
-// Internal: one thread's share of one pass. For each of its packs, it runs the pass's scalar stage
-// on every element, and then reduces or stores what the stage has set.
+// Internal: what one thread does in one pass. For each of its packs, it runs the pass's scalar
+// stage on every element, and then reduces or stores what the stage has set.
 #ifndef EXT_TENSOR_DETAIL_ROWS_PASS_CUH
 #define EXT_TENSOR_DETAIL_ROWS_PASS_CUH
 

@@ -137,7 +137,7 @@ struct kernel_variant {
   static constexpr int max_lanes = SumsColumns ? 256 : 512;
 
   // Which loops the kernel has: over rows, over a row's tiles, and whether it can run one pass
-  // alone and leave the next to another launch. A loop that no call needs is left out of its code.
+  // alone and leave the next to another launch. The others are left out of its code.
   static constexpr bool takes_many_rows = SumsColumns || Program::team_size;
   static constexpr bool takes_tiles = !SumsColumns && !Program::team_size &&
                                       (Program::reducing_passes || Program::summary.row_inputs > 1);
@@ -161,8 +161,8 @@ struct kernel_variant {
   // The packs that a thread holds at once. The code for each is unrolled, and is long in the
   // general kernel. So that holds four at most, and takes eight as two tiles.
   static constexpr int packs_per_lane = [] {
-    const int most = Aligned || Program::pack_size == 1 ? 8 : 4,
-              most_words = SumsColumns ? 176 : 48;
+    const int most = Aligned || Program::pack_size == 1 ? 8 : 4;
+    const int most_words = SumsColumns ? 176 : 48;
     int packs = takes_eight_packs          ? 8
                 : Program::reducing_passes ? 32 / Program::pack_size
                 : SumsColumns              ? 16 / Program::pack_size
@@ -178,18 +178,20 @@ struct kernel_variant {
   // need is estimated from what a thread holds, and rounded up to the next step. Each step is the
   // most registers with which one more block of 128 threads fits on a multiprocessor.
   static constexpr int registers = [] {
-    const int of_weights =
-        Program::pack_size * Program::summary.column_bytes / 4;  // a pack of each
-    const int base = SumsColumns ? 46 : Aligned && Program::reducing_passes ? 28 + of_weights : 36;
-    const int of_totals = Program::reduction_count > 2 ? 4 * (Program::reduction_count - 2) : 0;
-    const int others =
-        base + of_totals + (Aligned ? 0 : 10) + 2 * Program::summary.uniforms * Program::pack_size;
+    const int of_weight_packs = Program::pack_size * Program::summary.column_bytes / 4;
+    const int base = SumsColumns                           ? 46
+                     : Aligned && Program::reducing_passes ? 28 + of_weight_packs
+                                                           : 36;
+    const int of_reductions = Program::reduction_count > 2 ? 4 * (Program::reduction_count - 2) : 0;
+    const int others = base + of_reductions + (Aligned ? 0 : 10) +
+                       2 * Program::summary.uniforms * Program::pack_size;
     int wanted = packs_per_lane * words_per_pack + others * int{sizeof(typename Program::real) / 4};
     if constexpr (Program::gathers) {  // which needs most while it waits for three tables' packs
       const int size = size_of(Program::dtypes[Program::summary.gathered]);
       const int words =
           Program::pack_size / Program::piece_size * ((Program::piece_size * size + 3) / 4);
-      wanted = packs_per_lane * (3 * words + words_per_pack) + (Aligned ? 32 : 60) + of_totals / 2;
+      wanted =
+          packs_per_lane * (3 * words + words_per_pack) + (Aligned ? 32 : 60) + of_reductions / 2;
     }
     for (int step : {56, 64, 72, 80, 96, 128, 168}) {
       if (wanted <= step && (SumsColumns || step <= 128)) return step;

@@ -38,7 +38,7 @@ struct row_split {
 };
 
 struct gpu_size {
-  int multiprocessors, threads_each;
+  int multiprocessors, threads_per_multiprocessor;
 };
 
 class row_splitter {
@@ -61,8 +61,9 @@ class row_splitter {
   // The first two are the same on every GPU from the T4 on.
   static constexpr int registers_per_multiprocessor = 64 << 10;
   static constexpr int max_shared_bytes = 48 << 10;  // that a kernel gets without asking
-  static constexpr int64_t max_part_length = 1
-                                             << 22;  // bounds the terms, and so the error, of a sum
+
+  // It bounds the terms in a thread's sum, and so its rounding error.
+  static constexpr int64_t max_part_length = 1 << 22;
 
   // For kernels that sum over rows. A thread keeps the sums of the columns that it holds, so it
   // can't move on to another tile. A row too wide for a cluster to hold takes a launch for each
@@ -138,7 +139,7 @@ class row_splitter {
 
   // Neighbouring lanes' packs go to L2 in one request, so too few lanes make many small requests.
   // That slows stores most: after a load, L1 has the neighbouring packs for a while. A kernel that
-  // sums columns gets fewer lanes, as it pays for all K packs even when a lane uses only some.
+  // sums columns gets fewer lanes, as it pays for all its packs even when a lane uses only some.
   int fewest_lanes() const {
     if (kernel_.team_size) return kernel_.team_size;
     if (!kernel_.stores_elements) return ext_min(ext_ceil_div(packs_, 12), 4);
@@ -158,7 +159,7 @@ class row_splitter {
                    ext_ceil_div(lanes, 2 * small_block));
   }
 
-  // The most blocks that the GPU allows in a cluster and whose totals fit in shared memory. It is 1
+  // The most blocks that the GPU allows in a cluster and whose cells fit in shared memory. It is 1
   // if the kernel was compiled for a GPU without clusters.
   int largest_cluster() const {
     if (!detail::is_built_for_hopper(kernel_.function)) return 1;
@@ -178,7 +179,8 @@ class row_splitter {
 
   // The threads of this kernel that the whole GPU runs at once.
   int resident_lanes() const {
-    return ext_min(registers_per_multiprocessor / kernel_.registers, gpu_.threads_each) *
+    return ext_min(registers_per_multiprocessor / kernel_.registers,
+                   gpu_.threads_per_multiprocessor) *
            gpu_.multiprocessors;
   }
 
