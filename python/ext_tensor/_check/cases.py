@@ -13,7 +13,7 @@ from . import floats
 from .draws import Draws
 from .labels import entries, label_of, map_entries
 from .memory import EXPANDED, LAYOUTS, MISALIGNED, OFFSET, PLAIN, SLICED, TRANSPOSED
-from .values import EPSILONS, Array, Value
+from .values import BYTE_CODES, EPSILONS, Array, Value
 
 # The values that are tried for each kind of attribute.
 _ATTRIBUTES: dict[str, list[Any]] = {
@@ -208,6 +208,8 @@ class _ArgumentMaker:
             if "complex" not in dtype:
                 return real
             return np.stack([real, floats.draw(kind, rng, shape)], -1).view(complex).reshape(shape)
+        if dtype in BYTE_CODES:
+            return np.asarray(rng.integers(*BYTE_CODES[dtype], shape))
         style = self.draws.pick("integers", ["zeros", "ids", "offsets", "any"])
         if dtype == "bool" or style != "offsets" or len(shape) != 1 or self.op.rowwise:
             low, high = {"zeros": (0, 1), "any": (-9, 100)}.get(style, (0, max(rows, 1)))

@@ -32,13 +32,23 @@ RANGES = {
 }
 _NOT_IN_NUMPY = {"float8_e5m2": 1, "float8_e4m3fn": 1, "bfloat16": 2}
 
+# These are held and compared as their bytes, like uint8. Each has the range of bytes that is drawn:
+# scales from 2^-8 to 2^8, and any pair of 4-bit floats.
+BYTE_CODES = {"float8_e8m0fnu": (119, 136), "float4_e2m1fn_x2": (0, 256)}
+
+
+def _in_numpy(dtype: str) -> str:
+    return "uint8" if dtype in BYTE_CODES else dtype
+
 
 def item_size(dtype: str) -> int:
-    return _NOT_IN_NUMPY.get(dtype) or np.dtype(dtype).itemsize
+    return _NOT_IN_NUMPY.get(dtype) or np.dtype(_in_numpy(dtype)).itemsize
 
 
 def _held_as(dtype: str) -> str:
-    return "complex128" if "complex" in dtype else "float64" if dtype in EPSILONS else dtype
+    if dtype in EPSILONS:
+        return "complex128" if "complex" in dtype else "float64"
+    return _in_numpy(dtype)
 
 
 def _recast(array: Array, dtype: str, new_dtype: str) -> Array:
@@ -59,7 +69,9 @@ class Value:
     @classmethod
     def of(cls, dtype: str, numbers: object) -> "Value":
         """Rounds the numbers to that dtype."""
-        array = np.asarray(numbers).astype("float64" if dtype in _NOT_IN_NUMPY else dtype)
+        array = np.asarray(numbers).astype(
+            "float64" if dtype in _NOT_IN_NUMPY else _in_numpy(dtype)
+        )
         bits = _recast(array, "float64", dtype) if dtype in _NOT_IN_NUMPY else array.flatten()
         return cls(dtype, bits.view(np.uint8).reshape((*array.shape, item_size(dtype))))
 
@@ -75,7 +87,7 @@ class Value:
         """A copy in which floats are float64, and complex numbers complex128."""
         if self.dtype in _NOT_IN_NUMPY:
             return _recast(self.bits, self.dtype, "float64").view(np.float64).reshape(self.shape)
-        plain = self.bits.flatten().view(self.dtype).reshape(self.shape)
+        plain = self.bits.flatten().view(_in_numpy(self.dtype)).reshape(self.shape)
         return plain != 0 if self.dtype == "bool" else plain.astype(_held_as(self.dtype))
 
     def __str__(self) -> str:

@@ -84,7 +84,7 @@ int torch_try_native(PyObject *example) {
 /* ---- Tensors ---- */
 
 ext_dtype torch_dtype_of(PyObject *object) {
-  int dtype = EXT_COMPLEX128;
+  int dtype = DTYPE_END - 1;
   while (dtype > EXT_NO_DTYPE && torch.dtypes[dtype] != object) dtype--;
   return (ext_dtype)dtype;
 }
@@ -125,7 +125,7 @@ int torch_borrow(PyObject *object, ext_tensor *tensor, PyObject **resolved) {
   if (describe_by_dlpack(object, tensor) < 0) return -1;
   if (is_plain && torch_try_native(object) < 0) return -1;
   int lazy = truth_of(PyObject_CallFunctionObjArgs(torch.is_neg, object, NULL));
-  if (lazy == 0 && tensor->dtype >= EXT_COMPLEX64)
+  if (lazy == 0 && (tensor->dtype == EXT_COMPLEX64 || tensor->dtype == EXT_COMPLEX128))
     lazy = truth_of(PyObject_CallFunctionObjArgs(torch.is_conj, object, NULL));
   if (lazy <= 0) return lazy;
   if (!resolved) {

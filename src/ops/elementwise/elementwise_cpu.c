@@ -34,7 +34,7 @@ BASIC_FNS(COMPLEX_BODY, ext_complex64, float)
 BASIC_FNS(COMPLEX_BODY, ext_complex128, double)
 /* clang-format on */
 
-static const ext_pointwise_bodies bodies[EXT_COMPLEX128 + 1][FN_COUNT] = {
+static const ext_pointwise_bodies bodies[EXT_DTYPE_END_][FN_COUNT] = {
     [EXT_FLOAT32] = {FNS_BUT_POW(FLOAT_NAMES, float) BODY_NAME(FN_POW, float)},
     [EXT_FLOAT64] = {ALL_FNS(BODY_NAME, double)},
     [EXT_COMPLEX64] = {BASIC_FNS(BODY_NAME, ext_complex64)},

@@ -30,7 +30,7 @@ BASIC_FNS(BODIES, ext_complex64, gradient_complex_float)
 BASIC_FNS(BODIES, ext_complex128, gradient_complex_double)
 /* clang-format on */
 
-static ext_pointwise_body *const bodies[EXT_COMPLEX128 + 1][FN_COUNT][2] = {
+static ext_pointwise_body *const bodies[EXT_DTYPE_END_][FN_COUNT][2] = {
     [EXT_FLOAT32] = {ALL_FNS(BODY_NAMES, float)},
     [EXT_FLOAT64] = {ALL_FNS(BODY_NAMES, double)},
     [EXT_COMPLEX64] = {BASIC_FNS(BODY_NAMES, ext_complex64)},
