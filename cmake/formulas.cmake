@@ -20,8 +20,11 @@ function(ext_find_formula_compiler_ command prerequisite)
     set(sources ${files})
     list(FILTER sources INCLUDE REGEX "[.]c$")
     ext_read_settings_(c_standard)
+    set(headers "$<TARGET_PROPERTY:ext_tensor::ext_tensor,INTERFACE_INCLUDE_DIRECTORIES>")
     add_custom_command(OUTPUT "${program}"
-      COMMAND "${EXT_HOST_C_COMPILER}" -std=gnu${c_standard} -O1 ${sources} -lm -o "${program}"
+      COMMAND "${EXT_HOST_C_COMPILER}" -std=gnu${c_standard} -O1 "-I$<JOIN:${headers},;-I>"
+              ${sources} -lm -o "${program}"
+      COMMAND_EXPAND_LISTS
       DEPENDS ${files}
       COMMENT "Building the formula compiler for this machine"
       VERBATIM)

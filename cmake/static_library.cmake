@@ -6,7 +6,7 @@
 # - Within one object, every name that the shared library hides can be made local, and so can't clash
 #   with a name in the program.
 
-set_source_files_properties(dispatch/load.c PROPERTIES COMPILE_DEFINITIONS EXT_STATIC)
+set_source_files_properties(library/load.c PROPERTIES COMPILE_DEFINITIONS EXT_STATIC)
 get_target_property(objects ext_objects INTERFACE_SOURCES)
 list(TRANSFORM OpenMP_C_LIB_NAMES PREPEND -l OUTPUT_VARIABLE ext_static_libraries)
 list(APPEND ext_static_libraries -lm -ldl)

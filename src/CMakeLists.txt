@@ -81,7 +81,7 @@ else()
   set(gpu_folders cuda cuda/absent)
 endif()
 ext_add_part(ext_runtime
-  FOLDERS base ${gpu_folders} loop tensor cast dispatch rows bound hosts/libtorch
+  FOLDERS base ${gpu_folders} loop tensor cast declaration library dispatch rows bound hosts/libtorch
   USES ext_internals OpenMP::OpenMP_C)
 # With -Bsymbolic-functions no other library can replace an exported function for our own calls, so
 # the compiler may inline those.

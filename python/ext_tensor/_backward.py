@@ -34,7 +34,7 @@ def spread(values: Sequence[Any], lists: Sequence[int]) -> tuple[list[Any], tupl
     return entries, tuple([len(values[i] or ()) for i in lists])
 
 
-def places_of(params: Sequence[Param], lengths: Sequence[int]) -> list[Location]:
+def locations_of(params: Sequence[Param], lengths: Sequence[int]) -> list[Location]:
     """Where each param's entries are, given the length of each param that is a list."""
     locations: list[Location] = []
     start, rest = 0, iter(lengths)
@@ -244,7 +244,7 @@ class Planner:
     def _find_positions(self, lengths: tuple[int, ...]) -> _Positions:
         op = self.op
         locations = dict(
-            zip([p.name for p in op.params], places_of(op.params, lengths), strict=True)
+            zip([p.name for p in op.params], locations_of(op.params, lengths), strict=True)
         )
 
         def entries_of(params: list[Param]) -> list[int]:

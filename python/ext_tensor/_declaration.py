@@ -30,7 +30,7 @@ class Param(NamedTuple):
     nograd: bool  # an output through which no gradient flows
     saved: bool  # an output that only the gradient gets, and not the caller
     same_as: str | None  # the other gradient that an output equals
-    symbol: str | None  # the dim that a list's length, or an int's value, gives
+    named_dim: str | None  # the dim that a list's length, or an int's value, gives
     min_length: int  # of a list
     max_length: int
     type_variable: str | None

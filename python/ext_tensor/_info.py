@@ -16,7 +16,7 @@ _LABEL_WIDTH = 14
 
 # The lines that can be printed alone, each by an option of its name, such as --cflags.
 SETTINGS: dict[str, Callable[[], str]] = {
-    "cflags": lambda: shlex.join([*toolchain.HOST_FLAGS, f"-I{get_include()}"]),
+    "cflags": lambda: shlex.join([*toolchain.CPU_FLAGS, f"-I{get_include()}"]),
     "libs": lambda: shlex.join(
         [f"-L{get_library_dir()}", f"-Wl,-rpath,{get_library_dir()}", *toolchain.LIBRARIES]
     ),

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import paddle
 
 from ._adapters import plain_float
-from ._backward import Planner, gathered, places_of, positions, spread
+from ._backward import Planner, gathered, locations_of, positions, spread
 from ._core import from_dlpack
 from ._declaration import Declaration, Param, as_returned, by_output
 from ._library import loaded
@@ -71,7 +71,7 @@ class _Backward:
             y if y is None else _shape_only_copy(y) for y in entries[len(entries) - result_count :]
         ]
         params = op.declaration.params
-        located = zip(params, places_of(params, lengths), strict=True)
+        located = zip(params, locations_of(params, lengths), strict=True)
         names = {at: param.name for param, where in located for at in positions(where)}
         self.names = [names[at] for at in plan.read]  # of the kept tensors, for messages
 
@@ -160,7 +160,7 @@ def call(handle: object, given: list[Any], out: Any) -> Any:
     ]
 
     entries, lengths = spread(values, [i for i, param in enumerate(params) if param.is_list])
-    of_outputs = places_of(params, lengths)[len(given) :]
+    of_outputs = locations_of(params, lengths)[len(given) :]
     result_count = sum(len(positions(where)) for where in of_outputs)
     first = len(entries) - result_count
     backward = _Backward(op, entries, lengths, result_count)

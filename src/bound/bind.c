@@ -45,7 +45,7 @@ static ext_status to_bound_form(ext_call *call, const param *declared, const arg
 /* A scalar of a pointwise op does not count, as it stays on the CPU wherever the others are. */
 static ext_place place_of_first_weight(const ext_bound *model) {
   for (const ext_arg *arg = model->args; arg < model->args + model->op->input_count; arg++) {
-    const ext_tensor *first = arg->count > 0 ? values_of(arg)->tensor : NULL;
+    const ext_tensor *first = arg->count > 0 ? arg_values(arg)->tensor : NULL;
     if (first && !(op_is_pointwise(model->op) && first->ndim == 0)) return first->place;
   }
   return ext_cpu();

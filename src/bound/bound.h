@@ -43,7 +43,7 @@ static inline int64_t count_of(const ext_arg *arg) {
 }
 
 /* The values of an argument, whether or not it is a list. A free input has none. */
-static inline const param_value *values_of(const ext_arg *arg) {
+static inline const param_value *arg_values(const ext_arg *arg) {
   return arg->is_list ? arg->as.list : (const void *)&arg->as;
 }
 

@@ -74,7 +74,7 @@ static ext_place place_of_call(const ext_bound *bound, const ext_arg *sorted) {
     const ext_arg *arg = &sorted[i];
     if (!arg->name || arg->kind != EXT_ARG_TENSOR || bound->op->params[i].shape_only) continue;
     if (arg->is_list && (arg->count < 1 || !arg->as.list)) continue;
-    const ext_tensor *first = values_of(arg)->tensor;
+    const ext_tensor *first = arg_values(arg)->tensor;
     if (first && !op_takes_as_scalar(bound->op, first)) return first->place;
   }
   return bound->place;

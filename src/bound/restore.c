@@ -102,7 +102,7 @@ static ext_status read_argument(reader *in) {
 static void free_arguments(const reader *in) {
   for (const ext_arg *arg = in->args; arg < in->args + in->arg_count; arg++) {
     for (int64_t k = 0; arg->kind == EXT_ARG_TENSOR && k < count_of(arg); k++)
-      ext_tensor_release((ext_tensor *)values_of(arg)[k].tensor);
+      ext_tensor_release((ext_tensor *)arg_values(arg)[k].tensor);
     if (arg->is_list) free((void *)arg->as.list);
   }
 }

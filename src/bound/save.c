@@ -46,7 +46,7 @@ static ext_status write_argument(writer *out, const ext_arg *arg) {
   write_word(out, kind_of(arg));
   write_word(out, arg->is_list ? arg->count : SAVED_SINGLE);
   for (int64_t k = 0; k < count_of(arg); k++) {
-    const param_value *value = &values_of(arg)[k];
+    const param_value *value = &arg_values(arg)[k];
     if (arg->kind == EXT_ARG_TENSOR) {
       EXT_TRY(write_tensor(out, value->tensor));
     } else if (arg->kind == EXT_ARG_STRING) {

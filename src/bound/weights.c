@@ -36,7 +36,7 @@ static ext_status copy_argument(const ext_op *op, const ext_arg *from, ext_place
   if (from->is_list) to->as.list = values;
 
   for (int64_t k = 0; k < count_of(from); k++) {
-    param_value value = values_of(from)[k];
+    param_value value = arg_values(from)[k];
     if (from->kind == EXT_ARG_TENSOR) {
       EXT_TRY(copy_weight(op, value.tensor, place, &values[k]));
     } else if (from->kind == EXT_ARG_STRING) {
@@ -51,8 +51,8 @@ static ext_status copy_argument(const ext_op *op, const ext_arg *from, ext_place
 
 static void free_argument(const ext_arg *arg) {
   for (int64_t k = 0; k < count_of(arg); k++) {
-    if (arg->kind == EXT_ARG_TENSOR) ext_tensor_release((ext_tensor *)values_of(arg)[k].tensor);
-    if (arg->kind == EXT_ARG_STRING) free((void *)values_of(arg)[k].string);
+    if (arg->kind == EXT_ARG_TENSOR) ext_tensor_release((ext_tensor *)arg_values(arg)[k].tensor);
+    if (arg->kind == EXT_ARG_STRING) free((void *)arg_values(arg)[k].string);
   }
   if (arg->is_list) free((void *)arg->as.list);
 }

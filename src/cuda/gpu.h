@@ -138,19 +138,19 @@ void pinned_retire(pinned_block *block);
 
 /* "Retired" memory: its last owner has let go of it, but queued GPU work may still use it. The
  * owner embeds this struct, and fills in the fields up to `finish`. */
-typedef struct gpu_retiree {
+typedef struct gpu_retired_memory {
   int index;
   size_t bytes;
   void *stream;    /* the stream of our own last work on it */
   bool any_stream; /* others may be using it, on streams that we don't know */
   bool is_foreign; /* `finish` calls someone else's deleter, which may take any lock */
-  void (*finish)(struct gpu_retiree *); /* frees the memory, and may free this struct */
-  void *event;                          /* a cudaEvent_t after that work, or NULL */
-  struct gpu_retiree *next;
-} gpu_retiree;
+  void (*finish)(struct gpu_retired_memory *); /* frees the memory, and may free this struct */
+  void *event;                                 /* a cudaEvent_t after that work, or NULL */
+  struct gpu_retired_memory *next;
+} gpu_retired_memory;
 
 /* Calls `finish` once that work is done: now, or later on any thread. Never waits. */
-void gpu_retire(gpu_retiree *retired);
+void gpu_retire(gpu_retired_memory *retired);
 
 /* Finishes up to two retired blocks, if they are ready. Whoever makes a tensor's storage calls
  * this. */

@@ -162,9 +162,9 @@ const char *const *ext_attr_strings(ext_call *call, const char *name) {
 
 /* A dim, or below a type variable, that only an absent input would set is 0. */
 int64_t call_named_size(ext_call *call, const char *name, const char *function) {
-  for (int i = 0; call && name && i < call->op->symbol_count; i++) {
-    if (!same_name(call->op->symbols[i], name)) continue;
-    return call->op->has_dims ? call->symbols[i].value
+  for (int i = 0; call && name && i < call->op->named_dim_count; i++) {
+    if (!same_name(call->op->named_dims[i], name)) continue;
+    return call->op->has_dims ? call->named_dims[i].value
                               : single(call, name, 1U << PARAM_INT, function).integer;
   }
   note_unknown(call, function, name);

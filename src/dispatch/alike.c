@@ -4,15 +4,6 @@
  * the general path, which words the errors. */
 #include "dispatch/call.h"
 
-dtype_set op_alike_dtypes(const ext_op *op) {
-  if (!op->suits_shared_loops || op->type_variable_count != 1 || op->has_dims) return 0;
-  for (const param *p = op->params; p < op->params + op->param_count; p++) {
-    if (p->kind == PARAM_DTYPE) return 0;
-    if (param_is_tensor(p) && (p->type_variable == NONE || p->gradient_of != NONE)) return 0;
-  }
-  return op->type_variables[0].dtypes;
-}
-
 static inline bool is_array(const ext_tensor *tensor) {
   return tensor->data && tensor->contiguous && tensor_is_aligned(tensor);
 }
@@ -68,16 +59,17 @@ ext_status call_settle_alike_output(ext_call *call) {
   if (op->def.shape) EXT_TRY(call_enter_op(call, op->def.shape));
   call->shaped = true;
 
-  ext_tensor **slot = call->host->slots(call->host, 0, 1);
-  if (!slot) return ext_last_status();
-  if (!call->alike || !can_take_result(call, *slot)) {
+  ext_tensor **destination = call->host->destinations(call->host, 0, 1);
+  if (!destination) return ext_last_status();
+  if (!call->alike || !can_take_result(call, *destination)) {
     EXT_TRY(call_shape_pointwise(call, NULL));
-    EXT_TRY(call_find_memory(call, (origin){&op->params[op->arg_count], 0}, &output->single, slot));
-    return *slot ? call_check_overlaps(call) : EXT_OK;
+    EXT_TRY(call_find_memory(call, (origin){&op->params[op->arg_count], 0}, &output->single,
+                             destination));
+    return *destination ? call_check_overlaps(call) : EXT_OK;
   }
   ext_tensor *own = call_allocate(call, sizeof *own);
   if (!own) return EXT_OUT_OF_MEMORY;
-  tensor_assign(own, *slot);
+  tensor_assign(own, *destination);
   own->borrowed = true;
   call->broadcast = output->single.tensor = own;
   call->survey.elements += (uint64_t)own->size;

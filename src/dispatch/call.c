@@ -165,7 +165,7 @@ typedef struct c_host {
   int64_t room;
 } c_host;
 
-static ext_tensor **next_slots(ext_host *host, int output, int64_t count) {
+static ext_tensor **next_destinations(ext_host *host, int output, int64_t count) {
   c_host *caller = (c_host *)host;
   if (output + 1 == op_output_count(caller->op) ? count != caller->room : count > caller->room) {
     return FAIL_NULL(EXT_INVALID_ARGUMENT,
@@ -182,8 +182,10 @@ ext_status ext_op_call(const ext_op *op, int arg_count, const ext_arg *args, int
                        ext_tensor **outputs) {
   EXT_TRY(op_check_usable(op));
   ext_tensor *no_outputs[1];
-  c_host caller = {
-      {.slots = next_slots}, op, outputs ? outputs : no_outputs, outputs ? output_count : 0};
+  c_host caller = {{.destinations = next_destinations},
+                   op,
+                   outputs ? outputs : no_outputs,
+                   outputs ? output_count : 0};
   if (!op->has_output_list && caller.room != op_output_count(op) &&
       caller.room != op_returned_count(op)) {
     return ext_fail(EXT_INVALID_ARGUMENT, "%s: it has %d outputs, but there is room for %" PRId64,

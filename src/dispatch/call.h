@@ -71,7 +71,7 @@ struct ext_call {
   struct {
     origin from;
     int64_t value;
-  } symbols[MAX_SYMBOLS];
+  } named_dims[MAX_NAMED_DIMS];
   struct {
     origin from;
     ext_dtype dtype; /* EXT_NO_DTYPE until it has one */
@@ -129,7 +129,8 @@ ext_status call_settle_alike_output(ext_call *call);
 ext_status call_shape_pointwise(ext_call *call, const ext_tensor *const *given);
 
 /* Finds memory for one output. `*destination` is the caller's `out`, NULL or EXT_UNWANTED. */
-ext_status call_find_memory(ext_call *call, origin is, param_value *value, ext_tensor **slot);
+ext_status call_find_memory(ext_call *call, origin is, param_value *value,
+                            ext_tensor **destination);
 
 /* The kernel runs after call_find_outputs. call_finish_outputs then copies temporaries and `=`
  * gradients to where they belong, and call_hand_over_outputs gives new tensors to the caller. */

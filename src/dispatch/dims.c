@@ -18,12 +18,12 @@ static bool evaluate(const ext_call *call, const dim_rule *rule, linear_dim *res
   for (int t = 0; t < rule->term_count; t++) {
     const dim_term *term = &rule->terms[t];
     int64_t product = term->coefficient, *sum = &result->constant;
-    for (int f = 0; f < term->symbol_count; f++) {
-      int symbol = term->symbols[f];
-      if (!call->symbols[symbol].from.param) {
-        if (result->unknown_count++ == 0) result->unknown = symbol;
+    for (int f = 0; f < term->factor_count; f++) {
+      int named_dim = term->factors[f];
+      if (!call->named_dims[named_dim].from.param) {
+        if (result->unknown_count++ == 0) result->unknown = named_dim;
         sum = &result->slope;
-      } else if (!size_mul(product, call->symbols[symbol].value, &product)) {
+      } else if (!size_mul(product, call->named_dims[named_dim].value, &product)) {
         return false;
       }
     }
@@ -40,7 +40,7 @@ static bool solve_linear(ext_call *call, const dim_rule *rule, int64_t size, ori
   if (!evaluate(call, rule, &l)) return false;
   if (l.unknown_count > 1 && call->partial) return true; /* another input will tell them apart */
   while (l.unknown_count > 1) {
-    call->symbols[l.unknown].from = here;
+    call->named_dims[l.unknown].from = here;
     if (!evaluate(call, rule, &l)) return false;
   }
   if (size_same(l.slope, 0)) return size_match(size, l.constant);
@@ -49,20 +49,21 @@ static bool solve_linear(ext_call *call, const dim_rule *rule, int64_t size, ori
   int64_t value = size_div(rest, l.slope);
   if (size_is_negative(value) || !size_mul(value, l.slope, &reached) || !size_match(reached, rest))
     return false;
-  call->symbols[l.unknown].from = here;
-  call->symbols[l.unknown].value = value;
+  call->named_dims[l.unknown].from = here;
+  call->named_dims[l.unknown].value = value;
   return true;
 }
 
 /* Most dims are one name, and need no arithmetic. */
 static bool solve(ext_call *call, const dim_rule *rule, int64_t size, origin here) {
   const dim_term *term = rule->terms;
-  if (rule->term_count != 1 || term->symbol_count != 1 || term->coefficient != 1)
+  if (rule->term_count != 1 || term->factor_count != 1 || term->coefficient != 1)
     return solve_linear(call, rule, size, here);
-  int symbol = term->symbols[0];
-  if (call->symbols[symbol].from.param) return size_match(size, call->symbols[symbol].value);
-  call->symbols[symbol].from = here;
-  call->symbols[symbol].value = size;
+  int named_dim = term->factors[0];
+  if (call->named_dims[named_dim].from.param)
+    return size_match(size, call->named_dims[named_dim].value);
+  call->named_dims[named_dim].from = here;
+  call->named_dims[named_dim].value = size;
   return true;
 }
 
@@ -89,13 +90,13 @@ COLD static ext_status mismatch(const ext_call *call, origin here, const ext_ten
                 label_of(from.param, from.index).chars);
   }
   for (int t = 0; rule && t < rule->term_count; t++) {
-    for (int f = 0; f < rule->terms[t].symbol_count; f++) {
-      int symbol = rule->terms[t].symbols[f];
-      origin from = call->symbols[symbol].from;
+    for (int f = 0; f < rule->terms[t].factor_count; f++) {
+      int named_dim = rule->terms[t].factors[f];
+      origin from = call->named_dims[named_dim].from;
       if (!from.param) continue;
-      text_append(&known, ", and %s is %s", call->op->symbols[symbol],
-                  text_of_size(call->symbols[symbol].value).chars);
-      if (from.param->symbol != symbol)
+      text_append(&known, ", and %s is %s", call->op->named_dims[named_dim],
+                  text_of_size(call->named_dims[named_dim].value).chars);
+      if (from.param->named_dim != named_dim)
         text_append(&known, " in %s", label_of(from.param, from.index).chars);
     }
   }
@@ -120,31 +121,31 @@ ext_status call_check_shape(ext_call *call, origin here, const ext_tensor *tenso
   return EXT_OK;
 }
 
-static ext_status check_own_symbol(ext_call *call, const param *p, const argument *a) {
+static ext_status check_given_dim(ext_call *call, const param *p, const argument *a) {
   int64_t value = p->is_list ? a->count : a->single.integer;
-  origin from = call->symbols[p->symbol].from;
-  if (from.param && !size_match(call->symbols[p->symbol].value, value)) {
+  origin from = call->named_dims[p->named_dim].from;
+  if (from.param && !size_match(call->named_dims[p->named_dim].value, value)) {
     return ext_fail(EXT_INVALID_ARGUMENT, "%s %s %s, but %s %s %s", p->name,
                     p->is_list ? "has length" : "is", text_of_size(value).chars, from.param->name,
                     from.param->is_list ? "has length" : "is",
-                    text_of_size(call->symbols[p->symbol].value).chars);
+                    text_of_size(call->named_dims[p->named_dim].value).chars);
   }
-  if (!from.param) call->symbols[p->symbol].from = (origin){p, 0};
-  call->symbols[p->symbol].value = value;
+  if (!from.param) call->named_dims[p->named_dim].from = (origin){p, 0};
+  call->named_dims[p->named_dim].value = value;
   return EXT_OK;
 }
 
 ext_status call_check_dims(ext_call *call) {
   const ext_op *op = call->op;
   call->shared_dims.from.param = NULL;
-  for (int i = 0; i < op->symbol_count; i++) {
-    call->symbols[i].from.param = NULL;
-    call->symbols[i].value = 0;
+  for (int i = 0; i < op->named_dim_count; i++) {
+    call->named_dims[i].from.param = NULL;
+    call->named_dims[i].value = 0;
   }
-  for (param_set left = op->symbol_givers; left;) {
+  for (param_set left = op->dim_givers; left;) {
     int i = param_set_take(&left);
     bool absent = (op->params[i].optional || call_lacks(call, i)) && call->arguments[i].count == 0;
-    if (!absent) EXT_TRY(check_own_symbol(call, &op->params[i], &call->arguments[i]));
+    if (!absent) EXT_TRY(check_given_dim(call, &op->params[i], &call->arguments[i]));
   }
   for (param_set left = op->shaped_inputs; left;) {
     int i = param_set_take(&left);

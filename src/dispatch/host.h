@@ -9,7 +9,8 @@
  * the API, and may change in any release. */
 #pragma once
 
-#include "dispatch/op.h"
+#include "declaration/op.h"
+#include "library/registry.h"
 #include "tensor/tensor.h"
 
 /* A pointwise op takes a rank-0 CPU tensor as a scalar. It may then go with operands on any place,
@@ -25,7 +26,7 @@ typedef struct ext_host {
   /* Says where output number `output` goes. It gives an array of `count` entries, each a tensor to
    * write into, NULL for a new one, or EXT_UNWANTED; or NULL on failure. It is called once for each
    * output, in order, and for a `saved` one only if `takes_saved` is set. */
-  ext_tensor **(*slots)(struct ext_host *host, int output, int64_t count);
+  ext_tensor **(*destinations)(struct ext_host *host, int output, int64_t count);
   /* Finds memory for `layout`, which is an entry of an output, or HOST_SCRATCH. The host owns it,
    * so that entry's destination stays NULL. */
   ext_status (*allocate)(struct ext_host *host, const ext_tensor *layout, int output, int64_t entry,
@@ -64,15 +65,6 @@ EXT_API ext_status ext_host_infer(ext_inference *inference, const ext_op *op, in
 
 /* The op's schema in PyTorch, which the caller frees; NULL on failure. */
 EXT_API char *ext_host_torch_schema(const ext_op *op);
-
-/* The latest library of a name, or NULL. */
-EXT_API const ext_library *ext_host_library(const char *name);
-
-/* Walks the latest library of each name, from NULL to NULL. */
-EXT_API const ext_library *ext_host_next_library(const ext_library *library);
-
-/* The head of a library's list of ops. Follow `older` for the rest. */
-EXT_API const ext_op *ext_host_newest_op(const ext_library *library);
 
 /* Fill in a tensor that is valid while its source is, from a DLTensor or a versioned one. */
 EXT_API ext_status ext_host_borrow(ext_tensor *tensor, const void *dltensor);

@@ -9,8 +9,8 @@ struct call_result {
   ext_call *call;
   origin is;
   ext_tensor *tensor;
-  ext_tensor **slot; /* NULL if the caller does not get it */
-  ext_tensor *made;  /* a new handle, if the caller gave none and no host allocates */
+  ext_tensor **destination; /* NULL if the caller does not get it */
+  ext_tensor *made;         /* a new handle, if the caller gave none and no host allocates */
   call_result *next;
 };
 
@@ -59,7 +59,7 @@ static ext_status adopt_given(call_result *r, ext_tensor *out) {
 
 static ext_status allocate(call_result *r) {
   ext_call *call = r->call;
-  if (!r->slot) {
+  if (!r->destination) {
     void *scratch = ext_scratch(call, tensor_bytes(r->tensor));
     return scratch ? tensor_point_at(r->tensor, scratch, NULL) : ext_last_status();
   }
@@ -105,22 +105,25 @@ static ext_status leave_open(call_result *r) {
 }
 
 static ext_status add_result(ext_call *call, origin is, const param_value *value,
-                             ext_tensor **slot) {
+                             ext_tensor **destination) {
   call_result *r = call_allocate(call, sizeof *r);
   if (!r) return EXT_OUT_OF_MEMORY;
   *r = (call_result){.call = call,
                      .is = is,
                      .tensor = (ext_tensor *)value->tensor,
-                     .slot = slot,
+                     .destination = destination,
                      .next = call->results};
   call->results = r;
-  EXT_TRY(slot && *slot ? adopt_given(r, *slot) : is.param->is_open ? leave_open(r) : allocate(r));
+  EXT_TRY(destination && *destination ? adopt_given(r, *destination)
+          : is.param->is_open         ? leave_open(r)
+                                      : allocate(r));
   call_note_tensor(call, is.param, r->tensor);
   return EXT_OK;
 }
 
-ext_status call_find_memory(ext_call *call, origin is, param_value *value, ext_tensor **slot) {
-  if (*slot == EXT_UNWANTED) {
+ext_status call_find_memory(ext_call *call, origin is, param_value *value,
+                            ext_tensor **destination) {
+  if (*destination == EXT_UNWANTED) {
     value->tensor = NULL;
     return is.param->optional
                ? EXT_OK
@@ -128,31 +131,33 @@ ext_status call_find_memory(ext_call *call, origin is, param_value *value, ext_t
                           label_of(is.param, is.index).chars);
   }
   if (!value->tensor) {
-    return *slot ? ext_fail(EXT_INVALID_ARGUMENT, "%s is given, but its input is not",
-                            call_out_label(call, is).chars)
-                 : EXT_OK;
+    return *destination ? ext_fail(EXT_INVALID_ARGUMENT, "%s is given, but its input is not",
+                                   call_out_label(call, is).chars)
+                        : EXT_OK;
   }
-  return add_result(call, is, value, slot);
+  return add_result(call, is, value, destination);
 }
 
 /* Asks the host where each output goes. That stays NULL for a `saved` one that it leaves out. */
-static ext_status ask_for_slots(ext_call *call, ext_tensor **slots[MAX_PARAMS]) {
+static ext_status ask_for_destinations(ext_call *call, ext_tensor **destinations[MAX_PARAMS]) {
   const ext_op *op = call->op;
   for (int i = op->arg_count; i < op->param_count; i++) {
-    slots[i] = NULL;
+    destinations[i] = NULL;
     if (op->params[i].saved && !call->host->takes_saved) continue;
-    slots[i] = call->host->slots(call->host, i - op->arg_count, call->arguments[i].count);
-    if (!slots[i]) return ext_last_status();
+    destinations[i] =
+        call->host->destinations(call->host, i - op->arg_count, call->arguments[i].count);
+    if (!destinations[i]) return ext_last_status();
   }
   return EXT_OK;
 }
 
 /* With `b_grad: ... = a_grad`, a caller who wants b_grad needs a_grad computed, wanted or not. */
-static param_set sources_of_copies(const ext_call *call, ext_tensor **const slots[MAX_PARAMS]) {
+static param_set sources_of_copies(const ext_call *call,
+                                   ext_tensor **const destinations[MAX_PARAMS]) {
   param_set sources = 0;
   for (param_set left = call->op->copies; left;) {
     int i = param_set_take(&left);
-    if (slots[i] && *slots[i] != EXT_UNWANTED && call->arguments[i].single.tensor)
+    if (destinations[i] && *destinations[i] != EXT_UNWANTED && call->arguments[i].single.tensor)
       sources |= 1U << call->op->params[i].same_as;
   }
   return sources;
@@ -160,20 +165,21 @@ static param_set sources_of_copies(const ext_call *call, ext_tensor **const slot
 
 ext_status call_find_outputs(ext_call *call) {
   const ext_op *op = call->op;
-  ext_tensor **slots[MAX_PARAMS];
-  EXT_TRY(ask_for_slots(call, slots));
-  param_set sources = sources_of_copies(call, slots);
+  ext_tensor **destinations[MAX_PARAMS];
+  EXT_TRY(ask_for_destinations(call, destinations));
+  param_set sources = sources_of_copies(call, destinations);
   bool may_overlap = op->mutates;
   for (int i = op->arg_count; i < op->param_count; i++) {
     const param *p = &op->params[i];
     for (int64_t k = 0; k < call->arguments[i].count; k++) {
       param_value *value = &call->arguments[i].values[k];
-      ext_tensor *unwanted = EXT_UNWANTED, **slot = slots[i] ? &slots[i][k] : &unwanted;
+      ext_tensor *unwanted = EXT_UNWANTED,
+                 **destination = destinations[i] ? &destinations[i][k] : &unwanted;
       bool kernel_needs_it = (p->saved && !p->optional) || (sources >> i & 1 && p->optional);
-      may_overlap |= *slot && *slot != EXT_UNWANTED;
-      EXT_TRY(*slot == EXT_UNWANTED && kernel_needs_it
+      may_overlap |= *destination && *destination != EXT_UNWANTED;
+      EXT_TRY(*destination == EXT_UNWANTED && kernel_needs_it
                   ? add_result(call, (origin){p, k}, value, NULL)
-                  : call_find_memory(call, (origin){p, k}, value, slot));
+                  : call_find_memory(call, (origin){p, k}, value, destination));
     }
   }
   if (op->reads_at_times) EXT_TRY(call_drop_unread(call));
@@ -215,6 +221,6 @@ ext_status call_finish_outputs(ext_call *call) {
 void call_hand_over_outputs(ext_call *call, bool succeeded) {
   for (call_result *r = call->results; r; r = r->next) {
     if (!succeeded) ext_tensor_release(r->made);
-    if (succeeded && r->made) *r->slot = r->made;
+    if (succeeded && r->made) *r->destination = r->made;
   }
 }

@@ -43,7 +43,7 @@ static bool has_memory(const ext_tensor *tensor) {
 
 static use use_of(const ext_tensor *tensor, origin from) {
   int64_t low, high, size = dtype_table[tensor->dtype].size;
-  layout_span(tensor, &low, &high);
+  layout_offset_range(tensor, &low, &high);
   return (use){tensor, from, tensor->data + low * size, tensor->data + (high + 1) * size};
 }
 

@@ -3,7 +3,7 @@
 #include <ext_tensor/numeric.h>
 
 #include "dispatch/call.h"
-#include "loop/short.h"
+#include "loop/dense.h"
 
 ext_status call_check_pointwise(const ext_call *call, ext_place_kind wanted, bool has_function,
                                 bool of_gradients) {
@@ -48,9 +48,9 @@ static bool is_array(const ext_tensor *tensor, int64_t size, bool takes_halves) 
          (takes_halves || ext_computing_dtype(tensor->dtype) == tensor->dtype);
 }
 
-static bool make_short_loop(const ext_call *call, const ext_tensor *output, bool takes_halves,
-                            short_loop *loop) {
-  if (output->size > SHORT_LOOP || !is_array(output, output->size, takes_halves)) return false;
+static bool make_dense_loop(const ext_call *call, const ext_tensor *output, bool takes_halves,
+                            dense_loop *loop) {
+  if (output->size > DENSE_LOOP_MAX || !is_array(output, output->size, takes_halves)) return false;
   loop->size = output->size;
   loop->output = output->data;
   loop->output_bytes = dtype_table[output->dtype].size;
@@ -83,9 +83,9 @@ ext_status ext_pointwise_cpu(ext_call *call, ext_pointwise_bodies bodies, const 
                                                                   : NULL;
   if (on_halves && !inputs_are(call, output->dtype)) on_halves = NULL;
   ext_pointwise_body *body = on_halves ? on_halves : bodies.computing;
-  short_loop loop;
-  return make_short_loop(call, output, on_halves != NULL, &loop)
-             ? EXT_ISA_PICK(short_loop_run)(&loop, body, context)
+  dense_loop loop;
+  return make_dense_loop(call, output, on_halves != NULL, &loop)
+             ? EXT_ISA_PICK(dense_loop_run)(&loop, body, context)
              : run_planned(call, output, body, on_halves != NULL, context);
 }
 
@@ -97,3 +97,5 @@ ext_status ext_pointwise_gpu(ext_call *call, ext_loop_launcher *launch, const vo
   plan_loop(call, output, &plan);
   return loop_run_gpu(&plan, call->place, launch, context);
 }
+
+bool ext_needs_float64_(const ext_call *call) { return call && call->op->needs_float64; }

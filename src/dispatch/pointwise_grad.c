@@ -70,31 +70,32 @@ static bool can_sum(ext_dtype dtype) {
 }
 
 /* Computes `first`, and with it the `count` others, which need no sum. */
-static ext_status run_targets(ext_call *call, gradient_job job, const target *first,
+static ext_status run_targets(ext_call *call, gradient_request request, const target *first,
                               const target *others, int count) {
-  job.place = call->place;
-  job.dtype = first->dtype;
-  job.sums = needs_sum(call, first);
-  job.input_count = call->op->input_count;
-  job.output_count = 1 + count;
-  job.outputs[0] = first->output;
-  job.terms[0] = first->term;
-  job.summed_inputs = inputs_read_for(call, first->output);
-  job.scratch = ext_scratch;
-  job.call = call;
-  if (job.sums && !can_sum(ext_computing_dtype(job.dtype)))
-    return ext_fail(EXT_WRONG_TYPE, "a gradient in %s can't be summed", ext_dtype_name(job.dtype));
+  request.place = call->place;
+  request.dtype = first->dtype;
+  request.sums = needs_sum(call, first);
+  request.input_count = call->op->input_count;
+  request.output_count = 1 + count;
+  request.outputs[0] = first->output;
+  request.terms[0] = first->term;
+  request.summed_inputs = inputs_read_for(call, first->output);
+  request.scratch = ext_scratch;
+  request.call = call;
+  if (request.sums && !can_sum(ext_computing_dtype(request.dtype)))
+    return ext_fail(EXT_WRONG_TYPE, "a gradient in %s can't be summed",
+                    ext_dtype_name(request.dtype));
 
-  uint32_t read = job.summed_inputs;
+  uint32_t read = request.summed_inputs;
   for (int i = 0; i < count; i++) {
-    job.outputs[1 + i] = others[i].output;
-    job.terms[1 + i] = others[i].term;
+    request.outputs[1 + i] = others[i].output;
+    request.terms[1 + i] = others[i].term;
     read |= inputs_read_for(call, others[i].output);
   }
   loop_plan plan;
   loop_start(&plan, call->broadcast->ndim, call->broadcast->shape);
   tensor_add_to_loop(&plan, first->written);
-  for (int i = 0; i < job.input_count; i++) {
+  for (int i = 0; i < request.input_count; i++) {
     static const ext_complex128 zero;
     if (read >> i & 1) {
       call_add_input_to_loop(call, i, &plan);
@@ -104,11 +105,12 @@ static ext_status run_targets(ext_call *call, gradient_job job, const target *fi
     }
   }
   for (int i = 0; i < count; i++) tensor_add_to_loop(&plan, others[i].written);
-  return gradient_run(&plan, &job);
+  return gradient_run(&plan, &request);
 }
 
 /* There is a pass for each sum, and the first of them stores all the other gradients too. */
-static ext_status run_gradients(ext_call *call, gradient_job job, target *targets, int count) {
+static ext_status run_gradients(ext_call *call, gradient_request request, target *targets,
+                                int count) {
   target summed[EXT_POINTWISE_MAX_INPUTS], stored[EXT_POINTWISE_MAX_INPUTS] = {0};
   int summed_count = 0, stored_count = 0;
   for (target *t = targets; t < targets + count; t++) {
@@ -117,9 +119,9 @@ static ext_status run_gradients(ext_call *call, gradient_job job, target *target
   }
 
   if (summed_count == 0 && stored_count > 0)
-    EXT_TRY(run_targets(call, job, stored, stored + 1, stored_count - 1));
+    EXT_TRY(run_targets(call, request, stored, stored + 1, stored_count - 1));
   for (int i = 0; i < summed_count; i++) {
-    EXT_TRY(run_targets(call, job, &summed[i], stored, i == 0 ? stored_count : 0));
+    EXT_TRY(run_targets(call, request, &summed[i], stored, i == 0 ? stored_count : 0));
     EXT_TRY(close_target(&summed[i]));
   }
   for (int i = 0; i < stored_count; i++) EXT_TRY(close_target(&stored[i]));
@@ -138,7 +140,7 @@ ext_status ext_pointwise_grad_cpu(ext_call *call, const ext_pointwise_term *term
   target targets[EXT_POINTWISE_MAX_INPUTS];
   int count = op_output_count(call->op);
   for (int i = 0; i < count; i++) targets[i] = target_on_cpu(call, i, terms[i]);
-  return run_gradients(call, (gradient_job){0}, targets, count);
+  return run_gradients(call, (gradient_request){0}, targets, count);
 }
 
 ext_status ext_pointwise_grad_gpu(ext_call *call, ext_dtype dtype, ext_gradient_launcher *launch,
@@ -148,5 +150,6 @@ ext_status ext_pointwise_grad_gpu(ext_call *call, ext_dtype dtype, ext_gradient_
   target targets[EXT_POINTWISE_MAX_INPUTS];
   int count = op_output_count(call->op);
   for (int i = 0; i < count; i++) targets[i] = (target){.output = i, .dtype = dtype};
-  return run_gradients(call, (gradient_job){.launch = launch, .context = context}, targets, count);
+  return run_gradients(call, (gradient_request){.launch = launch, .context = context}, targets,
+                       count);
 }

@@ -244,7 +244,7 @@ static ext_status make_entries(ext_call *call, int index) {
   *a = (argument){.count = 1, .values = &a->single};
   if (!p->is_list) return EXT_OK;
   a->count = p->gradient_of != NONE ? call->arguments[p->gradient_of].count
-             : p->symbol != NONE    ? size_pin(call->symbols[p->symbol].value)
+             : p->named_dim != NONE ? size_pin(call->named_dims[p->named_dim].value)
                                     : p->max_length;
   if (a->count < 0 || a->count > p->max_length) {
     return ext_fail(EXT_INVALID_ARGUMENT,

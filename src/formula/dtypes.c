@@ -1,13 +1,11 @@
-/* The names of the dtypes, in the order of ext_dtype. */
+/* Looks up the dtypes that a formula names. */
 #include <strings.h>
 
 #include "syntax.h"
 
-static const char *const names[] = {
-    "",        "bool",     "int8",    "int16",   "int32",         "int64",
-    "uint8",   "uint16",   "uint32",  "uint64",  "float8_e4m3fn", "float8_e5m2",
-    "float16", "bfloat16", "float32", "float64", "complex64",     "complex128"};
-enum { COUNT = sizeof names / sizeof *names, USABLE = BOOLS | INTEGERS | FLOAT8S | FLOATS };
+#define NAME(constant, name, ...) [constant] = (name),
+static const char *const names[] = {"", EXT_DTYPES_(NAME)};
+enum { COUNT = EXT_DTYPE_END_, USABLE = BOOLS | INTEGERS | FLOAT8S | FLOATS };
 
 const char *dtype_name(int dtype) { return names[dtype]; }
 

@@ -53,15 +53,15 @@ static int pick(dtype_set dtypes, int *number) {
 /* The dtypes of a set that get kernels beside the float dtype `preferred`. Never float64: a call
  * that has such a tensor computes in it, and so takes the widest kernel. */
 static dtype_set usual_among(dtype_set dtypes, int preferred) {
-  dtype_set usual = dtypes & (1U << preferred | 1U << DTYPE_FLOAT32 | FLOAT8S);
-  dtype_set narrow = dtypes & ~(1U << DTYPE_FLOAT64);
-  return usual ? usual : narrow ? narrow : 1U << DTYPE_FLOAT32;
+  dtype_set usual = dtypes & (1U << preferred | 1U << EXT_FLOAT32 | FLOAT8S);
+  dtype_set narrow = dtypes & ~(1U << EXT_FLOAT64);
+  return usual ? usual : narrow ? narrow : 1U << EXT_FLOAT32;
 }
 
 /* Adds combination `number` of the usual dtypes, in which later tensors vary first. */
 static void add_usual(kernel_list *c, int preferred, int number) {
   const program *p = c->p;
-  kernel made = {.computing = DTYPE_FLOAT32};
+  kernel made = {.computing = EXT_FLOAT32};
   int picked[GROUP_COUNT] = {0};
   for (int k = p->value_count - 1; k >= 0; k--) {
     dtype_set dtypes = 0;
@@ -70,7 +70,7 @@ static void add_usual(kernel_list *c, int preferred, int number) {
     if (!picked[group]) picked[group] = pick(usual_among(dtypes, preferred), &number);
     /* The dtype that T(x) rounds to is compiled in too. But a float32 kernel also stands in for
      * other dtypes, so it reads that one when it runs. */
-    made.dtypes[k] = p->values[k].param || picked[group] < DTYPE_FLOAT32 ? picked[group] : 0;
+    made.dtypes[k] = p->values[k].param || picked[group] < EXT_FLOAT32 ? picked[group] : 0;
   }
   add_if_new(c, &made);
 }
@@ -82,9 +82,9 @@ static void add_widest(kernel_list *c, int computing) {
     const value *v = &c->p->values[k];
     if (!v->param) continue;
     dtype_set dtypes = dtypes_of(c->p->g->op, v->param);
-    bool is_fixed = __builtin_popcount(dtypes) == 1 && dtypes != 1U << DTYPE_FLOAT64 &&
+    bool is_fixed = __builtin_popcount(dtypes) == 1 && dtypes != 1U << EXT_FLOAT64 &&
                     !same(v->role, "EXT_BROADCAST_OUTPUT");
-    made.dtypes[k] = is_fixed ? __builtin_ctz(dtypes) : v->is_integer ? DTYPE_INT64 : computing;
+    made.dtypes[k] = is_fixed ? __builtin_ctz(dtypes) : v->is_integer ? EXT_INT64 : computing;
   }
   add_if_new(c, &made);
 }
@@ -95,17 +95,17 @@ int print_kernels(FILE *to, const program *p, int *count) {
   c->p = p;
   bool may_be_double = false, must_be_double = false;
   for (const param *t = op->params; t < op->params + op->param_count; t++) {
-    may_be_double |= is_tensor(t) && dtypes_of(op, t) >> DTYPE_FLOAT64 & 1;
+    may_be_double |= is_tensor(t) && dtypes_of(op, t) >> EXT_FLOAT64 & 1;
     bool is_in_every_call = t->kind == PARAM_INPUT
                                 ? !t->optional
                                 : t->kind == PARAM_OUTPUT && !p->direction->is_gradient;
-    must_be_double |= is_in_every_call && dtypes_of(op, t) == 1U << DTYPE_FLOAT64;
+    must_be_double |= is_in_every_call && dtypes_of(op, t) == 1U << EXT_FLOAT64;
   }
-  for (int preferred = DTYPE_FLOAT16; preferred <= DTYPE_FLOAT32 && !must_be_double; preferred++) {
+  for (int preferred = EXT_FLOAT16; preferred <= EXT_FLOAT32 && !must_be_double; preferred++) {
     for (int number = 0; number < KERNELS_PER_FLOAT; number++) add_usual(c, preferred, number);
   }
-  if (!must_be_double) add_widest(c, DTYPE_FLOAT32);
-  if (may_be_double) add_widest(c, DTYPE_FLOAT64);
+  if (!must_be_double) add_widest(c, EXT_FLOAT32);
+  if (may_be_double) add_widest(c, EXT_FLOAT64);
 
   const char *name = p->direction->name;
   for (int i = 0; i < c->count; i++) {
@@ -113,7 +113,7 @@ int print_kernels(FILE *to, const program *p, int *count) {
     int listed = p->value_count;
     while (listed > 1 && !made->dtypes[listed - 1]) listed--;
     fprintf(to, "#if %d %% PARTS == PART\nEXT_ROW_KERNEL(op_%s_kernel_%d, op_%s, %s", (*count)++,
-            name, i, name, made->computing == DTYPE_FLOAT64 ? "double" : "float");
+            name, i, name, made->computing == EXT_FLOAT64 ? "double" : "float");
     for (int k = 0; k < listed; k++)
       fprintf(to, ", %s", dtype_constant(p->g->source, made->dtypes[k]));
     fputs(")\n#endif\n", to);

@@ -2,6 +2,8 @@
  * written, and each `at` points into its text, for messages. */
 #pragma once
 
+#include <ext_tensor.h> /* only for the enum ext_dtype and its list */
+
 #include <stdint.h>
 #include <string.h>
 
@@ -58,23 +60,19 @@ const char *scan_doc(const scanner *s);
 
 typedef uint32_t dtype_set; /* a bit for each ext_dtype */
 
-enum {
-  DTYPE_BOOL = 1,
-  DTYPE_INT64 = 5,
-  DTYPE_FLOAT16 = 12,
-  DTYPE_BFLOAT16,
-  DTYPE_FLOAT32,
-  DTYPE_FLOAT64
-};
+#define ONLY(dtype) (1 << (dtype))
+#define FROM_TO(first, last) (2 * ONLY(last) - ONLY(first))
+
 /* The sets of those that formulas can compute with. An int64_t can't hold every uint64. */
 enum {
-  BOOLS = 1 << DTYPE_BOOL,
-  INTEGERS = 0x1fc,
-  LONG_INTEGERS = 0x130, /* those that a float32 can't hold */
-  FLOAT8_E4M3FN = 0x400,
-  FLOAT8_E5M2 = 0x800,
+  BOOLS = ONLY(EXT_BOOL),
+  INTEGERS = FROM_TO(EXT_INT8, EXT_UINT32),
+  /* Those that a float32 can't hold. */
+  LONG_INTEGERS = ONLY(EXT_INT32) | ONLY(EXT_INT64) | ONLY(EXT_UINT32),
+  FLOAT8_E4M3FN = ONLY(EXT_FLOAT8_E4M3FN),
+  FLOAT8_E5M2 = ONLY(EXT_FLOAT8_E5M2),
   FLOAT8S = FLOAT8_E4M3FN | FLOAT8_E5M2,
-  FLOATS = 0xf000,
+  FLOATS = FROM_TO(EXT_FLOAT16, EXT_FLOAT64),
 };
 
 const char *dtype_name(int dtype);

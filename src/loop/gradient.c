@@ -16,7 +16,7 @@
 #include "loop/sum_order.h"
 
 static ext_status launch_pass(const gradient_pass *pass) {
-  const gradient_job *request = pass->request;
+  const gradient_request *request = pass->request;
   ext_loop_view inputs[EXT_POINTWISE_MAX_INPUTS], outputs[EXT_POINTWISE_MAX_INPUTS] = {0};
   ext_gradient_piece piece = {.extent = loop_gpu_extent(pass->plan, !pass->sums),
                               .cut = pass->order,
@@ -38,7 +38,7 @@ static ext_status launch_pass(const gradient_pass *pass) {
 }
 
 /* Starts the plan of the next pass, with no dims yet, and no memory for the partial sums. */
-static void start_next_pass(const loop_plan *plan, const gradient_job *request,
+static void start_next_pass(const loop_plan *plan, const gradient_request *request,
                             loop_plan *next_pass) {
   loop_start(next_pass, 0, NULL);
   loop_add(next_pass, plan->operands[0].data, plan->operands[0].dtype, 0, NULL, NULL);
@@ -55,24 +55,24 @@ static void add_outer_dim(loop_plan *next_pass, int64_t size, int64_t gradient_s
   next_pass->size *= size;
 }
 
-static ext_status allocate_partial_sums(loop_plan *next_pass, const gradient_job *request) {
+static ext_status allocate_partial_sums(loop_plan *next_pass, const gradient_request *request) {
   loop_operand *partial = &next_pass->operands[1];
   partial->data =
       request->scratch(request->call, (size_t)next_pass->size * ext_dtype_size(partial->dtype));
   return partial->data ? EXT_OK : ext_last_status();
 }
 
-ext_status gradient_add_up(loop_plan *next_pass, const gradient_job *request) {
-  gradient_job adding = {.place = request->place,
-                         .dtype = next_pass->operands[1].dtype,
-                         .sums = true,
-                         .input_count = 1,
-                         .output_count = 1,
-                         .summed_inputs = 1,
-                         .launch = EXT_GPU(launch_partial_sums),
-                         .context = &adding.dtype,
-                         .scratch = request->scratch,
-                         .call = request->call};
+ext_status gradient_add_up(loop_plan *next_pass, const gradient_request *request) {
+  gradient_request adding = {.place = request->place,
+                             .dtype = next_pass->operands[1].dtype,
+                             .sums = true,
+                             .input_count = 1,
+                             .output_count = 1,
+                             .summed_inputs = 1,
+                             .launch = EXT_GPU(launch_partial_sums),
+                             .context = &adding.dtype,
+                             .scratch = request->scratch,
+                             .call = request->call};
   return gradient_run(next_pass, &adding);
 }
 
@@ -89,7 +89,7 @@ static ext_status run_pass_on_cpu(const gradient_pass *pass) {
   if (suits) return EXT_ISA_PICK(gradient_sum_on_cpu)(pass);
 
   loop_plan part = *plan;
-  gradient_job request = *pass->request;
+  gradient_request request = *pass->request;
   gradient_pass alone = *pass;
   part.operand_count -= stored;
   request.output_count = 1;
@@ -108,7 +108,7 @@ static ext_status run_pass(const gradient_pass *pass) {
 }
 
 /* Runs a pass that sums, and then any further passes. */
-static ext_status run_summing_passes(loop_plan *plan, const gradient_job *request) {
+static ext_status run_summing_passes(loop_plan *plan, const gradient_request *request) {
   summed_dims dims;
   gradient_pass pass = {.request = request,
                         .plan = plan,
@@ -139,7 +139,7 @@ static ext_status run_summing_passes(loop_plan *plan, const gradient_job *reques
 
 /* Runs a plan that is too large for one launch as two, split along `dim`. If that dim is summed,
  * each part writes partial sums in the gradient's shape, and a last pass adds the two. */
-static ext_status run_in_two_parts(loop_plan *plan, const gradient_job *request, int dim) {
+static ext_status run_in_two_parts(loop_plan *plan, const gradient_request *request, int dim) {
   bool adds_parts = dim_is_summed(plan, dim);
   loop_plan head, next_pass;
   if (adds_parts) {
@@ -184,7 +184,7 @@ static bool innermost_dim_is_kept(const loop_plan *plan, int operand) {
 /* The input whose memory order a sum follows: the largest that it reads. Between equals it prefers
  * one whose contiguous dim is kept. A block then reads a tile of rows and columns, which suits the
  * other input's layout as well. */
-static int leading_input(const loop_plan *plan, const gradient_job *request) {
+static int leading_input(const loop_plan *plan, const gradient_request *request) {
   int leader = 1;
   int64_t best = 0;
   for (int i = 1; i <= request->input_count; i++) {
@@ -196,7 +196,7 @@ static int leading_input(const loop_plan *plan, const gradient_job *request) {
   return leader;
 }
 
-ext_status gradient_run(loop_plan *plan, const gradient_job *request) {
+ext_status gradient_run(loop_plan *plan, const gradient_request *request) {
   bool on_gpu = place_is_gpu(request->place);
   if (!on_gpu && !request->sums)
     return loop_run_terms_cpu(plan, request->terms, request->output_count);

@@ -17,7 +17,7 @@
 /* What to compute over a plan whose operands are a gradient, the inputs, and then any more
  * gradients. The first gradient is summed over the dims in which its stride is 0. The others have
  * the loop's shape, and are stored in the same pass so that the inputs are read once. */
-typedef struct gradient_job {
+typedef struct gradient_request {
   ext_place place;
   ext_dtype dtype; /* of the terms; they are computed and summed in its computing type */
   bool sums;       /* if false, the first gradient is stored like the others, in `dtype` */
@@ -31,21 +31,21 @@ typedef struct gradient_job {
 
   void *(*scratch)(ext_call *call, size_t bytes); /* allocates the partial sums */
   ext_call *call;
-} gradient_job;
+} gradient_request;
 
 /* The plan must not be empty. A summed gradient's dtype is the terms' computing type, or a 16-bit
  * float that is computed in it. */
-ext_status gradient_run(loop_plan *plan, const gradient_job *request);
+ext_status gradient_run(loop_plan *plan, const gradient_request *request);
 
 /* Sums a plan's one input into its output, over the output's broadcast dims. Only `place`,
  * `scratch` and `call` of the request are used. */
-ext_status gradient_add_up(loop_plan *plan, const gradient_job *request);
+ext_status gradient_add_up(loop_plan *plan, const gradient_request *request);
 
 /* ---- For the files of this folder ---- */
 
 /* One pass over the inputs. */
 typedef struct gradient_pass {
-  const gradient_job *request;
+  const gradient_request *request;
   const loop_plan *plan;
   ext_loop_cut order; /* if there is a sum */
   /* Operand 0 of this plan takes the sums, by their flat index: the gradient itself, or scratch

@@ -75,6 +75,10 @@ static ext_status find_tensor(const row_loop *loop, const ext_row_value *value, 
                                          : ext_input(call, value->name);
   if (!tensor || !tensor->data || tensor->size == 0) return EXT_OK;
 
+  if (dtype_table[tensor->dtype].family > FAMILY_FLOAT) {
+    return ext_fail(EXT_WRONG_TYPE, "%s is %s, which the row layer can't compute with",
+                    value->name ? value->name : "a tensor", ext_dtype_name(tensor->dtype));
+  }
   to->data = tensor->data;
   to->dtype = tensor->dtype;
   to->by_value = tensor->place.kind != loop->place.kind;

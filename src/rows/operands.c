@@ -205,7 +205,7 @@ static ext_status add_up_temporary(const row_loop *loop, int value, const loop_o
     add_dim(&plan, loop->shape[d], target->strides[d]);
   return gradient_add_up(
       &plan,
-      &(gradient_job){.place = loop->place, .scratch = ext_scratch, .call = loop->plan.call});
+      &(gradient_request){.place = loop->place, .scratch = ext_scratch, .call = loop->plan.call});
 }
 
 static ext_status close_output(const row_loop *loop, int value) {

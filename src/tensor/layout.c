@@ -93,7 +93,7 @@ bool layout_same_shape(const ext_tensor *a, const ext_tensor *b) {
   return same;
 }
 
-bool layout_span(const ext_tensor *tensor, int64_t *low, int64_t *high) {
+bool layout_offset_range(const ext_tensor *tensor, int64_t *low, int64_t *high) {
   int64_t limit = MAX_BYTES / dtype_table[tensor->dtype].size;
   *low = *high = 0;
   for (int d = 0; d < tensor->ndim; d++) {

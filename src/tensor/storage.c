@@ -81,8 +81,8 @@ storage *storage_retain(storage *s) {
   return s;
 }
 
-static void destroy_idle(gpu_retiree *retiree) {
-  storage *s = (storage *)retiree;
+static void destroy_idle(gpu_retired_memory *retired) {
+  storage *s = (storage *)retired;
   if (s->deleter) s->deleter(s->owner);
   if (s->owned && place_is_gpu(s->place)) {
     gpu_free_idle(s->place.index, s->owned, s->bytes);
@@ -102,7 +102,7 @@ static bool can_free_on_stream(const storage *s) {
 void storage_release(storage *s) {
   if (!s || --s->references > 0) return;
   if (!place_is_gpu(s->place) || !(s->owned || s->deleter)) {
-    destroy_idle(&s->retiree);
+    destroy_idle(&s->retired);
     return;
   }
   /* The thread may have launched kernels of its own on the stream that made the storage. */
@@ -114,13 +114,13 @@ void storage_release(storage *s) {
     free(s);
     return;
   }
-  s->retiree = (gpu_retiree){.index = s->place.index,
-                             .bytes = s->bytes,
-                             .stream = s->stream,
-                             .any_stream = s->has_unknown_users,
-                             .is_foreign = !s->owned,
-                             .finish = destroy_idle};
-  gpu_retire(&s->retiree);
+  s->retired = (gpu_retired_memory){.index = s->place.index,
+                                    .bytes = s->bytes,
+                                    .stream = s->stream,
+                                    .any_stream = s->has_unknown_users,
+                                    .is_foreign = !s->owned,
+                                    .finish = destroy_idle};
+  gpu_retire(&s->retired);
 }
 
 ext_status storage_freeze(storage *s) {

@@ -18,7 +18,7 @@
 #include "cuda/gpu.h"
 
 typedef struct storage {
-  gpu_retiree retiree; /* first, so that its callback can find the rest */
+  gpu_retired_memory retired; /* first, so that its callback can find the rest */
   atomic_long references;
   ext_place place;
   void *stream; /* its home stream */

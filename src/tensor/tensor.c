@@ -20,15 +20,15 @@ ext_status tensor_init(ext_tensor *tensor, ext_place place, ext_dtype dtype, int
   return layout_set_shape(tensor, ndim, shape);
 }
 
-ext_status tensor_find_span(const ext_tensor *tensor, int64_t *low, int64_t *high) {
-  if (layout_span(tensor, low, high)) return EXT_OK;
+ext_status tensor_find_offset_range(const ext_tensor *tensor, int64_t *low, int64_t *high) {
+  if (layout_offset_range(tensor, low, high)) return EXT_OK;
   return ext_fail(EXT_BAD_BUFFER, "the strides %s of shape %s overflow 64 bits",
                   text_of_dims(tensor->ndim, tensor->strides).chars, ext_shape_text(tensor).chars);
 }
 
 static ext_status check_reach(const ext_tensor *tensor, const void *data) {
   int64_t low, high;
-  EXT_TRY(tensor_find_span(tensor, &low, &high));
+  EXT_TRY(tensor_find_offset_range(tensor, &low, &high));
   if ((uintptr_t)(-low * dtype_table[tensor->dtype].size) < (uintptr_t)data) return EXT_OK;
   return ext_fail(EXT_BAD_BUFFER, "the strides %s of shape %s reach below address 0",
                   text_of_dims(tensor->ndim, tensor->strides).chars, ext_shape_text(tensor).chars);

@@ -44,7 +44,7 @@ ext_status tensor_init(ext_tensor *tensor, ext_place place, ext_dtype dtype, int
                        const int64_t *shape);
 
 /* As layout_offset_range, but an overflow is recorded as a failure. */
-ext_status tensor_find_span(const ext_tensor *tensor, int64_t *low, int64_t *high);
+ext_status tensor_find_offset_range(const ext_tensor *tensor, int64_t *low, int64_t *high);
 
 /* Points an initialised tensor at borrowed memory. `strides` may be NULL. */
 ext_status tensor_point_at(ext_tensor *tensor, void *data, const int64_t *strides);
@@ -123,7 +123,7 @@ static inline bool layout_may_overlap(const ext_tensor *a, const ext_tensor *b) 
 bool layout_coincides(const ext_tensor *a, const ext_tensor *b);
 
 /* The lowest and highest element offsets of a tensor that is not empty. False on overflow. */
-bool layout_span(const ext_tensor *tensor, int64_t *low, int64_t *high);
+bool layout_offset_range(const ext_tensor *tensor, int64_t *low, int64_t *high);
 
 /* Finds strides with which `to`, in its own shape, views the elements of `from` in row-major order.
  * False if there are none, so that a copy is needed. The two must have the same size. */

@@ -77,8 +77,8 @@ static ext_status make_view(const ext_tensor *tensor, int ndim, const int64_t *s
 
   int64_t low, high, view_low, view_high;
   layout_set_strides(view, strides);
-  EXT_TRY(tensor_find_span(view, &view_low, &view_high));
-  if (tensor->size == 0 || !layout_span(tensor, &low, &high) || offset < low - view_low ||
+  EXT_TRY(tensor_find_offset_range(view, &view_low, &view_high));
+  if (tensor->size == 0 || !layout_offset_range(tensor, &low, &high) || offset < low - view_low ||
       offset > high - view_high) {
     return ext_fail(EXT_OUT_OF_RANGE,
                     "shape %s with strides %s at offset %" PRId64

@@ -1,5 +1,5 @@
-/* Internal: the one list of dtypes. The enum ext_dtype, the names and sizes, the C++ traits and each
- * host's table are all made from it, by passing a macro as X (the "X macro" idiom).
+/* Internal: the one list of dtypes. The enum ext_dtype, the names and sizes, the C++ traits and
+ * each host's table are all made from it, by passing a macro as X (the "X macro" idiom).
  *
  * To add a dtype, append a row. A row's position is the dtype's number in compiled op libraries
  * and in saved ops, so rows never move. Then give it an element type in numeric.h, and its
@@ -13,9 +13,7 @@
  *
  * The last four columns are the ends of each host's own name for the dtype: kDL..., at::k...,
  * XLA_FFI_DataType_... and ONNX_TENSOR_ELEMENT_DATA_TYPE_... INVALID and UNDEFINED mean that the
- * host has none. Their 4-bit floats count single values in a shape, where ours counts pairs.
- *
- * This file includes nothing, since the formula compiler reads it too. */
+ * host has none. Their 4-bit floats count single values in a shape, where ours counts pairs. */
 #ifndef EXT_TENSOR_DETAIL_DTYPES_H
 #define EXT_TENSOR_DETAIL_DTYPES_H
 

@@ -5,6 +5,7 @@
 #ifndef EXT_TENSOR_DETAIL_ROWS_PROGRAM_CUH
 #define EXT_TENSOR_DETAIL_ROWS_PROGRAM_CUH
 
+#include <ext_tensor/detail/convert.h>
 #include <ext_tensor/pointwise_loop.h>
 #include <ext_tensor/rows.h>
 #include <ext_tensor/rows_math.h>
@@ -30,10 +31,8 @@ using word_of = std::conditional_t<
     Size == 1, uint8_t,
     std::conditional_t<Size == 2, uint16_t, std::conditional_t<Size == 4, uint32_t, uint64_t>>>;
 
-constexpr int size_of(ext_dtype dtype) {
-  constexpr int sizes[] = {1, 1, 1, 2, 4, 8, 1, 2, 4, 8, 1, 1, 2, 2, 4, 8};
-  return sizes[dtype];
-}
+// In bytes. EXT_NO_DTYPE, which an unused value has, gives 1.
+constexpr int size_of(ext_dtype dtype) { return EXT_DTYPES_(EXT_SIZE_IF_) 1; }
 
 // The C type of a float dtype, or else just its bits.
 template <ext_dtype D, class T = void, class... Others>

@@ -55,7 +55,7 @@ class Recipe(NamedTuple):
         if "c++" not in languages or "formula" in languages:
             languages.add("c")  # to link with, and for what formulas become
         languages.discard("formula")
-        cpu_flags = [*toolchain.HOST_FLAGS, f"-I{get_include()}", f'-DEXT_LIBRARY="{name}"']
+        cpu_flags = [*toolchain.CPU_FLAGS, f"-I{get_include()}", f'-DEXT_LIBRARY="{name}"']
         if cuda:
             defaults = options.without_overridden(toolchain.CUDA_FLAGS, cuda_flags)
             cuda_flags = [*defaults, *toolchain.architecture_flags(), *cuda_flags]

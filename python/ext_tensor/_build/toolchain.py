@@ -9,7 +9,7 @@ import shutil
 from . import gpus, settings
 
 # For all code that runs on the CPU, be it from a C, a C++ or a CUDA file.
-HOST_FLAGS = [
+CPU_FLAGS = [
     *settings.words("op_optimization_flags", "op_position_independent_flags"),
     "-fvisibility=" + settings.VALUES["symbol_visibility"],
     *settings.words("op_warning_flags", "cpu_kernel_flags"),

@@ -115,7 +115,7 @@ class _ArgumentMaker:
 
     def __init__(self, op: Declaration, draws: Draws) -> None:
         self.op, self.draws = op, draws
-        self.symbols: dict[str, int] = {}  # the dims that list lengths and int attributes fix
+        self.named_dims: dict[str, int] = {}  # the dims that list lengths and int attributes fix
         self.values, self.has_floats = kind_of_values(draws), False
 
     def labels(self, param: Param) -> list[str]:
@@ -124,8 +124,10 @@ class _ArgumentMaker:
             return [param.name]
         lengths = [n for n in (0, 1, 2, 3, 5) if param.min_length <= n <= param.max_length]
         length = param.min_length
-        if param.symbol:
-            length = self.symbols.setdefault(param.symbol, self.draws.pick(param.symbol, lengths))
+        if param.named_dim:
+            length = self.named_dims.setdefault(
+                param.named_dim, self.draws.pick(param.named_dim, lengths)
+            )
         return [label_of(param.name, k) for k in range(length)]
 
     def dtype(self, param: Param, label: str) -> str:
@@ -143,8 +145,8 @@ class _ArgumentMaker:
         else:
             options = param.choices or _ATTRIBUTES[param.kind]
             values = [self.draws.pick(f"value of {label}", options) for label in self.labels(param)]
-        if param.symbol:
-            self.symbols[param.symbol] = len(values) if param.is_list else values[0]
+        if param.named_dim:
+            self.named_dims[param.named_dim] = len(values) if param.is_list else values[0]
         return values if param.is_list else values[0]
 
     def free_dims(self, name: str) -> list[int]:
@@ -174,14 +176,14 @@ class _ArgumentMaker:
             return [self.draws.pick(f"which of {label}", [1, *common])]
         return common if form == "same" else self.free_dims(label)
 
-    def symbol(self, name: str) -> int:
-        return self.symbols[name] if name in self.symbols else self.draws.size(name)
+    def size_of_dim(self, name: str) -> int:
+        return self.named_dims[name] if name in self.named_dims else self.draws.size(name)
 
     def shape(self, param: Param, label: str) -> list[int]:
         shape = []
         for d, dim in enumerate(param.dims):
             if not isinstance(dim, str):
-                shape.append(sum(n * math.prod(map(self.symbol, names)) for n, names in dim))
+                shape.append(sum(n * math.prod(map(self.size_of_dim, names)) for n, names in dim))
             elif dim == "_":
                 shape.append(self.draws.size(f"dim {d} of {label}"))
             else:

@@ -150,7 +150,7 @@ def may_come_at_run_time(op: Declaration, param: Param) -> bool:
         return param.kind == "float" or (param.kind == "input" and op.pointwise)
     terms = [term for p in op.params for dim in p.dims if not isinstance(dim, str) for term in dim]
     names = {name for _, factors in terms for name in factors}
-    names |= {p.symbol for p in op.params if p.is_list and p.symbol}
+    names |= {p.named_dim for p in op.params if p.is_list and p.named_dim}
     return not op.has_shape_rule and param.name not in names
 
 

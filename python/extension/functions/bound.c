@@ -104,10 +104,10 @@ static PyObject *object_of_value(const param *p, param_value value) {
 }
 
 static PyObject *object_of_argument(const param *p, const ext_arg *arg) {
-  if (!arg->is_list) return object_of_value(p, *values_of(arg));
+  if (!arg->is_list) return object_of_value(p, *arg_values(arg));
   PyObject *list = PyList_New(arg->count);
   for (int64_t k = 0; list && k < arg->count; k++) {
-    PyObject *entry = object_of_value(p, values_of(arg)[k]);
+    PyObject *entry = object_of_value(p, arg_values(arg)[k]);
     if (!entry || PyList_SetItem(list, k, entry) < 0) Py_CLEAR(list);
   }
   return list;

@@ -17,8 +17,8 @@ static PyObject *describe_dim(const ext_op *op, const dim_rule *rule) {
   PyObject *terms = PyList_New(0);
   for (const dim_term *term = rule->terms; term < rule->terms + rule->term_count; term++) {
     PyObject *names = PyList_New(0);
-    for (int i = 0; i < term->symbol_count; i++)
-      list_append(&names, PyUnicode_FromString(op->symbols[term->symbols[i]]));
+    for (int i = 0; i < term->factor_count; i++)
+      list_append(&names, PyUnicode_FromString(op->named_dims[term->factors[i]]));
     list_append(&terms, Py_BuildValue("LN", (long long)term->coefficient, names));
   }
   return terms;
@@ -80,7 +80,7 @@ static PyObject *describe_param(const ext_op *op, const param *p) {
       "nograd", borrowed_bool(p->nograd),
       "saved", borrowed_bool(p->saved),
       "same_as", p->same_as == NONE ? NULL : op->params[p->same_as].name,
-      "symbol", p->symbol == NONE ? NULL : op->symbols[p->symbol],
+      "named_dim", p->named_dim == NONE ? NULL : op->named_dims[p->named_dim],
       "min_length", (long long)p->min_length,
       "max_length", (long long)p->max_length,
       "type_variable", p->type_variable == NONE ? NULL : op->type_variables[p->type_variable].name,

@@ -37,7 +37,7 @@ static PyObject *read_and_call(py_call *call, PyObject *const *given, PyObject *
   if (operands_note_weight(call) < 0) return NULL;
 
   call->host = (ext_host){
-      .slots = outputs_handles,
+      .destinations = outputs_handles,
       .allocate = call->adapter != Py_None || checker_allocator ? outputs_allocate : NULL,
       .pause = release_gil,
       .resume = take_gil,

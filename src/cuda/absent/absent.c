@@ -35,7 +35,7 @@ void gpu_free_idle(int index, void *data, size_t bytes) {}
 pinned_block *pinned_take(size_t bytes) { return NULL; }
 void *pinned_data(const pinned_block *block) { return NULL; }
 void pinned_retire(pinned_block *block) {}
-void gpu_retire(gpu_retiree *retired) { retired->finish(retired); }
+void gpu_retire(gpu_retired_memory *retired) { retired->finish(retired); }
 void gpu_help_collect(void) {}
 ext_status gpu_raise_fault(ext_place gpu) { return refuse(); }
 ext_status gpu_check_if_asked(ext_place gpu, bool is_asked) { return refuse(); }

@@ -54,12 +54,12 @@ bool gpu_stream_is_capturing(int index, void *stream) {
 
 /* A reference that a graph holds to an object of ours, through a CUDA "user object". */
 typedef struct graph_reference {
-  gpu_retiree retired; /* first, so that its callback can find the rest */
+  gpu_retired_memory retired; /* first, so that its callback can find the rest */
   void (*release)(void *);
   void *object;
 } graph_reference;
 
-static void release_reference(gpu_retiree *retired) {
+static void release_reference(gpu_retired_memory *retired) {
   graph_reference *reference = (graph_reference *)retired;
   if (reference->release) reference->release(reference->object);
   free(reference);

@@ -1,5 +1,6 @@
 /* Deferred freeing: holds on to memory until the GPU has finished with it, without making its owner
- * wait. Such memory is "retired" (see gpu_retiree), and is "finished" when its callback frees it.
+ * wait. Such memory is "retired" (see gpu_retired_memory), and is "finished" when its callback
+ * frees it.
  *
  * If its work is on one known stream, it gets an event there, and waits in a queue. If any stream
  * may be using it, it waits for a fence over the whole GPU (see gpu_fence):
@@ -32,7 +33,7 @@ enum { FENCE_SOON_BYTES = 64 << 20, FENCE_NOW_BYTES = 1 << 30, MIN_COUNTED_BYTES
 enum { FENCE_DELAY_MS = 100, POLL_MICROSECONDS = 1000 };
 
 typedef struct retired_list {
-  gpu_retiree *first, *last;
+  gpu_retired_memory *first, *last;
   int64_t count;
 } retired_list;
 
@@ -55,15 +56,15 @@ static pthread_mutex_t finish_lock = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
 static sem_t has_work;
 static atomic_bool is_started, is_stopped;
 
-static void push(retired_list *list, gpu_retiree *retired) {
+static void push(retired_list *list, gpu_retired_memory *retired) {
   retired->next = NULL;
   *(list->first ? &list->last->next : &list->first) = retired;
   list->last = retired;
   list->count++;
 }
 
-static gpu_retiree *pop(retired_list *list) {
-  gpu_retiree *retired = list->first;
+static gpu_retired_memory *pop(retired_list *list) {
+  gpu_retired_memory *retired = list->first;
   if (retired) list->first = retired->next, list->count--;
   return retired;
 }
@@ -76,16 +77,16 @@ static int64_t milliseconds(void) {
 
 /* ---- The queue ---- */
 
-static void enqueue(gpu_retiree *retired) {
+static void enqueue(gpu_retired_memory *retired) {
   pthread_mutex_lock(&lists_lock);
   push(&queue, retired);
   has_queue = true;
   pthread_mutex_unlock(&lists_lock);
 }
 
-static gpu_retiree *dequeue(void) {
+static gpu_retired_memory *dequeue(void) {
   pthread_mutex_lock(&lists_lock);
-  gpu_retiree *retired = pop(&queue);
+  gpu_retired_memory *retired = pop(&queue);
   has_queue = queue.count > 0;
   pthread_mutex_unlock(&lists_lock);
   return retired;
@@ -99,7 +100,7 @@ static int64_t queue_length(void) {
 }
 
 /* Whether the work on this memory is done. If so, this destroys the event. */
-static bool is_done(gpu_retiree *retired) {
+static bool is_done(gpu_retired_memory *retired) {
   int previous;
   if (!retired->event) return true;
   if (gpu_enter(retired->index, &previous) != EXT_OK) return false;
@@ -117,7 +118,7 @@ static bool is_done(gpu_retiree *retired) {
 
 /* Finishes the first in the queue if its work is done, or else sends it to the back. */
 static void poll_next(void) {
-  gpu_retiree *retired = dequeue();
+  gpu_retired_memory *retired = dequeue();
   if (!retired) return;
   if (is_done(retired)) {
     retired->finish(retired);
@@ -135,7 +136,7 @@ void gpu_help_collect(void) {
 /* ---- Fences ---- */
 
 /* Puts memory on its GPU's `unfenced` list, and schedules a fence if that is now worth it. */
-static void await_fence(gpu_retiree *retired) {
+static void await_fence(gpu_retired_memory *retired) {
   pthread_mutex_lock(&lists_lock);
   struct unfenced *waiting = &unfenced[retired->index];
   push(&waiting->list, retired);
@@ -162,7 +163,7 @@ static ext_status fence_with(int index, ext_status (*wait)(void)) {
   unfenced[index] = (struct unfenced){0};
   pthread_mutex_unlock(&lists_lock);
   ext_status status = wait();
-  for (gpu_retiree *retired; (retired = pop(&taken));) {
+  for (gpu_retired_memory *retired; (retired = pop(&taken));) {
     if (status != EXT_OK) {
       await_fence(retired);
     } else if (retired->is_foreign) {
@@ -278,7 +279,7 @@ __attribute__((constructor)) static void watch_forks(void) {
 
 /* ---- Retiring ---- */
 
-void retired_mark_ready(gpu_retiree *retired) {
+void retired_mark_ready(gpu_retired_memory *retired) {
   enqueue(retired);
   wake_collector();
 }
@@ -288,7 +289,7 @@ typedef enum work_state { WORK_DONE, WORK_HAS_EVENT, WORK_UNKNOWN } work_state;
 
 /* Records an event after the work on the memory's stream, if any work is left and an event can
  * tell. */
-static work_state mark_end_of_work(gpu_retiree *retired) {
+static work_state mark_end_of_work(gpu_retired_memory *retired) {
   if (retired->any_stream || gpu_stream_is_capturing(retired->index, retired->stream))
     return WORK_UNKNOWN;
   int mode = gpu_relax_capture();
@@ -307,7 +308,7 @@ static work_state mark_end_of_work(gpu_retiree *retired) {
   return state;
 }
 
-void gpu_retire(gpu_retiree *retired) {
+void gpu_retire(gpu_retired_memory *retired) {
   int index = retired->index, previous;
   work_state state = WORK_UNKNOWN;
   if (gpu_enter(index, &previous) == EXT_OK) {

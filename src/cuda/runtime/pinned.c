@@ -18,7 +18,7 @@ static const size_t max_cached_bytes = (size_t)1 << 30;
 static const size_t max_retired_bytes = (size_t)256 << 20;
 
 struct pinned_block {
-  gpu_retiree retired; /* first, so that its callback can find the rest */
+  gpu_retired_memory retired; /* first, so that its callback can find the rest */
   void *data;
   size_t bytes;
   pinned_block *next;
@@ -70,7 +70,7 @@ void pinned_give_back(pinned_block *block) {
   pinned_keep_at_most(max_cached_bytes);
 }
 
-static void give_back_retired(gpu_retiree *retired) {
+static void give_back_retired(gpu_retired_memory *retired) {
   retired_bytes -= retired->bytes;
   pinned_give_back((pinned_block *)retired);
 }
@@ -122,7 +122,7 @@ pinned_block *pinned_take(size_t bytes) {
     block = take_cached(bytes);
   if (!block) block = pin_new_block(bytes);
   if (block)
-    block->retired = (gpu_retiree){
+    block->retired = (gpu_retired_memory){
         .index = index, .bytes = block->bytes, .any_stream = true, .finish = give_back_retired};
   gpu_leave(index, previous);
   return block;

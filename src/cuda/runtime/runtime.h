@@ -55,7 +55,7 @@ void pinned_keep_at_most(size_t limit);
 /* ---- deferred_free.c ---- */
 
 /* Queues retired memory whose work is known to be done. It makes no CUDA call. */
-void retired_mark_ready(gpu_retiree *retired);
+void retired_mark_ready(gpu_retired_memory *retired);
 
 /* Both need the GPU to be current, and wait for all its work. The first then finishes all of its
  * retired memory. The second finishes only our own memory that was waiting for a fence, and is safe

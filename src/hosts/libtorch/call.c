@@ -88,12 +88,13 @@ static bool is_wanted(const ext_arg *wanted, int64_t entry) {
   return entry < wanted->count && ((const int64_t *)wanted->as.list)[entry];
 }
 
-static ext_tensor **slots_of(ext_host *host, int output, int64_t count) {
+static ext_tensor **destinations_of(ext_host *host, int output, int64_t count) {
   torch_call *call = (torch_call *)host;
-  ext_tensor **slots = host_take_memory(&call->blocks, (size_t)count, sizeof(ext_tensor *));
-  for (int64_t k = 0; slots && k < count; k++)
-    slots[k] = is_wanted(&call->given[call->op->arg_count + output], k) ? NULL : EXT_UNWANTED;
-  return slots;
+  ext_tensor **destinations = host_take_memory(&call->blocks, (size_t)count, sizeof(ext_tensor *));
+  for (int64_t k = 0; destinations && k < count; k++)
+    destinations[k] =
+        is_wanted(&call->given[call->op->arg_count + output], k) ? NULL : EXT_UNWANTED;
+  return destinations;
 }
 
 static ext_status allocate(ext_host *host, const ext_tensor *layout, int output, int64_t entry,
@@ -140,9 +141,10 @@ static ext_status read_and_call(torch_call *call, int arg_count, const ext_arg *
 
 ext_status ext_torch_call_(ext_torch_caller *caller, const ext_op *op, int arg_count,
                            const ext_arg *args) {
-  torch_call call = {.host = {.slots = slots_of, .allocate = allocate, .takes_saved = true},
-                     .caller = caller,
-                     .op = op};
+  torch_call call = {
+      .host = {.destinations = destinations_of, .allocate = allocate, .takes_saved = true},
+      .caller = caller,
+      .op = op};
   ext_status status = read_and_call(&call, arg_count, args);
   host_free_memory(call.blocks);
   return status;

@@ -7,7 +7,7 @@ typedef struct onnx_kernel {
   onnx_scratch *scratch; /* on a GPU */
   ext_tensor **scalars;  /* by input: a copy on the CPU to use in its place, or NULL */
   size_t output_count;
-  ext_tensor **slots; /* EXT_UNWANTED for an output with no name. The runtime writes none */
+  ext_tensor **destinations; /* EXT_UNWANTED for an output with no name. The runtime writes none */
 } onnx_kernel;
 
 static ext_status borrow(const onnx_kernel *kernel, size_t index, const OrtValue *value,
@@ -56,13 +56,13 @@ static ext_status read_kernel(const onnx_op *op, const OrtKernelInfo *info, onnx
   ONNX_TRY(api, KernelInfo_GetInputCount(info, &input_count));
   ONNX_TRY(api, KernelInfo_GetOutputCount(info, &kernel->output_count));
   EXT_TRY(onnx_read_node((onnx_source){api, .info = info}, op->op, input_count, &kernel->node));
-  kernel->slots =
+  kernel->destinations =
       host_take_memory(&kernel->node.blocks, kernel->output_count, sizeof(ext_tensor *));
   kernel->scalars = host_take_memory(&kernel->node.blocks, input_count, sizeof(ext_tensor *));
-  if (!kernel->slots || !kernel->scalars) return EXT_OUT_OF_MEMORY;
+  if (!kernel->destinations || !kernel->scalars) return EXT_OUT_OF_MEMORY;
   for (size_t i = 0, name_bytes; i < kernel->output_count; i++) {
     ONNX_TRY(api, KernelInfo_GetOutputName(info, i, NULL, &name_bytes));
-    if (name_bytes == sizeof "") kernel->slots[i] = EXT_UNWANTED;
+    if (name_bytes == sizeof "") kernel->destinations[i] = EXT_UNWANTED;
   }
   if (!op->is_for_gpu) return EXT_OK;
   EXT_TRY(onnx_scratch_open(api, info, &kernel->scratch, &kernel->place));
@@ -108,7 +108,7 @@ typedef struct onnx_call {
   host_block *blocks;
 } onnx_call;
 
-static ext_tensor **slots_of(ext_host *host, int output, int64_t count) {
+static ext_tensor **destinations_of(ext_host *host, int output, int64_t count) {
   onnx_call *run = (onnx_call *)host;
   const onnx_node *node = &run->kernel->node;
   const param *p = &node->op->params[node->op->arg_count + output];
@@ -121,7 +121,7 @@ static ext_tensor **slots_of(ext_host *host, int output, int64_t count) {
                      end, p->name);
   }
   run->first_of[output + 1] = end;
-  return is_absent ? &run->absent : run->kernel->slots + first;
+  return is_absent ? &run->absent : run->kernel->destinations + first;
 }
 
 /* Swaps `*data`, an output's memory on the GPU, for some on the CPU. */
@@ -189,8 +189,9 @@ static ext_status call_on_gpu(onnx_call *run) {
 }
 
 OrtStatus *onnx_compute(void *kernel, OrtKernelContext *context) {
-  onnx_call run = {
-      .host = {.slots = slots_of, .allocate = allocate}, .kernel = kernel, .context = context};
+  onnx_call run = {.host = {.destinations = destinations_of, .allocate = allocate},
+                   .kernel = kernel,
+                   .context = context};
   ext_status status = place_is_gpu(run.kernel->place) ? call_on_gpu(&run) : call(&run);
   host_free_memory(run.blocks);
   return onnx_status_of(run.kernel->node.api, status);

@@ -42,7 +42,7 @@ static int64_t tensors_in(const ext_arg *arg) {
 }
 
 static bool have_one_length(const param *a, const param *b) {
-  return !a->optional && !b->optional && a->symbol == b->symbol;
+  return !a->optional && !b->optional && a->named_dim == b->named_dim;
 }
 
 /* A node's inputs are one flat list. Those that no stated count accounts for are divided among the

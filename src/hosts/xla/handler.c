@@ -116,8 +116,9 @@ static bool gives_metadata(const XLA_FFI_CallFrame *frame) {
 
 static XLA_FFI_Error *handle(const XLA_FFI_CallFrame *frame, ext_status (*runner)(xla_call *)) {
   if (gives_metadata(frame)) return NULL;
-  xla_call call = {
-      .host = {.slots = xla_read_output, .takes_saved = true}, .frame = frame, .place = ext_cpu()};
+  xla_call call = {.host = {.destinations = xla_read_output, .takes_saved = true},
+                   .frame = frame,
+                   .place = ext_cpu()};
   ext_status status = runner(&call);
   free_blocks(&call);
   if (status == EXT_OK) return NULL;

@@ -56,7 +56,7 @@ XLA_FFI_ByteSpan xla_string(const XLA_FFI_CallFrame *frame, const char *name);
 /* Fills `args`, which has room for each argument of the op. */
 ext_status xla_read_arguments(xla_call *call, ext_arg *args);
 
-/* The host's `slots`. */
+/* The host's `destinations`. */
 ext_tensor **xla_read_output(ext_host *host, int output, int64_t count);
 
 /* ---- libraries.c ---- */

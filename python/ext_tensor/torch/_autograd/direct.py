@@ -14,7 +14,7 @@ from typing import Any
 from torch import Tensor
 
 from ... import _torch_private
-from ..._backward import Plan, gathered, places_of
+from ..._backward import Plan, gathered, locations_of
 from ..._torch_private import set_backward, untraced
 from .._op import Op
 from .node import keep, node_class, tracked_gradients
@@ -74,5 +74,5 @@ class DirectRecorder:
         """What the user's call returns, from the entries of its results."""
         op, by_output = self._op, list(results)
         if op.output_lists:
-            by_output = gathered(by_output, places_of(op.outputs, lengths[len(op.lists) :]))
+            by_output = gathered(by_output, locations_of(op.outputs, lengths[len(op.lists) :]))
         return op.for_caller(by_output)

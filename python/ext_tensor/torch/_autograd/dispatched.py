@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ... import _torch_private
-from ..._backward import gathered, places_of, spread
+from ..._backward import gathered, locations_of, spread
 from ..._torch import has_tangent
 from ..._torch_private import below_autograd, node_kind, untraced
 from .. import _autocast
@@ -46,7 +46,7 @@ def _forward(ctx: Any, call: _Call, *entries: Any) -> tuple[Any, ...]:
 def _forward_without_context(call: _Call, *entries: Any) -> tuple[Any, ...]:
     """`_forward` for a Function that has a separate `setup_context`. It computes from `entries` and
     not from `call.arguments`, as torch.func has unwrapped those."""
-    places = places_of(call.op.operator.params, call.lengths)
+    places = locations_of(call.op.operator.params, call.lengths)
     return tuple(_spread_results(call, call.compute(gathered(list(entries), places))))
 
 
@@ -98,7 +98,7 @@ class DispatchedRecorder:
         results = list(self._node.apply(call, *entries))
         if not op.output_lists:
             return results
-        return gathered(results, places_of(op.outputs, call.lengths[len(op.lists) :]))
+        return gathered(results, locations_of(op.outputs, call.lengths[len(op.lists) :]))
 
     def before_dispatcher(self, arguments: list[Any], wanted: Wanted) -> list[Any]:
         """As `invoke`, but it applies the node first. That is for a PyTorch in which a node that is

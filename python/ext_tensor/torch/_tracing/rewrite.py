@@ -29,7 +29,7 @@ from torch import Tensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
-from ..._backward import gathered, places_of, spread
+from ..._backward import gathered, locations_of, spread
 from ..._declaration import Declaration
 from ..._torch_private import functionalization, is_compiling_ahead, untraced
 from .._op import Op
@@ -94,7 +94,7 @@ def rewritten(op: Op, arguments: list[Any], wanted: Wanted) -> list[Any] | None:
     numbers = [torch.ones((), dtype=torch.float64, device="cpu") * entries[at] for at in positions]
     for at in positions:
         entries[at] = 1.0
-    arguments = gathered(entries, places_of(op.operator.params, lengths))
+    arguments = gathered(entries, locations_of(op.operator.params, lengths))
 
     views = _replace_views_by_bases(op, arguments) if op.mutates and functionalization else []
     varies = bool(numbers) or _reads_cpu_scalar(op, entries)
@@ -191,7 +191,7 @@ def variant_kernel_of(
             entries, lengths = spread(arguments, op.lists)
             for at, number in zip(positions, numbers, strict=True):
                 entries[at] = read(number)
-            arguments = gathered(entries, places_of(op.operator.params, lengths))
+            arguments = gathered(entries, locations_of(op.operator.params, lengths))
         return returned(op.operator, function(arguments, wanted))
 
     return kernel

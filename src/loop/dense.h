@@ -6,17 +6,17 @@
 #include <ext_tensor/pointwise_loop.h>
 
 /* The most elements for the short cut. Beyond this, a plan takes a small part of the time. */
-enum { SHORT_LOOP = 4096 };
+enum { DENSE_LOOP_MAX = 4096 };
 
-typedef struct short_loop {
+typedef struct dense_loop {
   int64_t size;
   int input_count;
   char *output;
   const void *inputs[EXT_POINTWISE_MAX_INPUTS];
   int output_bytes, input_bytes[EXT_POINTWISE_MAX_INPUTS]; /* of an element */
-} short_loop;
+} dense_loop;
 
 /* Runs `body` on this thread. It may overwrite `loop->inputs`. */
-typedef ext_status short_loop_runner(short_loop *loop, ext_pointwise_body *body,
+typedef ext_status dense_loop_runner(dense_loop *loop, ext_pointwise_body *body,
                                      const void *context);
-short_loop_runner EXT_ISA_VARIANTS(short_loop_run);
+dense_loop_runner EXT_ISA_VARIANTS(dense_loop_run);

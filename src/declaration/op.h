@@ -13,7 +13,7 @@
 
 enum {
   MAX_PARAMS = 32,
-  MAX_SYMBOLS = 32,
+  MAX_NAMED_DIMS = 32,
   MAX_TYPE_VARIABLES = 8,
   MAX_DIM_RULES = 8,
   MAX_TERMS = 3,
@@ -39,8 +39,8 @@ typedef enum param_kind {
 /* A product, such as `2 * D`, of a number and some named dims. */
 typedef struct dim_term {
   int64_t coefficient;
-  int symbol_count;
-  int symbols[MAX_FACTORS];
+  int factor_count;
+  int factors[MAX_FACTORS]; /* indices of named dims */
 } dim_term;
 
 typedef enum dim_kind {
@@ -88,13 +88,13 @@ typedef struct param {
   bool is_list, has_default;
   bool strided, optional, mutated, shape_only, broadcast;
   bool nograd, saved;
-  bool is_open; /* an output with a `?` */
-  int symbol;   /* the named dim that this list's length, or this int, sets; or NONE */
+  bool is_open;  /* an output with a `?` */
+  int named_dim; /* the named dim that this list's length, or this int, sets; or NONE */
   int64_t min_length, max_length;
   int gradient_of; /* for the output `x_grad`, the index of the input x; or NONE */
   int same_as;     /* for `x_grad: ... = y_grad`, the index of y_grad; or NONE */
 
-  /* For an input whose values only some calls read; see conditional_reads.c. */
+  /* For an input whose values only some calls read; see parse_reads.c. */
   param_set read_for;    /* the outputs after `read for`, if any */
   int read_if;           /* the attribute after `read if`, if `read_choices` is not 0 */
   uint32_t read_choices; /* a bit for each choice after `is` */
@@ -128,14 +128,14 @@ struct ext_op {
   bool needs_float64;      /* for its constants; see expression.c */
   int input_count, arg_count, param_count; /* params are inputs, then attributes, then outputs */
   int saved_count;                         /* outputs that are declared `saved`; they come last */
-  int symbol_count, type_variable_count;
+  int named_dim_count, type_variable_count;
   /* Sets of params, so that a step of a call looks only at those that concern it. */
-  param_set tensors, written, typed_args, shaped_inputs, broadcast_inputs, symbol_givers;
+  param_set tensors, written, typed_args, shaped_inputs, broadcast_inputs, dim_givers;
   param_set copies;       /* the outputs with a `same_as`, which we fill in for the kernel */
   bool has_dims;          /* some shape is more than `[*]`, or some list's length has a name */
   dtype_set alike_dtypes; /* for which a call may take the fast path of alike.c */
   uint8_t first_with_initial[INITIALS]; /* the param at which a search for a name starts */
-  const char *symbols[MAX_SYMBOLS];
+  const char *named_dims[MAX_NAMED_DIMS];
   struct {
     const char *name;
     dtype_set dtypes;
@@ -194,8 +194,6 @@ size_t declaration_names_size(const ext_op_def *def);
 /* Fills in a zeroed op from its `def`. */
 ext_status declaration_parse(ext_op *op);
 
-dtype_set op_alike_dtypes(const ext_op *op);
-
 /* Refuses an EXT_POINTWISE that C would misread, as it does 1/2, and sets `needs_float64`. */
 ext_status expressions_check(ext_op *op);
 
@@ -225,6 +223,9 @@ static inline bool same_name(const char *a, const char *b) {
 
 /* Converts a single value of the given kind to what the attribute holds. */
 ext_status attribute_convert(const param *attribute, ext_arg_kind kind, param_value *value);
+
+/* Fails with "is a string, but must be an int", or the like. */
+COLD ext_status param_refuse_kind(const param *p, ext_arg_kind kind);
 
 static inline const char *choice_name(const param *attribute, int64_t position) {
   int i = 0;

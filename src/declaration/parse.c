@@ -1,10 +1,10 @@
-/* Parses an op's declaration: its types, inputs and outputs. parse_attributes.c and parse_dims.c do
- * the rest. docs/declarations.md has the grammar. */
+/* Parses an op's declaration: its types, inputs and outputs. The other parse_*.c files do the
+ * rest. docs/declarations.md has the grammar. */
 #include <ext_tensor/pointwise_loop.h>
 #include <string.h>
 
 #include "base/python_names.h"
-#include "dispatch/parser.h"
+#include "declaration/parser.h"
 
 int op_find_param(const ext_op *op, const char *name, size_t length) {
   for (int i = 0; i < op->param_count; i++) {
@@ -31,9 +31,9 @@ ext_status parse_add_param(parser *p, int index, const param *added) {
   ext_op *op = p->op;
   if (op->param_count == MAX_PARAMS)
     return scan_fail(back_to(p, added), "more than %d inputs, attributes and outputs", MAX_PARAMS);
-  param *slot = &op->params[index];
-  memmove(slot + 1, slot, (size_t)(op->param_count++ - index) * sizeof *slot);
-  *slot = *added;
+  param *position = &op->params[index];
+  memmove(position + 1, position, (size_t)(op->param_count++ - index) * sizeof *position);
+  *position = *added;
   return EXT_OK;
 }
 
@@ -85,7 +85,7 @@ ext_status parse_head(parser *p, param_kind kind, param *to) {
   ext_op *op = p->op;
   *to = (param){.kind = kind,
                 .column = (int)(p->scan.at - p->scan.text),
-                .symbol = NONE,
+                .named_dim = NONE,
                 .gradient_of = NONE,
                 .same_as = NONE,
                 .type_variable = NONE,
@@ -300,8 +300,8 @@ static void index_param(ext_op *op, int index) {
   if (p->kind == PARAM_INPUT || p->kind == PARAM_DTYPE) op->typed_args |= bit;
   if (p->kind == PARAM_INPUT && !takes_any_shape && !p->broadcast) op->shaped_inputs |= bit;
   if (p->kind == PARAM_INPUT && p->broadcast) op->broadcast_inputs |= bit;
-  if (p->kind != PARAM_OUTPUT && p->symbol != NONE) op->symbol_givers |= bit;
-  op->has_dims |= (param_is_tensor(p) && !takes_any_shape) || (p->is_list && p->symbol != NONE);
+  if (p->kind != PARAM_OUTPUT && p->named_dim != NONE) op->dim_givers |= bit;
+  op->has_dims |= (param_is_tensor(p) && !takes_any_shape) || (p->is_list && p->named_dim != NONE);
   op->first_with_initial[(unsigned char)p->name[0] % INITIALS] = (uint8_t)index;
 }
 
@@ -311,6 +311,16 @@ static bool suits_shared_loops(const ext_op *op) {
   }
   return op_is_pointwise(op) && op->input_count <= EXT_POINTWISE_MAX_INPUTS &&
          (op->gives_gradients || op_output_count(op) == 1);
+}
+
+/* The fast path of dispatch/alike.c needs every tensor to share one type variable, and no dims. */
+static dtype_set op_alike_dtypes(const ext_op *op) {
+  if (!op->suits_shared_loops || op->type_variable_count != 1 || op->has_dims) return 0;
+  for (const param *p = op->params; p < op->params + op->param_count; p++) {
+    if (p->kind == PARAM_DTYPE) return 0;
+    if (param_is_tensor(p) && (p->type_variable == NONE || p->gradient_of != NONE)) return 0;
+  }
+  return op->type_variables[0].dtypes;
 }
 
 ext_status declaration_parse(ext_op *op) {

@@ -1,5 +1,5 @@
 /* The tokenizer of scanner.h. */
-#include "dispatch/scanner.h"
+#include "declaration/scanner.h"
 
 #include <ctype.h>
 #include <errno.h>

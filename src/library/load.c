@@ -12,7 +12,7 @@
 #include <unistd.h>
 
 #include "base/error.h"
-#include "dispatch/registry.h"
+#include "library/registry.h"
 
 typedef struct loaded_file {
   struct loaded_file *older;

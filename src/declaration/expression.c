@@ -8,14 +8,13 @@
  * The compiler has accepted the text already. So this precedence-climbing parser follows only the
  * types and the constants, and steps over whatever it does not know. */
 #include <ctype.h>
-#include <ext_tensor/pointwise_loop.h>
 #include <float.h>
 #include <limits.h>
 #include <math.h>
 #include <string.h>
 
-#include "dispatch/call.h"
-#include "dispatch/scanner.h"
+#include "declaration/op.h"
+#include "declaration/scanner.h"
 
 typedef enum value_kind {
   INTEGER, /* made of integer literals and comparisons */
@@ -248,5 +247,3 @@ ext_status expressions_check(ext_op *op) {
   while (found.start[length - 1] == ' ') length--;
   return ext_fail(EXT_RUNTIME_ERROR, "'%.*s' %s", length, found.start, found.why);
 }
-
-bool ext_needs_float64_(const ext_call *call) { return call && call->op->needs_float64; }

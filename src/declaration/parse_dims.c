@@ -1,34 +1,34 @@
 /* Parses the sizes in a declaration, and checks that every call can solve for their names. */
 #include <string.h>
 
-#include "dispatch/parser.h"
+#include "declaration/parser.h"
 
-static int find_symbol(const ext_op *op, const char *name) {
-  for (int i = 0; i < op->symbol_count; i++) {
-    if (strcmp(op->symbols[i], name) == 0) return i;
+static int find_named_dim(const ext_op *op, const char *name) {
+  for (int i = 0; i < op->named_dim_count; i++) {
+    if (strcmp(op->named_dims[i], name) == 0) return i;
   }
   return NONE;
 }
 
-static ext_status use_symbol(parser *p, const char *name, int *symbol) {
-  int found = find_symbol(p->op, name);
-  *symbol = found == NONE ? p->op->symbol_count : found;
+static ext_status use_named_dim(parser *p, const char *name, int *named_dim) {
+  int found = find_named_dim(p->op, name);
+  *named_dim = found == NONE ? p->op->named_dim_count : found;
   if (found != NONE) return EXT_OK;
-  if (*symbol == MAX_SYMBOLS)
-    return scan_fail(scan_back(&p->scan), "more than %d named dims", MAX_SYMBOLS);
-  p->op->symbols[p->op->symbol_count++] = name;
+  if (*named_dim == MAX_NAMED_DIMS)
+    return scan_fail(scan_back(&p->scan), "more than %d named dims", MAX_NAMED_DIMS);
+  p->op->named_dims[p->op->named_dim_count++] = name;
   return EXT_OK;
 }
 
-ext_status parse_give_symbol(parser *p, const char *name, param *giver) {
-  EXT_TRY(use_symbol(p, name, &giver->symbol));
-  p->known.symbols |= UINT64_C(1) << giver->symbol;
+ext_status parse_give_dim(parser *p, const char *name, param *giver) {
+  EXT_TRY(use_named_dim(p, name, &giver->named_dim));
+  p->known.named_dims |= UINT64_C(1) << giver->named_dim;
   return EXT_OK;
 }
 
 static bool is_known(const parser *p, const char *name) {
-  int symbol = find_symbol(p->op, name);
-  return symbol != NONE && p->known.symbols >> symbol & 1;
+  int named_dim = find_named_dim(p->op, name);
+  return named_dim != NONE && p->known.named_dims >> named_dim & 1;
 }
 
 static ext_status fail_unknown(parser *p, const char *name) {
@@ -39,10 +39,10 @@ static ext_status fail_unknown(parser *p, const char *name) {
 static ext_status parse_factor(parser *p, dim_term *term, int *unknowns_left) {
   const char *name = scan_name(&p->scan);
   if (name) {
-    if (term->symbol_count == MAX_FACTORS)
+    if (term->factor_count == MAX_FACTORS)
       return scan_fail(scan_back(&p->scan), "more than %d names in a product", MAX_FACTORS);
     if (!is_known(p, name) && (*unknowns_left)-- == 0) return fail_unknown(p, name);
-    return use_symbol(p, name, &term->symbols[term->symbol_count++]);
+    return use_named_dim(p, name, &term->factors[term->factor_count++]);
   }
   int64_t number;
   scanner start = p->scan;
@@ -66,8 +66,8 @@ static ext_status parse_sum(parser *p, dim_rule *rule, int unknowns) {
     while (scan_mark(&p->scan, "*"));
   }
   for (const dim_term *term = rule->terms; term < rule->terms + rule->term_count; term++) {
-    for (int i = 0; i < term->symbol_count; i++)
-      p->known.symbols |= UINT64_C(1) << term->symbols[i];
+    for (int i = 0; i < term->factor_count; i++)
+      p->known.named_dims |= UINT64_C(1) << term->factors[i];
   }
   return EXT_OK;
 }
@@ -127,8 +127,9 @@ ext_status parse_check_dims_given(const parser *p, const param *input, const sca
   const char *lacking = input->variadic != NONE && !p->known.shared_dims ? "..." : NULL;
   for (const dim_rule *rule = input->rules; rule < input->rules + input->rule_count; rule++) {
     for (const dim_term *term = rule->terms; term < rule->terms + rule->term_count; term++) {
-      for (int i = 0; i < term->symbol_count; i++) {
-        if (!(p->known.symbols >> term->symbols[i] & 1)) lacking = p->op->symbols[term->symbols[i]];
+      for (int i = 0; i < term->factor_count; i++) {
+        if (!(p->known.named_dims >> term->factors[i] & 1))
+          lacking = p->op->named_dims[term->factors[i]];
       }
     }
   }
@@ -154,7 +155,7 @@ ext_status parse_list_length(parser *p, param *list) {
   }
   if (list->kind == PARAM_OUTPUT && list->gradient_of == NONE && !is_known(p, name))
     return fail_unknown(p, name);
-  EXT_TRY(parse_give_symbol(p, name, list));
+  EXT_TRY(parse_give_dim(p, name, list));
   list->min_length = list->kind == PARAM_INPUT;
   if (scan_mark(&p->scan, "<=")) EXT_TRY(parse_length(p, &list->max_length));
   return scan_expect(&p->scan, ")");

@@ -8,7 +8,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "dispatch/registry.h"
+#include "library/registry.h"
 
 /* Not memcpy, in which a sanitizer would object to the gaps between the library's variables. */
 __attribute__((no_sanitize("address", "thread"))) static void copy_pages(

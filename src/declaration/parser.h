@@ -1,14 +1,14 @@
 /* The state of the parser for declarations, and what its files share. It is a recursive-descent
- * parser, which declaration.c starts. docs/declarations.md has the grammar. */
+ * parser, which parse.c starts. docs/declarations.md has the grammar. */
 #pragma once
 
-#include "dispatch/op.h"
-#include "dispatch/scanner.h"
+#include "declaration/op.h"
+#include "declaration/scanner.h"
 
 /* The names that are sure to have a value at this point of the declaration, in every call. A name
  * that only an optional input gives is not among them. An output may use only these. */
 typedef struct knowledge {
-  uint64_t symbols, type_variables; /* a bit each */
+  uint64_t named_dims, type_variables; /* a bit each */
   bool shared_dims;
 } knowledge;
 
@@ -19,7 +19,7 @@ typedef struct parser {
   const char *readings[MAX_PARAMS]; /* by input, the text after its `read`; or NULL */
 } parser;
 
-/* ---- declaration.c ---- */
+/* ---- parse.c ---- */
 
 /* The index of a variable of `.types`, or NONE. */
 int op_find_type_variable(const ext_op *op, const char *name);
@@ -34,7 +34,7 @@ ext_status parse_add_param(parser *p, int index, const param *added);
 
 ext_status parse_attribute(parser *p);
 
-/* ---- conditional_reads.c ---- */
+/* ---- parse_reads.c ---- */
 
 /* What follows `read`, once every param is known. */
 ext_status parse_reading(parser *p, param *input);
@@ -52,4 +52,4 @@ ext_status parse_check_dims_given(const parser *p, const param *input, const sca
 ext_status parse_list_length(parser *p, param *list);
 
 /* Makes `name` a dim that the param gives a value to, by being an int or a list. */
-ext_status parse_give_symbol(parser *p, const char *name, param *giver);
+ext_status parse_give_dim(parser *p, const char *name, param *giver);

@@ -3,7 +3,7 @@
 #include <ext_tensor/numeric.h>
 
 #include "base/cpu.h"
-#include "loop/short.h"
+#include "loop/dense.h"
 
 enum { GROUP_LENGTH = EXT_POINTWISE_LANES, GROUP_BYTES = GROUP_LENGTH * sizeof(ext_complex128) };
 
@@ -25,7 +25,7 @@ static void pad_tail(char *restrict group, const char *restrict tail, int64_t co
   memcpy(group, tail, (size_t)(count * bytes));
 }
 
-ext_status EXT_ISA_NAME(short_loop_run)(short_loop *loop, ext_pointwise_body *body,
+ext_status EXT_ISA_NAME(dense_loop_run)(dense_loop *loop, ext_pointwise_body *body,
                                         const void *context) {
   int64_t count = loop->size & (GROUP_LENGTH - 1), done = loop->size - count;
   if (done > 0) EXT_TRY(body(done / GROUP_LENGTH, loop->output, loop->inputs, context));

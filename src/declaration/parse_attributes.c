@@ -3,7 +3,7 @@
 #include <string.h>
 #include <strings.h>
 
-#include "dispatch/parser.h"
+#include "declaration/parser.h"
 
 /* `sum | average/mean`, of which `name` is the first word. */
 static ext_status parse_choices(parser *p, param *attribute, const char *name) {
@@ -88,7 +88,7 @@ ext_status parse_attribute(parser *p) {
   }
   if (attribute.kind == PARAM_CHOICE) EXT_TRY(parse_choices(p, &attribute, name));
   if (attribute.kind == PARAM_INT && !attribute.is_list)
-    EXT_TRY(parse_give_symbol(p, attribute.name, &attribute));
+    EXT_TRY(parse_give_dim(p, attribute.name, &attribute));
   if (attribute.kind == PARAM_DTYPE && !attribute.is_list)
     p->known.type_variables |= UINT64_C(1) << attribute.type_variable;
   if (scan_mark(&p->scan, "=")) EXT_TRY(parse_default(p, &attribute));

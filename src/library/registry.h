@@ -8,7 +8,7 @@
 
 #include <stdatomic.h>
 
-#include "dispatch/host.h"
+#include "declaration/op.h"
 
 enum { RANK_REFUSED = -1, RANK_ON_HOLD };
 
@@ -38,3 +38,14 @@ void registry_refuse(const void *object);
 /* detach.c: lets a library keep running if its file is overwritten. No other thread may be running
  * its code meanwhile. */
 void detach_from_file(const void *object);
+
+/* ---- Exported for hosts; see dispatch/host.h ---- */
+
+/* The latest library of a name, or NULL. */
+EXT_API const ext_library *ext_host_library(const char *name);
+
+/* Walks the latest library of each name, from NULL to NULL. */
+EXT_API const ext_library *ext_host_next_library(const ext_library *library);
+
+/* The head of a library's list of ops. Follow `older` for the rest. */
+EXT_API const ext_op *ext_host_newest_op(const ext_library *library);

@@ -1,5 +1,5 @@
 /* Registers ops as their libraries load, and finds them by name. */
-#include "dispatch/registry.h"
+#include "library/registry.h"
 
 #include <dlfcn.h>
 #include <ext_tensor/numeric.h>

@@ -3,8 +3,8 @@
  * x. */
 #include <string.h>
 
-#include "dispatch/op.h"
-#include "dispatch/scanner.h"
+#include "declaration/op.h"
+#include "declaration/scanner.h"
 
 size_t gradient_stem(const char *name) {
   size_t length = strlen(name), ending = strlen("_grad");
