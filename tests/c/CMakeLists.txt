@@ -1,3 +1,4 @@
+# The C tests, which use the Check framework, and the op libraries that they load.
 set(CHECK_ROOT "" CACHE PATH "An unpacked Debian tree with Check, to use before the system's")
 if(CHECK_ROOT)
   set(check_includes ${CHECK_ROOT}/usr/include)

@@ -1,3 +1,4 @@
+/* Helpers for the tests of bound ops. */
 #pragma once
 
 #include <ext_tensor/bound.h>

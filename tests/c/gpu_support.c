@@ -1,3 +1,4 @@
+/* Implements gpu_support.h: streams, delays and memory pools for the tests that call CUDA. */
 #include "gpu_support.h"
 
 #include <cuda.h>

@@ -15,8 +15,7 @@ cudaStream_t new_stream(void);
 /* Makes `stream` current, and gives it back. */
 cudaStream_t use_stream(cudaStream_t stream);
 
-/* Holds up what is queued next on `stream`, so that work which fails to wait for it overtakes it.
- */
+/* Delays what is queued next on `stream`, so that work which fails to wait for it runs first. */
 void delay(cudaStream_t stream);
 
 /* A count of bytes, of the pool that `tensor` came from. */

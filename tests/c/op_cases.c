@@ -1,3 +1,4 @@
+/* Implements op_cases.h: the arguments of each built-in op, in several dtypes and sizes. */
 #include "op_cases.h"
 
 #define WITH_GRADIENT(name) name, name "_grad"

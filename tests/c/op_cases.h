@@ -1,4 +1,5 @@
-/* A good call of each built-in op and gradient, in forms that take different paths. */
+/* A valid call of each built-in op and gradient op, in forms that take different paths through its
+ * kernels. The tests of failures and of threads make all of them, so a new op is added here. */
 #pragma once
 
 #include "support.h"

@@ -1,3 +1,4 @@
+/* Implements support.h: tensors that are released when a test ends, references, comparisons. */
 #include "support.h"
 
 #include <inttypes.h>
@@ -107,6 +108,13 @@ const void *bytes_of(const ext_tensor *tensor) {
 const double *values_of(const ext_tensor *tensor) {
   ext_tensor *on_cpu = keep(ext_tensor_copy_to(tensor, ext_cpu()));
   return ext_tensor_data(keep(ext_tensor_cast(on_cpu, EXT_FLOAT64)), EXT_FLOAT64);
+}
+
+ext_tensor *call_op(const ext_op *op, int count, const ext_arg *args) {
+  ext_tensor *y = NULL;
+  ext_status status = ext_op_call(op, count, args, 1, &y);
+  ck_assert((status == EXT_OK) == (y != NULL));
+  return y ? keep(y) : NULL;
 }
 
 const char *library_path(const char *name) {

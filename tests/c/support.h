@@ -1,4 +1,5 @@
-/* What every suite uses. A file is a suite, and a test adds itself, so none can be left out. */
+/* What every C suite uses. Each file is a suite of the Check framework, and a test registers itself
+ * by a constructor, so none can be left out. */
 #pragma once
 
 #include <check.h>
@@ -33,7 +34,7 @@ void add_test(const TTest *test, int places, int count);
 #define SHAPE(...) COUNT(INTS(__VA_ARGS__)), INTS(__VA_ARGS__) /* a rank, then the dims */
 #define ARGS(...) COUNT(((ext_arg[]){__VA_ARGS__})), ((ext_arg[]){__VA_ARGS__})
 
-/* ---- Things that last until the test ends, and then go, newest first ------------------------- */
+/* ---- Things that are released when the test ends, newest first ------------------------------- */
 
 void *defer(void (*cleanup)(void *), void *thing);
 void run_deferred(void);
@@ -52,6 +53,9 @@ ext_tensor *noise(ext_dtype dtype, int ndim, const int64_t *shape, double low, d
 ext_tensor *transposed(const ext_tensor *matrix); /* a view */
 
 #define VECTOR(dtype, ...) from_values(dtype, SHAPE(COUNT(REALS(__VA_ARGS__))), REALS(__VA_ARGS__))
+
+/* The one result of an op, which lasts until the test ends, or NULL if the call fails. */
+ext_tensor *call_op(const ext_op *op, int count, const ext_arg *args);
 
 /* The elements on the CPU, in row-major order. */
 const void *bytes_of(const ext_tensor *tensor);
@@ -75,8 +79,7 @@ void count_call(void *counter);
 
 extern const ext_dtype float_dtypes[4];
 
-/* The nearest value of one of float_dtypes, or the truncated and wrapped one of an integer dtype.
- */
+/* The nearest value of one of float_dtypes. For an integer dtype, it truncates and wraps. */
 double rounded(ext_dtype dtype, double value);
 
 /* The error allowed to a result that is summed in any order, and then rounded to `dtype`. */

@@ -1,6 +1,6 @@
 /* Makes any GPU report the limits of a T4, the smallest that is supported, so that the built-in ops
- * choose the tiles and launch shapes that they would there. The linker's --wrap sends calls here.
- */
+ * choose the tiles and grids that they would there. The linker's --wrap sends the library's calls
+ * here. */
 #include <cuda_runtime_api.h>
 
 cudaError_t __real_cudaDeviceGetAttribute(int *value, enum cudaDeviceAttr which, int gpu);

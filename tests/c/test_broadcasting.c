@@ -1,5 +1,5 @@
-/* What kernels are given for `broadcast` inputs, `float32 | float64` outputs and pointwise ops that
- * are beyond the shared loops. Python's test_broadcast_inputs.py has such ops in each host. */
+/* What kernels are given for `broadcast` inputs, `float32 | float64` outputs, and pointwise ops
+ * with several outputs or a `mut` input. Each host's Python tests have such ops too. */
 #include <ext_tensor/pointwise_loop.h>
 
 #include "support.h"

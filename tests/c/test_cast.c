@@ -1,3 +1,4 @@
+/* Casts between every pair of dtypes: rounding, overflow, saturation and layouts. */
 #include "support.h"
 
 static ext_tensor *cast(const ext_tensor *tensor, ext_dtype dtype) {

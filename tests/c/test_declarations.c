@@ -80,8 +80,7 @@ CPU_TEST(a_field_or_flag_that_is_newer_than_the_runtime_asks_for_an_upgrade) {
   EXPECT_NULL(ext_op_find("main.flagged"), EXT_RUNTIME_ERROR, ".flags", "upgrade");
 }
 
-/* ---- Mistakes. A '^' is not part of the text, but stands where the message must point ---------
- */
+/* ---- Mistakes. A '^' is not part of the text, but marks where the message must point --------- */
 
 static char place[512];
 

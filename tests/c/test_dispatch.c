@@ -1,4 +1,5 @@
-/* What a declaration does for a call. The ops here have CPU kernels, as a user's first ones do. */
+/* What a declaration does for a call: checks of arguments, dims, dtypes, outputs, shape rules and
+ * scratch. The ops here have only CPU kernels, as a user's first ones do. */
 #include <ext_tensor/pointwise_loop.h>
 #include <ext_tensor/shape.h>
 
@@ -7,14 +8,6 @@
 static ext_arg in(const ext_tensor *tensor) { return ext_arg_tensor(NULL, tensor); }
 static ext_arg floats(int ndim, const int64_t *shape) {
   return in(counting(EXT_FLOAT32, ndim, shape));
-}
-
-/* The one result of an op, or NULL. */
-static ext_tensor *apply(const ext_op *op, int count, const ext_arg *args) {
-  ext_tensor *y = NULL;
-  ext_status status = ext_op_call(op, count, args, 1, &y);
-  ck_assert((status == EXT_OK) == (y != NULL));
-  return y ? keep(y) : NULL;
 }
 
 static ext_status write_zeros(ext_call *call) { return ext_tensor_fill(ext_output(call, "y"), 0); }
@@ -43,8 +36,8 @@ EXT_OP(scale_rows) = {
 };
 
 CPU_TEST(a_kernel_gets_its_arguments_dims_defaults_and_output) {
-  ext_tensor *y = apply(ext_op_find("main.scale_rows"),
-                        ARGS(floats(SHAPE(2, 1, 2)), in(VECTOR(EXT_FLOAT32, 1, 10))));
+  ext_tensor *y = call_op(ext_op_find("main.scale_rows"),
+                          ARGS(floats(SHAPE(2, 1, 2)), in(VECTOR(EXT_FLOAT32, 1, 10))));
   EXPECT_SHAPE(y, 2, 1, 2);
   EXPECT_VALUES(y, 0.5, 10.5, 2.5, 30.5);
 }
@@ -52,37 +45,37 @@ CPU_TEST(a_kernel_gets_its_arguments_dims_defaults_and_output) {
 CPU_TEST(named_arguments_come_in_any_order) {
   ext_arg x = ext_arg_tensor("x", VECTOR(EXT_FLOAT32, 3)),
           weight = ext_arg_tensor("weight", VECTOR(EXT_FLOAT32, 2));
-  EXPECT_VALUES(apply(scale_rows_op, ARGS(ext_arg_int("shift", 1), weight, x)), 7);
+  EXPECT_VALUES(call_op(scale_rows_op, ARGS(ext_arg_int("shift", 1), weight, x)), 7);
 }
 
 CPU_TEST(a_missing_extra_repeated_or_unknown_argument_is_named) {
   const ext_op *op = scale_rows_op;
   ext_arg x = floats(SHAPE(2)), number = ext_arg_float(NULL, 1);
-  EXPECT_NULL(apply(op, ARGS(x)), EXT_WRONG_TYPE, "scale_rows: ", "weight is missing");
-  EXPECT_NULL(apply(op, ARGS(x, x, number, number)), EXT_WRONG_TYPE, "4 arguments", "takes 3");
-  EXPECT_NULL(apply(op, ARGS(x, ext_arg_tensor("x", x.as.tensor))), EXT_WRONG_TYPE,
+  EXPECT_NULL(call_op(op, ARGS(x)), EXT_WRONG_TYPE, "scale_rows: ", "weight is missing");
+  EXPECT_NULL(call_op(op, ARGS(x, x, number, number)), EXT_WRONG_TYPE, "4 arguments", "takes 3");
+  EXPECT_NULL(call_op(op, ARGS(x, ext_arg_tensor("x", x.as.tensor))), EXT_WRONG_TYPE,
               "x is given twice");
-  EXPECT_NULL(apply(op, ARGS(x, x, ext_arg_float("shfit", 1))), EXT_WRONG_TYPE, "'shfit'",
+  EXPECT_NULL(call_op(op, ARGS(x, x, ext_arg_float("shfit", 1))), EXT_WRONG_TYPE, "'shfit'",
               "x, weight, shift");
 }
 
 CPU_TEST(an_argument_of_the_wrong_kind_is_named) {
   const ext_op *op = scale_rows_op;
   ext_arg x = floats(SHAPE(2)), list = ext_arg_list(NULL, EXT_ARG_TENSOR, 1, &x.as.tensor);
-  EXPECT_NULL(apply(op, ARGS(x, ext_arg_float(NULL, 1))), EXT_WRONG_TYPE,
+  EXPECT_NULL(call_op(op, ARGS(x, ext_arg_float(NULL, 1))), EXT_WRONG_TYPE,
               "weight is a float, but must be a tensor");
-  EXPECT_NULL(apply(op, ARGS(x, x, ext_arg_string(NULL, "1"))), EXT_WRONG_TYPE,
+  EXPECT_NULL(call_op(op, ARGS(x, x, ext_arg_string(NULL, "1"))), EXT_WRONG_TYPE,
               "shift is a string, but must be a float");
-  EXPECT_NULL(apply(op, ARGS(list, x)), EXT_WRONG_TYPE, "x must not be a list");
+  EXPECT_NULL(call_op(op, ARGS(list, x)), EXT_WRONG_TYPE, "x must not be a list");
   /* NOLINTNEXTLINE(*EnumCastOutOfRange): that is the test */
-  EXPECT_NULL(apply(op, ARGS(x, {.kind = EXT_ARG_STRING + 1})), EXT_WRONG_TYPE, "unknown kind");
+  EXPECT_NULL(call_op(op, ARGS(x, {.kind = EXT_ARG_STRING + 1})), EXT_WRONG_TYPE, "unknown kind");
 }
 
 CPU_TEST(a_call_refuses_null) {
   ext_arg x = floats(SHAPE(2));
-  EXPECT_NULL(apply(NULL, ARGS(x, x)), EXT_INVALID_ARGUMENT, "op is NULL");
-  EXPECT_NULL(apply(scale_rows_op, 2, NULL), EXT_INVALID_ARGUMENT, "args is NULL");
-  EXPECT_NULL(apply(scale_rows_op, ARGS(x, in(NULL))), EXT_INVALID_ARGUMENT, "weight is NULL");
+  EXPECT_NULL(call_op(NULL, ARGS(x, x)), EXT_INVALID_ARGUMENT, "op is NULL");
+  EXPECT_NULL(call_op(scale_rows_op, 2, NULL), EXT_INVALID_ARGUMENT, "args is NULL");
+  EXPECT_NULL(call_op(scale_rows_op, ARGS(x, in(NULL))), EXT_INVALID_ARGUMENT, "weight is NULL");
   EXPECT_ERROR(ext_op_call(scale_rows_op, ARGS(x, x), 1, NULL), EXT_INVALID_ARGUMENT, "room for 0");
 }
 
@@ -109,7 +102,7 @@ CPU_TEST(a_given_output_must_fit_and_stand_apart) {
 
 GPU_TEST(an_op_with_no_gpu_kernel_says_so) {
   ext_arg x = floats(SHAPE(2));
-  EXPECT_NULL(apply(scale_rows_op, ARGS(x, x)), EXT_INVALID_ARGUMENT,
+  EXPECT_NULL(call_op(scale_rows_op, ARGS(x, x)), EXT_INVALID_ARGUMENT,
               "scale_rows: ", "no kernel for cuda:0");
 }
 
@@ -159,12 +152,12 @@ CPU_TEST(a_strided_input_is_not_copied_and_an_op_needs_no_output) {
 /* ---- Dims and dtypes ------------------------------------------------------------------------- */
 
 CPU_TEST(dims_that_disagree_are_traced_to_their_source) {
-  EXPECT_NULL(apply(scale_rows_op, ARGS(floats(SHAPE(2, 3)), floats(SHAPE(4)))),
+  EXPECT_NULL(call_op(scale_rows_op, ARGS(floats(SHAPE(2, 3)), floats(SHAPE(4)))),
               EXT_INVALID_ARGUMENT,
               "scale_rows: weight has shape [4], but must be [H], and H is 3 in x");
-  EXPECT_NULL(apply(scale_rows_op, ARGS(floats(0, NULL), floats(SHAPE(1)))), EXT_INVALID_ARGUMENT,
+  EXPECT_NULL(call_op(scale_rows_op, ARGS(floats(0, NULL), floats(SHAPE(1)))), EXT_INVALID_ARGUMENT,
               "x has shape [], but must be [..., H]");
-  EXPECT_NULL(apply(scale_rows_op, ARGS(floats(SHAPE(3)), floats(SHAPE(3, 1)))),
+  EXPECT_NULL(call_op(scale_rows_op, ARGS(floats(SHAPE(3)), floats(SHAPE(3, 1)))),
               EXT_INVALID_ARGUMENT, "weight has shape [3, 1]");
 }
 
@@ -177,22 +170,22 @@ EXT_OP(arithmetic) = {
 
 CPU_TEST(a_dim_is_solved_for_its_unknown_and_may_use_an_attribute) {
   ext_tensor *y =
-      apply(arithmetic_op, ARGS(floats(SHAPE(10)), floats(SHAPE(3)), ext_arg_int("k", 7)));
+      call_op(arithmetic_op, ARGS(floats(SHAPE(10)), floats(SHAPE(3)), ext_arg_int("k", 7)));
   EXPECT_SHAPE(y, 5, 14, 4);
 }
 
 CPU_TEST(a_dim_with_no_whole_solution_is_refused) {
-  EXPECT_NULL(apply(arithmetic_op, ARGS(floats(SHAPE(9)), floats(SHAPE(3)))), EXT_INVALID_ARGUMENT,
-              "x has shape [9], but must be [2 * D]");
-  EXPECT_NULL(apply(arithmetic_op, ARGS(floats(SHAPE(8)), floats(SHAPE(0)))), EXT_INVALID_ARGUMENT,
-              "ends has shape [0], but must be [B + 1]");
+  EXPECT_NULL(call_op(arithmetic_op, ARGS(floats(SHAPE(9)), floats(SHAPE(3)))),
+              EXT_INVALID_ARGUMENT, "x has shape [9], but must be [2 * D]");
+  EXPECT_NULL(call_op(arithmetic_op, ARGS(floats(SHAPE(8)), floats(SHAPE(0)))),
+              EXT_INVALID_ARGUMENT, "ends has shape [0], but must be [B + 1]");
 }
 
 CPU_TEST(an_output_dim_that_is_negative_or_overflows_is_refused) {
   ext_arg x = floats(SHAPE(2));
-  EXPECT_NULL(apply(arithmetic_op, ARGS(x, floats(SHAPE(5)))), EXT_INVALID_ARGUMENT, "output y",
+  EXPECT_NULL(call_op(arithmetic_op, ARGS(x, floats(SHAPE(5)))), EXT_INVALID_ARGUMENT, "output y",
               "negative");
-  EXPECT_NULL(apply(arithmetic_op, ARGS(x, floats(SHAPE(3)), ext_arg_int("k", INT64_MAX))),
+  EXPECT_NULL(call_op(arithmetic_op, ARGS(x, floats(SHAPE(3)), ext_arg_int("k", INT64_MAX))),
               EXT_INVALID_ARGUMENT, "output y", "overflows");
 }
 
@@ -205,31 +198,32 @@ EXT_OP(typed) = {
 };
 
 CPU_TEST(the_dots_are_the_same_dims_in_every_input) {
-  EXPECT_NULL(apply(typed_op, ARGS(in(counting(EXT_FLOAT16, SHAPE(2, 3))), floats(SHAPE(3, 2)))),
+  EXPECT_NULL(call_op(typed_op, ARGS(in(counting(EXT_FLOAT16, SHAPE(2, 3))), floats(SHAPE(3, 2)))),
               EXT_INVALID_ARGUMENT, "b has shape [3, 2]", "... is [2, 3] in a");
 }
 
 CPU_TEST(a_type_variable_takes_one_of_its_dtypes_per_call) {
   ext_arg half = in(VECTOR(EXT_FLOAT16, 1)), single = in(VECTOR(EXT_FLOAT32, 1)),
           wide = in(VECTOR(EXT_FLOAT64, 1));
-  ck_assert_ptr_nonnull(apply(typed_op, ARGS(wide, wide)));
-  ck_assert_ptr_nonnull(apply(typed_op, ARGS(half, single)));
-  EXPECT_NULL(apply(typed_op, ARGS(single, single)), EXT_WRONG_TYPE,
+  ck_assert_ptr_nonnull(call_op(typed_op, ARGS(wide, wide)));
+  ck_assert_ptr_nonnull(call_op(typed_op, ARGS(half, single)));
+  EXPECT_NULL(call_op(typed_op, ARGS(single, single)), EXT_WRONG_TYPE,
               "a is float32, but must be float16 or float64");
-  EXPECT_NULL(apply(typed_op, ARGS(half, wide)), EXT_WRONG_TYPE,
+  EXPECT_NULL(call_op(typed_op, ARGS(half, wide)), EXT_WRONG_TYPE,
               "b is float64, but must be float16 or float32, since a is float16");
 }
 
 CPU_TEST(an_attribute_may_give_the_dtype_of_an_output) {
   ext_arg x = in(VECTOR(EXT_FLOAT16, 1));
-  ck_assert_int_eq(ext_tensor_dtype(apply(typed_op, ARGS(x, x))), EXT_INT8);
-  ck_assert_int_eq(ext_tensor_dtype(apply(typed_op, ARGS(x, x, ext_arg_int("dtype", EXT_INT32)))),
+  ck_assert_int_eq(ext_tensor_dtype(call_op(typed_op, ARGS(x, x))), EXT_INT8);
+  ck_assert_int_eq(ext_tensor_dtype(call_op(typed_op, ARGS(x, x, ext_arg_int("dtype", EXT_INT32)))),
                    EXT_INT32);
-  ck_assert_int_eq(ext_tensor_dtype(apply(typed_op, ARGS(x, x, ext_arg_string("dtype", "INT32")))),
-                   EXT_INT32);
-  EXPECT_NULL(apply(typed_op, ARGS(x, x, ext_arg_int("dtype", EXT_BOOL))), EXT_WRONG_TYPE,
+  ck_assert_int_eq(
+      ext_tensor_dtype(call_op(typed_op, ARGS(x, x, ext_arg_string("dtype", "INT32")))), EXT_INT32);
+  EXPECT_NULL(call_op(typed_op, ARGS(x, x, ext_arg_int("dtype", EXT_BOOL))), EXT_WRONG_TYPE,
               "dtype is bool", "int8 or int32");
-  EXPECT_NULL(apply(typed_op, ARGS(x, x, ext_arg_int("dtype", 99))), EXT_WRONG_TYPE, "dtype is 99");
+  EXPECT_NULL(call_op(typed_op, ARGS(x, x, ext_arg_int("dtype", 99))), EXT_WRONG_TYPE,
+              "dtype is 99");
 }
 
 /* ---- Attributes and lists -------------------------------------------------------------------- */
@@ -295,9 +289,9 @@ EXT_OP(weighted_sum) = {
 };
 
 static ext_tensor *weighted_sum(int count, ext_tensor *const *xs, int weight_count) {
-  return apply(weighted_sum_op,
-               ARGS(ext_arg_list(NULL, EXT_ARG_TENSOR, count, xs),
-                    ext_arg_list(NULL, EXT_ARG_INT, weight_count, INTS(1, 10, 100, 1000))));
+  return call_op(weighted_sum_op,
+                 ARGS(ext_arg_list(NULL, EXT_ARG_TENSOR, count, xs),
+                      ext_arg_list(NULL, EXT_ARG_INT, weight_count, INTS(1, 10, 100, 1000))));
 }
 
 CPU_TEST(a_kernel_reads_lists_and_their_length) {
@@ -312,7 +306,7 @@ CPU_TEST(the_length_of_a_list_is_checked) {
   EXPECT_NULL(weighted_sum(4, xs, 4), EXT_INVALID_ARGUMENT, "xs has 4 entries", "from 1 to 3");
   EXPECT_NULL(weighted_sum(0, xs, 0), EXT_INVALID_ARGUMENT, "xs has 0 entries");
   EXPECT_NULL(weighted_sum(2, NULL, 2), EXT_INVALID_ARGUMENT, "xs is NULL");
-  EXPECT_NULL(apply(weighted_sum_op, ARGS(in(x))), EXT_WRONG_TYPE, "xs must be a list");
+  EXPECT_NULL(call_op(weighted_sum_op, ARGS(in(x))), EXT_WRONG_TYPE, "xs must be a list");
 }
 
 CPU_TEST(a_bad_entry_of_a_list_is_named_by_its_index) {
@@ -340,7 +334,7 @@ EXT_OP(zeros_of) = {
 };
 
 static ext_tensor *zeros_of(int rank, const int64_t *sizes) {
-  return apply(zeros_of_op, ARGS(ext_arg_list(NULL, EXT_ARG_INT, rank, sizes)));
+  return call_op(zeros_of_op, ARGS(ext_arg_list(NULL, EXT_ARG_INT, rank, sizes)));
 }
 
 CPU_TEST(a_shape_rule_gives_the_shape_of_an_output) {
@@ -377,7 +371,7 @@ EXT_OP(hundreds) = {
 CPU_TEST(a_float32_body_is_given_broadcasting_halves_and_plain_numbers) {
   ext_tensor *column = from_values(EXT_FLOAT16, SHAPE(2, 1), REALS(1, 2));
   ext_tensor *w =
-      apply(hundreds_op, ARGS(in(column), in(VECTOR(EXT_FLOAT16, 3, 4)), ext_arg_float(NULL, 5)));
+      call_op(hundreds_op, ARGS(in(column), in(VECTOR(EXT_FLOAT16, 3, 4)), ext_arg_float(NULL, 5)));
   ck_assert_int_eq(ext_tensor_dtype(w), EXT_FLOAT16);
   EXPECT_SHAPE(w, 2, 2);
   EXPECT_VALUES(w, 135, 145, 235, 245);
@@ -399,13 +393,13 @@ static ext_status scratch_cpu(ext_call *call) {
 EXT_OP(scratch) = {.attrs = "bytes: int", .outputs = "sound: bool[]", .cpu = scratch_cpu};
 
 CPU_TEST(scratch_is_aligned_and_each_block_is_its_own) {
-  EXPECT_VALUES(apply(scratch_op, ARGS(ext_arg_int(NULL, 0))), true);
-  EXPECT_VALUES(apply(scratch_op, ARGS(ext_arg_int(NULL, 3))), true);
-  EXPECT_VALUES(apply(scratch_op, ARGS(ext_arg_int(NULL, 5000000))), true);
+  EXPECT_VALUES(call_op(scratch_op, ARGS(ext_arg_int(NULL, 0))), true);
+  EXPECT_VALUES(call_op(scratch_op, ARGS(ext_arg_int(NULL, 3))), true);
+  EXPECT_VALUES(call_op(scratch_op, ARGS(ext_arg_int(NULL, 5000000))), true);
 }
 
 CPU_TEST(scratch_that_cannot_be_had_fails_the_call) {
-  EXPECT_NULL(apply(scratch_op, ARGS(ext_arg_int(NULL, -1))), EXT_OUT_OF_MEMORY,
+  EXPECT_NULL(call_op(scratch_op, ARGS(ext_arg_int(NULL, -1))), EXT_OUT_OF_MEMORY,
               "scratch: ", "out of memory");
 }
 
@@ -439,8 +433,8 @@ EXT_OP(careless) = {.inputs = "x: float32[N]",
 
 TEST_ON(ON_CPU, a_misspelt_accessor_leaves_the_kernel_and_fails_the_call, COUNT(slips)) {
   went_on = false;
-  EXPECT_NULL(apply(careless_op, ARGS(floats(SHAPE(2)), ext_arg_int(NULL, _i))), EXT_RUNTIME_ERROR,
-              "careless: ", slips[_i][0], slips[_i][1]);
+  EXPECT_NULL(call_op(careless_op, ARGS(floats(SHAPE(2)), ext_arg_int(NULL, _i))),
+              EXT_RUNTIME_ERROR, "careless: ", slips[_i][0], slips[_i][1]);
   ck_assert(!went_on);
 }
 
@@ -451,5 +445,6 @@ static ext_status swapper_cpu(ext_call *call) {
 EXT_OP(swapper) = {.outputs = "y: float32[2]", .cpu = swapper_cpu};
 
 CPU_TEST(a_kernel_cannot_swap_its_output_for_other_memory) {
-  EXPECT_NULL(apply(swapper_op, 0, NULL), EXT_INVALID_ARGUMENT, "swapper: ", "float32", "float64");
+  EXPECT_NULL(call_op(swapper_op, 0, NULL), EXT_INVALID_ARGUMENT, "swapper: ", "float32",
+              "float64");
 }

@@ -1,3 +1,4 @@
+/* Importing and exporting DLPack tensors: what is accepted, and when deleters run. */
 #include <dlpack/dlpack.h>
 
 #include "support.h"

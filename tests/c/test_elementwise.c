@@ -96,7 +96,7 @@ TEST(only_integers_cannot_be_divided_by_zero) {
                    "zero");
 }
 
-TEST(both_sides_may_stretch) {
+TEST(both_sides_may_be_broadcast) {
   ext_tensor *z =
       apply(SUB, from_values(EXT_INT32, SHAPE(2, 1), REALS(10, 20)), VECTOR(EXT_INT32, 1, 2, 3));
   EXPECT_SHAPE(z, 2, 3);

@@ -1,3 +1,4 @@
+/* emb_layernorm from C, against a plain reference, and its refusals. */
 #include "support.h"
 
 static const double eps = 1e-5;

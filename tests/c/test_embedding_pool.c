@@ -1,3 +1,4 @@
+/* embedding_pool from C: own and shared tables, weights, and its refusals. */
 #include "support.h"
 
 /* Row r of the first table is {2r, 2r + 1}, and row r of the second is {r}. */

@@ -1,4 +1,5 @@
-/* What each form of a declaration means to a C caller. The ops are those of tests/python/libraries/. */
+/* What each form of a declaration means to a C caller: writes in place, absent inputs, lists of
+ * outputs and kept state. The ops are those of tests/python/libraries. */
 #include <malloc.h>
 #include <pthread.h>
 
@@ -27,17 +28,9 @@ static ext_tensor *slice(const ext_tensor *whole, int64_t start, int64_t length,
   return keep(ext_tensor_view(whole, 1, &length, &step, start));
 }
 
-/* The one result of an op, or NULL. */
-static ext_tensor *apply(const ext_op *op, int count, const ext_arg *args) {
-  ext_tensor *y = NULL;
-  ext_status status = ext_op_call(op, count, args, 1, &y);
-  ck_assert((status == EXT_OK) == (y != NULL));
-  return y ? keep(y) : NULL;
-}
-
 /* ---- Inputs that are written in place -------------------------------------------------------- */
 
-static ext_status write_slot_1(ext_tensor *buffer, int64_t start_of_values) {
+static ext_status write_position_1(ext_tensor *buffer, int64_t start_of_values) {
   ext_tensor *keys = keep(ext_tensor_view(buffer, SHAPE(2, 2), INTS(4, 1), 0));
   ext_tensor *values = keep(ext_tensor_view(buffer, SHAPE(2, 2), INTS(4, 1), start_of_values));
   return ext_op_call(
@@ -49,9 +42,9 @@ static ext_status write_slot_1(ext_tensor *buffer, int64_t start_of_values) {
 
 CPU_TEST(views_of_one_buffer_are_written_in_place_unless_they_overlap) {
   ext_tensor *buffer = filled(EXT_FLOAT32, SHAPE(8), 0);
-  EXPECT_ERROR(write_slot_1(buffer, 1), EXT_INVALID_ARGUMENT,
+  EXPECT_ERROR(write_position_1(buffer, 1), EXT_INVALID_ARGUMENT,
                "kv_write: value_cache is written in place, but overlaps key_cache");
-  EXPECT_OK(write_slot_1(buffer, 2));
+  EXPECT_OK(write_position_1(buffer, 2));
   EXPECT_VALUES(buffer, 0, 0, 0, 0, 5, 5, 6, 6);
 }
 
@@ -84,7 +77,7 @@ CPU_TEST(a_mut_input_must_be_writable_where_it_lies) {
 
 CPU_TEST(a_kernel_cannot_change_the_handle_of_a_mut_input) {
   ext_tensor *x = floats(SHAPE(2));
-  EXPECT_NULL(apply(probe("misbehave"), ARGS(in(x), ext_arg_string(NULL, "grow_mut"))),
+  EXPECT_NULL(call_op(probe("misbehave"), ARGS(in(x), ext_arg_string(NULL, "grow_mut"))),
               EXT_INVALID_ARGUMENT, "its size can't change");
   EXPECT_VALUES(x, 0, 1);
 }
@@ -115,62 +108,63 @@ TEST_ON(ON_CPU, an_optimizer_steps_adjacent_params_and_refuses_any_overlap, 2) {
 /* ---- Dims, dtypes and absent inputs ---------------------------------------------------------- */
 
 CPU_TEST(a_last_dim_is_halved_and_attributes_give_dims) {
-  ext_tensor *gated = apply(shipped("silu_and_mul"), ARGS(in(VECTOR(EXT_FLOAT16, 0, 32, 9, 2))));
+  ext_tensor *gated = call_op(shipped("silu_and_mul"), ARGS(in(VECTOR(EXT_FLOAT16, 0, 32, 9, 2))));
   EXPECT_VALUES(gated, 0, 64);
   ext_tensor *corners = from_values(EXT_INT64, SHAPE(1, 2), REALS(1, 2));
-  ext_tensor *crop = apply(shipped("roi_crop"),
-                           ARGS(in(floats(SHAPE(1, 3, 3))), in(corners), ext_arg_int(NULL, 2)));
+  ext_tensor *crop = call_op(shipped("roi_crop"),
+                             ARGS(in(floats(SHAPE(1, 3, 3))), in(corners), ext_arg_int(NULL, 2)));
   EXPECT_SHAPE(crop, 1, 1, 2, 1);
   EXPECT_VALUES(crop, 5, 8);
 }
 
 CPU_TEST(a_shape_input_need_not_be_allocated) {
-  ext_tensor *y = apply(shipped("ones_like"), ARGS(in(blank(EXT_INT16, SHAPE(1, 2)))));
+  ext_tensor *y = call_op(shipped("ones_like"), ARGS(in(blank(EXT_INT16, SHAPE(1, 2)))));
   ck_assert_int_eq(ext_tensor_dtype(y), EXT_INT16);
   EXPECT_SHAPE(y, 1, 2);
 }
 
 GPU_TEST(a_shape_input_on_a_gpu_goes_with_a_call_on_the_cpu) {
   ext_tensor *on_cpu = keep(ext_tensor_copy_to(floats(SHAPE(1)), ext_cpu()));
-  ext_tensor *y = apply(shipped("ones_like"), ARGS(in(floats(SHAPE(2))), in(on_cpu)));
+  ext_tensor *y = call_op(shipped("ones_like"), ARGS(in(floats(SHAPE(2))), in(on_cpu)));
   ck_assert(ext_place_equal(ext_tensor_place(y), ext_cpu()));
   EXPECT_VALUES(y, 1, 1);
 }
 
 CPU_TEST(an_optional_input_is_left_out_null_or_an_empty_list) {
   ext_tensor *x = floats(SHAPE(3));
-  EXPECT_VALUES(apply(probe("presence"), 0, NULL), 0, 0, 0, 0, 0, 0);
-  EXPECT_VALUES(apply(probe("presence"), ARGS(in(NULL), list(0, NULL), in(x))), 0, 0, 0, 0, 0, 1);
-  EXPECT_VALUES(apply(probe("presence"), ARGS(in(x), in(NULL))), 1, 3, 1, 0, 0, 0);
-  EXPECT_VALUES(apply(probe("presence"), ARGS(in(NULL), list(2, TENSORS(x, x)))), 0, 0, 0, 1, 2, 0);
+  EXPECT_VALUES(call_op(probe("presence"), 0, NULL), 0, 0, 0, 0, 0, 0);
+  EXPECT_VALUES(call_op(probe("presence"), ARGS(in(NULL), list(0, NULL), in(x))), 0, 0, 0, 0, 0, 1);
+  EXPECT_VALUES(call_op(probe("presence"), ARGS(in(x), in(NULL))), 1, 3, 1, 0, 0, 0);
+  EXPECT_VALUES(call_op(probe("presence"), ARGS(in(NULL), list(2, TENSORS(x, x)))), 0, 0, 0, 1, 2,
+                0);
 }
 
 CPU_TEST(an_alternative_dtype_does_not_settle_the_variable_by_coming_first) {
-  ext_tensor *y = apply(probe("scaled"), ARGS(in(floats(0, NULL)), in(VECTOR(EXT_FLOAT16, 1))));
+  ext_tensor *y = call_op(probe("scaled"), ARGS(in(floats(0, NULL)), in(VECTOR(EXT_FLOAT16, 1))));
   ck_assert_int_eq(ext_tensor_dtype(y), EXT_FLOAT16);
 }
 
 CPU_TEST(an_empty_batch_leaves_its_cofactor_to_a_later_input) {
   ext_arg none = in(floats(SHAPE(0)));
-  ext_tensor *y = apply(probe("flattened"), ARGS(none, none, in(floats(SHAPE(3)))));
+  ext_tensor *y = call_op(probe("flattened"), ARGS(none, none, in(floats(SHAPE(3)))));
   EXPECT_SHAPE(y, 0, 3);
 }
 
 CPU_TEST(lists_of_attributes_are_given_or_take_their_defaults) {
   ext_tensor *text =
-      apply(probe("echo"), ARGS(ext_arg_list("words", EXT_ARG_STRING, 2, STRINGS("p", "q")),
-                                ext_arg_list(NULL, EXT_ARG_STRING, 1, STRINGS("DOWN")),
-                                ext_arg_list(NULL, EXT_ARG_INT, 1, INTS(5))));
+      call_op(probe("echo"), ARGS(ext_arg_list("words", EXT_ARG_STRING, 2, STRINGS("p", "q")),
+                                  ext_arg_list(NULL, EXT_ARG_STRING, 1, STRINGS("DOWN")),
+                                  ext_arg_list(NULL, EXT_ARG_INT, 1, INTS(5))));
   const char *ending = " -inf 1 <p> <q> 1/1";
   ck_assert_ptr_nonnull(
       memmem(bytes_of(text), (size_t)ext_tensor_size(text), ending, strlen(ending)));
-  ext_tensor *y = apply(probe("windows"), ARGS(in(blank(EXT_FLOAT32, SHAPE(5, 4)))));
+  ext_tensor *y = call_op(probe("windows"), ARGS(in(blank(EXT_FLOAT32, SHAPE(5, 4)))));
   EXPECT_SHAPE(y, 3, 2, 9);
 }
 
 /* ---- Outputs --------------------------------------------------------------------------------- */
 
-CPU_TEST(each_entry_of_a_list_has_a_slot_and_is_made_given_or_skipped) {
+CPU_TEST(each_entry_of_a_list_has_its_own_output_and_is_made_given_or_skipped) {
   ext_tensor *given = blank(EXT_FLOAT32, SHAPE(1));
   ext_tensor *outputs[] = {EXT_UNWANTED, NULL, given, NULL};
   EXPECT_OK(ext_op_call(probe("fill_wanted"), ARGS(in(floats(SHAPE(1)))), 4, outputs));
@@ -180,7 +174,7 @@ CPU_TEST(each_entry_of_a_list_has_a_slot_and_is_made_given_or_skipped) {
   EXPECT_VALUES(keep(outputs[3]), 2);
 }
 
-CPU_TEST(the_wrong_number_of_slots_is_refused_and_none_is_filled) {
+CPU_TEST(the_wrong_number_of_outputs_is_refused_and_none_is_filled) {
   const ext_op *op = probe("fill_wanted");
   ext_arg x = in(floats(SHAPE(1)));
   ext_tensor *outputs[5] = {0};
@@ -229,8 +223,8 @@ CPU_TEST(a_kernel_sizes_its_outputs_which_cannot_be_given) {
 }
 
 static ext_tensor *open_rows(int64_t rows, const char *how) {
-  return apply(probe("open_rows"),
-               ARGS(in(floats(SHAPE(2))), ext_arg_int(NULL, rows), ext_arg_string(NULL, how)));
+  return call_op(probe("open_rows"),
+                 ARGS(in(floats(SHAPE(2))), ext_arg_int(NULL, rows), ext_arg_string(NULL, how)));
 }
 
 CPU_TEST(an_output_of_unknown_size_comes_back_as_an_ordinary_tensor) {
@@ -281,7 +275,7 @@ EXT_OP(delegate) = {.outputs = "y: int8[?]", .cpu = delegate_cpu};
 
 /* C could allow it, but the same op would then fail under PyTorch. */
 CPU_TEST(no_other_thread_may_allocate_an_output) {
-  EXPECT_NULL(apply(delegate_op, 0, NULL), EXT_RUNTIME_ERROR, "only the thread that entered");
+  EXPECT_NULL(call_op(delegate_op, 0, NULL), EXT_RUNTIME_ERROR, "only the thread that entered");
 }
 
 /* ---- Kept state ------------------------------------------------------------------------------ */
@@ -300,7 +294,7 @@ static void *call_each(void *argument) {
 }
 
 CPU_TEST(state_is_one_per_thread_shared_by_its_ops_and_ends_with_it) {
-  double mine = *values_of(apply(probe("count_calls"), 0, NULL));
+  double mine = *values_of(call_op(probe("count_calls"), 0, NULL));
   counting_thread other = {.ops = {probe("count_calls"), probe("count_along"), probe("counters")}};
   pthread_t thread;
   ck_assert_int_eq(pthread_create(&thread, NULL, call_each, &other), 0);
@@ -308,8 +302,8 @@ CPU_TEST(state_is_one_per_thread_shared_by_its_ops_and_ends_with_it) {
   EXPECT_VALUES(keep(other.results[0]), 1);
   EXPECT_VALUES(keep(other.results[1]), 2);
   EXPECT_VALUES(keep(other.results[2]), 2);
-  EXPECT_VALUES(apply(probe("counters"), 0, NULL), 1);
-  EXPECT_VALUES(apply(probe("count_along"), 0, NULL), mine + 1);
+  EXPECT_VALUES(call_op(probe("counters"), 0, NULL), 1);
+  EXPECT_VALUES(call_op(probe("count_along"), 0, NULL), mine + 1);
 }
 
 static void *make_nothing(ext_call *call) {

@@ -1,11 +1,12 @@
+/* prelu from C: each mode and data format, layouts, special values, and its refusals. */
 #include "support.h"
 
 enum { N = 3, C = 5, H = 7, W = 11, SIZE = N * C * H * W };
 
-/* Element i of x takes alpha number i / run % alphas. */
+/* Element i of x takes alpha number i / span % alphas. */
 static const struct {
   const char *mode, *format;
-  int alphas, run;
+  int alphas, span;
 } modes[] = {
     {"all", "NCHW", 1, 1},
     {"channel", "NCHW", C, H * W},
@@ -24,7 +25,7 @@ TEST_EACH(each_mode_is_exact_with_alpha_in_the_dtype_of_x_or_float32,
     const double *xs = values_of(x), *alphas = values_of(alpha);
     double wanted[SIZE];
     for (int i = 0; i < SIZE; i++) {
-      double product = rounded(computing, xs[i] * alphas[i / modes[m].run % modes[m].alphas]);
+      double product = rounded(computing, xs[i] * alphas[i / modes[m].span % modes[m].alphas]);
       wanted[i] = xs[i] > 0 ? xs[i] : rounded(dtype, product);
     }
     ext_tensor *y = keep(ext_prelu(x, alpha, modes[m].mode, modes[m].format));

@@ -1,4 +1,4 @@
-/* sequence_pool and sequence_pool_concat. */
+/* sequence_pool and sequence_pool_concat from C, against a plain reference, and their refusals. */
 #include "support.h"
 
 enum { SUM, AVERAGE, SQRT, MAX, MIN, FIRST, LAST, TYPE_COUNT };
@@ -78,7 +78,7 @@ TEST(the_same_call_gives_the_same_bits) {
   ext_tensor *x = noise(EXT_FLOAT32, SHAPE(30000, 16), -1, 1),
              *offsets = VECTOR(EXT_INT32, 0, 29000, 30000);
   const void *first = bytes_of(keep(ext_sequence_pool(x, offsets, "sum", 0)));
-  for (int run = 0; run < 5; run++)
+  for (int again = 0; again < 5; again++)
     EXPECT(compare_bytes(keep(ext_sequence_pool(x, offsets, "sum", 0)), first));
 }
 

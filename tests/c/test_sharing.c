@@ -1,4 +1,5 @@
-/* What threads may use at once. These are for the thread sanitizer above all. */
+/* Tensors, ops and bound ops that several threads use at once. These tests are above all for the
+ * thread sanitizer. */
 #include <pthread.h>
 
 #include "bound_support.h"

@@ -1,4 +1,5 @@
-/* The short cuts that small calls take must give what the usual way gives. */
+/* A call on small dense tensors of one shape takes a fast path, which must give the same results
+ * and refusals as the general one. */
 #include <ext_tensor/pointwise_loop.h>
 #include <ext_tensor/shape.h>
 

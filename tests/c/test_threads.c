@@ -1,3 +1,4 @@
+/* The thread count, ext_parallel_for, each thread's last error, and fork. */
 #include <pthread.h>
 #include <stdatomic.h>
 #include <sys/wait.h>

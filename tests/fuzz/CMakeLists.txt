@@ -1,3 +1,5 @@
+# The libFuzzer programs, which `make fuzz` builds and runs.
+
 # Only the runtime guides the fuzzers: counting the branches of kernels would just slow them.
 target_compile_options(ext_runtime PRIVATE -fsanitize=fuzzer-no-link)
 

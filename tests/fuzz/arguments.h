@@ -1,4 +1,5 @@
-/* Arguments of the kinds that an op declares, with shapes and values from the input. */
+/* Makes arguments of the kinds that an op declares, with shapes and values from a fuzzer's
+ * input. */
 #pragma once
 
 #include "dispatch/host.h"

@@ -1,5 +1,6 @@
-/* An input is lines: an op's inputs, attributes, outputs and types, and the same for its gradient.
- * The bytes after them are flags, and then arguments for a call. */
+/* Fuzzes the parser of declarations, and calls of what it accepts. An input is lines: an op's
+ * inputs, attributes, outputs and types, and the same for its gradient. The bytes after them are
+ * flags, and then arguments for a call. */
 #include "arguments.h"
 #include "dispatch/call.h"
 

@@ -1,4 +1,5 @@
-/* An input gives each field of a DLPack descriptor, over a buffer of known bytes. */
+/* Fuzzes the import of DLPack tensors. An input gives each field of a descriptor, over a buffer of
+ * known bytes. */
 #include <dlpack/dlpack.h>
 #include <ext_tensor/ops.h>
 

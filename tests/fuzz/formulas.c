@@ -1,5 +1,5 @@
-/* An input is a .op file. The compiler must either point at a mistake in it, or print plain text
- * whose declarations the runtime takes. */
+/* Fuzzes the formula compiler. An input is a .op file. The compiler must either point at a mistake
+ * in it, or print plain text whose declarations the runtime takes. */
 #include <ctype.h>
 #include <ext_tensor/rows.h>
 

@@ -1,5 +1,5 @@
-/* An input is a saved bound op. It is read as it is, and then with its size and checksum mended, or
- * no change would get past those. */
+/* Fuzzes the restoring of saved bound ops. An input is read as it is, and then again with its size
+ * and checksum corrected, or no mutation would get past those checks. */
 #include "arguments.h"
 #include "base/crc32.h"
 #include "bound/bound.h"

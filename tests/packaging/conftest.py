@@ -1,4 +1,7 @@
-"""The checkout is built once for most tests, without CUDA. Each folder has a space in its name."""
+"""Builds and installs the checkout, for the tests of what a user of the package gets.
+
+Most tests share one build, without CUDA. Each folder has a space in its name, to catch bad quoting.
+"""
 
 import os
 import zipfile

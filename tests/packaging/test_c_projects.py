@@ -1,4 +1,4 @@
-"""For a C programmer, who has no Python: plain CMake, FetchContent, and a static library."""
+"""Using the library from C with no Python: plain CMake, FetchContent, and a static library."""
 
 import os
 import shutil

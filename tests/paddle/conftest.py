@@ -1,13 +1,13 @@
-"""These run in a process of their own, as importing Paddle changes the environment, the signal
-handlers and the logging of the process."""
+"""The fixtures of the Paddle tests.
 
-from pathlib import Path
+These run in a process of their own, as importing Paddle changes the environment, the signal
+handlers and the logging of the process.
+"""
 
 import ext_tensor as et
 import numpy as np
 import pytest
-
-LIBRARIES = Path(__file__).parents[1] / "python" / "libraries"
+from support.paths import LIBRARIES
 
 
 @pytest.fixture(scope="session")

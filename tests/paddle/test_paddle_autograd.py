@@ -86,7 +86,7 @@ def test_a_third_party_gradient_gets_the_result_and_zeros_for_an_unused_one(leaf
 
 def test_a_list_of_results_has_a_gradient(leaf, trainable):
     x = leaf([1, 2, 3, 4])
-    (3 * trainable.halves(x)[1]).sum().backward()
+    (3 * trainable.two_parts(x)[1]).sum().backward()
     assert x.grad.tolist() == [0, 0, 3, 3]
 
 

@@ -32,7 +32,7 @@ def assert_same(got, want):
 
 @pytest.fixture
 def compare(paddle, rng):
-    """Holds one function's value, and its gradient for each array, against another's."""
+    """Compares one function's value, and its gradient for each array, with another's."""
 
     def compare(ours, theirs, arrays, check_value=assert_near):
         leaves = [paddle.to_tensor(array, stop_gradient=False) for array in arrays]
@@ -50,7 +50,7 @@ def random_shape(rng, least_rank, most_rank):
 
 
 def broadcast_case(rng):
-    """Two shapes that stretch either way, in either order, and the axis that lines them up."""
+    """Two shapes that broadcast either way, in either order, and the axis that lines them up."""
     whole = random_shape(rng, 1, 4)
     start, end = sorted(rng.choice(len(whole) + 1, 2, replace=False).tolist())
     axis = -1 if end == len(whole) and rng.random() < 0.5 else start

@@ -1,4 +1,5 @@
-"""`broadcast` inputs, constants and the wider pointwise ops in Paddle."""
+"""The ops of libraries/samplewise.c in Paddle: `broadcast` inputs, `nograd` outputs, writes in
+place."""
 
 import numpy as np
 import pytest

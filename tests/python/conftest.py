@@ -1,6 +1,23 @@
+"""The markers, fixtures and settings of all the Python tests.
+
+    ops/          the built-in ops and their gradient ops
+    formulas/     the formula compiler
+    sdk/          declaring, building, loading and binding ops, and the command line
+    hosts/        PyTorch, JAX and ONNX Runtime
+    tensor/       tensors, DLPack, memory and streams
+    reliability/  failed allocations, guard pages, huge tensors, threads and fork
+    manual/       the code that the manual shows
+    support/      what the tests share. A new op's calls go in support/catalogue/
+    libraries/    the sources of the op libraries that tests build
+    saved/        files that a release wrote, which every later one must read
+
+A test that takes the `device` fixture runs once on the CPU, and once on a GPU if there is one.
+"""
+
 import os
 
-# Workers share the cores, so none may take them all, or spin. These are read on importing.
+# pytest-xdist's workers share the cores, so none may take them all or busy-wait. The libraries read
+# these variables as they are imported.
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     os.environ.setdefault("OMP_NUM_THREADS", str(min(4, os.cpu_count())))
@@ -16,6 +33,7 @@ import torch
 
 pytest.register_assert_rewrite("support")
 
+from support.builds import build_shipped  # noqa: E402
 from support.paths import LIBRARIES  # noqa: E402
 
 MARKERS = {
@@ -72,30 +90,38 @@ def device(request):
 
 @pytest.fixture(params=["torch", "numpy", "Tensor"])
 def share_on_cpu(request):
-    """Shows the memory of a PyTorch tensor as each kind of argument."""
+    """A function from a PyTorch tensor to a view of its memory, once for each kind of argument."""
     kinds = {"torch": lambda x: x, "numpy": torch.Tensor.numpy, "Tensor": et.from_dlpack}
     return kinds[request.param]
 
 
 @pytest.fixture(scope="session")
 def shipped(build_cache):
-    return et.build(
-        [LIBRARIES / "shipped.c", LIBRARIES / "shipped_gpu.cu"], cuda=et.gpu_count() > 0
-    )
+    """Typical hand-written ops, with kernels for both devices."""
+    return build_shipped()
 
 
 @pytest.fixture(scope="session")
 def probes(build_cache):
+    """CPU ops that tell what their kernel was given, or that misbehave."""
     return et.build(LIBRARIES / "probes.c", cuda=False)
 
 
 @pytest.fixture(scope="session")
 def trainable(build_cache):
+    """CPU ops with gradients, in each form that autograd must follow."""
     return et.build(LIBRARIES / "trainable.c", cuda=False)
 
 
 @pytest.fixture(scope="session")
+def samplewise(build_cache):
+    """CPU ops that treat each sample of a batch independently."""
+    return et.build(LIBRARIES / "samplewise.c", cuda=False)
+
+
+@pytest.fixture(scope="session")
 def declared(build_cache):
+    """Ops with `nograd`, `saved` and equal gradients, and with float attributes."""
     if et.gpu_count():
         return et.build(LIBRARIES / "declared.cu", cuda_flags=["--extended-lambda"])
     return et.build(LIBRARIES / "declared.cpp")
@@ -103,6 +129,7 @@ def declared(build_cache):
 
 @pytest.fixture
 def fresh_compiler():
+    """Makes torch.compile forget what other tests compiled."""
     torch.compiler.reset()
 
 

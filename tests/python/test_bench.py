@@ -1,4 +1,4 @@
-"""The benchmark's own logic. No time is judged here."""
+"""The benchmark's own logic: its choice of cases, and its checks of results. Nothing is timed."""
 
 from functools import partial
 

@@ -1,4 +1,5 @@
-"""Holds the installed package to the baseline."""
+"""The installed package still offers all that baseline/ records, and all that it adds is
+recorded."""
 
 import interfaces
 import pytest

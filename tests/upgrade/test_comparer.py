@@ -1,4 +1,4 @@
-"""Plants changes, and sees that each is called a break or an addition, by its name."""
+"""Tests the comparer itself: each planted change must be named as a break or as an addition."""
 
 import argparse
 import os

@@ -1,3 +1,5 @@
+# The tests that make allocations and CUDA calls fail.
+
 # The library again, under its own name so that op libraries bind to it; see injector.h.
 set(injectors injector.c)
 set(suites

@@ -1,3 +1,6 @@
+/* Implements attempts.h. The call is first made undisturbed, for the right results. Then it is made
+ * with its first allocation failing, then its second, and so on until it has no more; on a GPU,
+ * likewise for its CUDA calls. */
 #include "attempts.h"
 
 static int loans, returns;
@@ -21,7 +24,7 @@ ext_status give_if(ext_status status, ext_tensor **results, ext_tensor *written)
 typedef struct trial {
   attempt *run;
   const void *context;
-  ext_tensor *wanted[MAX_CASE_OUTPUTS]; /* all NULL until the first run that nothing disturbs */
+  ext_tensor *wanted[MAX_CASE_OUTPUTS]; /* all NULL until a call with no failure has run */
   bool is_warm;
   long steps;
 } trial;
@@ -60,7 +63,7 @@ static void check_error(fault_kind kind, ext_status status, const char *function
   if (kind != ONE_CUDA_CALL) {
     EXPECT(compare_failure(status != EXT_OK, EXT_OUT_OF_MEMORY, STRINGS("out of memory", NULL)));
     ck_assert_int_eq(status, EXT_OUT_OF_MEMORY);
-  } else if (status != EXT_OK) { /* some only ask, and the library can do without the answer */
+  } else if (status != EXT_OK) { /* the library can do without the answers to some queries */
     bool allocates = strcmp(function, "cudaHostAlloc") == 0;
     ck_assert_int_eq(status, allocates ? EXT_OUT_OF_MEMORY : EXT_RUNTIME_ERROR);
     EXPECT(compare_failure(true, status, STRINGS("CUDA failed", NULL)));
@@ -105,12 +108,12 @@ void fail_each_step(attempt *run, const void *context) {
   trial t = {.run = run, .context = context};
   bool has_cuda = here.kind == EXT_PLACE_GPU;
   loans = returns = 0;
-  /* What a process sets up once, and keeps, can fail only at first. */
+  /* What a process sets up only once can fail only in the first calls, so those are failed too. */
   if (has_cuda) fail_steps(&t, ONE_CUDA_CALL);
 
   EXPECT_OK(run(context, t.wanted));
   for (int i = 0; i < MAX_CASE_OUTPUTS && t.wanted[i]; i++) {
-    ext_tensor *made = t.wanted[i]; /* which may hold a loan */
+    ext_tensor *made = t.wanted[i]; /* which may still hold lent memory */
     t.wanted[i] = keep(ext_tensor_copy_to(made, ext_cpu()));
     ext_tensor_release(made);
   }

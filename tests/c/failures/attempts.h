@@ -1,4 +1,5 @@
-/* Runs a call once for each step of it that can fail, with that step failing. */
+/* Fault injection: makes a call again and again, each time with another of its steps failing. A
+ * step is one allocation or one CUDA call. */
 #pragma once
 
 #include "../op_cases.h"
@@ -8,8 +9,9 @@
  * Those are up to MAX_CASE_OUTPUTS, and are left NULL on failure. */
 typedef ext_status attempt(const void *context, ext_tensor **results);
 
-/* Each run must give an error that names its cause, or else the right results. It must leak
- * nothing, give back what it borrowed once, and restore the current GPU, and the next must work. */
+/* Each time, the call must give an error that names its cause, or else the right results. It must
+ * leak nothing, give back what it borrowed once, restore the current GPU, and leave the library fit
+ * for the next call. */
 void fail_each_step(attempt *run, const void *context);
 
 /* Memory that an attempt lends to the library. */

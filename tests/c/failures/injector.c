@@ -29,7 +29,8 @@ void ext_injector_select_gpu(int gpu) { current_gpu = gpu; }
 long ext_injector_held(void) { return held; }
 void note_held(long change) { held += change; }
 
-/* It runs at moments of its own, so its calls would make each count of steps a different one. */
+/* Whether this is the library's collector thread. It runs at unpredictable times, so counting its
+ * calls would make the number of steps vary. */
 static bool is_collector(void) {
   char name[16] = "";
   prctl(PR_GET_NAME, name);

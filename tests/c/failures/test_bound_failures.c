@@ -1,4 +1,5 @@
-/* Binding, moving, saving and asking. In each attempt, the context is a `layer`. */
+/* Each step of binding, moving, saving and querying a bound op fails in turn. In each attempt, the
+ * context is a `layer`. */
 #include "../bound_support.h"
 #include "attempts.h"
 

@@ -1,4 +1,5 @@
-/* What only a GPU has: a second stream, a second GPU, pinned memory and staged copies. */
+/* Each step fails in turn in what only a GPU has: a second stream, a second GPU, pinned memory and
+ * staged copies. */
 #include <cuda_runtime_api.h>
 #include <dlpack/dlpack.h>
 

@@ -1,4 +1,5 @@
-/* A library is kept for good, so these count no leaks, and each step takes a new file. */
+/* Each step of loading a library and registering an op fails in turn. A library is never unloaded,
+ * so these count no leaks, and each step takes a new file. */
 #include "attempts.h"
 
 TEST_ON(ON_CPU, a_library_is_loaded_whole_or_not_at_all, 2) {

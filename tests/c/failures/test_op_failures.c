@@ -1,4 +1,4 @@
-/* Calls of ops, and all that a kernel may ask for. */
+/* Each step fails in turn in calls of ops, and in all that a kernel may ask for. */
 #include <pthread.h>
 
 #include "attempts.h"

@@ -1,4 +1,4 @@
-/* The calls that make, share and copy tensors. */
+/* Each step fails in turn in the calls that make, share and copy tensors. */
 #include <dlpack/dlpack.h>
 
 #include "attempts.h"

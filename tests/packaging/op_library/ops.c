@@ -1,3 +1,5 @@
+/* The ops of the test library. Their results show which definitions, include folders and
+ * instruction sets reached each compiler. */
 #include <ext_tensor/pointwise.h>
 #include <shift.h>
 

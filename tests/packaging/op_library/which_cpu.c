@@ -1,3 +1,4 @@
+/* The CPU kernel of `which`. It gives the vector width, in bits, that it was compiled for. */
 #include <ext_tensor/isa.h>
 #include <shift.h>
 

@@ -1,3 +1,4 @@
+// The GPU kernel of `which`. It gives -1.
 #include <ext_tensor/cuda.cuh>
 
 __global__ void mark(int32_t *y) { *y = -1; }

@@ -30,9 +30,9 @@ def own_cache(tmp_path, monkeypatch):
 def test_a_hit_compiles_nothing_and_an_edit_is_built(tmp_path, monkeypatch):
     spy, path = spy_on(monkeypatch, tmp_path, "CC"), write(tmp_path / "edited.op", times(2))
     assert factor_of(et.build(path, cuda=False).scaled) == 2
-    assert len(spy.take_runs()) == 1
+    assert len(spy.take_commands()) == 1
     assert factor_of(et.build(path, cuda=False).scaled) == 2
-    assert spy.take_runs() == []
+    assert spy.take_commands() == []
     write(path, times(3))
     assert factor_of(et.build(path, cuda=False).scaled) == 3
     write(path, "// A new doc.\n" + times(3))

@@ -154,11 +154,11 @@ def test_a_function_and_its_derivative_are_right_to_a_few_units(call, dtype, dev
 
 
 SPECIAL = [nan, -inf, -1e30, -2.5, -1, -0.5, -0.0, 0, 0.5, 1, 2.5, 1e30, inf]
-# The references of these take detours that are wrong somewhere among such values.
-DETOURS = ["stop_gradient(tgamma(a))", "a % b", "fmod(a, b)", "fdim(a, b)"]
+# The references of these are computed indirectly, and so are wrong for some NaN or huge operands.
+INDIRECT_REFERENCES = ["stop_gradient(tgamma(a))", "a % b", "fmod(a, b)", "fdim(a, b)"]
 
 
-@pytest.mark.parametrize("call", [call for call in REAL_CALLS if call not in DETOURS])
+@pytest.mark.parametrize("call", [call for call in REAL_CALLS if call not in INDIRECT_REFERENCES])
 def test_a_function_takes_nan_infinities_and_huge_values(call, device):
     operands = torch.tensor(list(itertools.product(SPECIAL, repeat=arity_of(call)))).T
     want = REAL_CALLS[call][0](*operands.double()).float().double()

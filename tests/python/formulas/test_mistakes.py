@@ -1,4 +1,4 @@
-"""Each mistake in a .op file gets its place, its line, and what would be right."""
+"""Each mistake in a .op file is reported with its line and column, and with a remedy."""
 
 import ext_tensor as et
 import pytest
@@ -157,7 +157,7 @@ IN_BODIES = [
     IN_TOKENS + IN_SYNTAX + IN_SIGNATURES + IN_NAMES + IN_BODIES,
     ids=lambda value: value.partition("§")[2][:20],
 )
-def test_a_mistake_gets_its_place_its_line_and_a_remedy(text, remedy, tmp_path):
+def test_a_mistake_gets_its_line_its_column_and_a_remedy(text, remedy, tmp_path):
     assert_refused_at_mark(text, remedy, tmp_path)
 
 

@@ -116,7 +116,7 @@ op spreading(x: float32[..., H], r: float32[...], s: float32[])
 }""")
 
 
-def test_a_value_of_the_row_or_of_the_call_spreads_along_the_row(floats):
+def test_a_value_of_the_row_or_of_the_call_is_broadcast_along_the_row(floats):
     x, r, s = floats([[0, 0, 0, 0]] * 2), floats([1, 2]), floats(10)
     y, z = spreading(x, r, s)
     assert (y.tolist(), z.tolist()) == ([[1] * 4, [2] * 4], [45, 46])
@@ -239,7 +239,7 @@ op entry_of_any(n: int64[..., H], keep: broadcast bool[..., H], t: int64[...])
 }""")
 
 
-def test_an_entry_is_also_of_integers_bools_and_values_that_spread(integers, device):
+def test_an_entry_is_also_of_integers_bools_and_broadcast_values(integers, device):
     keep = tensor_of([False, True], "bool", device)
     results = entry_of_any(integers([[1, 2**60 + 1], [3, 4]]), keep, integers([1, 0]))
     assert [each.tolist() for each in results] == [[2**60 + 1, 3], [True, False], [2, 0]]

@@ -1,4 +1,4 @@
-"""Holds made-up formulas, and the gradients derived for them, against PyTorch's autograd.
+"""Random formulas, and the gradients derived for them, against PyTorch's autograd.
 
 Each seed of EXT_TEST_SEEDS is another set of formulas.
 """
@@ -84,7 +84,7 @@ def run_twin(formula, arguments, shape, incoming, noise=0.0, trial=0):
     return [each.detach().double() for each in with_gradients(outputs, incoming, inputs)]
 
 
-def hold_against_twin(op, formula, shape, dtype, device, choices):
+def compare_with_twin(op, formula, shape, dtype, device, choices):
     arguments = {
         name: argument_for(name, each.declared, shape, dtype, choices)
         for name, each in formula.operands.items()
@@ -135,6 +135,6 @@ def test_a_random_formula_and_its_gradient_agree_with_autograd(seed, number, dev
     formula, choices = formulas[place], random.Random(number)
     for dtype in (torch.float64, getattr(torch, formula.narrow)):
         for shape in SHAPES:
-            hold_against_twin(
+            compare_with_twin(
                 getattr(library, formula.name), formula, shape, dtype, device, choices
             )

@@ -1,8 +1,10 @@
-"""What a derived gradient keeps from the forward, and what it hands on."""
+"""Which tensors a derived gradient saves from the forward, and when it reuses a tensor as a
+gradient."""
 
 import pytest
 import torch
 from support.formulas import FormulaFile, gradients_of
+from support.torch_calls import kept_by
 from torch.testing import assert_close
 
 formulas = FormulaFile()
@@ -14,11 +16,9 @@ def leaves(device):
     return [torch.randn(ROWS, WIDTH, device=device, requires_grad=True) for _ in range(3)]
 
 
-def kept_by(function):
+def large_tensors_kept_by(function):
     """The function's result, and the address of each tensor of an input's size that it saved."""
-    kept = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
-        result = function()
+    result, kept = kept_by(function)
     sizes = {x.data_ptr(): x.untyped_storage().nbytes() // x.itemsize for x in kept}
     return result, {address for address, size in sizes.items() if size >= ROWS * WIDTH}
 
@@ -36,15 +36,15 @@ op deep(x: float32[..., H], gate: float32[..., H], skip: float32[..., H]) -> (y:
 
 def test_nothing_of_an_inputs_size_is_kept_but_the_inputs_that_the_gradient_reads(leaves):
     x, gate, skip = leaves
-    assert kept_by(lambda: deep(x, gate, skip))[1] == addresses(x, gate)
+    assert large_tensors_kept_by(lambda: deep(x, gate, skip))[1] == addresses(x, gate)
 
 
 def test_an_input_is_kept_only_for_the_gradients_that_are_wanted(leaves):
     x, gate, skip = leaves
-    y, kept = kept_by(lambda: deep(x.detach(), gate, skip.detach()))
+    y, kept = large_tensors_kept_by(lambda: deep(x.detach(), gate, skip.detach()))
     assert kept == addresses(x)
     assert_close(torch.autograd.grad(y.sum(), gate), gradients_of(deep, *leaves)[1:2])
-    assert kept_by(lambda: deep(x.detach(), gate.detach(), skip))[1] == set()
+    assert large_tensors_kept_by(lambda: deep(x.detach(), gate.detach(), skip))[1] == set()
 
 
 def test_a_gradient_that_is_the_incoming_one_is_that_very_tensor(leaves):
@@ -68,14 +68,14 @@ def norm(total):
 
 def test_an_output_is_kept_in_place_of_the_two_inputs_that_it_holds(leaves):
     a, b, _ = leaves
-    (y, total), kept = kept_by(lambda: rounded_sum(a, b))
+    (y, total), kept = large_tensors_kept_by(lambda: rounded_sum(a, b))
     assert kept == addresses(total)
     assert_close(torch.autograd.grad(y.sum(), a), gradients_of(norm, total.float()))
 
 
 def test_an_output_that_lost_digits_does_not_stand_in_for_its_inputs(leaves):
     a, b, _ = leaves
-    (y, _), kept = kept_by(lambda: unrounded_sum(a, b))
+    (y, _), kept = large_tensors_kept_by(lambda: unrounded_sum(a, b))
     assert kept == addresses(a, b)
     assert_close(torch.autograd.grad(y.sum(), a), gradients_of(norm, a + b))
 

@@ -131,7 +131,7 @@ PLAIN = "// Doubles\n// x.\nop f(x: T[*])\n    -> (y: T[*]) {\n  y = 2 * x; // t
     ],
     ids=["CRLF", "CR", "byte order mark", "trailing spaces"],
 )
-def test_a_file_as_another_editor_saves_it_gives_the_same_code_and_places(saved, tmp_path):
+def test_a_file_as_another_editor_saves_it_gives_the_same_code_and_positions(saved, tmp_path):
     assert compile_formulas(saved(PLAIN), tmp_path) == compile_formulas(PLAIN, tmp_path)
     for wrong, place in [(PLAIN.replace("* x", "* z"), "5:11"), ("op 1", "1:4")]:
         assert compile_formulas(saved(wrong), tmp_path).message.startswith(f"f.op:{place}: ")

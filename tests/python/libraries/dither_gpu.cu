@@ -1,8 +1,9 @@
+// The GPU kernel of dither.c.
 #include <ext_tensor/random.h>
 
 #include <ext_tensor/cuda.cuh>
 
-// A block of three warps takes a row, so that most of block_max's 32 slots go unused.
+// A block of three warps takes a row, so that block_max has only 3 of its 32 partial results.
 template <class F>
 __global__ void dither(const float *x, uint64_t seed, F *codes, float *decoded, float *of_row,
                        float *of_eight) {

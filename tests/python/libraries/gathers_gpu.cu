@@ -1,3 +1,4 @@
+// The GPU kernels of the row programs in gathers.h.
 #include <ext_tensor/rows.cuh>
 
 #include "gathers.h"

@@ -1,3 +1,4 @@
+/* The kernel of lanes.c. It gives the number of floats in a vector of its instruction set. */
 #include <ext_tensor/simd.h>
 
 ext_status EXT_ISA_NAME(lanes_cpu)(ext_call *call) {

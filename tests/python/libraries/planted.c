@@ -1,4 +1,5 @@
-/* Ops with one bug each for `ext-tensor check` to find, and odd ones that it must let be. */
+/* Ops with one bug each for `ext-tensor check` to find, and odd but right ones that it must
+ * pass. */
 #include <ext_tensor/ops.h>
 #include <ext_tensor/pointwise.h>
 #include <stdlib.h>

@@ -1,3 +1,4 @@
+// The GPU kernel of the row program in products.h.
 #include <ext_tensor/rows.cuh>
 
 #include "products.h"

@@ -6,23 +6,23 @@
 #include <inttypes.h>
 #include <math.h>
 
-ext_status describe_bad_slot(ext_fault fault) {
-  return ext_fail(EXT_OUT_OF_RANGE, "slots[%" PRId64 "] is %" PRId64 ", but there are %" PRId64,
+ext_status describe_bad_position(ext_fault fault) {
+  return ext_fail(EXT_OUT_OF_RANGE, "positions[%" PRId64 "] is %" PRId64 ", but there are %" PRId64,
                   fault.values[0], fault.values[1], fault.values[2]);
 }
 
 static ext_status write_rows(ext_call *call, const ext_tensor *rows, ext_tensor *cache) {
   ext_dtype dtype = ext_type(call, "T");
-  const int64_t *slots = ext_tensor_data(ext_input(call, "slots"), EXT_INT64);
+  const int64_t *positions = ext_tensor_data(ext_input(call, "positions"), EXT_INT64);
   const int64_t *strides = ext_tensor_strides(cache);
   const void *from = ext_tensor_data(rows, dtype);
   void *to = ext_tensor_mutable_strided_data(cache, dtype);
   int64_t width = ext_dim(call, "H"), room = ext_dim(call, "S");
   for (int64_t n = 0; n < ext_dim(call, "N"); n++) {
-    if (slots[n] < 0 || slots[n] >= room)
-      return describe_bad_slot((ext_fault){{n, slots[n], room}});
+    if (positions[n] < 0 || positions[n] >= room)
+      return describe_bad_position((ext_fault){{n, positions[n], room}});
     for (int64_t h = 0; h < width; h++) {
-      ext_set_float_at(to, dtype, slots[n] * strides[0] + h * strides[1],
+      ext_set_float_at(to, dtype, positions[n] * strides[0] + h * strides[1],
                        ext_float_at(from, dtype, n * width + h));
     }
   }
@@ -35,10 +35,10 @@ static ext_status kv_write_cpu(ext_call *call) {
 }
 
 EXT_OP(kv_write) = {
-    .doc = "Writes each token's key and value to its slot.",
+    .doc = "Writes each token's key and value to its position.",
     .inputs =
         "keys: T[N, H], values: T[N, H], key_cache: mut strided T[S, H], "
-        "value_cache: mut strided T[S, H], slots: int64[N]",
+        "value_cache: mut strided T[S, H], positions: int64[N]",
     .types = "T: float16 | bfloat16 | float32",
     .cpu = kv_write_cpu,
     .gpu = EXT_GPU(kv_write_gpu),
@@ -84,10 +84,10 @@ static ext_status silu_and_mul_range(int64_t begin, int64_t end, void *call) {
   ext_dtype dtype = ext_type(call, "T");
   const void *x = ext_tensor_data(ext_input(call, "x"), dtype);
   void *y = ext_tensor_mutable_data(ext_output(call, "y"), dtype);
-  for (int64_t i = begin, half = ext_dim(call, "D"); i < end; i++) {
-    int64_t at = i + i / half * half;
+  for (int64_t i = begin, width = ext_dim(call, "D"); i < end; i++) {
+    int64_t at = i + i / width * width;
     float gate = ext_float_at(x, dtype, at);
-    ext_set_float_at(y, dtype, i, gate / (1 + expf(-gate)) * ext_float_at(x, dtype, at + half));
+    ext_set_float_at(y, dtype, i, gate / (1 + expf(-gate)) * ext_float_at(x, dtype, at + width));
   }
   return EXT_OK;
 }
@@ -126,7 +126,7 @@ EXT_OP(roi_crop) = {
     .cpu = roi_crop_cpu,
 };
 
-/* Copies stretches of x to the wanted pieces, on either device. */
+/* Copies consecutive ranges of x to the wanted pieces, on either device. */
 static ext_status copy_pieces(ext_call *call, int64_t count, int64_t length,
                               const int64_t *lengths) {
   ext_tensor *const *pieces = ext_outputs(call, "pieces");

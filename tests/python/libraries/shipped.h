@@ -8,7 +8,7 @@ EXT_BEGIN_C
 
 ext_kernel kv_write_gpu, add_rms_norm_gpu, silu_and_mul_gpu, sgd_step_gpu, positives_gpu;
 
-/* The values are the token, its slot, and the number of slots. */
-ext_fault_describer describe_bad_slot;
+/* The values are the token, its position, and the length of the cache. */
+ext_fault_describer describe_bad_position;
 
 EXT_END_C

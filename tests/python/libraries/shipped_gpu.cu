@@ -17,18 +17,18 @@ ext_status with_half_or_float(ext_call *call, F f) {
 }
 
 struct cache_layout {
-  int64_t slots, width, row_stride, column_stride;
+  int64_t length, width, row_stride, column_stride;
 };
 
 template <class T>
-__global__ void write_rows(const T *rows, const int64_t *slots, int64_t size, T *cache,
+__global__ void write_rows(const T *rows, const int64_t *positions, int64_t size, T *cache,
                            cache_layout layout, ext_fault_sink sink) {
   for (int64_t i = first_item(); i < size; i += item_step()) {
-    int64_t token = i / layout.width, slot = slots[token];
-    if (slot < 0 || slot >= layout.slots) {
-      ext::report(sink, {{token, slot, layout.slots}});
+    int64_t token = i / layout.width, position = positions[token];
+    if (position < 0 || position >= layout.length) {
+      ext::report(sink, {{token, position, layout.length}});
     } else {
-      cache[slot * layout.row_stride + i % layout.width * layout.column_stride] = rows[i];
+      cache[position * layout.row_stride + i % layout.width * layout.column_stride] = rows[i];
     }
   }
 }
@@ -39,7 +39,7 @@ void launch_write_rows(ext_call *call, const ext_tensor *rows, ext_tensor *cache
   const int64_t *strides = ext_tensor_strides(cache);
   cache_layout layout{ext_dim(call, "S"), ext_dim(call, "H"), strides[0], strides[1]};
   write_rows<<<blocks, threads, 0, ext::stream_of(cache)>>>(
-      ext::data<T>(rows), ext::data<int64_t>(ext_input(call, "slots")), ext_tensor_size(rows),
+      ext::data<T>(rows), ext::data<int64_t>(ext_input(call, "positions")), ext_tensor_size(rows),
       ext::mutable_data<T>(cache), layout, sink);
 }
 
@@ -61,11 +61,11 @@ __global__ void add_rms_norm(T *x, T *residual, const T *weight, int64_t size, i
 }
 
 template <class T>
-__global__ void silu_and_mul(const T *x, T *y, int64_t size, int64_t half) {
+__global__ void silu_and_mul(const T *x, T *y, int64_t size, int64_t width) {
   for (int64_t i = first_item(); i < size; i += item_step()) {
-    int64_t at = i + i / half * half;
+    int64_t at = i + i / width * width;
     float gate = ext::widen(x[at]);
-    y[i] = ext::narrow<T>(gate / (1 + expf(-gate)) * ext::widen(x[at + half]));
+    y[i] = ext::narrow<T>(gate / (1 + expf(-gate)) * ext::widen(x[at + width]));
   }
 }
 
@@ -146,7 +146,7 @@ ext_status add_one_gpu(ext_call *call) {
 
 ext_status kv_write_gpu(ext_call *call) {
   ext_fault_sink sink;
-  EXT_TRY(ext_fault_sink_open(call, describe_bad_slot, &sink));
+  EXT_TRY(ext_fault_sink_open(call, describe_bad_position, &sink));
   return with_half_or_float(call, [&](auto zero) {
     using T = decltype(zero);
     launch_write_rows<T>(call, ext_input(call, "keys"), ext_output(call, "key_cache"), sink);

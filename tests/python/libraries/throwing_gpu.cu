@@ -1,3 +1,4 @@
+// A GPU kernel in which Thrust throws, as it asks for more memory than there is.
 #include <ext_tensor.h>
 #include <thrust/device_vector.h>
 

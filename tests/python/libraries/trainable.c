@@ -45,33 +45,33 @@ EXT_OP(grow_grad) = {
 
 /* ---- A list of outputs ---- */
 
-static ext_status halves_cpu(ext_call *call) {
+static ext_status two_parts_cpu(ext_call *call) {
   for (int64_t k = 0, length = ext_dim(call, "L"); k < 2; k++) {
-    double *half = written(ext_outputs(call, "parts")[k]);
-    for (int64_t i = 0; half && i < length; i++) half[i] = input(call, "x")[k * length + i];
+    double *part = written(ext_outputs(call, "parts")[k]);
+    for (int64_t i = 0; part && i < length; i++) part[i] = input(call, "x")[k * length + i];
   }
   return EXT_OK;
 }
 
-EXT_OP(halves) = {
+EXT_OP(two_parts) = {
     .inputs = "x: float64[2 * L]",
     .outputs = "parts: list(2) optional float64[L]",
-    .cpu = halves_cpu,
+    .cpu = two_parts_cpu,
 };
 
-static ext_status halves_grad_cpu(ext_call *call) {
+static ext_status two_parts_grad_cpu(ext_call *call) {
   double *x_grad = written(ext_output(call, "x_grad"));
   for (int64_t k = 0, length = ext_dim(call, "L"); k < 2; k++) {
-    const double *half = ext_tensor_data(ext_inputs(call, "parts_grad")[k], EXT_FLOAT64);
-    for (int64_t i = 0; i < length; i++) x_grad[k * length + i] = half[i];
+    const double *part = ext_tensor_data(ext_inputs(call, "parts_grad")[k], EXT_FLOAT64);
+    for (int64_t i = 0; i < length; i++) x_grad[k * length + i] = part[i];
   }
   return EXT_OK;
 }
 
-EXT_OP(halves_grad) = {
+EXT_OP(two_parts_grad) = {
     .inputs = "parts_grad: list(2) float64[L]",
     .outputs = "x_grad: float64[2 * L]",
-    .cpu = halves_grad_cpu,
+    .cpu = two_parts_grad_cpu,
 };
 
 /* ---- A size that depends on the data ---- */

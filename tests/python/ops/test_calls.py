@@ -1,4 +1,5 @@
-"""What holds for every op: its arguments, and out=."""
+"""What holds for every built-in op: its signature, how it takes arguments, and the rules of
+`out=`."""
 
 import inspect
 import pickle

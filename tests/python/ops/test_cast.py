@@ -1,3 +1,5 @@
+"""cast and cast_grad, between every pair of dtypes: rounding, ties, overflow and special values."""
+
 import functools
 from math import inf, nan
 
@@ -39,7 +41,7 @@ def hard_floats():
         values += special_floats(dtype).tolist()
         for start in (0.0, 2.0**form.least_exponent, 1.0, form.largest):
             gap = float(reference.ulp(start, dtype))
-            values += [start + halves * gap / 2 for halves in (-1, 1, 3)]
+            values += [start + odd * gap / 2 for odd in (-1, 1, 3)]
     return with_neighbours(np.array(values))
 
 

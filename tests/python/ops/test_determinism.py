@@ -1,3 +1,6 @@
+"""A result has the same bits in every call, for any thread count or layout, and, for the ops that
+promise it, on both devices."""
+
 import ext_tensor as et
 import pytest
 import torch
@@ -11,7 +14,7 @@ from support.torch_calls import large_call
 
 
 @pytest.mark.parametrize("name", LARGE_CALLS)
-def test_every_run_and_thread_count_gives_the_same_bits(name, device):
+def test_every_call_and_thread_count_gives_the_same_bits(name, device):
     call, make = large_call(name)
     inputs = to(device, *make())
     et.set_num_threads(1)
@@ -22,7 +25,7 @@ def test_every_run_and_thread_count_gives_the_same_bits(name, device):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_pow_gives_the_same_bits_in_tails_and_strided_runs(dtype, device):
+def test_pow_gives_the_same_bits_in_tails_and_strided_spans(dtype, device):
     x, y = randn((37, 29), dtype).abs(), randn((37, 29), dtype)
     dense = ops.elementwise_pow(*to(device, x, y))
     for layout in LAYOUTS:

@@ -1,3 +1,6 @@
+"""elementwise_add and its family: values in each dtype, broadcasting with `axis`, and Python
+numbers."""
+
 from math import nan
 
 import numpy as np
@@ -173,7 +176,7 @@ def test_min_and_max_give_nan_from_either_side_of_a_broadcast(fn, want, device):
         ((2, 3, 4, 5), (), 2, ()),
         pytest.param((2, 3, 4, 5), (4, 5, 1), 2, (4, 5), id="a-trailing-one-is-dropped"),
         pytest.param((2, 3, 4, 5), (5, 1, 1), 3, (5,), id="trailing-ones-are-dropped"),
-        pytest.param((2, 1, 4, 5), (3, 1), 1, (3, 1, 1), id="both-sides-stretch"),
+        pytest.param((2, 1, 4, 5), (3, 1), 1, (3, 1, 1), id="both-sides-broadcast"),
         pytest.param((2, 1, 4), (1, 3, 4), 0, (1, 3, 4), id="equal-ranks-take-zero"),
         pytest.param((2, 3), (2, 3), 7, (2, 3), id="equal-shapes-ignore-axis"),
     ],

@@ -11,8 +11,17 @@ import torch
 from ext_tensor import ops
 from support.asserts import assert_same, assert_within, refused
 from support.layouts import LAYOUTS
-from support.reference import FLOATS, HALVES, ulp
-from support.tensors import LaidOut, all_pairs, blank, randn, tensor_of, to, values_of
+from support.reference import FLOATS, HALVES, PARTS, ulp
+from support.tensors import (
+    LaidOut,
+    all_pairs,
+    blank,
+    randn,
+    small_integers,
+    tensor_of,
+    to,
+    values_of,
+)
 
 FUNCTIONS = {
     "add": torch.add,
@@ -23,27 +32,26 @@ FUNCTIONS = {
     "max": torch.maximum,
     "pow": torch.pow,
 }
-PARTS = {"complex64": "float32", "complex128": "float64"}
 CASES = [*itertools.product(FUNCTIONS, FLOATS), *itertools.product(list(FUNCTIONS)[:4], PARTS)]
 
-# Between them these take each way in which a sum is cut up.
+# The shapes of a result and of a broadcast operand. Together they take each path of the reduction.
 SUMS = [
     ((70001,), ()),  # one long sum
     ((37, 1000), (37, 1)),  # a sum of each row
     ((301, 49), (301, 1)),  # of rows that start off a vector's alignment
-    ((37, 1001), (37, 1)),  # of long ones that do
+    ((37, 1001), (37, 1)),  # of long rows that do
     ((3, 40001), (3, 1)),
     ((70, 196), (70, 1)),
     ((1500, 3), (1500, 1)),  # of rows shorter than a vector
     ((600, 264), (264,)),  # of columns, in more than one part
     ((3, 9001), (9001,)),  # of few, long rows
     ((40, 9000), (9000,)),
-    ((9001, 3), (3,)),  # of rows that are walked several at a time
+    ((9001, 3), (3,)),  # of rows that are read several at a time
     ((530, 67), (67,)),
     ((5, 6, 64), (6, 1)),  # on both sides of the channel
     ((5, 6, 49), (6, 1)),
     ((300, 6, 49), (6, 1)),  # where the short inner dim is left to a second pass
-    ((30, 6, 401), (6, 1)),  # where the outer dim is
+    ((30, 6, 401), (6, 1)),  # where the outer dim is left to it
     ((7, 300, 5), (7, 1, 5)),  # between two dims that are kept
     ((7, 1001, 3), (7, 1, 3)),
     ((300, 33, 5), (300, 1, 5)),
@@ -82,11 +90,6 @@ def operands(name, dtype, *shapes):
     return x, y, randn(torch.broadcast_shapes(*shapes), dtype)
 
 
-def small_integers(shape, dtype):
-    """Sums and products of these are exact in float32."""
-    return torch.randint(-4, 5, shape).to(getattr(torch, dtype))
-
-
 def assert_exact(gradients, name, x, y, z_grad, note=""):
     for got, terms, like in zip(gradients, terms_of(name, x, y, z_grad), (x, y), strict=True):
         want = terms.sum_to_size(like.shape).to(like.dtype)
@@ -120,7 +123,7 @@ def test_every_term_of_a_sum_counts_once(dtype, device):
 @pytest.mark.parametrize("dtype", ["float16", "float32", "complex128"])
 @pytest.mark.parametrize("layout", ["dense", "shifted"])
 def test_the_devices_add_in_the_same_order_wherever_the_gradients_lie(dtype, layout):
-    for shape, kept in SUMS[:-1]:  # a GPU halves a loop of too many dims
+    for shape, kept in SUMS[:-1]:  # a GPU splits a loop of too many dims, and so reorders it
         arguments = operands("mul", dtype, shape, kept)
         outs = blank(shape, dtype, layout, "cuda"), blank(kept, dtype, layout, "cuda")
         ops.elementwise_mul_grad(*to("cuda", *arguments), out=outs)

@@ -1,3 +1,6 @@
+"""emb_layernorm against a float64 reference: widths, table counts, layouts, and bad ids and
+shapes."""
+
 from math import inf, nan
 
 import numpy as np

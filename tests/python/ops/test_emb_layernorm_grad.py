@@ -1,3 +1,6 @@
+"""emb_layernorm_grad against autograd in float64: widths, skewed ids, unwanted gradients, bad
+ids."""
+
 from itertools import product
 
 import ext_tensor as et
@@ -92,8 +95,8 @@ SKEWS = {
     "half padding": lambda ids: ids * (torch.rand(ids.shape) < 0.5),
     "zipf": lambda ids: 4999 // (ids + 1),
     "all distinct": lambda ids: torch.randperm(len(ids)),
-    "runs of 256": lambda ids: torch.randperm(len(ids)) // 256,
-    "runs of 257": lambda ids: torch.randperm(len(ids)) // 257,
+    "segments of 256": lambda ids: torch.randperm(len(ids)) // 256,
+    "segments of 257": lambda ids: torch.randperm(len(ids)) // 257,
 }
 
 
@@ -115,7 +118,7 @@ def test_a_large_table_s_unpicked_rows_are_cleared(dtype, hidden, device):
     )
 
 
-def test_long_runs_may_lie_within_a_chunk(device):
+def test_long_segments_may_lie_within_a_chunk(device):
     check(make(3, shapes=[(150_000,)] * 4, rows=[400, 2, 1, 70_000]), device)
 
 
@@ -132,7 +135,7 @@ def test_a_full_gpu_works_at_any_hidden_size(dtype):
 
 
 @pytest.mark.parametrize("tokens", [1, 7, 8, 9, 255, 256, 257, 512, 513])
-def test_a_run_may_end_anywhere_in_a_chunk(tokens, device):
+def test_a_segment_of_equal_ids_may_end_anywhere_in_a_chunk(tokens, device):
     check(make(12, shapes=[(tokens,)] * 3, rows=[1, 2, 40]), device)
 
 
@@ -232,7 +235,7 @@ def test_tables_of_one_column_get_exact_zeros(dtype, device):
     assert not any(gradient.any() for gradient in tables_grad)
 
 
-def test_the_bits_do_not_depend_on_the_run_or_the_thread_count(device):
+def test_the_bits_do_not_depend_on_the_call_or_the_thread_count(device):
     arguments = to(device, *make(72, shapes=[(20, 500), (1, 500), (20, 500)], rows=[3000, 500, 2]))
     results = set()
     for threads in [1, 2, 3, 7]:

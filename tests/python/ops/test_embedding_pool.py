@@ -1,3 +1,6 @@
+"""embedding_pool and its dense and sparse gradient ops, against NumPy: pool types, shared tables,
+weights, skewed lengths and ids, and bad arguments."""
+
 from dataclasses import dataclass
 from itertools import pairwise, product
 from math import inf, nan
@@ -10,7 +13,7 @@ from ext_tensor import ops
 from support import reference
 from support.asserts import assert_same, assert_within, refused
 from support.layouts import LAYOUTS
-from support.reference import FLOATS, POOLS, WINNERS
+from support.reference import DIVISORS, FLOATS, PICKED_ROWS, POOLS
 from support.tensors import (
     LaidOut,
     bytes_of,
@@ -19,11 +22,11 @@ from support.tensors import (
     offsets_of,
     randn,
     to,
+    unwritten_like,
     values_of,
 )
 
 KINDS = list(POOLS)
-DIVISORS = {"sum": lambda n: 1, "average": lambda n: n, "sqrt": np.sqrt}
 PAD = -1.5
 SHORT = [0, 1, 2, 0, 0, 3, 9, 17, 0]
 
@@ -69,7 +72,7 @@ def make(lengths, shapes, kinds, dtype="float32", table_of=None, weighted=False)
         for i, (k, n) in enumerate(zip(table_of, lengths, strict=True))
     ]
     offsets = [offsets_of(n, ("int32", "int64")[i % 3 == 0]) for i, n in enumerate(lengths)]
-    # Each weight is a few bits, so that its products are exact and a max has one right winner.
+    # Each weight is a few bits, so that its products are exact and a max picks one certain row.
     weights = [(randn(len(each), dtype) * 2).round() / 2 for each in ids] if weighted else None
     tables = [randn(shape, "bfloat16").to(getattr(torch, dtype)) for shape in shapes]
     y_grad = randn((len(lengths[0]), sum(shapes[k][1] for k in table_of)), dtype)
@@ -106,16 +109,15 @@ def expected_gradients(case):
                 terms[begin:end] = given / DIVISORS[kind](end - begin)
             elif begin < end:
                 scaled = rows[begin:end] * weights[begin:end]
-                terms[begin:end][WINNERS[kind](scaled), columns] = given
+                terms[begin:end][PICKED_ROWS[kind](scaled), columns] = given
         np.add.at(tables[k][0], ids, terms * weights)
         np.add.at(tables[k][1], ids, np.abs(terms * weights))
         of_weights.append(((terms * rows).sum(1), np.abs(terms * rows).sum(1)))
     return tables + of_weights * bool(case.weights)
 
 
-def poisoned(tensors, device):
-    """Places for gradients, in which an element that is not written shows."""
-    return tensors and [torch.full_like(each, 111, device=device) for each in tensors]
+def outputs_like(tensors, device):
+    return tensors and [unwritten_like(each, device) for each in tensors]
 
 
 def assert_gradients(got, case):
@@ -140,7 +142,7 @@ def assert_sparse_is_dense(case, dense, device):
 
 def check(case, device):
     assert_pooled(case.pooled(device), case)
-    out = poisoned(case.tables, device), poisoned(case.weights, device)
+    out = outputs_like(case.tables, device), outputs_like(case.weights, device)
     got = case.gradients(device, out=out)
     assert_gradients(got, case)
     assert_sparse_is_dense(case, got[0], device)
@@ -184,11 +186,11 @@ def test_lengths_and_ids_may_be_heavily_skewed(dtype, width, device):
     check(case, device)
 
 
-@pytest.mark.parametrize("run", [1, 31, 32, 255, 256, 257, 512, 2000])
+@pytest.mark.parametrize("segment", [1, 31, 32, 255, 256, 257, 512, 2000])
 @pytest.mark.parametrize("width", [2, 68])
-def test_a_row_s_ids_may_end_anywhere_among_the_sorted_ones(width, run, device):
+def test_a_row_s_ids_may_end_anywhere_among_the_sorted_ones(width, segment, device):
     case = make([[8] * 256], [(2050, width)], ["average"])
-    case.ids = [torch.randperm(2048) // run]
+    case.ids = [torch.randperm(2048) // segment]
     check(case, device)
 
 
@@ -250,14 +252,14 @@ def test_nan_and_infinity_reach_only_the_sequences_that_pick_them(device):
 def test_any_subset_of_the_gradients_may_be_wanted(device):
     case = make([SHORT] * 3, [(7, 8), (9, 3)], ["max", "sum", "sqrt"], weighted=True)
     for wanted in product([False, True], repeat=5):
-        places = poisoned([*case.tables, *case.weights], device)
-        out = [want and place for want, place in zip(wanted, places, strict=True)]
+        outputs = outputs_like([*case.tables, *case.weights], device)
+        out = [want and output for want, output in zip(wanted, outputs, strict=True)]
         got = case.gradients(device, out=(out[:2], out[2:]))
         assert tuple(each is not None for each in (*got[0], *got[1])) == wanted
         assert_gradients(got, case)
 
 
-def test_the_bits_do_not_depend_on_the_run_or_the_thread_count(device):
+def test_the_bits_do_not_depend_on_the_call_or_the_thread_count(device):
     lengths = [[7, 30_000, 0, *range(200)]] * 3
     case, results = make(lengths, [(300, 12)], ["sum", "sqrt", "max"], weighted=True), set()
     for threads in (1, 2, 5):
@@ -333,7 +335,7 @@ def test_on_the_gpu_a_bad_id_gives_nan_to_its_sequence_and_its_weight(width, kin
     case = make([[2, 2, 1]], [(5, width)], [kind], weighted=True)
     want = case.pooled("cpu")
     want[1], case.ids[0][3] = nan, 5
-    y, out = poisoned([want], "cuda")[0], (False, poisoned(case.weights, "cuda"))
+    y, out = outputs_like([want], "cuda")[0], (False, outputs_like(case.weights, "cuda"))
     with refused(IndexError, "holds 5"):
         case.pooled("cuda", out=y)
     assert_within(y, want, 1e-5)

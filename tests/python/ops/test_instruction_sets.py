@@ -1,4 +1,7 @@
-"""The library picks its instruction set as it loads, so each other one needs a new process."""
+"""The tests of CPU kernels again, on each other instruction set that this CPU has.
+
+The library picks its instruction set as it loads, so each one needs a new process.
+"""
 
 import os
 import subprocess

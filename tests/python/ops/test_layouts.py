@@ -1,4 +1,5 @@
-"""The loops that casts, copies and pointwise ops share."""
+"""The strided loops that casts, copies and pointwise ops share, on every layout and kind of
+broadcast."""
 
 import ext_tensor as et
 import pytest
@@ -75,7 +76,7 @@ def test_contiguous_and_copy_to_read_any_layout(dtype, layout, device):
 
 
 @pytest.mark.parametrize("dtype", SIZES)
-def test_every_short_length_ends_in_the_right_place(dtype, device):
+def test_every_short_length_ends_at_the_right_element(dtype, device):
     for length in [*range(1, 20), 31, 32, 33, 63, 64, 65, 127, 129, 255, 257, 1023, 1025]:
         x, y = sample((length,), dtype), sample((length,), dtype)
         out = blank((length,), dtype, "dense", device)
@@ -130,10 +131,10 @@ def test_a_slice_of_longer_rows_may_be_larger_than_the_cache(rows, width, device
     assert torch.equal(ops.cast(x, "int32"), x.int())
 
 
-@pytest.mark.parametrize("run", [7, 8, 9, 15, 16, 17, 31, 151])
+@pytest.mark.parametrize("span", [7, 8, 9, 15, 16, 17, 31, 151])
 @pytest.mark.parametrize("dtype", ["int8", "float16"])
-def test_narrow_elements_may_come_in_runs_that_end_inside_a_pack(dtype, run, device):
-    whole, column = to(device, sample((67, 9, run + 3), dtype), sample((67, 9, 1), dtype))
+def test_narrow_elements_may_come_in_spans_that_end_inside_a_pack(dtype, span, device):
+    whole, column = to(device, sample((67, 9, span + 3), dtype), sample((67, 9, 1), dtype))
     for x in (whole[..., 3:], whole[..., :-3], whole[:, 1:, 1:-2], whole[:1, :, 1:-2]):
         y = column[:, : x.shape[1]]
         assert_same(ops.elementwise_sub(x, y), x - y, note=x.stride())
@@ -154,14 +155,14 @@ def test_any_number_of_channels_may_be_first_in_one_operand_and_last_in_the_othe
     ("shape", "order"),
     [
         ((132, 160), (1, 0)),  # aligned both ways
-        ((130, 160), (1, 0)),  # aligned rows, against an odd pitch
+        ((130, 160), (1, 0)),  # aligned rows, against an unaligned stride
         ((133, 161), (1, 0)),  # packs that go on in the next row
         ((3, 161), (1, 0)),  # too few rows for any to be aligned alike
         ((5, 3, 48), (0, 2, 1)),
         ((5, 12, 48), (0, 2, 1)),
         ((5, 49, 48), (0, 2, 1)),
         ((37, 12, 49), (0, 2, 1)),
-        ((40, 37, 3), (1, 0, 2)),  # short runs that stay together
+        ((40, 37, 3), (1, 0, 2)),  # short spans that the permutation leaves whole
     ],
     ids=str,
 )

@@ -1,3 +1,5 @@
+"""prelu: how each mode and data format lines alpha up with x, special values, and bad arguments."""
+
 from math import inf, nan
 
 import pytest

@@ -1,3 +1,5 @@
+"""prelu_grad against autograd in float64, in each mode and layout."""
+
 from math import inf, nan
 
 import numpy as np

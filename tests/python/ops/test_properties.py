@@ -20,18 +20,18 @@ EXACT_OPS = ["cast", "prelu", *(f"elementwise_{fn}" for fn in FNS if fn != "pow"
 
 def results_of(case, device, into_out):
     """The outputs on the CPU, after a check that no input and no byte around one has changed."""
-    placed = []
+    memories = []
 
-    def place(operand):
+    def lay_out(operand):
         values = tensor_of(operand.stored, operand.dtype)
         laid_out = LaidOut(values, operand.layout, device, operand.shape)
-        placed.append((laid_out.memory, laid_out.memory.clone()))
+        memories.append((laid_out.memory, laid_out.memory.clone()))
         return laid_out
 
     out = case.out(lambda o: blank(o.shape, o.dtype, o.layout, device) if into_out else None)
-    results = flat(getattr(ops, case.op)(**case.arguments(place), out=out))
+    results = flat(getattr(ops, case.op)(**case.arguments(lay_out), out=out))
     results = [r if r is None else on_cpu(r if into_out else r.copy_to("cpu")) for r in results]
-    assert all(torch.equal(*pair) for pair in placed), f"an input was written in {case}"
+    assert all(torch.equal(*pair) for pair in memories), f"an input was written in {case}"
     return results
 
 

@@ -1,3 +1,5 @@
+"""quantized_elementwise against its formula, on every pair of int8 values, and its refusals."""
+
 from math import inf, nan
 
 import numpy as np

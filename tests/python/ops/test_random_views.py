@@ -1,4 +1,5 @@
-"""Seeded random views, so that blocks, runs, periods and tiles meet at unplanned places."""
+"""Pointwise ops and casts on seeded random views, whose shapes and strides reach corners of the
+loops that no hand-picked case does."""
 
 import math
 import random
@@ -23,13 +24,13 @@ def random_view(rng, shape, dtype, device):
     order = list(range(len(shape)))
     if rng.random() < 0.4:
         rng.shuffle(order)
-    strides, span = [0] * len(shape), 1
+    strides, extent = [0] * len(shape), 1
     for dim in reversed(order):
-        strides[dim] = span * rng.choice([1, 1, 1, 1, 2]) + rng.choice([0, 0, 0, 0, 3])
-        span = strides[dim] * shape[dim]
+        strides[dim] = extent * rng.choice([1, 1, 1, 1, 2]) + rng.choice([0, 0, 0, 0, 3])
+        extent = strides[dim] * shape[dim]
     offset = rng.choice([0, 0, 1, 5])
     generator = torch.Generator().manual_seed(rng.getrandbits(32))
-    memory = torch.randint(-50, 50, (offset + span,), generator=generator).to(device, dtype)
+    memory = torch.randint(-50, 50, (offset + extent,), generator=generator).to(device, dtype)
     return memory.as_strided(shape, strides, offset), memory
 
 
@@ -38,8 +39,8 @@ def test_any_views_subtract_as_in_pytorch_and_write_nothing_else(seed, device):
     rng = random.Random(seed)
     for _ in range(60):
         shape, dtype = random_shape(rng), rng.choice(DTYPES)
-        stretched = [[side if rng.random() < 0.7 else 1 for side in shape] for _ in range(2)]
-        x, y = (random_view(rng, sides, dtype, device)[0] for sides in stretched)
+        broadcast = [[side if rng.random() < 0.7 else 1 for side in shape] for _ in range(2)]
+        x, y = (random_view(rng, sides, dtype, device)[0] for sides in broadcast)
         want = x - y
         layouts = (dtype, x.shape, x.stride(), y.shape, y.stride())
         assert torch.equal(ops.elementwise_sub(x, y), want), layouts

@@ -1,3 +1,6 @@
+"""sequence_pool and sequence_pool_concat against NumPy: pool types, widths, skewed lengths,
+layouts, and bad offsets."""
+
 from math import inf, nan
 
 import numpy as np
@@ -115,7 +118,7 @@ def test_a_slice_of_columns_takes_in_none_of_its_neighbours(dtype, before, after
 
 
 @pytest.mark.parametrize(("dtype", "width"), [("float16", 1), ("float32", 7), ("bfloat16", 328)])
-def test_a_long_run_of_rows_may_hold_every_kind_of_length(dtype, width, device):
+def test_one_batch_may_hold_every_kind_of_length(dtype, width, device):
     # On a GPU, enough for each block to go through several tiles and windows.
     lengths = mixed_lengths((40_000_000 if device == "cuda" else 400_000) // width).to(device)
     x = torch.randint(-2, 3, (int(lengths.sum()), width), device=device)  # so that sums are exact

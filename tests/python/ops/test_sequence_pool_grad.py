@@ -1,3 +1,6 @@
+"""The gradient ops of sequence_pool and sequence_pool_concat against NumPy, with ties, NaN and bad
+offsets."""
+
 from itertools import pairwise
 from math import inf, nan
 
@@ -9,7 +12,7 @@ from ext_tensor import ops
 from support import reference
 from support.asserts import assert_same, assert_within, refused
 from support.layouts import LAYOUTS
-from support.reference import FLOATS, HALVES, POOLS, WINNERS
+from support.reference import DIVISORS, FLOATS, HALVES, PICKED_ROWS, POOLS
 from support.tensors import (
     LaidOut,
     blank,
@@ -20,11 +23,11 @@ from support.tensors import (
     randn,
     tensor_of,
     to,
+    unwritten_like,
     values_of,
 )
 
 KINDS = list(POOLS)
-SPREADS = {"sum": lambda n: 1, "average": lambda n: n, "sqrt": np.sqrt}
 
 
 def flat(x):
@@ -36,10 +39,10 @@ def expected(x, lengths, y_grad, kind):
     values, gradients = values_of(flat(x)), values_of(flat(y_grad))
     want, columns = np.zeros_like(values), np.arange(values.shape[1])
     for gradient, (begin, end) in zip(gradients, pairwise(np.cumsum([0, *lengths])), strict=True):
-        if begin < end and kind in SPREADS:
-            want[begin:end] = gradient / SPREADS[kind](end - begin)
+        if begin < end and kind in DIVISORS:
+            want[begin:end] = gradient / DIVISORS[kind](end - begin)
         elif begin < end:
-            want[begin:end][WINNERS[kind](values[begin:end]), columns] = gradient
+            want[begin:end][PICKED_ROWS[kind](values[begin:end]), columns] = gradient
     want = want.reshape(x.shape)
     if kind not in ("average", "sqrt"):
         return want, 0
@@ -47,17 +50,12 @@ def expected(x, lengths, y_grad, kind):
     return want, eps * np.abs(want) + reference.ulp(want, dtype_of(x)) / 2
 
 
-def poisoned(x, device):
-    """A place for x's gradient, in which an element that is not written shows."""
-    return torch.full_like(x, 111, device=device)
-
-
 def check(x, lengths, device, kinds=KINDS, index="int64", y_grad=None):
     if y_grad is None:
         y_grad = randn((len(lengths), *x.shape[1:]), dtype_of(x))
     inputs = to(device, x, offsets_of(lengths, index), y_grad)
     for kind in kinds:
-        got = ops.sequence_pool_grad(*inputs, pool_type=kind, out=poisoned(x, device))
+        got = ops.sequence_pool_grad(*inputs, pool_type=kind, out=unwritten_like(x, device))
         assert_within(got, *expected(x, lengths, y_grad, kind), dtype_of(x), note=(kind, x.shape))
 
 
@@ -65,7 +63,7 @@ def check_concat(xs, lengths, kinds, device, unwanted=()):
     offsets = [offsets_of(n, ("int32", "int64")[i % 2]) for i, n in enumerate(lengths)]
     widths = [flat(x).shape[1] for x in xs]
     y_grad = randn((len(lengths[0]), sum(widths)), dtype_of(xs[0]))
-    out = [False if i in unwanted else poisoned(x, device) for i, x in enumerate(xs)]
+    out = [False if i in unwanted else unwritten_like(x, device) for i, x in enumerate(xs)]
     got = ops.sequence_pool_concat_grad(*to(device, xs, offsets, y_grad), kinds, out=out)
     assert len(got) == len(xs)
     for i, part in enumerate(y_grad.split(widths, dim=1)):
@@ -156,7 +154,7 @@ def test_every_tensor_may_have_any_layout(dtype, width, layout, device):
 
 @pytest.mark.parametrize(("before", "after"), [(1, 0), (8, 8), (3, 40)])
 @pytest.mark.parametrize("dtype", ["float16", "float64"])
-def test_a_slice_of_columns_has_winners_of_its_own(dtype, before, after, device):
+def test_a_slice_of_columns_has_extremes_of_its_own(dtype, before, after, device):
     lengths = [3, 0, 700, 1, 16, 17]
     for width in (1, 2, 3, 8, 17, 264, 531):
         x, y_grad = randn((sum(lengths), width), dtype), randn((len(lengths), width), dtype)
@@ -164,12 +162,12 @@ def test_a_slice_of_columns_has_winners_of_its_own(dtype, before, after, device)
             columns_of_wider(x, before, after, device),
             *to(device, offsets_of(lengths), y_grad),
         )
-        got = ops.sequence_pool_grad(*inputs, "max", out=poisoned(x, device))
+        got = ops.sequence_pool_grad(*inputs, "max", out=unwritten_like(x, device))
         assert_within(got, *expected(x, lengths, y_grad, "max"), note=width)
 
 
 @pytest.mark.parametrize(("dtype", "width"), [("float16", 1), ("float32", 7), ("bfloat16", 328)])
-def test_a_long_run_of_rows_may_hold_every_kind_of_length(dtype, width, device):
+def test_one_batch_may_hold_every_kind_of_length(dtype, width, device):
     # On a GPU, enough for each block to go through several tiles and windows.
     lengths = mixed_lengths((40_000_000 if device == "cuda" else 400_000) // width).to(device)
     owners, offsets = (
@@ -188,7 +186,7 @@ def test_a_long_run_of_rows_may_hold_every_kind_of_length(dtype, width, device):
 
     rows = torch.arange(len(x), device=device)[:, None]
     winners = of_each_sequence(rows.where(x == of_each_sequence(x.float(), "amax"), len(x)), "amin")
-    got = ops.sequence_pool_grad(x, offsets, y_grad, "max", out=poisoned(x, device))
+    got = ops.sequence_pool_grad(x, offsets, y_grad, "max", out=unwritten_like(x, device))
     assert torch.equal(got, y_grad[owners].where(rows == winners, 0))
 
 
@@ -199,7 +197,7 @@ def test_the_default_is_average_and_y_grad_may_be_one_expanded_number(device):
 
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize(("length", "width"), [(5, 19), (130, 16), (4500, 19), (4500, 24)])
-def test_the_first_winner_or_the_first_nan_takes_the_gradient(dtype, length, width, device):
+def test_the_first_extreme_or_the_first_nan_takes_the_gradient(dtype, length, width, device):
     x = few_values((2 * length, width), dtype)
     for column, row in enumerate([0, length // 2, length - 1]):
         x[length + row :: 2, column] = nan
@@ -213,7 +211,7 @@ def test_the_first_winner_or_the_first_nan_takes_the_gradient(dtype, length, wid
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float64"])
 @pytest.mark.parametrize("width", [1, 2, 3, 8])
-def test_the_first_winner_takes_it_among_rows_that_share_a_vector(dtype, width, device):
+def test_the_first_extreme_takes_it_among_rows_that_share_a_vector(dtype, width, device):
     lengths = [*range(40), 700] * 3
     values = np.random.default_rng(0).choice(
         [-inf, -0.0, 0.0, 1, inf, nan], (sum(lengths), width), p=[0.5, 0.2, 0.2, 0.04, 0.03, 0.03]
@@ -234,7 +232,7 @@ def test_halves_are_divided_in_float32_and_rounded_once(dtype, device):
     assert_same(got, (y_grad.float() / rows).to(y_grad.dtype).expand(rows, 8), dtype)
 
 
-@pytest.mark.parametrize("kind", [*SPREADS, "first", "last"])
+@pytest.mark.parametrize("kind", [*DIVISORS, "first", "last"])
 def test_only_max_and_min_read_x(kind, device):
     x, y_grad = randn((7, 3)), randn((2, 3))
     stand_in = torch.full((), nan, device=device).expand(7, 3)
@@ -251,7 +249,7 @@ def test_only_max_and_min_read_x(kind, device):
 
 @pytest.mark.parametrize("kind", ["sqrt", "max", "last"])
 @pytest.mark.parametrize("width", [3, 40])
-def test_every_run_and_thread_count_gives_the_same_bits(kind, width, device):
+def test_every_call_and_thread_count_gives_the_same_bits(kind, width, device):
     lengths = [7, 30_000, 0, *range(200)]
     x, y_grad = few_values((sum(lengths), width)), randn((len(lengths), width))
     inputs = to(device, x, offsets_of(lengths), y_grad)
@@ -290,7 +288,7 @@ def test_bad_offsets_are_named_and_on_a_gpu_give_nan(offsets, words, index, devi
 def test_one_bad_offset_among_many_is_found(bad, width, device):
     x, offsets = torch.ones(20_000, width), torch.arange(20_001)
     offsets[12_345] = bad
-    out = poisoned(x, device)
+    out = unwritten_like(x, device)
     with refused(ValueError, "sequence_pool_grad", "offsets", f" {bad} "):
         ops.sequence_pool_grad(*to(device, x, offsets, x), "max", out=out)
     assert device == "cpu" or out.isnan().all()
@@ -330,7 +328,10 @@ def test_concat_mixes_long_short_absent_and_unwanted_slots(widths, unwanted, dev
 def test_concat_names_the_slot_with_bad_offsets_and_spoils_no_other(device):
     xs, offsets = to(device, [torch.ones(4, 3)] * 300, [torch.tensor([0, 1, 4])] * 300)
     offsets[271] = torch.tensor([0, 7, 4], device=device)
-    y_grad, out = torch.ones(2, 900, device=device), [False, *(poisoned(x, device) for x in xs[1:])]
+    y_grad, out = (
+        torch.ones(2, 900, device=device),
+        [False, *(unwritten_like(x, device) for x in xs[1:])],
+    )
     with refused(ValueError, "sequence_pool_concat_grad", "offsets[271]", "7", "xs[271]"):
         ops.sequence_pool_concat_grad(xs, offsets, y_grad, ["sum"] * 300, out=out)
     if device == "cuda":

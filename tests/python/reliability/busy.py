@@ -1,4 +1,7 @@
-"""What the children of the tests of fork and exit do. With no PyTorch, they start quickly."""
+"""The child process of test_fork_and_exit.py. It forks or exits while its threads are in our calls.
+
+It imports no PyTorch, so that it starts quickly.
+"""
 
 import os
 import signal
@@ -23,7 +26,7 @@ def layer_on(place):
 
 
 def keep_busy(place, layer, library):
-    """Starts daemon threads that stay in the library, and returns once each has been round."""
+    """Starts daemon threads that stay in the library, and returns once each has made a call."""
     x, zeros = on(place, VALUES), np.zeros(VALUES.shape, np.int64)
 
     def fail():
@@ -57,7 +60,7 @@ def use_the_cpu(inherited, layer, library):
     assert np.array_equal(np.from_dlpack(inherited.cast("int32")), VALUES)
     assert np.array_equal(layer(VALUES), want)
     assert np.array_equal(et.Bound.from_bytes(layer_on("cpu").to_bytes())(VALUES), want)
-    assert np.array_equal(et.load(library).halves(SLOPES), np.split(SLOPES, 2))
+    assert np.array_equal(et.load(library).two_parts(SLOPES), np.split(SLOPES, 2))
     with suppress(ValueError):
         ops.elementwise_div(zeros, zeros)
         raise AssertionError("a division by zero was not refused")
@@ -83,7 +86,7 @@ def fork(place, forks, library, unloaded_library):
 
 
 def leave(place, library):
-    """Gives all that may be alive at exit, in a cycle, and leaves threads in mid-call."""
+    """Gives one of each object that may be alive at exit, and leaves threads in mid-call."""
     et.set_num_threads(2)
     x, layer = on(place, VALUES), layer_on(place)
     alive = [x, layer, layer(x), layer.arguments, et.load(library), et.from_dlpack(VALUES)]

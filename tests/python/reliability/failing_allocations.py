@@ -21,7 +21,7 @@ from support.catalogue import OP_NAMES, random_case
 from support.random_cases import flat
 
 UNREACHED = 20_000  # more allocations than any call makes
-# Its symbols are floats.
+# The arithmetic for shape inference, with floats standing in for symbolic sizes.
 ALGEBRA = SimpleNamespace(**vars(operator), larger=max, same=operator.eq, match=operator.eq)
 watched = []  # whose reference counts must not change
 

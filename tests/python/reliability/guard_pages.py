@@ -1,6 +1,8 @@
-"""Runs ops on tensors that touch a page which can't be read or written. It names each case first.
+"""The child process of test_guard_pages.py. It runs ops on tensors that touch a guard page.
 
-As a script: `guard_pages.py`, or `guard_pages.py KIND EDGE` for a fault that is there on purpose.
+A guard page can't be read or written, so a kernel that goes one byte too far crashes. Each case is
+printed before it runs, to show which one did. With the arguments KIND (read or write) and EDGE
+(start or end), it goes too far on purpose.
 """
 
 import ctypes
@@ -15,7 +17,7 @@ import ext_tensor as et
 import numpy as np
 from support import capsules
 from support.catalogue import OP_NAMES, random_cases
-from support.layouts import reach_of, stretched, strides_of
+from support.layouts import broadcast_strides, reach_of, strides_of
 from support.paths import LIBRARIES
 from support.random_cases import SEEDS, Case, Operand
 from support.reference import SIZES
@@ -23,7 +25,7 @@ from support.reference import SIZES
 COUNTS = {20: 25, 150: 40, 900: 25, 9000: 10, 200_000: 2}  # of cases, by their size
 STREAMED_BYTES = 12 << 20  # from which a kernel's stores bypass the cache
 GUARD_BYTES = 64 << 20  # so that no stride steps over it
-ROOM_BYTES = 256 << 20
+ARENA_BYTES = 256 << 20
 PROT_NONE = 0
 
 mprotect = ctypes.CDLL(None).mprotect
@@ -31,11 +33,11 @@ mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
 @functools.cache
-def room(number):
+def arena(number):
     """The address of memory between two guards, and what keeps it mapped."""
-    memory = mmap.mmap(-1, ROOM_BYTES + 2 * GUARD_BYTES, mmap.MAP_PRIVATE)
+    memory = mmap.mmap(-1, ARENA_BYTES + 2 * GUARD_BYTES, mmap.MAP_PRIVATE)
     start = ctypes.addressof(ctypes.c_char.from_buffer(memory)) + GUARD_BYTES
-    for guard in (start - GUARD_BYTES, start + ROOM_BYTES):
+    for guard in (start - GUARD_BYTES, start + ARENA_BYTES):
         assert mprotect(guard, GUARD_BYTES, PROT_NONE) == 0
     return start, memory
 
@@ -48,14 +50,14 @@ def beside_guard(operand, number, edge, overhang=0):
     before, after = reach_of(stored, strides)
     gap = (operand.layout == "misaligned") - overhang * size
     if 0 in stored:  # then nothing at all may be touched
-        address = room(number)[0] + (ROOM_BYTES if edge == "end" else -GUARD_BYTES // 2)
+        address = arena(number)[0] + (ARENA_BYTES if edge == "end" else -GUARD_BYTES // 2)
     elif edge == "end":
-        address = room(number)[0] + ROOM_BYTES - gap - (after + 1) * size
+        address = arena(number)[0] + ARENA_BYTES - gap - (after + 1) * size
     else:
-        address = room(number)[0] + gap + before * size
+        address = arena(number)[0] + gap + before * size
 
     def view(shape):
-        steps, code = stretched(strides, stored, shape), capsules.type_code(operand.dtype)
+        steps, code = broadcast_strides(strides, stored, shape), capsules.type_code(operand.dtype)
         return capsules.Producer(address, shape, steps, deleter=False, code=code, bits=8 * size)
 
     if operand.stored is not None and not overhang:
@@ -73,11 +75,11 @@ def run(case, edge):
     print(f"{case.seed}, with guards at the {edge}: {case}", flush=True)
     numbers = itertools.count()
 
-    def place(operand):
+    def guarded(operand):
         return beside_guard(operand, next(numbers), edge)
 
     op = getattr(et.ops, case.op, None) or getattr(row_ops(), case.op)
-    op(**case.arguments(place), out=case.out(place))
+    op(**case.arguments(guarded), out=case.out(guarded))
 
 
 def dense(dtype, *shape):
@@ -111,7 +113,7 @@ def streamed_cases():
 
 
 def row_cases():
-    """A pass takes whole groups of columns, and reads on past a row where another follows."""
+    """The row layer loads whole vectors, and may read past a row's end if another row follows."""
     shapes = [(1, 7), (65, 1), (66, 5), (3, 33), (130, 47), (9, 128), (5, 203), (2, 5001)]
     for dtype, shape in itertools.product(["bfloat16", "float32", "float64"], shapes):
         x, row = dense(dtype, *shape), dense(dtype, shape[1])

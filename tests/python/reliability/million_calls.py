@@ -1,4 +1,5 @@
-"""Makes a million calls on the device that it is given, and prints how memory grew."""
+"""The child process of test_load.py. It makes a million calls on the device that it is given, and
+prints how much the memory in use grew."""
 
 import ctypes
 import gc

@@ -1,4 +1,7 @@
-"""Each op and gradient past 2^31 and 2^32 elements on a GPU, and at a small size on the CPU."""
+"""Each op and gradient past 2^31 and 2^32 elements on a GPU, and at a small size on the CPU.
+
+"The mark" is the count of elements that a tensor must pass. support/tall.py explains the method.
+"""
 
 import gc
 import math
@@ -10,7 +13,8 @@ import pytest
 import torch
 from ext_tensor import ops
 from support.reference import FNS, POOLS
-from support.tall import BACKGROUND, PART, TWIN_ROWS, UNWRITTEN, WIDTH, Tall, count_up, twin
+from support.tall import BACKGROUND, PART, TWIN_ROWS, WIDTH, Tall, count_up, twin
+from support.tensors import UNWRITTEN
 
 GPU_BYTES = 45 * 10**9  # five float16 tensors, and scratch
 ON_GPU = [pytest.mark.gpu, pytest.mark.huge]
@@ -162,11 +166,11 @@ def test_the_count_of_sequences_passes_the_mark(pool_type, size):
 @pytest.mark.parametrize("pool_type", ["sum", "max", "min", "first", "last"])
 def test_one_sequence_passes_the_mark(pool_type, width, size):
     tall, x = Tall(*size, width), twin(width, zero_background=True)
-    x[-3, ::2] = 3  # a winner beyond the mark
+    x[-3, ::2] = 3  # the largest value, beyond the mark
     x *= -1 if pool_type == "min" else 1
 
     def offsets(x):
-        return torch.tensor([0, tall.places_in(x)[-2], len(x)], device=x.device)
+        return torch.tensor([0, tall.positions_in(x)[-2], len(x)], device=x.device)
 
     def gradient(x, y_grad, out):
         return ops.sequence_pool_grad(x, offsets(x), y_grad, pool_type, out=out)
@@ -238,7 +242,7 @@ def test_a_few_tokens_pick_rows_beyond_the_mark(hidden, size):
     tall = Tall(*size, hidden)
 
     def ids_for(table):
-        return [torch.tensor(tall.places_in(table)[BACKGROUND + 1 :], device=table.device)]
+        return [torch.tensor(tall.positions_in(table)[BACKGROUND + 1 :], device=table.device)]
 
     check_embedding(tall, ids_for, [twin(hidden)], twin(hidden)[BACKGROUND + 1 :])
 

@@ -1,4 +1,4 @@
-"""The ops on bytes past 2^32 elements, on the CPU. Only the one result takes real memory."""
+"""Ops on tensors of more than 2^32 bytes, on the CPU. Only the one result takes real memory."""
 
 import mmap
 import re
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.huge
 
 ROWS = 2**32 // WIDTH + 1001
 ROW = np.arange(WIDTH, dtype=np.uint8)
-PLACES = [0, 2**31 // WIDTH, 2**31 // WIDTH + 1, 2**32 // WIDTH, 2**32 // WIDTH + 1, ROWS - 1]
+POSITIONS = [0, 2**31 // WIDTH, 2**31 // WIDTH + 1, 2**32 // WIDTH, 2**32 // WIDTH + 1, ROWS - 1]
 NEEDED_BYTES = 6 * 10**9
 
 
@@ -44,16 +44,16 @@ def out():
 
 @pytest.fixture(scope="module")
 def x(out):
-    """Zeros, but for the rows at PLACES."""
+    """Zeros, but for the rows at POSITIONS."""
     x = untouched()
-    x[PLACES] = np.arange(1, len(PLACES) + 1)[:, None]
+    x[POSITIONS] = np.arange(1, len(POSITIONS) + 1)[:, None]
     return x
 
 
 def assert_rows(got, function, x):
-    """Each row of `got` is the function of x's, which is the same one but at PLACES."""
-    assert np.array_equal(got[PLACES], function(x[PLACES]))
-    got[PLACES] = function(x[1])
+    """Each row of `got` is the function of x's, which is the same one but at POSITIONS."""
+    assert np.array_equal(got[POSITIONS], function(x[POSITIONS]))
+    got[POSITIONS] = function(x[1])
     block = np.tile(function(x[1]), (1024, 1)).tobytes()
     flat = got.reshape(-1).data
     for start in range(0, len(flat), len(block)):

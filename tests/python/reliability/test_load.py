@@ -1,4 +1,5 @@
-"""Many threads at once, and many calls in a row."""
+"""Results stay right with many threads calling at once, and memory stays flat over a million
+calls."""
 
 import itertools
 import json
@@ -30,10 +31,10 @@ def large_random_call(op, device):
         if is_large and all(flat(case.outputs)):
             break
 
-    def place(operand):
+    def on_device(operand):
         return tensor_of(np.broadcast_to(operand.stored, operand.shape), operand.dtype, device)
 
-    return partial(getattr(ops, op), **case.arguments(place))
+    return partial(getattr(ops, op), **case.arguments(on_device))
 
 
 def bits_of(results):

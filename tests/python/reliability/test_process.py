@@ -1,4 +1,5 @@
-"""Importing, threads and fork."""
+"""The library within a process: importing it, the thread count that it shares with PyTorch, fork,
+and the GIL."""
 
 import os
 import re

@@ -1,4 +1,7 @@
-"""Bound ops as bytes. `pack` follows the manual, and so holds the runtime to it."""
+"""Saving a bound op as bytes and restoring it, and reading the files of saved/.
+
+`pack` writes the format as the manual describes it, so the runtime is checked against the manual.
+"""
 
 import pickle
 import random

@@ -302,9 +302,9 @@ print(np.from_dlpack(et.build({str(source)!r}, flags=["-I", {str(far.parent)!r}]
 """
     environment = {"EXT_TENSOR_CACHE": str(odd / "cache"), "TMPDIR": str(odd)}
     assert run_python(code, **environment) == "11"
-    assert cc.take_runs()
+    assert cc.take_commands()
     assert run_python(code, **environment) == "11"
-    assert not cc.take_runs()
+    assert not cc.take_commands()
     write(far, "#define FAR 20")
     assert run_python(code, **environment) == "21"
     assert os.listdir(tmp_path) == [ODD]
@@ -317,7 +317,7 @@ def test_any_temporary_folder_serves_and_is_left_empty(folder, tmp_path, monkeyp
     cc = spy_on(monkeypatch, tmp_path, "CC")
     source = write_answer(tmp_path / "op.c", 1)
     et.build(source)
-    cc.take_runs()
+    cc.take_commands()
     et.build(source)
-    assert not cc.take_runs()
+    assert not cc.take_commands()
     assert not os.listdir(tmp_path / folder)

@@ -58,21 +58,21 @@ def wait_for(path):
 
 def test_a_hit_compiles_nothing(source, cc):
     first = et.build(source, cuda=False)
-    assert len(cc.take_runs()) == 1
+    assert len(cc.take_commands()) == 1
     assert et.build(source, cuda=False) is first
     assert printed_by(start_build(source)) == ["1", first.path]
-    assert not cc.take_runs()
+    assert not cc.take_commands()
 
 
 def test_touching_a_file_is_still_a_hit(tmp_path, cc):
     files = [write_answer(tmp_path / "op.c", "N", '#include "n.h"')]
     files.append(write(tmp_path / "n.h", "#define N 1"))
     et.build(files[0])
-    cc.take_runs()
+    cc.take_commands()
     for file in files:
         os.utime(file, (0, 0))
     et.build(files[0])
-    assert not cc.take_runs()
+    assert not cc.take_commands()
 
 
 @pytest.mark.parametrize("edited", ["op.c", "near.h", "nested/deep.h", "far/far.h", "forced.h"])
@@ -186,7 +186,7 @@ def test_a_changed_archive_or_object_is_linked_anew(flags, tmp_path, monkeypatch
 def test_each_set_of_flags_has_its_own_entry(tmp_path, cc):
     source = write_answer(tmp_path / "op.c", "N")
     assert [built_answer(source, flags=[f"-DN={n}"]) for n in (1, 2, 1, 2)] == [1, 2, 1, 2]
-    assert len(cc.take_runs()) == 2
+    assert len(cc.take_commands()) == 2
 
 
 def test_a_relative_flag_follows_the_working_directory(tmp_path, monkeypatch):
@@ -222,9 +222,9 @@ def test_a_cu_file_is_keyed_by_its_headers_and_the_architecture(tmp_path, monkey
     write(tmp_path / "device.h", "")
     monkeypatch.setenv("CUDAARCHS", "80-real")
     assert built_answer(source) == 1
-    assert "code=sm_80" in nvcc.take_runs()[0]
+    assert "code=sm_80" in nvcc.take_commands()[0]
     assert built_answer(source) == 1
-    assert not nvcc.take_runs()
+    assert not nvcc.take_commands()
 
     write(tmp_path / "device.h", "#error for the device")
     with pytest.raises(RuntimeError, match="for the device"):
@@ -233,10 +233,10 @@ def test_a_cu_file_is_keyed_by_its_headers_and_the_architecture(tmp_path, monkey
     write(tmp_path / "host.h", "#define N 2")
     assert built_answer(source) == 2
 
-    nvcc.take_runs()
+    nvcc.take_commands()
     monkeypatch.setenv("CUDAARCHS", "90-virtual")
     et.build(source)
-    assert "code=compute_90" in nvcc.take_runs()[0]
+    assert "code=compute_90" in nvcc.take_commands()[0]
 
 
 def test_eight_processes_at_once_compile_once(source, tmp_path, monkeypatch):
@@ -256,14 +256,14 @@ def test_eight_processes_at_once_compile_once(source, tmp_path, monkeypatch):
     ]
     results = [printed_by(process) for process in processes]
     assert results == [["1", results[0][1]]] * 8
-    assert len(cc.take_runs()) == 1
+    assert len(cc.take_commands()) == 1
 
 
 def test_eight_threads_at_once_compile_once(source, cc):
     with ThreadPoolExecutor(8) as pool:
         libraries = list(pool.map(et.build, [source] * 8))
     assert [answer_of(library) for library in libraries] == [1] * 8
-    assert len(cc.take_runs()) == 1
+    assert len(cc.take_commands()) == 1
 
 
 def test_a_killed_builder_holds_up_nobody_though_its_compiler_lives(source, tmp_path, monkeypatch):
@@ -343,9 +343,9 @@ def test_a_failed_build_leaves_the_last_good_one(source, cc):
     with pytest.raises(RuntimeError, match="oops"):
         et.build(source)
     write_answer(source, 1)
-    cc.take_runs()
+    cc.take_commands()
     assert et.build(source) is good
-    assert not cc.take_runs()
+    assert not cc.take_commands()
 
 
 def test_the_cache_is_by_default_in_the_users_cache_folder(source, tmp_path):

@@ -1,3 +1,5 @@
+"""`ext-tensor check` finds each bug of libraries/planted.c, and passes ops that are right."""
+
 import ext_tensor as et
 import pytest
 from support.command_line import ext_tensor

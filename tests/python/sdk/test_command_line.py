@@ -1,3 +1,5 @@
+"""The `ext-tensor` commands build, list and info, and how they report a failure."""
+
 import ast
 import os
 import shlex

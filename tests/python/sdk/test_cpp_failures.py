@@ -1,4 +1,4 @@
-"""A C++ kernel that throws, or that an accessor leaves, fails its call and unwinds."""
+"""When a C++ kernel throws, or an accessor fails within it, the call fails and destructors run."""
 
 import ext_tensor as et
 import numpy as np

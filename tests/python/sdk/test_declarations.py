@@ -120,9 +120,9 @@ def test_a_copy_that_a_producer_made_is_not_written(shipped):
 
 
 def test_a_view_whose_values_are_not_its_memory_is_not_written(shipped):
-    rows, slots = torch.ones(1, 4), torch.tensor([0])
+    rows, positions = torch.ones(1, 4), torch.tensor([0])
     with refused(ValueError, "key_cache is written in place, but overlaps itself"):
-        shipped.kv_write(rows, rows, torch.ones(4).expand(2, 4), torch.ones(2, 4), slots)
+        shipped.kv_write(rows, rows, torch.ones(4).expand(2, 4), torch.ones(2, 4), positions)
     with refused(BufferError, "add_rms_norm: x", "negated"):
         shipped.add_rms_norm(torch._neg_view(torch.ones(4)), torch.ones(4))
 

@@ -1,4 +1,5 @@
-"""The ops of libraries/shipped.c, on each device and from each framework."""
+"""Typical hand-written ops (libraries/shipped.c), on each device and with each kind of array:
+writes in place, lists of outputs, and sizes that depend on the data."""
 
 import ext_tensor as et
 import numpy as np
@@ -15,7 +16,7 @@ FLOATS = ["float16", "bfloat16", "float32"]
 
 @pytest.fixture(params=["torch", "numpy", "Tensor"])
 def share(request, device):
-    """Shows the memory of a PyTorch tensor as each kind of argument. NumPy's GPU twin is CuPy."""
+    """Shows the memory of a PyTorch tensor as each kind of argument. On a GPU, NumPy's is CuPy."""
     if request.param == "numpy":
         return (np if device == "cpu" else pytest.importorskip("cupy")).from_dlpack
     return et.from_dlpack if request.param == "Tensor" else lambda x: x
@@ -28,37 +29,37 @@ def assert_near(got, want):
     torch.testing.assert_close(got.double(), want, rtol=slack, atol=slack)
 
 
-def test_a_cache_write_fills_the_slots_of_two_views_of_one_buffer(shipped, device, share):
-    keys, values, slots = randn((3, 4)), randn((3, 4)), torch.tensor([4, 0, 2])
+def test_a_cache_write_fills_the_positions_of_two_views_of_one_buffer(shipped, device, share):
+    keys, values, positions = randn((3, 4)), randn((3, 4)), torch.tensor([4, 0, 2])
     want, cache = torch.zeros(5, 2, 4), torch.zeros(5, 2, 4, device=device)
-    want[slots, 0], want[slots, 1] = keys, values
-    arguments = to(device, keys, values, cache[:, 0], cache[:, 1], slots)
+    want[positions, 0], want[positions, 1] = keys, values
+    arguments = to(device, keys, values, cache[:, 0], cache[:, 1], positions)
     assert shipped.kv_write(*map(share, arguments)) is None
     assert_same(cache, want)
 
 
 @pytest.mark.parametrize("layout", [each for each in LAYOUTS if each != "misaligned"])
 def test_a_strided_mut_input_is_written_where_it_lies(shipped, device, layout):
-    rows, slots = randn((3, 4), "float16"), torch.tensor([2, 0, 1])
+    rows, positions = randn((3, 4), "float16"), torch.tensor([2, 0, 1])
     caches = [blank((3, 4), "float16", layout, device) for _ in range(2)]
-    shipped.kv_write(*to(device, rows, -rows), *caches, slots.to(device))
+    shipped.kv_write(*to(device, rows, -rows), *caches, positions.to(device))
     assert_same(caches[0], rows[[1, 2, 0]])
     assert_same(caches[1], -rows[[1, 2, 0]])
 
 
-def test_a_bad_slot_is_reported_by_the_kernel(shipped, device):
-    rows, cache, slots = to(device, randn((2, 4)), torch.zeros(2, 5, 4), torch.tensor([1, 7]))
-    with refused(IndexError, "kv_write", "slots[1] is 7, but there are 5"):
-        shipped.kv_write(rows, rows, cache[0], cache[1], slots)
+def test_a_bad_position_is_reported_by_the_kernel(shipped, device):
+    rows, cache, positions = to(device, randn((2, 4)), torch.zeros(2, 5, 4), torch.tensor([1, 7]))
+    with refused(IndexError, "kv_write", "positions[1] is 7, but there are 5"):
+        shipped.kv_write(rows, rows, cache[0], cache[1], positions)
     assert_same(cache[0, 1], rows[0])
 
 
 def test_views_that_share_an_element_are_refused_before_any_write(shipped, device, share):
-    rows, cache, slots = to(device, torch.ones(1, 4), torch.zeros(5, 8), torch.tensor([0]))
+    rows, cache, positions = to(device, torch.ones(1, 4), torch.zeros(5, 8), torch.tensor([0]))
     with refused(ValueError, "kv_write: value_cache is written in place, but overlaps key_cache"):
-        shipped.kv_write(*map(share, (rows, rows, cache[:, :4], cache[:, 3:7], slots)))
+        shipped.kv_write(*map(share, (rows, rows, cache[:, :4], cache[:, 3:7], positions)))
     with refused(ValueError, "key_cache is written in place, but overlaps keys"):
-        shipped.kv_write(*map(share, (cache[:1, :4], rows, cache[:, :4], cache[:, 4:], slots)))
+        shipped.kv_write(*map(share, (cache[:1, :4], rows, cache[:, :4], cache[:, 4:], positions)))
     assert not cache.any()
 
 

@@ -111,12 +111,12 @@ print(set(y.tolist()), torch.from_dlpack(library.workspaces()).tolist())
 
 def test_each_replay_of_a_graph_reports_a_third_party_bad_value(shipped, x):
     rows, cache = x.view(2, 4), torch.zeros(2, 5, 4, device="cuda")
-    slots, graph = torch.tensor([0, 1], device="cuda"), torch.cuda.CUDAGraph()
+    positions, graph = torch.tensor([0, 1], device="cuda"), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        shipped.kv_write(rows, rows, cache[0], cache[1], slots)
+        shipped.kv_write(rows, rows, cache[0], cache[1], positions)
     for bad in (5, -1):
-        slots[1] = bad
-        with refused(IndexError, f"kv_write: slots[1] is {bad}", "earlier call"):
+        positions[1] = bad
+        with refused(IndexError, f"kv_write: positions[1] is {bad}", "earlier call"):
             graph.replay()
             torch.cuda.synchronize()
 

@@ -4,11 +4,13 @@ test_pointwise_macro_compilers.py has what differs between languages, flags and 
 """
 
 import itertools
+from functools import partial
 
 import ext_tensor as et
 import numpy as np
 import pytest
 import torch
+from support import tensors
 from support.asserts import assert_same, assert_within, refused
 from support.expressions import check_forms, check_menu
 from support.layouts import LAYOUTS
@@ -36,13 +38,11 @@ def eight(x, y, call, f, t, which, name, target):
     return x + 2 * y + 3 * call + 4 * f + 5 * t + 6 * which + 7 * name + x * target
 
 
-def doubled(*tensors):
-    return [tensor.double() for tensor in tensors]
+def doubled(*inputs):
+    return [x.double() for x in inputs]
 
 
-def small_integers(shape, dtype):
-    """Sums and products of these are exact in float32."""
-    return torch.randint(-8, 9, shape).to(getattr(torch, dtype))
+small_integers = partial(tensors.small_integers, most=8)
 
 
 def assert_near(got, want, dtype, scale=0.0):

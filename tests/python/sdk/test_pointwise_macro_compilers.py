@@ -12,6 +12,8 @@ from ext_tensor._build import toolchain
 from support.asserts import assert_same, assert_within, refused
 from support.builds import needs_clang, needs_nvcc, write, write_pointwise
 from support.expressions import check_forms, check_menu
+from support.formulas import STRICT_FLAGS
+from support.instruction_sets import ISAS, skip_unless_the_cpu_has
 from support.layouts import LAYOUTS
 from support.paths import LIBRARIES, PYTHON_TESTS
 from support.processes import run_python
@@ -20,12 +22,11 @@ from support.tensors import LaidOut, randn
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error")]
 
 WIDE = ["float32", "float64"]
-STRICT = ["-Wextra", "-Wshadow"]  # on top of et.build's -Wall
 
 
 @pytest.fixture(scope="module")
 def source_in(tmp_path_factory):
-    """Gives a C file of ops/ as it is, or as a file in another language."""
+    """Gives a C file of libraries/ as it is, or as a file in another language."""
     folder = tmp_path_factory.mktemp("languages")
 
     def source(stem, suffix):
@@ -37,7 +38,7 @@ def source_in(tmp_path_factory):
 
 
 def build_helpers():
-    return et.build(LIBRARIES / "helpers.cu", flags=STRICT)
+    return et.build(LIBRARIES / "helpers.cu", flags=STRICT_FLAGS)
 
 
 def mixture(x):
@@ -56,13 +57,13 @@ def check_mixture(library):
 @pytest.mark.parametrize("dtype", WIDE)
 @pytest.mark.parametrize(("suffix", "ending"), [(".c", "f"), (".cpp", ""), (".cpp", "f")])
 def test_math_names_mean_the_same_in_cpp_and_with_an_f(source_in, suffix, ending, dtype):
-    flags = [*STRICT, f"-DSUFFIX={ending}"]
+    flags = [*STRICT_FLAGS, f"-DSUFFIX={ending}"]
     check_menu(et.build(source_in("menu", suffix), flags=flags, cuda=False), dtype)
 
 
 @pytest.mark.parametrize("dtype", WIDE)
 def test_forms_mean_the_same_in_cpp(source_in, dtype):
-    check_forms(et.build(source_in("forms", ".cpp"), flags=STRICT, cuda=False), dtype)
+    check_forms(et.build(source_in("forms", ".cpp"), flags=STRICT_FLAGS, cuda=False), dtype)
 
 
 @needs_nvcc
@@ -75,14 +76,16 @@ def test_nvcc_takes_each_form_from_a_c_file():
 def test_clang_gives_the_same_but_for_its_double_literals(dtype, monkeypatch):
     monkeypatch.setenv("CC", "clang")
     check_forms(
-        et.build(LIBRARIES / "forms.c", flags=STRICT, cuda=False), dtype, literal_dtype="float64"
+        et.build(LIBRARIES / "forms.c", flags=STRICT_FLAGS, cuda=False),
+        dtype,
+        literal_dtype="float64",
     )
-    check_menu(et.build(LIBRARIES / "menu.c", flags=STRICT, cuda=False), dtype)
+    check_menu(et.build(LIBRARIES / "menu.c", flags=STRICT_FLAGS, cuda=False), dtype)
 
 
 @pytest.mark.parametrize("suffix", [".c", ".cpp"])
 def test_odd_names_and_gradients_compile_without_a_warning(source_in, suffix):
-    library = et.build(source_in("lines", suffix), flags=STRICT, cuda=False)
+    library = et.build(source_in("lines", suffix), flags=STRICT_FLAGS, cuda=False)
     assert_same(library.shadowing(torch.tensor(-2.0), 1, 7, 4), 3.0)
 
 
@@ -161,12 +164,9 @@ def check_bits_ignore_position_layout_and_threads(library):
         assert_same(library.mixture(x, out=x), dense)
 
 
-@pytest.mark.parametrize("isa", ["baseline", "avx2", "avx512"])
+@pytest.mark.parametrize("isa", ISAS)
 def test_each_instruction_set_is_right_and_gives_one_answer_for_an_element(isa):
-    isas = ["baseline", "avx2", "avx512"]
-    best = run_python("import ext_tensor as et; print(et.cpu_isa())", EXT_TENSOR_ISA="")
-    if isas.index(isa) > isas.index(best):
-        pytest.skip(f"this CPU lacks {isa}")
+    skip_unless_the_cpu_has(isa)
     code = f"""
 import sys
 sys.path.insert(0, {str(PYTHON_TESTS)!r})

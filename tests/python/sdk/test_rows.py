@@ -1,4 +1,5 @@
-"""The row layer, on every way in which it cuts rows up, and on every layout."""
+"""The row layer, through the formulas of libraries/rows.op: each way in which it divides rows among
+threads, and each layout."""
 
 import itertools
 
@@ -13,8 +14,8 @@ from support.tensors import LaidOut, blank, bytes_of, on_cpu
 
 BF16, F16, F32, F64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
 
-# Rows that share a warp, take one, take a block, take a cluster, go in tiles, and are split between
-# launches; each with and without whole packs.
+# Widths at which a GPU gives a row part of a warp, a warp, a block or a cluster, works through it
+# in column tiles, or splits it between launches; each with and without whole packs.
 SHAPES = [
     *[(70, width) for width in (1, 3, 8, 31, 64, 100, 257, 768)],
     *[(19, width) for width in (1025, 4096, 9001, 16384)],
@@ -210,7 +211,7 @@ def test_long_sums_keep_their_digits(lib, device, shape):
 
 
 @cases([(3000, 100), (40, 5000), (2, 200_000)], [(3000, 1001), (600, 40001)])
-def test_bits_are_the_same_on_every_run_and_any_number_of_threads(lib, device, shape):
+def test_bits_are_the_same_in_every_call_and_any_number_of_threads(lib, device, shape):
     inputs = [normal(each, F32, device).requires_grad_() for each in (shape, shape[1:], (1,), ())]
     incoming, seen = normal(shape, F32, device), set()
     for threads in 1, 2, 3, 7:

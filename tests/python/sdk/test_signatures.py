@@ -75,7 +75,7 @@ def test_a_doc_may_be_in_any_encoding(probes):
 def test_help_on_a_library_shows_each_op_with_its_signature(shipped):
     text = pydoc.render_doc(shipped, renderer=pydoc.plaintext)
     assert "chunk(x, count, *, out=None)" in text
-    assert "Writes each token's key and value to its slot." in text
+    assert "Writes each token's key and value to its position." in text
 
 
 def test_a_library_lists_its_ops(shipped):

@@ -48,7 +48,7 @@ def assert_within(got, want, bound, dtype=None, *, note=""):
 
 @contextlib.contextmanager
 def refused(error, *words):
-    """The block raises an error that holds every word; on a GPU, the wait after it may."""
+    """The block, or on a GPU the synchronize after it, raises an error with each of the words."""
     with pytest.raises(error) as caught:
         yield
         et.synchronize()

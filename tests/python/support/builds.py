@@ -14,6 +14,17 @@ needs_nvcc = pytest.mark.skipif(not toolchain.find_compiler("cuda"), reason="no 
 needs_clang = pytest.mark.skipif(not shutil.which("clang"), reason="no clang")
 
 
+def build_shipped():
+    sources = [LIBRARIES / "shipped.c", LIBRARIES / "shipped_gpu.cu"]
+    return et.build(sources, cuda=et.gpu_count() > 0)
+
+
+def build_square(name, factor, *flags):
+    """A build of libraries/rebuilt.c, whose op `square` gives factor * x * x."""
+    flags = [f"-DFACTOR={factor}", *flags]
+    return et.build(LIBRARIES / "rebuilt.c", name=name, flags=flags, cuda=False)
+
+
 def write(path, text):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(text.encode())
@@ -40,7 +51,7 @@ def built_answer(sources, **options):
 
 
 class Spy:
-    """Stands in for a compiler, and notes each compilation. The shell code `after` follows one."""
+    """Wraps a compiler, to log each compilation and then run the shell code `after`."""
 
     def __init__(self, path, program, after=""):
         self.path, self.log = path, path.with_suffix(".log")
@@ -57,11 +68,11 @@ exec {shlex.quote(program)} "$@"
 """
         write(path, script).chmod(0o755)
 
-    def take_runs(self):
+    def take_commands(self):
         """The arguments of each compilation since the last time."""
-        runs = self.log.read_text().splitlines() if self.log.exists() else []
+        commands = self.log.read_text().splitlines() if self.log.exists() else []
         self.log.unlink(missing_ok=True)
-        return runs
+        return commands
 
 
 def spy_on(monkeypatch, folder, variable, after=""):

@@ -1,4 +1,5 @@
-"""What the items of libraries/menu.c and libraries/forms.c should give."""
+"""Checks the two ops that try out pointwise expressions: libraries/menu.c, which calls each math
+function, and libraries/forms.c, which has each form of expression."""
 
 import math
 import re

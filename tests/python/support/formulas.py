@@ -14,7 +14,7 @@ import torch
 from ext_tensor._build.cache import cached_source
 from ext_tensor._build.job import formula_command
 
-STRICT_FLAGS = ["-Wextra", "-Wshadow"]
+STRICT_FLAGS = ["-Wextra", "-Wshadow"]  # on top of et.build's -Wall
 
 
 def build_formulas(text: str | bytes, *, optimised: bool = False, **options: Any) -> et.Library:
@@ -31,7 +31,7 @@ def build_formulas(text: str | bytes, *, optimised: bool = False, **options: Any
 
 
 class FormulaFile:
-    """Lets each op stand beside its test, while all of a module's are built at once."""
+    """Collects a test module's formulas, so each is written beside its test but all build once."""
 
     def __init__(self, *, optimised: bool = False) -> None:
         self.text, self.optimised = "", optimised
@@ -73,7 +73,7 @@ def compile_formulas(text: str | bytes, folder: Path) -> Compiled:
 
 
 def assert_refused_at_mark(text: str, remedy: str, folder: Path) -> None:
-    """The compiler points at the place of the text's §, which it does not get."""
+    """The § is taken out of the text, and the compiler's message must point at where it stood."""
     before, after = text.split("§")
     *earlier, start = before.split("\n")
     first, shown, caret = compile_formulas(before + after, folder).message.splitlines()

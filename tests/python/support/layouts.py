@@ -14,6 +14,7 @@ LAYOUTS = [
 
 
 def strides_of(shape, layout):
+    """In elements."""
     inner_first = list(reversed(range(len(shape))))
     if layout == "transposed":
         inner_first.reverse()
@@ -33,6 +34,6 @@ def reach_of(shape, strides):
     return -sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0)
 
 
-def stretched(strides, stored_shape, shape):
+def broadcast_strides(strides, stored_shape, shape):
     """The strides that repeat a tensor's dims of size 1 to fill `shape`."""
     return [s if n == m else 0 for s, n, m in zip(strides, stored_shape, shape, strict=True)]

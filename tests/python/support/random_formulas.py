@@ -1,8 +1,8 @@
-"""Makes up formulas, each with a twin in PyTorch that says what it should give.
+"""Makes random formulas, each with a twin: the same computation in PyTorch.
 
-The twin computes in float64, on tensors that all broadcast to `[..., H]`: a row's value has a last
-dim of 1. It can also disturb each result that would be rounded, to show how far rounding may move
-the outputs of that particular formula.
+The twin computes in float64, on tensors that all broadcast to `[..., H]`, so a value of the whole
+row has a last dim of 1. It can also add noise to each result that would be rounded, to show how far
+rounding may move the outputs of that particular formula.
 """
 
 import operator
@@ -70,7 +70,7 @@ def clamp(a: torch.Tensor, low: float, high: float) -> torch.Tensor:
     return torch.where(a < low, low, torch.where(a > high, high, a))
 
 
-# These are defined everywhere.
+# These are defined for all operands.
 FUNCTIONS = {
     "({} + {})": operator.add,
     "({} - {})": operator.sub,
@@ -121,7 +121,9 @@ REDUCTIONS = {
     "max": lambda a: a.amax(-1, keepdim=True),
     "min": lambda a: a.amin(-1, keepdim=True),
 }
-MOST_WAITS = 3  # reductions, each of which waits for the last; a gradient may need as many again
+# The longest chain of reductions in which each needs the result of the one before. Each takes a
+# pass over the row, and a gradient may need as many again.
+MAX_PASSES = 3
 
 
 class Disturbance(torch.autograd.Function):
@@ -139,7 +141,10 @@ class Disturbance(torch.autograd.Function):
 
 @dataclass
 class Evaluation:
-    """One run of a twin. `noise` is the largest relative disturbance, and may be negative."""
+    """The state of one evaluation of a twin.
+
+    `noise` is the largest relative error to add, and may be negative.
+    """
 
     values: dict[str, torch.Tensor]
     shape: tuple[int, ...]
@@ -153,47 +158,49 @@ class Evaluation:
 
 
 class Term(NamedTuple):
+    """An expression, as text and as its twin. `passes` is its longest chain of reductions."""
+
     text: str
     kind: str
     level: int
     twin: Callable[[Evaluation], torch.Tensor]
-    waits: int = 0
+    passes: int = 0
 
 
 def joined(pattern: str, kind: str, function: Callable, *parts: Term, rounds: bool = False) -> Term:
-    def twin(run: Evaluation) -> torch.Tensor:
-        result = function(*(part.twin(run) for part in parts))
-        return run.rounded(result) if rounds else result
+    def twin(evaluation: Evaluation) -> torch.Tensor:
+        result = function(*(part.twin(evaluation) for part in parts))
+        return evaluation.rounded(result) if rounds else result
 
     text = pattern.format(*(part.text for part in parts))
-    return Term(text, kind, max(p.level for p in parts), twin, max(p.waits for p in parts))
+    return Term(text, kind, max(p.level for p in parts), twin, max(p.passes for p in parts))
 
 
-def named(name: str, kind: str, level: int, waits: int = 0) -> Term:
-    return Term(name, kind, level, lambda run: run.values[name], waits)
+def named(name: str, kind: str, level: int, passes: int = 0) -> Term:
+    return Term(name, kind, level, lambda evaluation: evaluation.values[name], passes)
 
 
 def constant(value: float) -> Term:
     kind = "real" if isinstance(value, float) else "integer"
     dtype = torch.float64 if kind == "real" else torch.int64
-    return Term(repr(value), kind, CALL, lambda run: torch.tensor(value, dtype=dtype))
+    return Term(repr(value), kind, CALL, lambda evaluation: torch.tensor(value, dtype=dtype))
 
 
-class Room(NamedTuple):
-    """What a term that is still to be made may be."""
+class Limits(NamedTuple):
+    """The limits on a term that is still to be made."""
 
     depth: int
     level: int
-    waits: int = MOST_WAITS
-    guarded: tuple[Term, ...] = ()  # terms that are only fit for use in the branch that we are in
+    passes: int = MAX_PASSES
+    guarded: tuple[Term, ...] = ()  # terms that are valid only in the current branch
 
-    def inner(self, **changes: object) -> "Room":
+    def inner(self, **changes: object) -> "Limits":
         return self._replace(depth=self.depth - 1, **changes)
 
-    def along_row(self, waits: int) -> "Room":
+    def along_row(self, passes: int) -> "Limits":
         """A reduction or an index reads other elements, whose branches may have gone otherwise."""
         guarded = tuple(term for term in self.guarded if term.level < ELEMENT)
-        return self.inner(level=ELEMENT, waits=waits, guarded=guarded)
+        return self.inner(level=ELEMENT, passes=passes, guarded=guarded)
 
 
 @dataclass
@@ -213,18 +220,18 @@ class Formula:
         types = f"where T: {self.narrow} | float64"
         return f"op {self.name}({inputs})\n    -> ({outputs}) {types} {{\n{body}}}\n"
 
-    def twin(self, run: Evaluation) -> list[torch.Tensor]:
+    def twin(self, evaluation: Evaluation) -> list[torch.Tensor]:
         for name, term in self.statements.items():
-            run.values[name] = term.twin(run)
+            evaluation.values[name] = term.twin(evaluation)
         return [
-            run.values[name].expand(*run.shape[:-1], 1).squeeze(-1)
+            evaluation.values[name].expand(*evaluation.shape[:-1], 1).squeeze(-1)
             if declared.endswith("[...]")
-            else run.values[name].expand(run.shape)
+            else evaluation.values[name].expand(evaluation.shape)
             for name, declared in self.outputs.items()
         ]
 
 
-class Author:
+class FormulaWriter:
     """Writes one formula."""
 
     def __init__(self, seed: int) -> None:
@@ -237,22 +244,26 @@ class Author:
         self.formula = Formula(f"random_{seed}", narrow, not self.has_rows, operands)
         self.names = [named(name, each.kind, each.level) for name, each in operands.items()]
         if self.has_rows:
-            column = Term("column", "integer", ELEMENT, lambda run: torch.arange(run.shape[-1]))
-            width = Term("H", "integer", CALL, lambda run: torch.tensor(run.shape[-1]))
+            column = Term(
+                "column", "integer", ELEMENT, lambda evaluation: torch.arange(evaluation.shape[-1])
+            )
+            width = Term(
+                "H", "integer", CALL, lambda evaluation: torch.tensor(evaluation.shape[-1])
+            )
             self.names += [column, width]
 
     def write(self) -> Formula:
         for number in range(self.random.randint(1, 3)):
             kind = self.random.choice(["real"] * 4 + ["integer", "bool"])
-            self.assign(f"local{number}", self.term(kind, Room(3, self.any_level())))
+            self.assign(f"local{number}", self.term(kind, Limits(3, self.any_level())))
         for number in range(self.random.randint(1, 3)):
             level = self.any_level()
             shape = "[*]" if not self.has_rows else "[..., H]" if level == ELEMENT else "[...]"
             kind = self.random.choice(["real"] * 4 + ["integer", "bool"]) if number else "real"
-            room = Room(3, level)
-            term = self.term(kind, room)
+            limits = Limits(3, level)
+            term = self.term(kind, limits)
             if kind == "real":  # so that few locals go unused
-                term = self.arithmetic_of("({} + {})", term, self.leaf(kind, room))
+                term = self.arithmetic_of("({} + {})", term, self.leaf(kind, limits))
                 term = self.rounded_to_t(term) if self.random.random() < 0.25 else term
             dtype = {"real": "T", "integer": "int64", "bool": "bool"}[kind]
             self.formula.outputs[f"y{number}"] = dtype + shape
@@ -264,86 +275,86 @@ class Author:
 
     def assign(self, name: str, term: Term) -> None:
         self.formula.statements[name] = term
-        self.names += [named(name, term.kind, term.level, term.waits)] * 2
+        self.names += [named(name, term.kind, term.level, term.passes)] * 2
 
-    def term(self, kind: str, room: Room) -> Term:
+    def term(self, kind: str, limits: Limits) -> Term:
         makers = {
             "real": [self.arithmetic] * 4 + [self.unrounded, self.guard, self.converted] * 2,
             "integer": [self.integer_arithmetic] * 2 + [self.converted],
             "bool": [self.comparison] * 3 + [self.logic] * 2,
         }[kind] + [self.choice, self.leaf]
-        if self.has_rows and room.waits > 0:
+        if self.has_rows and limits.passes > 0:
             makers += [self.reduction] * (kind != "bool") * (4 if kind == "real" else 2)
             makers += [self.entry]
-        return (self.random.choice(makers) if room.depth > 0 else self.leaf)(kind, room)
+        return (self.random.choice(makers) if limits.depth > 0 else self.leaf)(kind, limits)
 
-    def leaf(self, kind: str, room: Room) -> Term:
+    def leaf(self, kind: str, limits: Limits) -> Term:
         fit = [
             term
-            for term in [*self.names, *room.guarded * 4]
-            if term.kind == kind and term.level <= room.level and term.waits <= room.waits
+            for term in [*self.names, *limits.guarded * 4]
+            if term.kind == kind and term.level <= limits.level and term.passes <= limits.passes
         ]
-        fit += [term for term in fit if term.level == room.level] * 2
+        fit += [term for term in fit if term.level == limits.level] * 2
         if kind != "bool":
             fit.append(constant(self.random.choice([0, 1, 2]) * (0.5 if kind == "real" else 1)))
         return self.random.choice(fit)
 
-    def applied(self, table: dict, kind: str, room: Room, rounds: bool = False) -> Term:
+    def applied(self, table: dict, kind: str, limits: Limits, rounds: bool = False) -> Term:
         pattern = self.random.choice(list(table))
-        parts = [self.term(kind, room.inner()) for _ in range(pattern.count("{}"))]
+        parts = [self.term(kind, limits.inner()) for _ in range(pattern.count("{}"))]
         return joined(pattern, kind, table[pattern], *parts, rounds=rounds)
 
     def arithmetic_of(self, pattern: str, *parts: Term) -> Term:
         return joined(pattern, "real", FUNCTIONS[pattern], *parts, rounds=True)
 
-    def arithmetic(self, kind: str, room: Room) -> Term:
+    def arithmetic(self, kind: str, limits: Limits) -> Term:
         table = dict(list(FUNCTIONS.items())[:3]) if self.random.random() < 0.5 else FUNCTIONS
-        return self.applied(table, kind, room, rounds=True)
+        return self.applied(table, kind, limits, rounds=True)
 
-    def unrounded(self, kind: str, room: Room) -> Term:
-        return self.applied(UNROUNDED_FUNCTIONS, kind, room)
+    def unrounded(self, kind: str, limits: Limits) -> Term:
+        return self.applied(UNROUNDED_FUNCTIONS, kind, limits)
 
-    def integer_arithmetic(self, kind: str, room: Room) -> Term:
-        return self.applied(INTEGER_FUNCTIONS, kind, room)
+    def integer_arithmetic(self, kind: str, limits: Limits) -> Term:
+        return self.applied(INTEGER_FUNCTIONS, kind, limits)
 
-    def logic(self, kind: str, room: Room) -> Term:
-        return self.applied(LOGIC, kind, room)
+    def logic(self, kind: str, limits: Limits) -> Term:
+        return self.applied(LOGIC, kind, limits)
 
-    def comparison(self, kind: str, room: Room) -> Term:
+    def comparison(self, kind: str, limits: Limits) -> Term:
         compared = self.random.choice(["real", "real", "integer"])
         table = COMPARISONS | ({"==": operator.eq, "!=": operator.ne} if compared != "real" else {})
         mark = self.random.choice(list(table))
-        parts = [self.term(compared, room.inner()) for _ in range(2)]
+        parts = [self.term(compared, limits.inner()) for _ in range(2)]
         return joined(f"({{}} {mark} {{}})", kind, table[mark], *parts)
 
-    def choice(self, kind: str, room: Room) -> Term:
-        parts = [self.term(each, room.inner()) for each in ("bool", kind, kind)]
+    def choice(self, kind: str, limits: Limits) -> Term:
+        parts = [self.term(each, limits.inner()) for each in ("bool", kind, kind)]
         return joined("({} ? {} : {})", kind, torch.where, *parts)
 
-    def guard(self, kind: str, room: Room) -> Term:
+    def guard(self, kind: str, limits: Limits) -> Term:
         """A branch that is NaN or infinite where it is not taken. The twin gives it 1 there."""
-        tested = self.term(kind, room.inner(level=min(room.level, self.any_level())))
+        tested = self.term(kind, limits.inner(level=min(limits.level, self.any_level())))
         is_safe = joined("{} > 0.25", "bool", lambda a: a > 0.25, tested)
         pattern, function = self.random.choice(list(HAZARDS.items()))
         hazard = joined(
             pattern, kind, lambda a: function(torch.where(a > 0.25, a, 1.0)), tested, rounds=True
         )
-        inside = self.term(kind, room.inner(guarded=(*room.guarded, hazard)))
+        inside = self.term(kind, limits.inner(guarded=(*limits.guarded, hazard)))
         taken = self.arithmetic_of("({} * {})", inside, hazard)
-        other = self.term(kind, room.inner())
+        other = self.term(kind, limits.inner())
         pattern = self.random.choice(["({0} ? {1} : {2})", "(!({0}) ? {2} : {1})"])
         return joined(pattern, kind, torch.where, is_safe, taken, other)
 
     def rounded_to_t(self, part: Term) -> Term:
-        def twin(run: Evaluation) -> torch.Tensor:
-            value = part.twin(run)
-            return value.detach().to(run.dtype).double() + (value - value.detach())
+        def twin(evaluation: Evaluation) -> torch.Tensor:
+            value = part.twin(evaluation)
+            return value.detach().to(evaluation.dtype).double() + (value - value.detach())
 
         return part._replace(text=f"T({part.text})", twin=twin)
 
-    def converted(self, kind: str, room: Room) -> Term:
+    def converted(self, kind: str, limits: Limits) -> Term:
         source = self.random.choice(["real", "integer", "bool"])
-        part = self.term(source, room.inner())
+        part = self.term(source, limits.inner())
         if kind == "integer":
             return joined("int32({})", kind, torch.Tensor.long, part)
         if source == "real":
@@ -351,52 +362,56 @@ class Author:
         return joined("({} / 4)", kind, lambda a: a.double() / 4, part)
 
     def reduced(self, name: str, kind: str, function: Callable, part: Term) -> Term:
-        def twin(run: Evaluation) -> torch.Tensor:
-            terms = part.twin(run).expand(run.shape)
+        def twin(evaluation: Evaluation) -> torch.Tensor:
+            terms = part.twin(evaluation).expand(evaluation.shape)
             if kind == "integer" or name in ("max", "min"):
                 return function(terms)
-            if name == "var" and run.noise:  # the mean is rounded too
-                terms = (terms - run.rounded(terms.mean(-1, keepdim=True)).detach()) ** 2
-                return run.rounded(run.rounded(terms).mean(-1, keepdim=True))
-            return run.rounded(function(run.rounded(terms)))
+            if name == "var" and evaluation.noise:  # the mean is rounded too
+                terms = (terms - evaluation.rounded(terms.mean(-1, keepdim=True)).detach()) ** 2
+                return evaluation.rounded(evaluation.rounded(terms).mean(-1, keepdim=True))
+            return evaluation.rounded(function(evaluation.rounded(terms)))
 
-        return Term(f"{name}({part.text})", kind, ROW, twin, part.waits + 1 + (name == "var"))
+        return Term(f"{name}({part.text})", kind, ROW, twin, part.passes + 1 + (name == "var"))
 
-    def argmax(self, room: Room) -> Term:
-        part = self.term(self.random.choice(["real", "integer"]), room.along_row(room.waits - 1))
+    def argmax(self, limits: Limits) -> Term:
+        part = self.term(
+            self.random.choice(["real", "integer"]), limits.along_row(limits.passes - 1)
+        )
         return self.reduced("argmax", "integer", lambda a: a.argmax(-1, keepdim=True), part)
 
-    def reduction(self, kind: str, room: Room) -> Term:
+    def reduction(self, kind: str, limits: Limits) -> Term:
         names = ["sum", "max", "min", "argmax"] if kind == "integer" else [*REDUCTIONS, "centred"]
         name = self.random.choice(names)
         if name == "argmax":
-            return self.argmax(room)
-        if (name == "var" and room.waits < 2) or (name == "centred" and room.level < ELEMENT):
+            return self.argmax(limits)
+        if (name == "var" and limits.passes < 2) or (name == "centred" and limits.level < ELEMENT):
             name = "mean"
-        part = self.term(kind, room.along_row(room.waits - 1 - (name == "var")))
+        part = self.term(kind, limits.along_row(limits.passes - 1 - (name == "var")))
         if name != "centred":
             return self.reduced(name, kind, REDUCTIONS[name], part)
         mean = self.reduced("mean", kind, REDUCTIONS["mean"], part)
         return joined("centred({0})", kind, operator.sub, part, mean, rounds=True)
 
-    def entry(self, kind: str, room: Room) -> Term:
+    def entry(self, kind: str, limits: Limits) -> Term:
         """`t` is sometimes -1, so it is used in a branch that is not taken then."""
-        row = self.term(kind, room.along_row(room.waits))
+        row = self.term(kind, limits.along_row(limits.passes))
         if row.level < ELEMENT:
             return row
         is_target = self.random.random() < 0.6
-        index = named("t", "integer", ROW) if is_target else self.argmax(room)
+        index = named("t", "integer", ROW) if is_target else self.argmax(limits)
 
-        def twin(run: Evaluation) -> torch.Tensor:
-            columns = index.twin(run).clamp(min=0).expand(*run.shape[:-1], 1)
-            return row.twin(run).expand(run.shape).gather(-1, columns)
+        def twin(evaluation: Evaluation) -> torch.Tensor:
+            columns = index.twin(evaluation).clamp(min=0).expand(*evaluation.shape[:-1], 1)
+            return row.twin(evaluation).expand(evaluation.shape).gather(-1, columns)
 
-        entry = Term(f"({row.text})[{index.text}]", kind, ROW, twin, max(row.waits, index.waits))
+        entry = Term(f"({row.text})[{index.text}]", kind, ROW, twin, max(row.passes, index.passes))
         if not is_target:
             return entry
         is_column = joined("{} >= 0", "bool", lambda t: t >= 0, index)
-        return joined("({} ? {} : {})", kind, torch.where, is_column, entry, self.leaf(kind, room))
+        return joined(
+            "({} ? {} : {})", kind, torch.where, is_column, entry, self.leaf(kind, limits)
+        )
 
 
 def random_formula(seed: int) -> Formula:
-    return Author(seed).write()
+    return FormulaWriter(seed).write()

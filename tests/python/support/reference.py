@@ -1,4 +1,4 @@
-"""What each op should give, in NumPy, PyTorch's float64 and exact arithmetic."""
+"""Lists of dtypes, their formats, and what each op should give, in NumPy and exact arithmetic."""
 
 import operator
 from fractions import Fraction
@@ -14,6 +14,7 @@ COMPLEXES = ["complex64", "complex128"]
 DTYPES = ["bool", *INTEGERS, *FLOAT8S, *FLOATS, *COMPLEXES]
 SIZES = dict(zip(DTYPES, [1, *[1, 2, 4, 8] * 2, 1, 1, 2, 2, 4, 8, 8, 16], strict=True))  # in bytes
 
+# The elementwise family. The first four take complex numbers, and only pow is approximated.
 FNS = ["add", "sub", "mul", "div", "min", "max", "pow"]
 UFUNCS = {
     "add": np.add,
@@ -33,8 +34,11 @@ POOLS = {
     "first": lambda rows: rows[0],
     "last": lambda rows: rows[-1],
 }
-WINNERS = {
-    "max": lambda rows: rows.argmax(0),  # NumPy too gives the first winner, or the first NaN
+# For the pool types that sum: what the sum of n rows is divided by.
+DIVISORS = {"sum": lambda n: 1, "average": lambda n: n, "sqrt": np.sqrt}
+# For the pool types that pick one row: which row each column's gradient goes to.
+PICKED_ROWS = {
+    "max": lambda rows: rows.argmax(0),  # NumPy too gives the first of equals, or the first NaN
     "min": lambda rows: rows.argmin(0),
     "first": lambda rows: 0,
     "last": lambda rows: -1,
@@ -55,7 +59,7 @@ FORMATS = {
     "float32": Format(24, -126, (2 - 2**-23) * 2.0**127),
     "float64": Format(53, -1022, (2 - 2**-52) * 2.0**1023),
 }
-PARTS = {"complex64": "float32", "complex128": "float64"}
+PARTS = {"complex64": "float32", "complex128": "float64"}  # the dtype of each of its two parts
 
 
 def ulp(values, dtype):

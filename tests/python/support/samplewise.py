@@ -1,20 +1,15 @@
-"""Calls of the ops in libraries/samplewise.c, and what they should give, computed by PyTorch."""
+"""Calls of the ops in libraries/samplewise.c, and what they should give, computed by PyTorch.
 
-import ext_tensor as et
+Those ops treat each sample of a batch independently, so vmap and sharding need not loop over it.
+"""
+
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from support.paths import LIBRARIES
 
-
-@pytest.fixture(scope="session")
-def lib(build_cache):
-    return et.build(LIBRARIES / "samplewise.c", cuda=False)
-
-
-def runs_in(lib, function):
-    """How many kernels it runs."""
+def kernels_run_by(lib, function):
+    """How many of the library's kernels the function runs."""
     lib.runs()
     function()
     return int(torch.from_dlpack(lib.runs()))
@@ -79,7 +74,7 @@ def value_and_gradients(function, inputs):
 
 
 def batchings(case):
-    """Every input batched, and each alone. The batch is the last dim."""
+    """Inputs and `in_dims` for vmap: all batched, and each alone. The batch is the last dim."""
     name, batches = inputs_of(case, batch=(5,))
     count = len(batches)
     for dims in [
@@ -94,6 +89,6 @@ def batchings(case):
 
 
 def needs_a_loop(name, dims):
-    """The inputs that have no `...`, or are `[]`, can't carry a batch."""
+    """Whether a batched input has no `...` in its declared shape, so that vmap must loop."""
     shared = {"norm": slice(1, 3), "skip": slice(2, 3), "blend": slice(2, 3)}
     return any(dims[shared.get(name, slice(0))])

@@ -1,8 +1,15 @@
-"""Holds an op on tensors of very many rows against the same op on twins of a dozen rows.
+"""Checks an op on huge tensors without a huge reference, to find indices that overflow 32 bits.
 
-A tall tensor repeats one row, its twin's BACKGROUND. The twin's other rows are put at its start,
-at its end, and on each side of the mark and of half the mark. So an index that is cut short reads
-another value, or leaves a part of the result unwritten.
+The op runs on small tensors of a dozen rows, called twins, and on tall tensors made from them. A
+tall tensor repeats its twin's BACKGROUND row. The twin's other rows go at its start, at its end,
+and around the mark (2^31 or 2^32 elements) and half of the mark:
+
+    twin:   0 1 B 3 4 5 6 7 8 9 10 11
+    tall:   0 1 B B ... B 3 4 5 B ... B 6 7 8 B ... B 9 10 11
+                            ^ mark / 2    ^ mark
+
+The results must match in the same way. An index that overflows reads another value, or leaves a
+part of the result unwritten.
 """
 
 import math
@@ -11,12 +18,11 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from support.asserts import assert_within
-from support.tensors import values_of
+from support.tensors import UNWRITTEN, values_of
 
 TWIN_ROWS, BACKGROUND = 12, 2
 WIDTH = 251  # a prime, so that an index cut to 32 bits lands in another column
 PART = 1 << 28  # elements that PyTorch works on at once
-UNWRITTEN = 111
 
 
 def twin(*trailing, dtype=torch.float16, zero_background=False):
@@ -36,7 +42,7 @@ def count_up(count, step, device):
 
 
 def assert_close(got, want):
-    """Errors in float32 are far less than a half's step, so two results are at most one apart."""
+    """Errors in float32 are far below one float16 ULP, so two results are at most one apart."""
     step = torch.finfo(want.dtype).eps if want.is_floating_point() else 0
     assert want.isfinite().all()
     assert_within(got, want, step * (1 + abs(values_of(want))))
@@ -48,32 +54,32 @@ class Tall:
     def __init__(self, mark, device, width=WIDTH):
         self.device, self.rows = device, mark // width + 1001
         near_marks = [each // width + step for each in (mark // 2, mark) for step in (-1, 0, 1)]
-        self.places = [0, 1, 2, *near_marks, *range(self.rows - 3, self.rows)]
+        self.positions = [0, 1, 2, *near_marks, *range(self.rows - 3, self.rows)]
 
-    def places_in(self, x):
+    def positions_in(self, x):
         """Where the twin's rows are, in a tall tensor or in the twin itself."""
-        return self.places if len(x) == self.rows else list(range(TWIN_ROWS))
+        return self.positions if len(x) == self.rows else list(range(TWIN_ROWS))
 
     def _shape_for(self, x):
         return (self.rows, *x.shape[1:]) if x.shape[:1] == (TWIN_ROWS,) else x.shape
 
     def grow(self, x):
-        """Any tensor but a twin is only moved."""
+        """The tall tensor for a twin. Any other tensor is only moved to the device."""
         x = x.to(self.device)
         if self._shape_for(x) == x.shape:
             return x
         tall = x[BACKGROUND].expand(self._shape_for(x)).contiguous()
-        for place, row in zip(self.places, x, strict=True):
-            tall[place] = row
+        for position, row in zip(self.positions, x, strict=True):
+            tall[position] = row
         return tall
 
     def assert_matches(self, got, want):
         assert got.shape == self._shape_for(want)
         if got.shape == want.shape:
             return assert_close(got, want)
-        assert_close(torch.stack([got[place] for place in self.places]), want)
-        for place in self.places:
-            got[place] = got[BACKGROUND].clone()
+        assert_close(torch.stack([got[position] for position in self.positions]), want)
+        for position in self.positions:
+            got[position] = got[BACKGROUND].clone()
         for part in got.split(PART // math.prod(got.shape[1:])):
             assert_close(part.amin(0), want[BACKGROUND])
             assert_close(part.amax(0), want[BACKGROUND])

@@ -4,9 +4,10 @@ import numpy as np
 import torch
 
 from support import capsules, reference
-from support.layouts import reach_of, stretched, strides_of
+from support.layouts import broadcast_strides, reach_of, strides_of
 
-PLACES = {"cpu": "cpu", "cuda": "cuda:0"}
+PLACES = {"cpu": "cpu", "cuda": "cuda:0"}  # our name for each of PyTorch's devices
+UNWRITTEN = 111  # what an output holds at first, so that an element which is not written shows
 
 
 def dtype_of(tensor):
@@ -31,16 +32,16 @@ def random_bits(count, dtype):
 
 
 def columns_of_wider(x, before, after, device):
-    """A copy of a matrix as a slice of columns, whose neighbours would spoil any result."""
+    """A copy of a matrix as a slice of a wider one, whose other columns are NaN."""
     wider = x.new_full((len(x), before + x.shape[1] + after), float("nan"), device=device)
     return wider[:, before : before + x.shape[1]].copy_(x)
 
 
 def mixed_lengths(rows):
-    """Runs of tiny, middling, empty and long sequences, and a giant: about `rows` rows in all."""
-    runs = [torch.randint(most + 1, (rows // (3 * most) + 1,)) for most in (2, 40, 3000, 1)]
+    """Groups of tiny, middling, empty and long sequences, and one huge: about `rows` rows."""
+    groups = [torch.randint(most + 1, (rows // (3 * most) + 1,)) for most in (2, 40, 3000, 1)]
     return torch.cat(
-        [*runs[:2], torch.zeros(rows // 8).long(), torch.tensor([rows // 3]), *runs[2:]]
+        [*groups[:2], torch.zeros(rows // 8).long(), torch.tensor([rows // 3]), *groups[2:]]
     )
 
 
@@ -97,7 +98,7 @@ class LaidOut(capsules.Producer):
         super().__init__(
             self.memory.data_ptr() + start,
             full_shape or shape,
-            stretched(strides, shape, full_shape or shape),
+            broadcast_strides(strides, shape, full_shape or shape),
             deleter=False,
             device_type=capsules.CPU if device == "cpu" else capsules.CUDA,
             code=capsules.type_code(dtype_of(values)),
@@ -117,11 +118,21 @@ class LaidOut(capsules.Producer):
 
 
 def blank(shape, dtype, layout, device):
-    """A place for a result, which starts with a value that results are unlikely to have."""
-    return LaidOut(torch.full(shape, 111.0).to(getattr(torch, dtype)), layout, device)
+    """An output, filled with a value that results are unlikely to have."""
+    return LaidOut(torch.full(shape, float(UNWRITTEN)).to(getattr(torch, dtype)), layout, device)
+
+
+def unwritten_like(x, device):
+    return torch.full_like(x, UNWRITTEN, device=device)
+
+
+def small_integers(shape, dtype, most=4):
+    """Sums and products of these are exact in float32."""
+    return torch.randint(-most, most + 1, shape).to(getattr(torch, dtype))
 
 
 def special_floats(dtype):
+    """Zero, the smallest numbers, the largest, infinity and a few more, of each sign, and NaN."""
     form = reference.FORMATS[dtype]
     least_normal = 2.0**form.least_exponent
     least = least_normal * 2.0 ** (1 - form.digits)
@@ -130,4 +141,5 @@ def special_floats(dtype):
 
 
 def all_pairs(values):
+    """Two arrays that together pair each value with each."""
     return np.repeat(values, len(values)), np.tile(values, len(values))

@@ -1,4 +1,4 @@
-"""CuPy arrays as the arguments of ops. A slow producer makes a missing wait read stale values."""
+"""CuPy arrays as the arguments of ops: values, streams, memory pools and CUDA graphs."""
 
 import contextlib
 from concurrent.futures import ThreadPoolExecutor

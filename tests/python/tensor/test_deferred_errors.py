@@ -1,4 +1,5 @@
-"""A GPU kernel that meets a bad value marks its results, and a later call raises."""
+"""A GPU kernel that meets a bad value, such as an id out of range, can't fail its call. It writes
+NaN or zero, and a later call raises the error."""
 
 from concurrent.futures import ThreadPoolExecutor
 from math import nan

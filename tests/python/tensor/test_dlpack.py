@@ -1,4 +1,4 @@
-"""Capsules in and out: what they say, and how long their memory lives."""
+"""Importing and exporting DLPack capsules: what they say, and how long their memory lives."""
 
 import gc
 import sys

@@ -1,3 +1,5 @@
+"""Huge pages, pinned memory, copy_from, and the return of GPU memory that is no longer in use."""
+
 import re
 import time
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The ranges that a profiler sees. They need a build with CUDA, but no GPU."""
+"""The NVTX ranges that a profiler sees. They need a build with CUDA, but no GPU."""
 
 import subprocess
 

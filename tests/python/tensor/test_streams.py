@@ -1,4 +1,5 @@
-"""Work on side streams and in graphs. A slow producer makes a missing wait read stale values."""
+"""Calls on side streams and in CUDA graphs. Inputs are written late on purpose, so an op that fails
+to wait for them reads stale values."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor

@@ -1,3 +1,5 @@
+"""The class Tensor: making, reshaping, copying, casting, comparing and pickling one."""
+
 import copy
 import operator
 import pickle

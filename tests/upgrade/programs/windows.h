@@ -1,3 +1,4 @@
+/* What windows.c and windows_gpu.cu share. */
 #pragma once
 
 #include <ext_tensor/fault.h>

@@ -1,3 +1,4 @@
+// The GPU kernel of windows.c.
 #include <ext_tensor/cuda.cuh>
 
 #include "windows.h"

@@ -1,4 +1,5 @@
-"""Row ops and the wider pointwise ops in JAX."""
+"""The ops of libraries/samplewise.c in JAX: `broadcast` inputs, and when vmap needs only one
+call."""
 
 import jax
 import jax.numpy as jnp
@@ -6,20 +7,17 @@ import numpy as np
 import pytest
 import torch
 from support.asserts import refused
-from support.samplewise import (  # noqa: F401
+from support.samplewise import (
     CASES,
     Reference,
     batchings,
     every_case,
     inputs_of,
-    lib,
+    kernels_run_by,
     loss_of,
     needs_a_loop,
-    runs_in,
     value_and_gradients,
 )
-
-# ruff: noqa: F811
 
 
 @pytest.fixture
@@ -56,69 +54,77 @@ def assert_matches(function, reference, inputs):
     assert_close(got, gradients or [torch.zeros_like(x) for x in inputs])
 
 
-def runs_of(lib, function, *arrays):
-    return runs_in(lib, lambda: jax.block_until_ready(function(*arrays)))
+def kernel_count(samplewise, function, *arrays):
+    return kernels_run_by(samplewise, lambda: jax.block_until_ready(function(*arrays)))
 
 
 @every_case
-def test_values_and_gradients_are_the_references(lib, x64, case):
+def test_values_and_gradients_are_the_references(samplewise, x64, case):
     name, inputs = inputs_of(case)
-    assert_matches(getattr(lib, name), getattr(Reference, name), inputs)
+    assert_matches(getattr(samplewise, name), getattr(Reference, name), inputs)
 
 
-def test_without_x64_halves_have_float32_statistics_and_a_seed_may_be_int32(lib):
+def test_without_x64_halves_have_float32_statistics_and_a_seed_may_be_int32(samplewise):
     x = jnp.ones((2, 3), jnp.bfloat16)
-    assert lib.signs(x)[1].dtype == jnp.float32
-    assert jax.grad(lambda x: lib.norm(x, x[0]).sum())(x).dtype == jnp.bfloat16
-    assert jax.jit(lib.noisy)(x[0], 1.0, 5).tolist() == [7, 8, 2]
+    assert samplewise.signs(x)[1].dtype == jnp.float32
+    assert jax.grad(lambda x: samplewise.norm(x, x[0]).sum())(x).dtype == jnp.bfloat16
+    assert jax.jit(samplewise.noisy)(x[0], 1.0, 5).tolist() == [7, 8, 2]
 
 
 @every_case
-def test_vmap_is_one_call_unless_a_weight_is_batched(lib, x64, case):
+def test_vmap_is_one_call_unless_a_weight_is_batched(samplewise, x64, case):
     for name, dims, inputs in batchings(case):
-        batched = jax.vmap(getattr(lib, name), dims)
+        batched = jax.vmap(getattr(samplewise, name), dims)
         assert_matches(batched, torch.vmap(getattr(Reference, name), dims), inputs)
-        assert runs_of(lib, batched, *as_jax(inputs)) == (5 if needs_a_loop(name, dims) else 1)
+        assert kernel_count(samplewise, batched, *as_jax(inputs)) == (
+            5 if needs_a_loop(name, dims) else 1
+        )
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if case != "signs"])
-def test_a_gradient_for_each_sample_is_one_call_unless_it_is_a_weights(lib, x64, case):
+def test_a_gradient_for_each_sample_is_one_call_unless_it_is_a_weights(samplewise, x64, case):
     for name, dims, inputs in list(batchings(case))[:3]:
         reference = getattr(Reference, name)
         for tracked in floats_among(inputs):
-            ours = jax.jit(jax.vmap(jax.grad(loss_in_jax(getattr(lib, name)), tracked), dims))
+            ours = jax.jit(
+                jax.vmap(jax.grad(loss_in_jax(getattr(samplewise, name)), tracked), dims)
+            )
             theirs = torch.func.grad(lambda *x, op=reference: loss_of(op(*x)), tracked)
             assert_close(ours(*as_jax(inputs)), torch.vmap(theirs, dims)(*inputs))
             if not needs_a_loop(name, dims):
                 is_weight = needs_a_loop(name, [i == tracked for i in range(len(inputs))])
-                assert runs_of(lib, ours, *as_jax(inputs)) == (6 if is_weight else 2)
+                assert kernel_count(samplewise, ours, *as_jax(inputs)) == (6 if is_weight else 2)
 
 
-def test_vmap_finds_the_samples_in_lists_and_after_a_first_dim(lib):
+def test_vmap_finds_the_samples_in_lists_and_after_a_first_dim(samplewise):
     batch, x, shift = inputs = torch.randn(5, 2, 3), torch.randn(2, 3), torch.randn(2, 1)
-    batched = jax.vmap(lambda each, x, shift: lib.shift_each([each, x], shift), (0, None, None))
+    batched = jax.vmap(
+        lambda each, x, shift: samplewise.shift_each([each, x], shift), (0, None, None)
+    )
     assert_close(batched(*as_jax(inputs)), [batch + shift, (x + shift).expand(5, 2, 3)])
-    assert runs_of(lib, batched, *as_jax(inputs)) == 1
+    assert kernel_count(samplewise, batched, *as_jax(inputs)) == 1
 
 
-def test_vmap_writes_references_in_one_call(lib):
+def test_vmap_writes_references_in_one_call(samplewise):
     def step(state, x):
         state, velocity = jax.new_ref(state), jax.new_ref(state * 0)
-        lib.decay(state, x, jnp.full(4, 2.0))
-        lib.momentum(state, velocity, x)
+        samplewise.decay(state, x, jnp.full(4, 2.0))
+        samplewise.momentum(state, velocity, x)
         return state[...], velocity[...]
 
     state, x = torch.randn(3, 2, 4), torch.randn(2, 4)
     batched = jax.jit(jax.vmap(step, (0, None)))
     assert_close(batched(*as_jax([state, x])), (state * 2 + x / 2, x.expand(3, 2, 4)))
-    assert runs_of(lib, batched, *as_jax([state, x])) == 2
+    assert kernel_count(samplewise, batched, *as_jax([state, x])) == 2
 
 
-def test_vmap_gives_each_sample_of_a_positional_op_its_own_indices(lib):
-    assert jax.vmap(lambda x: lib.noisy(x, 0, 1))(jnp.zeros((2, 3))).tolist() == [[1, 2, 3]] * 2
+def test_vmap_gives_each_sample_of_a_positional_op_its_own_indices(samplewise):
+    assert (
+        jax.vmap(lambda x: samplewise.noisy(x, 0, 1))(jnp.zeros((2, 3))).tolist() == [[1, 2, 3]] * 2
+    )
 
 
-def test_a_broadcast_input_may_have_symbolic_dims(lib):
+def test_a_broadcast_input_may_have_symbolic_dims(samplewise):
     def shapes(*texts):
         scope = jax.export.SymbolicScope()
         return [
@@ -127,7 +133,7 @@ def test_a_broadcast_input_may_have_symbolic_dims(lib):
         ]
 
     def gated(x, scale, gate):
-        return lib.gated(x > 0, x, scale, gate)
+        return samplewise.gated(x > 0, x, scale, gate)
 
     assert str(jax.eval_shape(gated, *shapes("b, s, h", "s", "b, 1, h")).shape) == "(b, s, h)"
     with refused(ValueError, "scale has shape [b], but must broadcast to [...], which is [b, s]"):

@@ -1,4 +1,4 @@
-"""Calls with JAX arrays, eager and under jit."""
+"""Calls with JAX arrays, eager and under jit: values, dtypes, constants, references and errors."""
 
 import re
 
@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from ext_tensor import ops
+from support.builds import build_square
 from support.jax_calls import (
     CALLS,
     IDS,
@@ -27,12 +28,6 @@ from support.paths import LIBRARIES
 @pytest.fixture(scope="module")
 def compiled():
     return et.build(LIBRARIES / "compiled.c", cuda=False)
-
-
-def rebuilt(factor):
-    return et.build(
-        LIBRARIES / "rebuilt.c", name="for_jax", flags=[f"-DFACTOR={factor}"], cuda=False
-    )
 
 
 @on_each_device
@@ -405,11 +400,11 @@ def test_scratch_comes_from_xla_and_goes_back():
 
 
 def test_a_rebuilt_library_never_runs_the_old_code():
-    library = old = rebuilt(2)
+    library = old = build_square("for_jax", 2)
     slope = jax.jit(jax.grad(lambda x: library.square(x).sum()))
     x = jnp.ones(1)
     assert (library.square(x), slope(x)) == (2, 4)
-    library = rebuilt(3)
+    library = build_square("for_jax", 3)
     assert (library.square(x), slope(x), old.square(x)) == (3, 6, 2)
     # The program is the key of JAX's disk cache.
     assert len({jax.jit(each.square).lower(x).as_text() for each in (old, library)}) == 2

@@ -1,4 +1,5 @@
-"""`nograd`, `saved`, absent and equal gradients, and floats that change, in JAX."""
+"""What a declaration can say of gradients (`nograd`, `saved`, absent and equal ones), in JAX, and
+float attributes that change from call to call."""
 
 import jax
 import jax.numpy as jnp

@@ -17,12 +17,12 @@ def test_an_export_takes_symbolic_shapes(shipped, device):
         pooled, back = jax.vjp(lambda hidden: ops.sequence_pool(hidden, offsets), hidden)
         return pooled, back(pooled)
 
-    rows, half, batch = jax.export.symbolic_shape("rows, half, batch")
-    shapes = ((rows, 2 * half), "float32"), ((2 * half,), "float32"), ((batch + 1,), "int32")
+    rows, width, batch = jax.export.symbolic_shape("rows, width, batch")
+    shapes = ((rows, 2 * width), "float32"), ((2 * width,), "float32"), ((batch + 1,), "int32")
     exported = jax.export.export(jax.jit(model), platforms=[device], disabled_checks=OURS)(
         *(jax.ShapeDtypeStruct(*each) for each in shapes)
     )
-    assert exported.out_avals[0].shape == (batch, half)
+    assert exported.out_avals[0].shape == (batch, width)
     for width, offsets in (4, OFFSETS), (6, ints(0, 2)):
         arguments = floats(offsets[-1], width), floats(width), offsets
         assert_equal(exported.call(*arguments), jax.jit(model)(*arguments))

@@ -109,7 +109,7 @@ def test_gradients_of_lists_and_of_optional_tensors(trainable, probes):
     def function(x):
         y = trainable.grow(x, np.zeros(4))[0]
         twice = trainable.grow(x, np.zeros(4), out=(False, None))[1]
-        return y, trainable.halves(twice)[1]
+        return y, trainable.two_parts(twice)[1]
 
     x, bias = floats(4), floats(1)
     assert_agree(with_gradients, function, lambda x: (jnp.exp(x), 2 * x[2:]), x)

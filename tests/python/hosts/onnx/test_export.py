@@ -1,4 +1,5 @@
-"""torch.onnx.export. Each export takes seconds, so each model holds many ops."""
+"""Models that torch.onnx.export makes give the eager results in ONNX Runtime. Each export takes
+seconds, so each model holds many ops."""
 
 import ext_tensor as et
 import pytest

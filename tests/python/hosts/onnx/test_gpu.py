@@ -1,5 +1,5 @@
 """What is particular to ONNX Runtime's CUDA provider: where nodes run, its stream, memory and
-graphs. test_onnx_nodes.py and test_onnx_export.py check results on both providers."""
+graphs. test_nodes.py and test_export.py check results on both providers."""
 
 import json
 import subprocess

@@ -1,4 +1,5 @@
-"""Hand-written models. Saved files are spelt like these, so they must run in every release."""
+"""Our nodes in hand-written ONNX models: attributes, lists, shape inference and refusals. Users'
+saved models spell nodes as these do, so they must run in every release."""
 
 import ext_tensor as et
 import numpy as np
@@ -69,7 +70,7 @@ def test_lists_of_two_lengths_and_an_optional_one_go_by_their_counts(attributes,
         ("presence<many__count = 2, written__count = 0>(x, x, x)", [1, 6, 1, 1, 2, 0]),
     ],
 )
-def test_an_absent_input_takes_no_place(node, seen):
+def test_an_absent_input_takes_no_position(node, seen):
     got = run(f"(float[6] x) => (int64[6] y) {{ y = probes.{node} }}", ROW)
     assert_equal(got, [np.int64(seen)])
 
@@ -89,7 +90,7 @@ def test_an_optional_output_with_no_name_is_not_computed():
     assert_equal(run(graph, ROW), [np.full(6, 3, np.float32), np.int64(1)])
 
 
-def test_the_gradient_of_an_absent_input_takes_no_place(probes):
+def test_the_gradient_of_an_absent_input_takes_no_position(probes):
     graph = """(float[6] x, float g) => (float[6] a, float[6] b, float[6] c) {
         a = probes.total_grad<xs__count = 1>(x, g)
         b, c = probes.total_grad<xs__count = 1>(x, g, x)
@@ -230,7 +231,7 @@ def test_a_rule_that_reads_a_symbol_as_a_number_gives_no_size():
     assert inferred("double[3] x", 'trainable.squared<how = "dim">(x)', "double") == [9]
 
 
-def test_either_of_two_symbols_may_stretch():
+def test_either_of_two_symbols_may_be_broadcast():
     session = session_of("""(float[N] a, float[M] b) => (float[?] y) {
         t = ext_tensor.elementwise_add(a, b)
         u = Neg(t)

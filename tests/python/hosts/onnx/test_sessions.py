@@ -1,17 +1,16 @@
-"""Registering, sessions, threads, and a program with no Python."""
+"""Registering our ops with ONNX Runtime, the lifetime of sessions, threads, and a C program."""
 
 import gc
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
-import ext_tensor as et
 import ext_tensor.onnx
 import numpy as np
 import pytest
 from support.asserts import refused
+from support.builds import build_square
 from support.onnx_models import RUN_MODEL, assert_equal, model_of, new_options, run, session_of
-from support.paths import LIBRARIES
 from support.processes import run_python
 
 pytestmark = pytest.mark.slow
@@ -21,8 +20,7 @@ X = np.float32([1, 2, 3])
 
 
 def square(name, factor):
-    source = LIBRARIES / "rebuilt.c"
-    et.build(source, name=name, flags=[f"-DFACTOR={factor}"], cuda=False)
+    build_square(name, factor)
     return f"(double[N] x) => (double[N] y) {{ y = {name}.square(x) }}"
 
 

@@ -1,8 +1,7 @@
-"""What each rank runs for test_torch_sharding.py: checks of DTensors against plain tensors.
+"""What each rank runs for test_sharding.py: checks of DTensors against plain tensors.
 
-    sharded_ranks.py DEVICE FOLDER
-
-Each rank writes how each check ended. One that fails on a single rank leaves the rest to time out.
+Its arguments are a device and a folder, into which each rank writes how each check ended. If a
+check fails on only one rank, the others wait for it until they time out.
 """
 
 import copy
@@ -21,6 +20,7 @@ from ext_tensor import ops
 from ext_tensor.torch import EmbLayerNorm, PReLU
 from support import samplewise
 from support.asserts import refused
+from support.builds import build_shipped
 from support.catalogue import SMALL_CALLS
 from support.paths import LIBRARIES
 from support.torch_calls import small_call
@@ -39,7 +39,7 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 CHECKS = {2: {}, 4: {}}  # by the number of ranks
-COPY = Replicate()
+REPLICATED = Replicate()
 
 
 def on_ranks(count):
@@ -54,7 +54,7 @@ def randn(mesh, *shape):
     return torch.randn(shape, dtype=torch.float64).to(mesh.device_type).requires_grad_()
 
 
-def spread(mesh, tensor, *placements):
+def distribute(mesh, tensor, *placements):
     """Every rank has the whole tensor already. A partial sum gets unequal shares."""
     whole = tensor.detach().clone()
     if placements == (Partial(),):
@@ -84,7 +84,7 @@ def results_and_gradients(function, arguments):
 def assert_alike(mesh, function, arguments, *placements):
     """`placements` has one for each tensor, or a pair for a mesh of two dims."""
     rest = iter(each if isinstance(each, tuple) else (each,) for each in placements)
-    sharded = tree_map_only(torch.Tensor, lambda x: spread(mesh, x, *next(rest)), arguments)
+    sharded = tree_map_only(torch.Tensor, lambda x: distribute(mesh, x, *next(rest)), arguments)
     got, want = (results_and_gradients(function, each) for each in (sharded, arguments))
     assert_close(gathered(got), want, msg=lambda text: f"{placements}: {text}")
     return got
@@ -98,7 +98,7 @@ def each_dim_of_each_input(arguments):
     tensors = tensors_in(arguments)
     for k, tensor in enumerate(tensors):
         for placement in [*map(Shard, range(tensor.ndim)), *[Partial()] * tensor.requires_grad]:
-            yield [placement if i == k else COPY for i in range(len(tensors))]
+            yield [placement if i == k else REPLICATED for i in range(len(tensors))]
 
 
 @on_ranks(2)
@@ -118,17 +118,17 @@ def so_does_a_hand_written_op_with_independent_rows(mesh):
         inputs = [x.requires_grad_(x.is_floating_point()) for x in inputs]
         for placements in each_dim_of_each_input(inputs):
             assert_alike(mesh, getattr(lib, name), inputs, *placements)
-    got = assert_alike(mesh, lib.norm, [randn(mesh, 4, 3), randn(mesh, 3)], Shard(0), COPY)
+    got = assert_alike(mesh, lib.norm, [randn(mesh, 4, 3), randn(mesh, 3)], Shard(0), REPLICATED)
     assert placements_of(got) == [Shard(0), Shard(0), Partial()]
 
 
 @on_ranks(2)
 def formulas_do_for_every_mix_of_placements(mesh):
-    lib, some = formulas(), [COPY, Partial(), Shard(0)]
+    lib, some = formulas(), [REPLICATED, Partial(), Shard(0)]
     x, weight, gain = randn(mesh, 3, 2, 5), randn(mesh, 5), randn(mesh)
     for of_x, of_weight in product([*some, Shard(1), Shard(2)], some):
         assert_alike(mesh, lib.norm, [x, weight], of_x, of_weight)
-        assert_alike(mesh, lib.biased, [x, weight, gain], of_x, of_weight, COPY)
+        assert_alike(mesh, lib.biased, [x, weight, gain], of_x, of_weight, REPLICATED)
         assert_alike(mesh, lib.gated, [x, weight], of_x, of_weight)
 
 
@@ -138,23 +138,25 @@ def independent_dims_stay_sharded_with_no_communication(mesh):
     x, weight, gain = randn(mesh, 3, 4, 5), randn(mesh, 5), randn(mesh)
     by_channel = partial(ops.prelu, mode="channel")
     for function, arguments, placements, of_gradients in [
-        (lib.norm, [x, weight], [Shard(1), COPY], [Shard(1), Partial()]),
+        (lib.norm, [x, weight], [Shard(1), REPLICATED], [Shard(1), Partial()]),
         (
             lib.biased,
             [x, weight, gain],
-            [Shard(2), Shard(0), COPY],
+            [Shard(2), Shard(0), REPLICATED],
             [Shard(2), Shard(0), Partial()],
         ),
         (lib.gated, [x, weight], [Shard(2), Shard(0)], [Shard(2), Shard(0)]),
         (ops.elementwise_mul, [x, 2.5], [Shard(0)], [Shard(0)]),
         (by_channel, [x, randn(mesh, 4)], [Shard(1), Shard(0)], [Shard(1), Shard(0)]),
-        (by_channel, [x, randn(mesh, 4)], [Shard(2), COPY], [Shard(2), Partial()]),
+        (by_channel, [x, randn(mesh, 4)], [Shard(2), REPLICATED], [Shard(2), Partial()]),
     ]:
         results, gradients = assert_alike(mesh, function, arguments, *placements)
         assert set(placements_of(results)) == {placements[0]}
         assert placements_of(gradients) == of_gradients, placements_of(gradients)
         rest = iter(placements)
-        sharded = tree_map_only(torch.Tensor, lambda t, r=rest: spread(mesh, t, next(r)), arguments)
+        sharded = tree_map_only(
+            torch.Tensor, lambda t, r=rest: distribute(mesh, t, next(r)), arguments
+        )
         with CommDebugMode() as communication:
             results_and_gradients(function, sharded)
         assert communication.get_total_counts() == 0
@@ -169,44 +171,44 @@ def other_dims_are_gathered(mesh):
         (lib.over_width, [x], [Shard(1)]),
         (lib.ramp, [x], [Shard(1)]),
         (lib.less_first, [x], [Shard(1)]),
-        (lib.noisy, [x, seed], [Shard(0), COPY]),
+        (lib.noisy, [x, seed], [Shard(0), REPLICATED]),
     ]:
         results, _ = assert_alike(mesh, function, arguments, *placements)
-        assert placements_of(results) == [COPY]
+        assert placements_of(results) == [REPLICATED]
 
 
 @on_ranks(2)
 def a_transposed_result_can_be_viewed_as_its_strides_say(mesh):
     x = randn(mesh, 4, 2, 3)
-    for placement in Shard(1), COPY, Partial():
-        y = ops.elementwise_add(spread(mesh, x, Shard(0)).mT, spread(mesh, x, placement).mT)
+    for placement in Shard(1), REPLICATED, Partial():
+        y = ops.elementwise_add(distribute(mesh, x, Shard(0)).mT, distribute(mesh, x, placement).mT)
         assert_close(y.mT.view(4, 6).full_tensor(), 2 * x.view(4, 6))
 
 
 @on_ranks(2)
 def an_unused_output_and_an_unread_input_need_no_tensor(mesh):
     lib, arguments = formulas(), [randn(mesh, 5, 3), randn(mesh, 3)]
-    assert_alike(mesh, lambda *both: lib.gated(*both)[1], arguments, Shard(0), COPY)
-    _, gradients = assert_alike(mesh, ops.elementwise_sub, arguments, Shard(0), COPY)
+    assert_alike(mesh, lambda *both: lib.gated(*both)[1], arguments, Shard(0), REPLICATED)
+    _, gradients = assert_alike(mesh, ops.elementwise_sub, arguments, Shard(0), REPLICATED)
     assert placements_of(gradients) == [Shard(0), Partial()]
 
 
 @on_ranks(2)
 def writes_land_in_the_shards(mesh):
-    lib, kinds = formulas(), [COPY, Partial(), Shard(0), Shard(1)]
+    lib, kinds = formulas(), [REPLICATED, Partial(), Shard(0), Shard(1)]
     p, g = randn(mesh, 3, 5).detach(), randn(mesh, 3, 5).detach()
     for of_p, of_g in product(kinds, kinds):
-        written = spread(mesh, p, of_p)
-        lib.descend(written, spread(mesh, g, of_g), 0.5)
+        written = distribute(mesh, p, of_p)
+        lib.descend(written, distribute(mesh, g, of_g), 0.5)
         lib.centre(written)
         want = p - 0.5 * g
         assert written.placements == (of_p,)
         assert_close(written.full_tensor(), want - want.mean(1, keepdim=True))
-    out = spread(mesh, p, Shard(1))
-    ops.elementwise_add(spread(mesh, g, Shard(0)), 1, out=out)
+    out = distribute(mesh, p, Shard(1))
+    ops.elementwise_add(distribute(mesh, g, Shard(0)), 1, out=out)
     assert_close(out.full_tensor(), g + 1)
 
-    y = spread(mesh, randn(mesh, 3, 5), Shard(0)) * out
+    y = distribute(mesh, randn(mesh, 3, 5), Shard(0)) * out
     lib.descend(out, out.clone(), 1)
     with refused(RuntimeError, "modified by an inplace operation"):
         y.sum().backward()
@@ -214,14 +216,12 @@ def writes_land_in_the_shards(mesh):
 
 @on_ranks(2)
 def a_size_that_depends_on_the_data_is_replicated(mesh):
-    shipped = et.build(
-        [LIBRARIES / "shipped.c", LIBRARIES / "shipped_gpu.cu"], cuda=et.gpu_count() > 0
-    )
+    shipped = build_shipped()
     x = torch.tensor([1.0, -2, 3, 4, -5, 6], device=mesh.device_type)
     assert_alike(mesh, shipped.positives, [x], Shard(0))
     assert_alike(mesh, shipped.chunk, [x, 3], Shard(0))
     out = [None, False, None]
-    first, skipped, last = shipped.chunk(spread(mesh, x, Shard(0)), 3, out=out)
+    first, skipped, last = shipped.chunk(distribute(mesh, x, Shard(0)), 3, out=out)
     assert skipped is None
     assert_close(gathered([first, last]), [x[:2], x[4:]])
 
@@ -229,17 +229,17 @@ def a_size_that_depends_on_the_data_is_replicated(mesh):
 @on_ranks(2)
 def mistakes_are_refused_on_every_rank(mesh):
     lib, x, weight = formulas(), randn(mesh, 4, 6), randn(mesh, 6).detach()
-    sharded = spread(mesh, x, Shard(0))
+    sharded = distribute(mesh, x, Shard(0))
     with refused(TypeError, "x is a DTensor, but weight is a plain tensor", "distribute_tensor"):
         lib.norm(sharded, weight)
     with refused(ValueError, "norm", "weight", "[5]"):
-        lib.norm(sharded, spread(mesh, weight[:5], COPY))
+        lib.norm(sharded, distribute(mesh, weight[:5], REPLICATED))
     alone = distributed.DeviceMesh(mesh.device_type, [0])
     with refused(ValueError, "weight and x are on different meshes"):
-        lib.norm(sharded, spread(alone, weight, COPY))
+        lib.norm(sharded, distribute(alone, weight, REPLICATED))
     with implicit_replication():
         assert_close(lib.norm(sharded, weight).full_tensor(), lib.norm(x, weight))
-    y = lib.norm(spread(alone, x, Shard(0)), spread(alone, weight, COPY))
+    y = lib.norm(distribute(alone, x, Shard(0)), distribute(alone, weight, REPLICATED))
     assert y.shape == x.shape
     assert y.to_local().numel() == (x.numel() if distributed.get_rank() == 0 else 0)
 
@@ -252,14 +252,14 @@ def it_compiles(mesh):
         return ops.elementwise_mul(lib.norm(x, weight), 0.5)
 
     compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
-    got = assert_alike(mesh, compiled, [randn(mesh, 4, 6), randn(mesh, 6)], Shard(0), COPY)
+    got = assert_alike(mesh, compiled, [randn(mesh, 4, 6), randn(mesh, 6)], Shard(0), REPLICATED)
     assert placements_of(got[0]) == [Shard(0)]
 
     step = torch.compile(lambda *given: lib.descend(*given), fullgraph=True, backend="aot_eager")
     p, g = randn(mesh, 4, 6).detach(), randn(mesh, 4, 6).detach()
-    written = spread(mesh, p, Shard(0))
+    written = distribute(mesh, p, Shard(0))
     for rate in 0.5, 0.25, 2.0:
-        step(written, spread(mesh, g, Shard(1)), rate)
+        step(written, distribute(mesh, g, Shard(1)), rate)
     assert_close(written.full_tensor(), p - 2.75 * g)
 
 
@@ -273,7 +273,7 @@ class Norm(nn.Module):
 
 
 class Block(nn.Module):
-    """A transformer's feed-forward half."""
+    """A transformer's feed-forward block."""
 
     def __init__(self):
         super().__init__()
@@ -338,12 +338,14 @@ def fsdp2_trains_as_on_one_process(mesh):
 
 @on_ranks(4)
 def each_dim_of_a_mesh_is_planned_alone(mesh):
-    lib, kinds = formulas(), [COPY, Shard(0), Shard(1)]
+    lib, kinds = formulas(), [REPLICATED, Shard(0), Shard(1)]
     x, bias, gain = randn(mesh, 5, 3), randn(mesh, 3), randn(mesh)
     for placements in product(kinds, kinds):
-        results, _ = assert_alike(mesh, lib.biased, [x, bias, gain], placements, *[(COPY,) * 2] * 2)
+        results, _ = assert_alike(
+            mesh, lib.biased, [x, bias, gain], placements, *[(REPLICATED,) * 2] * 2
+        )
         assert placements_of(results) == [placements], placements_of(results)
-        assert_alike(mesh, lib.norm, [x, bias], placements, (Shard(0), COPY))
+        assert_alike(mesh, lib.norm, [x, bias], placements, (Shard(0), REPLICATED))
 
 
 @on_ranks(4)

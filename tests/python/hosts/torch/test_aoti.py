@@ -9,6 +9,7 @@ import ext_tensor.torch
 import pytest
 import torch
 from ext_tensor import ops
+from support import torch_exports
 from support.asserts import refused
 from support.builds import write
 from support.paths import LIBRARIES, ROOT
@@ -33,10 +34,8 @@ def program(tmp_path_factory):
     return folder / "run_package"
 
 
-class Model(torch.nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
+class Model(torch_exports.Model):
+    """Gives its results as one flat tuple, as a package does."""
 
     def forward(self, *inputs):
         return tuple(each for each in tree_leaves(self.function(*inputs)) if each is not None)

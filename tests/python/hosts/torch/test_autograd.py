@@ -11,6 +11,7 @@ from support.asserts import refused
 from support.catalogue import TRAINABLE_CALLS
 from support.torch_calls import (
     TorchInputs,
+    kept_by,
     leaves_of,
     model,
     small_call,
@@ -39,12 +40,8 @@ class Calls(TorchDispatchMode):
         return result
 
 
-def kept_by(call):
-    """The tensors that a call saves for its backward."""
-    kept = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
-        call()
-    return {x.data_ptr() for x in kept}
+def addresses_kept_by(call):
+    return {x.data_ptr() for x in kept_by(call)[1]}
 
 
 @pytest.mark.parametrize("case", TRAINABLE_CALLS)
@@ -95,21 +92,23 @@ def test_a_gradient_that_is_not_wanted_is_not_computed(device):
 def test_an_elementwise_op_keeps_no_more_than_pytorchs(name, wants):
     x, y = (leaf(4, low=1).detach().requires_grad_(want) for want in wants)
     ours, theirs = getattr(ops, f"elementwise_{name}"), getattr(torch, name)
-    assert kept_by(lambda: ours(x, y)) <= kept_by(lambda: theirs(x, y))
+    assert addresses_kept_by(lambda: ours(x, y)) <= addresses_kept_by(lambda: theirs(x, y))
 
 
 def test_casts_pools_and_embeddings_keep_only_what_they_read():
     make = TorchInputs("cpu")
     x, other, offsets = make.leaf(5, 2), make.leaf(5, 2), make.offsets(2, 3)
-    assert not kept_by(lambda: ops.cast(x, "float32"))
+    assert not addresses_kept_by(lambda: ops.cast(x, "float32"))
     for kind in "sum", "mean", "sqrt", "first", "last":
-        assert kept_by(lambda kind=kind: ops.sequence_pool(x, offsets, kind)) == {
+        assert addresses_kept_by(lambda kind=kind: ops.sequence_pool(x, offsets, kind)) == {
             offsets.data_ptr()
         }
-    concat = kept_by(lambda: ops.sequence_pool_concat([x, other], [offsets] * 2, ["sum", "MAX"]))
+    concat = addresses_kept_by(
+        lambda: ops.sequence_pool_concat([x, other], [offsets] * 2, ["sum", "MAX"])
+    )
     assert concat == {offsets.data_ptr(), other.data_ptr()}
     ids, scale = make.ids(5, 3), make.leaf(2)
-    embedded = kept_by(lambda: ops.emb_layernorm([ids], [x], scale, make.leaf(2)))
+    embedded = addresses_kept_by(lambda: ops.emb_layernorm([ids], [x], scale, make.leaf(2)))
     assert embedded == {ids.data_ptr(), x.data_ptr(), scale.data_ptr()}
 
 
@@ -189,7 +188,7 @@ def test_a_bad_call_fails_as_it_does_without_a_gradient():
 def test_third_party_ops_train_in_every_form(trainable, probes):
     zeros = torch.zeros(4).double()
     assert gradcheck(lambda x: trainable.grow(x, zeros), leaf(4))
-    assert gradcheck(lambda x: tuple(trainable.halves(x)), leaf(6))
+    assert gradcheck(lambda x: tuple(trainable.two_parts(x)), leaf(6))
     assert gradcheck(trainable.above, leaf(9))
     xs = [torch.randn(2, requires_grad=True), torch.randn(3), torch.randn((), requires_grad=True)]
     probes.total(xs).backward()
@@ -201,7 +200,7 @@ def test_an_output_that_is_skipped_or_unused_counts_as_zero(trainable):
     nothing, twice = trainable.grow(x, zeros, out=(False, None))
     assert nothing is None
     assert torch.autograd.grad(twice.sum(), x)[0].tolist() == [2] * 4
-    nothing, second = trainable.halves(x, out=[False, None])
+    nothing, second = trainable.two_parts(x, out=[False, None])
     assert nothing is None
     assert torch.autograd.grad(second.sum(), x)[0].tolist() == [0, 0, 1, 1]
 

@@ -54,8 +54,8 @@ def test_opcheck_passes_for_every_form_of_declaration(shipped, trainable, device
     opcheck(
         torch.ops.ext_tensor.elementwise_sub, (None, randn(3).requires_grad_()), {"x__number": 2}
     )
-    slots = torch.tensor([3, 1], device=device)
-    opcheck(theirs.kv_write, (randn(2, 4), randn(2, 4), randn(5, 4), randn(5, 4), slots))
+    positions = torch.tensor([3, 1], device=device)
+    opcheck(theirs.kv_write, (randn(2, 4), randn(2, 4), randn(5, 4), randn(5, 4), positions))
     opcheck(theirs.add_rms_norm, (randn(2, 4), randn(2, 4)))
     opcheck(theirs.sgd_step, ([randn(2), randn(3)], [randn(2), randn(3)], 0.1))
     opcheck(theirs.silu_and_mul, (randn(3, 4),))
@@ -64,7 +64,7 @@ def test_opcheck_passes_for_every_form_of_declaration(shipped, trainable, device
     opcheck(theirs.positives, (randn(9),))
     opcheck(theirs.positives, (randn(9),), {"values__wanted": False})
     opcheck(torch.ops.trainable.grow, (leaf(3), leaf(3).detach()))
-    opcheck(torch.ops.trainable.halves, (leaf(6),))
+    opcheck(torch.ops.trainable.two_parts, (leaf(6),))
 
 
 def test_one_inductor_graph_trains_at_every_size(device):
@@ -158,18 +158,20 @@ def test_a_shape_rule_that_reads_a_number_is_compiled_for_each(trainable, how):
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_writes_in_place_are_kept_and_ordered(shipped, backend, device):
-    def step(keys, cache, slots, residual):
+    def step(keys, cache, positions, residual):
         before = cache.sum()
-        shipped.kv_write(keys, keys * 2, cache[0], cache[1], slots)
+        shipped.kv_write(keys, keys * 2, cache[0], cache[1], positions)
         shipped.add_rms_norm(keys, residual)
         ops.elementwise_add(residual, cache.sum(), out=residual)
         return before, keys + 1
 
-    compiled, slots = traced(step, backend), torch.tensor([4, 0, 2], device=device)
-    for room in 5, 9:
-        ours = [torch.randn(s, device=device) for s in [(3, 8), (2, room, 8), (3, 8)]]
+    compiled, positions = traced(step, backend), torch.tensor([4, 0, 2], device=device)
+    for length in 5, 9:
+        ours = [torch.randn(s, device=device) for s in [(3, 8), (2, length, 8), (3, 8)]]
         theirs = [each.clone() for each in ours]
-        assert_close(compiled(*ours[:2], slots, ours[2]), step(*theirs[:2], slots, theirs[2]))
+        assert_close(
+            compiled(*ours[:2], positions, ours[2]), step(*theirs[:2], positions, theirs[2])
+        )
         assert_close(ours, theirs)
 
 
@@ -217,8 +219,8 @@ class Model(torch.nn.Module):
         pooled = model(ids, offsets, *self.weights.parameters())
         flat = pooled.flatten().cpu()
         _, twice = self.library.grow(flat, flat.detach(), out=(False, None))
-        _, half = self.library.halves(flat, out=[False, None])
-        return pooled, self.library.above(twice), half
+        _, second = self.library.two_parts(flat, out=[False, None])
+        return pooled, self.library.above(twice), second
 
 
 @pytest.mark.parametrize("strict", [False, True])

@@ -1,4 +1,5 @@
-"""`nograd`, `saved`, absent and equal gradients in PyTorch, eager and compiled."""
+"""What a declaration can say of gradients (`nograd`, `saved`, absent and equal ones), in PyTorch:
+eager, compiled and exported."""
 
 import ext_tensor as et
 import ext_tensor.torch

@@ -5,15 +5,10 @@ import ext_tensor.torch
 import pytest
 import torch
 from support.asserts import refused
-from support.paths import LIBRARIES
+from support.builds import build_square
 from support.processes import run_python
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("fresh_compiler")]
-
-
-def build(name, factor, *flags):
-    source = LIBRARIES / "rebuilt.c"
-    return et.build(source, name=name, flags=[f"-DFACTOR={factor}", *flags], cuda=False)
 
 
 def two():
@@ -42,7 +37,7 @@ x = torch.tensor([2.0], dtype=torch.float64)
 compiled = torch.compile(lambda x: lib.square(x), fullgraph=True, backend="aot_eager")
 print(compiled(x).item(), torch.ops.ordered.square(x).item())
 """
-    assert run_python(code, LIBRARY=build("ordered", 3).path) == "12.0 12.0"
+    assert run_python(code, LIBRARY=build_square("ordered", 3).path) == "12.0 12.0"
 
 
 def test_a_gradient_needs_no_import_even_in_compiled_code():
@@ -57,12 +52,12 @@ print(x.grad.item())
 
 @pytest.mark.parametrize("flags", [[], ["-DBY_RESULT"], ['-DATTRS="unused: int = 0"']])
 def test_a_rebuild_takes_the_name_and_old_handles_keep_the_old_code(flags):
-    old = build("replaced", 1)
+    old = build_square("replaced", 1)
     compiled = torch.compile(lambda x: old.square(x), fullgraph=True, backend="aot_eager")
     assert value_and_slope(compiled) == (4, 4)
     pending = old.square(x := two())
 
-    new = build("replaced", 5, *flags)
+    new = build_square("replaced", 5, *flags)
     assert value_and_slope(new.square) == value_and_slope(torch.ops.replaced.square) == (20, 20)
     assert value_and_slope(old.square) == value_and_slope(compiled) == (4, 4)
     assert torch.autograd.grad(pending, x)[0].item() == 4
@@ -75,17 +70,17 @@ def test_a_rebuild_takes_the_name_and_old_handles_keep_the_old_code(flags):
 def test_rebuilding_an_op_that_was_never_traced_leaves_compiled_code_alone():
     compiled = torch.compile(lambda x: x + 1, backend="eager")
     compiled(two())
-    build("aside", 1), build("aside", 2)
+    build_square("aside", 1), build_square("aside", 2)
     with torch.compiler.set_stance("fail_on_recompile"):
         assert compiled(two()).item() == 3
 
 
 def test_an_overload_that_is_held_follows_a_rebuild_or_says_why_not():
-    build("held", 1)
+    build_square("held", 1)
     overload = torch.ops.held.square.default
-    build("held", 2)
+    build_square("held", 2)
     assert value_and_slope(overload) == (8, 8)
-    build("held", 3, '-DATTRS="unused: int = 0"')
+    build_square("held", 3, '-DATTRS="unused: int = 0"')
     with refused(RuntimeError, "held::square was declared anew"):
         overload(two())
 
@@ -102,7 +97,7 @@ def train():
     print(x.grad.item(), counters["aot_autograd"]["autograd_cache_hit"])
 concurrent.futures.ThreadPoolExecutor().submit(train).result()
 """
-    first, second = build("cached", 1).path, build("cached", 1, "-DBY_RESULT").path
+    first, second = build_square("cached", 1).path, build_square("cached", 1, "-DBY_RESULT").path
     printed = [
         run_python(code, LIBRARY=path, TORCHINDUCTOR_CACHE_DIR=str(tmp_path))
         for path in (first, second, second)
@@ -113,6 +108,6 @@ concurrent.futures.ThreadPoolExecutor().submit(train).result()
 @pytest.mark.parametrize("name", ["aten", "load_library"])
 def test_a_name_that_pytorch_uses_is_left_to_it(name):
     with pytest.warns(UserWarning, match=f"torch.ops.{name} is taken"):
-        library = build(name, 3)
+        library = build_square(name, 3)
     assert value_and_slope(library.square) == (12, 12)
     assert torch.square(torch.tensor(3)) == 9

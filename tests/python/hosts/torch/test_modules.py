@@ -1,4 +1,4 @@
-"""The ops as layers."""
+"""The layers PReLU, SequencePool and EmbLayerNorm, against PyTorch's and Transformers' own."""
 
 import copy
 import pickle

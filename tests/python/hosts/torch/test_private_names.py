@@ -1,4 +1,5 @@
-"""PyTorch's private names are in one file, and the public ways round them work."""
+"""Only one of our files uses PyTorch's private names, and ops still work on a release that lacks
+them."""
 
 import ast
 import re
@@ -12,7 +13,7 @@ HERE = Path(__file__).parent
 PACKAGE = Path(et.__file__).parent
 DOCUMENTED = {"torch._check"}
 
-# Each makes PyTorch look like another release while we are imported, and then puts it right.
+# Each patch makes PyTorch look like another release, for just as long as ext_tensor is imported.
 RELEASES = {
     "untested": "patch.setattr(torch, '__version__', Version('3.0.0'))",
     "renamed": """
@@ -23,7 +24,7 @@ patch.delattr(torch._C._dynamo.guards, "_empty_strided_cpu")
 """,
     "a vendor's": "patch.setattr(torch, '__version__', Version('2.10.0a0+nv25.12'))",
 }
-# Tests of a short cut, or of the words of a refusal, which are then PyTorch's.
+# Tests that hold only with the private names: of bypassing the dispatcher, or of our own messages.
 PRIVATE_ONLY = "skips_the_dispatcher or tangent_is_refused or functionalize_sees"
 RUN_TESTS = """
 import sys, pytest, torch, torch._dynamo

@@ -1,4 +1,5 @@
-"""What a trace must be rewritten for: floats that change, and writes to views."""
+"""Two things that need our rewriting of a traced graph: float attributes that change from call to
+call, and writes in place to views."""
 
 import ext_tensor.torch  # noqa: F401
 import numpy as np
@@ -84,7 +85,7 @@ def test_a_cuda_graph_does_not_keep_a_number(make):
 
 # ---- Views ----
 
-# Each takes a tensor of [3, 4, 6] to what the function is given, and that to what it writes.
+# Each is two views: of a [3, 4, 6] tensor, as the function's argument, and of that, as its target.
 VIEWS = {
     "of a view": (lambda cache: cache[1], lambda c: c[:2]),
     "at an offset": (lambda cache: cache[2], lambda c: c[1:3, 2:]),

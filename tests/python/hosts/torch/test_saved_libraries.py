@@ -1,4 +1,8 @@
-"""What is saved finds its own code again, or says how to: after a namesake, an edit, or a purge."""
+"""A saved op finds its own code again, or says how to get it.
+
+That must hold after its source is edited, after the build cache is deleted, and after a namesake is
+loaded, which is another library with the same name.
+"""
 
 import io
 import pickle

@@ -1,4 +1,5 @@
-"""Ops on DTensors, in several processes. Those start once, and run all of sharded_ranks.py."""
+"""Ops on DTensors. The checks are in sharded_ranks.py, which each group of processes runs just
+once."""
 
 import json
 from functools import cache

@@ -1,4 +1,5 @@
-"""The short ways that an eager call takes, which must lose none of PyTorch's checks."""
+"""An eager call bypasses PyTorch's dispatcher where it can, and must then lose none of its
+checks."""
 
 import ext_tensor.torch  # noqa: F401
 import numpy as np

@@ -1,4 +1,5 @@
-"""Training on side streams and in graphs. A slow producer makes a missing wait show."""
+"""Training on side streams and in CUDA graphs. Inputs are written late on purpose, so an op that
+fails to wait for them reads stale values."""
 
 import ext_tensor as et
 import ext_tensor.torch
@@ -50,15 +51,18 @@ def test_a_backward_waits_for_a_gradient_from_another_stream():
 
 
 def test_a_write_in_place_is_on_the_stream_of_the_tensor_that_it_changes(shipped):
-    rows, slots = et.from_dlpack(torch.ones(1, 4, device="cuda")), torch.tensor([0], device="cuda")
+    rows, positions = (
+        et.from_dlpack(torch.ones(1, 4, device="cuda")),
+        torch.tensor([0], device="cuda"),
+    )
     cache = torch.zeros(2, 1, 4, device="cuda")
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda.synchronize()
-        shipped.kv_write(rows, rows, cache[0], cache[1], slots)
+        shipped.kv_write(rows, rows, cache[0], cache[1], positions)
         cache.zero_().cpu()
         with torch.cuda.stream(torch.cuda.default_stream()):
             stall()
-        shipped.kv_write(rows, rows, cache[0], cache[1], slots)
+        shipped.kv_write(rows, rows, cache[0], cache[1], positions)
         assert cache.cpu().all()
 
 

@@ -17,14 +17,14 @@ class Samples(torch.utils.data.Dataset):
     SIZE = 1 << 20  # enough for an op to use its threads
 
     def __init__(self, library):
-        self.add, self.halves, self.grow = ops.elementwise_add, library.halves, library.grow
+        self.add, self.two_parts, self.grow = ops.elementwise_add, library.two_parts, library.grow
 
     def __len__(self):
         return 3
 
     def __getitem__(self, index):
         x = self.add(torch.zeros(self.SIZE, dtype=torch.float64), index)[-4:]
-        return self.halves(x)[1], self.grow(x, -x)[1]
+        return self.two_parts(x)[1], self.grow(x, -x)[1]
 
 
 @pytest.mark.filterwarnings("ignore:.*use of fork")

@@ -116,7 +116,7 @@ def row_gradients(x, offsets, pool_type, gradients):
     x_grad, columns = np.zeros(rows.shape), np.arange(rows.shape[1])
     for gradient, (begin, end) in zip(gradients, pairwise(offsets), strict=True):
         if begin < end:
-            x_grad[begin:end][reference.WINNERS[pool_type](rows[begin:end]), columns] = gradient
+            x_grad[begin:end][reference.PICKED_ROWS[pool_type](rows[begin:end]), columns] = gradient
     return Ball(x_grad.reshape(x.shape), computing)
 
 
