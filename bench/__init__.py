@@ -37,7 +37,7 @@ Files
     Output       report (Markdown), chart (SVG), compare (two saved results, side by side)
     An op's      pointwise, embeddings, pools, gradients, formulas and formula_case: given tensors,
     `Case`       each pairs our call with its peers and its reference
-    Lists of     built_in_cases and formula_rows (fixed shapes), sweep (random shapes), scaling
+    Lists of     built_in_cases and formula_families (fixed shapes), sweep (random shapes), scaling
     cases        (1 MB to 10 GB), lookups, third_party, cores (instruction sets and thread counts)
     Wall-clock   calls, copies, sparse_step, serving (with onnx_sessions), llama (with llama_model),
     cases        builds

@@ -18,7 +18,7 @@ FLOAT32_ERROR = 1e-5  # the relative error that is allowed to a long sum in floa
 CPU_FIRST_DIM_DIVISOR = 8  # shapes are given for a GPU; the slower CPU gets a part of the first dim
 
 
-def listed(outputs: Outputs) -> list[Tensor]:
+def as_list(outputs: Outputs) -> list[Tensor]:
     return [outputs] if isinstance(outputs, Tensor) else list(outputs)
 
 
@@ -66,7 +66,7 @@ def check_in_norm(theirs: Tensor, ours: Tensor) -> None:
         raise ValueError(f"its values are {error:.1%} away from ours")
 
 
-class Overwriter(NamedTuple):
+class InPlacePeer(NamedTuple):
     """A peer that may write over its inputs. It has its own copies, which `restore` fills again."""
 
     call: Call
@@ -93,7 +93,7 @@ class Case:
         """The torch.compile peer."""
         return torch.compile(self.eager["eager"], fullgraph=True, dynamic=False)
 
-    def liger(self) -> Overwriter | None:
+    def liger(self) -> InPlacePeer | None:
         """The Liger peer, for a case that has one."""
         return None
 
@@ -108,7 +108,7 @@ class Case:
     def check(self, outputs: Outputs) -> None:
         """Raises ValueError unless our outputs match the reference."""
         wanted = (self.reference or self.eager["eager"])()
-        for got, want in zip(listed(outputs), listed(wanted), strict=True):
+        for got, want in zip(as_list(outputs), as_list(wanted), strict=True):
             if wrong := count_wrong(got, want, self.rtol, self.absolute_tolerance(want)):
                 raise ValueError(f"{wrong} of {got.numel()} values are wrong")
 

@@ -7,7 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .case import FLOAT32_ERROR, Call, Case, Data, Outputs, Overwriter, count_wrong, listed, nbytes
+from .case import (
+    FLOAT32_ERROR,
+    Call,
+    Case,
+    Data,
+    InPlacePeer,
+    Outputs,
+    as_list,
+    count_wrong,
+    nbytes,
+)
 from .formulas import Formula, Function
 
 
@@ -22,7 +32,7 @@ def evaluate(
     if not output_grads:
         return function(*inputs)
     leaves = [each.detach().requires_grad_() for each in inputs]
-    outputs = listed(function(*leaves))
+    outputs = as_list(function(*leaves))
     gradients = torch.autograd.grad(outputs, leaves, output_grads)
     return [each.detach() for each in (*outputs, *gradients)]
 
@@ -32,7 +42,7 @@ class FormulaCase(Case):
 
     def __init__(self, formula: Formula, data: Data, with_backward: bool) -> None:
         self.formula = formula
-        outputs = listed(formula.eager(*formula.inputs)) if with_backward else []
+        outputs = as_list(formula.eager(*formula.inputs)) if with_backward else []
         self.output_grads = [data.normal(each.shape, each.dtype) for each in outputs]
         eager = {"eager": formula.eager, **formula.other_eager}
         super().__init__(
@@ -53,7 +63,7 @@ class FormulaCase(Case):
             torch.compile(self.formula.eager, fullgraph=True, dynamic=False, options=options)
         )
 
-    def liger(self) -> Overwriter | None:
+    def liger(self) -> InPlacePeer | None:
         if not self.formula.liger or not self.formula.inputs[0].is_cuda:
             return None
         originals = [*self.formula.inputs, *self.output_grads]
@@ -63,7 +73,7 @@ class FormulaCase(Case):
             for copy, original in zip(copies, originals, strict=True):
                 copy.copy_(original)
 
-        return Overwriter(
+        return InPlacePeer(
             partial(evaluate, self.formula.liger, copies[:count], copies[count:]), restore
         )
 
@@ -80,10 +90,10 @@ class FormulaCase(Case):
             [each.double() for each in tensors]
             for tensors in (self.formula.inputs, self.output_grads)
         )
-        wanted = listed(
+        wanted = as_list(
             evaluate(self.formula.reference or self.formula.eager, inputs, output_grads)
         )
-        for index, (got, want) in enumerate(zip(listed(outputs), wanted, strict=True)):
+        for index, (got, want) in enumerate(zip(as_list(outputs), wanted, strict=True)):
             info = torch.finfo(got.dtype)
             rtol = max((2 if output_grads else 1) * info.eps, FLOAT32_ERROR)
             # A sum whose terms cancel is near zero, but has the rounding error of a typical value.

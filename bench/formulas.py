@@ -1,6 +1,6 @@
 """Each op of ops/bench_formulas.op, with its inputs and the same function in PyTorch and Liger.
 
-formula_case.py makes a `Case` of one of these, and formula_rows.py chooses the shapes.
+formula_case.py makes a `Case` of one of these, and formula_families.py chooses the shapes.
 """
 
 import math

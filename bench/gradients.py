@@ -13,7 +13,7 @@ import torch._functorch.config
 from torch import Tensor
 
 from .built_in_cases import BUILT_IN_CASES
-from .case import FLOAT32_ERROR, Call, Case, CaseMaker, Data, Family, Outputs, listed, nbytes
+from .case import FLOAT32_ERROR, Call, Case, CaseMaker, Data, Family, Outputs, as_list, nbytes
 from .embeddings import torch_embedding
 from .pointwise import torch_binary, torch_prelu
 from .pools import Pool, Sequences, side_by_side
@@ -166,7 +166,7 @@ def pooled(case: Case, y_grad: Tensor) -> Case:
 def gradient_of(make_case: CaseMaker, data: Data) -> Case:
     """Makes a forward case, and gives the case of its gradient on the same inputs."""
     case = make_case(data)
-    (y,) = listed(case.ours())
+    (y,) = as_list(case.ours())
     gradient = {"emb": embedding, "prelu": prelu, "pool": pooled, "cast": cast}.get(case.op, binary)
     # y_grad is the forward's result, refilled with random values, so it has that result's layout.
     return gradient(case, y.normal_(generator=data.generator))

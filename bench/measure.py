@@ -6,7 +6,7 @@ from enum import IntEnum
 
 import torch
 
-from .case import Call, Case, CaseMaker, Data, check_in_norm, listed
+from .case import Call, Case, CaseMaker, Data, as_list, check_in_norm
 from .timing import Clock, CpuClock, GpuClock
 
 # Times a case in another framework, in microseconds. Returns None if that one lacks the op.
@@ -122,7 +122,7 @@ class Machine:
         Raises if our call fails or is wrong. A peer that fails is recorded and left out.
         """
         calls = {"ours": self.clock.prepare(case.ours)}
-        outputs = listed(calls["ours"]())  # on a GPU this checks the very graph that is timed
+        outputs = as_list(calls["ours"]())  # on a GPU this checks the very graph that is timed
         case.check(outputs)
 
         peer_calls = dict(case.eager) if peers >= Peers.EAGER else {}
@@ -141,7 +141,7 @@ class Machine:
             if peers >= Peers.EAGER and (liger := case.liger()):
                 call = self.clock.prepare(liger.call)
                 liger.restore()
-                for theirs, ours in zip(listed(call()), outputs, strict=True):
+                for theirs, ours in zip(as_list(call()), outputs, strict=True):
                     check_in_norm(theirs, ours)
                 calls["Liger"], setups["Liger"] = call, liger.restore
         except Exception as error:

@@ -4,7 +4,7 @@ import onnxruntime
 import torch
 from onnx import TensorProto, helper, numpy_helper
 
-from .case import Case, check_elementwise, listed
+from .case import Case, as_list, check_elementwise
 from .timing import ROUNDS, wall_times
 
 
@@ -40,7 +40,7 @@ def time_fused_embedding(case: Case) -> float | None:
         model.SerializeToString(), options, ["CPUExecutionProvider"]
     )
     feed = {name: each.int().numpy() for name, each in ids.items()}
-    check_elementwise(torch.from_numpy(session.run(["y"], feed)[0]), *listed(case.ours()))
+    check_elementwise(torch.from_numpy(session.run(["y"], feed)[0]), *as_list(case.ours()))
     # It is timed alone, and not in turn with the other contestants: its idle threads and OpenMP's
     # both spin, and would take cores from each other.
     return wall_times({"fused": lambda: session.run(["y"], feed)}, ROUNDS)["fused"]

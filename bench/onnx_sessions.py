@@ -24,7 +24,7 @@ def open_session(model: bytes, options: Any, device: str, **settings: str) -> An
     return session
 
 
-def bound_run(
+def bind_tensors(
     session: Any, inputs: Sequence[Tensor], outputs: Sequence[Tensor], run_options: Any = None
 ) -> Callable[[], None]:
     """Binds the tensors to the session, and gives a function that runs it on them.

@@ -19,7 +19,7 @@ from .case import Family
 from .chart import draw_scaling, draw_summary
 from .copies import copy_cases
 from .cores import INTERLEAVED_CASES, measure_settings
-from .formula_rows import FORMULA_FAMILIES, width_sweep
+from .formula_families import FORMULA_FAMILIES, width_sweep
 from .formulas import library
 from .gradients import GRADIENT_CASES
 from .llama import LLAMA_CASE, measure_llama

@@ -116,7 +116,7 @@ def measure(make: Callable[[torch.dtype], ModelAndInputs], device: str) -> Times
     """Exports the model with our ops and without, checks that they agree, and times both."""
     import onnxruntime
 
-    from .onnx_sessions import bound_run, open_session
+    from .onnx_sessions import bind_tensors, open_session
 
     torch.manual_seed(0)
     dtype = torch.float16 if device == "cuda" else torch.float32
@@ -142,7 +142,7 @@ def measure(make: Callable[[torch.dtype], ModelAndInputs], device: str) -> Times
             )
             shapes = [each.shape for each in session.get_outputs()]
             outputs[name + mode] = [torch.zeros(s, dtype=dtype, device=device) for s in shapes]
-            calls[name + mode] = bound_run(session, device_inputs, outputs[name + mode])
+            calls[name + mode] = bind_tensors(session, device_inputs, outputs[name + mode])
     if device == "cuda":
         torch.cuda.synchronize()  # the sessions have streams of their own
     wall_times(calls, 5)  # a warm-up, in which the CUDA graphs are captured

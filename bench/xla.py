@@ -17,7 +17,7 @@ import torch
 from jax import Array
 from torch import Tensor
 
-from .case import Case, check_elementwise, listed
+from .case import Case, as_list, check_elementwise
 from .measure import Machine
 from .pointwise import QUANTIZATION_SCALES
 from .pools import Sequences
@@ -83,7 +83,7 @@ def jitted(case: Case) -> Callable[[], Array]:
     reads and writes the same layouts as we do.
     """
     compute, tensors = in_jax(case)
-    (ours,) = listed(case.ours())
+    (ours,) = as_list(case.ours())
     orders = [t.dim_order() for t in tensors]
     arrays = [jnp.from_dlpack(t.permute(t.dim_order())) for t in tensors]
 

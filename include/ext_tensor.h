@@ -36,7 +36,7 @@
 #include <new>
 #endif
 
-#define EXT_VERSION "0.1.0"
+#define EXT_VERSION "0.2.0"
 #define EXT_ABI_VERSION 1 /* an op library loads in a runtime with this number or a higher one */
 #define EXT_MAX_NDIM 32
 

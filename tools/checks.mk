@@ -3,43 +3,32 @@
 FUZZ_SECONDS ?=
 fuzzers = declarations dlpack formulas saved
 
-# Forced inlining would make these take minutes to compile. Without it, warnings are mostly false.
-instrumented = -O1 -g -fno-inline -w -fno-omit-frame-pointer -fno-sanitize-recover=all
-undefined = undefined,float-cast-overflow
-
-# $(call cmake_build,FOLDER,OPTIONS[,TARGETS])
-cmake_build = cmake -S . -B "$(BUILD)/$(1)" -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=None \
-    -DEXT_CUDA=OFF -DEXT_EXAMPLES=OFF $(2) $(CMAKE_FLAGS) -DEXT_ONNX=OFF && \
-  cmake --build "$(BUILD)/$(1)" $(addprefix --target ,$(3)) -- --quiet
-c_tests = -DEXT_TESTS=ON -DCHECK_ROOT="$(check_root)"
+# $(call build_preset,NAME[,OPTIONS]) configures and builds one of CMakePresets.json, in build/NAME.
+build_preset = cmake --preset $(1) --log-level=WARNING $(2) $(CMAKE_FLAGS) && \
+  cmake --build --preset $(1) -- --quiet
 
 .PHONY: test-sanitizers test-aarch64 test-gpu-sanitizers test-oldest-gpu test-oldest-torch fuzz coverage
 
 test-sanitizers: $(call needs,cmake)
-	$(call cmake_build,address,$(c_tests) \
-	  -DCMAKE_C_FLAGS="$(instrumented) -fsanitize=address -fsanitize=$(undefined)")
-	ASAN_OPTIONS=allocator_may_return_null=1 $(ctest) "$(BUILD)/address"
-	$(call cmake_build,thread,$(c_tests) -DCMAKE_C_FLAGS="$(instrumented) -fsanitize=thread",ext_tensor_tests)
-	TSAN_OPTIONS=halt_on_error=1 \
-	  CK_INCLUDE_TAGS="test_bound.c test_loading.c test_sharing.c test_threads.c" \
-	  "$(BUILD)/thread/tests/c/ext_tensor_tests" cpu
+	$(call build_preset,address,-DCHECK_ROOT="$(check_root)")
+	ctest --preset address
+	$(call build_preset,thread,-DCHECK_ROOT="$(check_root)")
+	ctest --preset thread
 
 test-aarch64: $(call needs,cmake)
-	$(call cmake_build,aarch64,--toolchain "$(CURDIR)/tools/aarch64.cmake" -DCMAKE_C_FLAGS=-O2 \
-	  -DEXT_TESTS=ON -DCHECK_ROOT="$$(sh tools/get-check.sh "$(BUILD)/check-arm64" arm64)")
-	$(ctest) "$(BUILD)/aarch64"
+	$(call build_preset,aarch64,-DCHECK_ROOT="$$(sh tools/get-check.sh build/check-arm64 arm64)")
+	ctest --preset aarch64
 
 # Without FUZZ_SECONDS, each makes a fixed number of runs from a fixed seed.
 fuzz: $(call needs,cmake)
-	$(call cmake_build,fuzz,-DEXT_FUZZ=ON -DCMAKE_C_COMPILER=clang \
-	  -DCMAKE_C_FLAGS="$(instrumented) -fsanitize=address -fsanitize=$(undefined)",$(fuzzers:%=fuzz_%))
+	$(call build_preset,fuzz)
 	for name in $(fuzzers); do \
-	  corpus="$(BUILD)/fuzz/corpus/$$name"; $(if $(FUZZ_SECONDS),,rm -rf "$$corpus";) mkdir -p "$$corpus"; \
-	  OMP_NUM_THREADS=1 EXT_TENSOR_ISA=baseline "$(BUILD)/fuzz/tests/fuzz/fuzz_$$name" "$$corpus" tests/fuzz/seeds/$$name $$([ $$name != saved ] || echo tests/python/saved) \
+	  corpus="build/fuzz/corpus/$$name"; $(if $(FUZZ_SECONDS),,rm -rf "$$corpus";) mkdir -p "$$corpus"; \
+	  OMP_NUM_THREADS=1 EXT_TENSOR_ISA=baseline "build/fuzz/tests/fuzz/fuzz_$$name" "$$corpus" tests/fuzz/seeds/$$name $$([ $$name != saved ] || echo tests/python/saved) \
 	    $(if $(FUZZ_SECONDS),-max_total_time=$(FUZZ_SECONDS),-seed=1 -runs=$$([ $$name = formulas ] && echo 15000 || echo 50000)) \
 	    -dict=tests/fuzz/$$([ $$name = formulas ] && echo formulas || echo words).dict \
 	    -max_len=1024 -timeout=20 -malloc_limit_mb=-1 -verbosity=0 -print_funcs=0 \
-	    -print_final_stats=1 -artifact_prefix="$(BUILD)/fuzz/$$name-" || exit; \
+	    -print_final_stats=1 -artifact_prefix="build/fuzz/$$name-" || exit; \
 	done
 
 # What compute-sanitizer leaves out, and why:

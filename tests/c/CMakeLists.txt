@@ -50,6 +50,7 @@ add_executable(ext_tensor_tests
   test_gradients.c
   test_language.c
   test_loading.c
+  test_microscaling.c
   test_op_mistakes.c
   test_prelu.c
   test_sequence_pool.c

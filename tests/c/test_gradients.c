@@ -56,7 +56,7 @@ static ext_status pool_gradient(const char *type, ext_tensor **x_grad) {
       1, x_grad);
 }
 
-CPU_TEST(a_pool_needs_its_input_only_to_find_a_winner) {
+CPU_TEST(a_pool_needs_its_input_only_to_find_the_extreme) {
   ext_tensor *of_mean = NULL, *of_max = NULL;
   EXPECT_OK(pool_gradient("mean", &of_mean));
   EXPECT_VALUES(keep(of_mean), 2, 2, 5);

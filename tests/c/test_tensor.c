@@ -6,8 +6,9 @@ CPU_TEST(the_library_has_the_version_of_its_header) {
 }
 
 CPU_TEST(every_dtype_has_a_size_and_is_found_by_its_name) {
-  const size_t sizes[] = {0, 1, 1, 2, 4, 8, 1, 2, 4, 8, 1, 1, 2, 2, 4, 8, 8, 16};
-  for (ext_dtype dtype = EXT_BOOL; dtype <= EXT_COMPLEX128; dtype++) {
+  const size_t sizes[] = {0, 1, 1, 2, 4, 8, 1, 2, 4, 8, 1, 1, 2, 2, 4, 8, 8, 16, 1, 1};
+  ck_assert_int_eq(COUNT(sizes), EXT_DTYPE_END_);
+  for (ext_dtype dtype = EXT_BOOL; dtype < EXT_DTYPE_END_; dtype++) {
     ck_assert_uint_eq(ext_dtype_size(dtype), sizes[dtype]);
     ck_assert_int_eq(ext_dtype_from_name(ext_dtype_name(dtype)), dtype);
   }

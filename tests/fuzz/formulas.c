@@ -3,7 +3,7 @@
 #include <ctype.h>
 #include <ext_tensor/rows.h>
 
-#include "dispatch/op.h"
+#include "declaration/op.h"
 #include "fuzz.h"
 
 /* The compiler has its own copy of some of the runtime's limits, two of them by the same names. */

@@ -101,10 +101,10 @@ def test_the_flags_are_those_of_the_python_builder(built):
         # CMake names a standard only where it is not the compiler's default.
         return {flag for flag in flags if flag not in words and "++17" not in flag}
 
-    assert missing("/ops.c", toolchain.HOST_FLAGS + toolchain.C_FLAGS) == set()
-    assert missing("/halve.cpp", toolchain.HOST_FLAGS + toolchain.CXX_FLAGS) == set()
+    assert missing("/ops.c", toolchain.CPU_FLAGS + toolchain.C_FLAGS) == set()
+    assert missing("/halve.cpp", toolchain.CPU_FLAGS + toolchain.CXX_FLAGS) == set()
     if built.cuda:
-        assert missing("/which_gpu.cu", toolchain.HOST_FLAGS + toolchain.CUDA_FLAGS) == set()
+        assert missing("/which_gpu.cu", toolchain.CPU_FLAGS + toolchain.CUDA_FLAGS) == set()
 
 
 def test_editing_a_header_reaches_both_devices(built):

@@ -9,7 +9,10 @@ import pytest
 from support.paths import ROOT
 
 EXAMPLE = runpy.run_path(str(ROOT / "examples/hosts/everywhere.py"))
-NEEDS = {"JAX": "jax", "ONNX Runtime": "onnx_models"}  # which skips if the adapter was not built
+NEEDS = {
+    "JAX": "jax",
+    "ONNX Runtime": "support.onnx_models",
+}  # which skips if the adapter was not built
 
 
 @pytest.mark.parametrize("host", EXAMPLE["HOSTS"])

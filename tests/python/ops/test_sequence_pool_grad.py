@@ -185,9 +185,9 @@ def test_one_batch_may_hold_every_kind_of_length(dtype, width, device):
         return results.scatter_reduce(0, index, values, reduce, include_self=False)[owners]
 
     rows = torch.arange(len(x), device=device)[:, None]
-    winners = of_each_sequence(rows.where(x == of_each_sequence(x.float(), "amax"), len(x)), "amin")
+    argmax = of_each_sequence(rows.where(x == of_each_sequence(x.float(), "amax"), len(x)), "amin")
     got = ops.sequence_pool_grad(x, offsets, y_grad, "max", out=unwritten_like(x, device))
-    assert torch.equal(got, y_grad[owners].where(rows == winners, 0))
+    assert torch.equal(got, y_grad[owners].where(rows == argmax, 0))
 
 
 def test_the_default_is_average_and_y_grad_may_be_one_expanded_number(device):

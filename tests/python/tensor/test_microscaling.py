@@ -1,6 +1,8 @@
 """The dtypes of the microscaling formats: float8_e8m0fnu scales, and packed float4_e2m1fn_x2."""
 
 import pickle
+import re
+import shutil
 
 import ext_tensor as et
 import ext_tensor.torch
@@ -10,8 +12,9 @@ import torch
 from ext_tensor import ops
 from support import reference
 from support.asserts import assert_same, refused
+from support.builds import write
 from support.command_line import ext_tensor as command_line
-from support.paths import LIBRARIES
+from support.paths import EXAMPLES, LIBRARIES
 from support.tensors import tensor_of, values_of
 
 SCALE, PAIRS = "float8_e8m0fnu", "float4_e2m1fn_x2"
@@ -158,3 +161,15 @@ def test_they_are_saved_as_the_weights_of_a_bound_op(dequantize, weights, device
 @pytest.mark.slow
 def test_the_checker_draws_them():
     assert "dequantize" in command_line("check", SOURCES[0])
+
+
+@pytest.mark.slow
+def test_the_row_layer_refuses_what_it_cannot_compute_with(tmp_path):
+    source = (EXAMPLES / "ops/rms_norm.c").read_text()
+    widened, count = re.subn(r'"T: [^"]*"', '"T: any"', source)
+    assert count == 1
+    shutil.copy(EXAMPLES / "ops/rms_norm.h", tmp_path)
+    rms_norm = et.build(write(tmp_path / "any_norm.c", widened), cuda=False).rms_norm
+    for x in coded([1, 2], SCALE), coded([1, 2], PAIRS), torch.ones(2, dtype=torch.complex64):
+        with refused(TypeError, "x is", "the row layer can't compute with"):
+            rms_norm(x, x)

@@ -19,7 +19,7 @@ from support.streams import never_waiting_for
 from support.tensors import offsets_of
 from torch.testing import assert_close
 
-from bench.onnx_sessions import bound_run
+from bench.onnx_sessions import bind_tensors
 
 pytestmark = pytest.mark.gpu
 
@@ -88,7 +88,7 @@ def test_a_node_is_queued_on_the_session_s_stream(layers):
     unawaited = onnxruntime.RunOptions()
     unawaited.add_run_config_entry("disable_synchronize_execution_providers", "1")
     x, y, later = (torch.randn(8, device="cuda") for _ in range(3))
-    call = bound_run(session, [x], [y], unawaited)
+    call = bind_tensors(session, [x], [y], unawaited)
     call()  # which loads the kernels
     x.copy_(y)
     torch.cuda.synchronize()
@@ -103,7 +103,7 @@ def test_a_node_is_queued_on_the_session_s_stream(layers):
 def test_a_cuda_graph_replays_on_new_inputs(layers):
     session = session_of(ENCODER, None, "cuda", enable_cuda_graph="1")
     inputs, y = encoder_inputs(), torch.empty(2, 8, device="cuda")
-    call = bound_run(session, inputs, [y])
+    call = bind_tensors(session, inputs, [y])
     for _ in range(5):
         for target, source in zip(inputs, encoder_inputs(), strict=True):
             target.copy_(source)
@@ -119,7 +119,7 @@ def test_a_cuda_graph_replays_on_new_inputs(layers):
 def test_a_size_that_depends_on_the_data_is_refused_in_a_cuda_graph(shipped):
     graph = '(float[3] x) => (int64[2] y) { y, "" = shipped.positives(x) }'
     x, y = torch.tensor([1.0, -1, 1], device="cuda"), torch.zeros(2, dtype=torch.int64).cuda()
-    call = bound_run(session_of(graph, None, "cuda", enable_cuda_graph="1"), [x], [y])
+    call = bind_tensors(session_of(graph, None, "cuda", enable_cuda_graph="1"), [x], [y])
     with refused(Exception, "positives", "a CUDA graph can't capture it"):
         for _ in range(5):
             call()
@@ -137,7 +137,7 @@ def test_a_node_with_no_input_runs_on_the_cpu_and_its_result_is_sent(tmp_path):
     assert y.tolist() == [-7] * 3
 
     y = torch.zeros(3, device="cuda")
-    call = bound_run(session_of(graph, None, "cuda", enable_cuda_graph="1"), [], [y])
+    call = bind_tensors(session_of(graph, None, "cuda", enable_cuda_graph="1"), [], [y])
     with refused(Exception, "sevens", "a CUDA graph can't capture it"):
         for _ in range(5):
             call()

@@ -24,7 +24,7 @@ SMALLEST, LARGEST = 50e6, 200e6  # bytes that the forward moves on a GPU, withou
 FormulaMaker = Callable[[Data, MatrixShape, torch.dtype], Formula]
 
 # The swept ops, and how many tensors of the full size each reads or writes in its forward.
-SWEPT: dict[FormulaMaker, int] = {
+SWEPT_OPS: dict[FormulaMaker, int] = {
     formulas.rms_norm: 2,
     formulas.softmax: 2,
     formulas.layer_norm: 2,
@@ -49,7 +49,7 @@ class Problem(NamedTuple):
         return FormulaCase(self.make(data, (rows, self.width), self.dtype), data, with_backward)
 
 
-def both_ways(prefix: str, problems: Sequence[Problem]) -> dict[str, Family]:
+def forward_and_backward_families(prefix: str, problems: Sequence[Problem]) -> dict[str, Family]:
     """Two families of these problems: "forward", and "with backward"."""
     return {
         family: {
@@ -73,15 +73,15 @@ def draw_widths(seed: int) -> list[Problem]:
         width = log_uniform(rng, NARROWEST * step**k, NARROWEST * step ** (k + 1))
         # Every third width is odd, and the others are multiples of 8.
         width = width | 1 if k % 3 == 1 else width // 8 * 8
-        make, dtype = list(SWEPT)[k % len(SWEPT)], rng.choice([F16, BF16, BF16, F32])
-        row_bytes = SWEPT[make] * width * dtype.itemsize
+        make, dtype = list(SWEPT_OPS)[k % len(SWEPT_OPS)], rng.choice([F16, BF16, BF16, F32])
+        row_bytes = SWEPT_OPS[make] * width * dtype.itemsize
         rows = log_uniform(rng, math.ceil(SMALLEST / row_bytes), LARGEST // row_bytes)
         problems.append(Problem(make, rows, width, dtype))
     return problems
 
 
 def width_sweep(seed: int) -> dict[str, Family]:
-    return both_ways("width", draw_widths(seed))
+    return forward_and_backward_families("width", draw_widths(seed))
 
 
 # Ops that reduce each row to a statistic, such as its mean or its maximum.
@@ -110,5 +110,5 @@ FORMULA_FAMILIES = {
         "row formulas": REDUCTIONS,
         "other formulas": POINTWISE_AND_MASKED,
     }.items()
-    for family, cases in both_ways("formula", problems).items()
+    for family, cases in forward_and_backward_families("formula", problems).items()
 }
