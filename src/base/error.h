@@ -1,5 +1,5 @@
 /* Reporting failures. A function that fails records a message with ext_fail, and returns its
- * status. Its callers may add context in front, so the user reads, for example, "prelu: x is NULL".
+ * status. Its callers may add context in front, so the user reads, for example, "my_op: x is NULL".
  */
 #pragma once
 

@@ -13,7 +13,7 @@ from . import floats
 from .draws import Draws
 from .labels import entries, label_of, map_entries
 from .memory import EXPANDED, LAYOUTS, MISALIGNED, OFFSET, PLAIN, SLICED, TRANSPOSED
-from .values import BYTE_CODES, EPSILONS, Array, Value
+from .values import EPSILONS, PACKED, SCALE, Array, Value
 
 # The values that are tried for each kind of attribute.
 _ATTRIBUTES: dict[str, list[Any]] = {
@@ -210,8 +210,10 @@ class _ArgumentMaker:
             if "complex" not in dtype:
                 return real
             return np.stack([real, floats.draw(kind, rng, shape)], -1).view(complex).reshape(shape)
-        if dtype in BYTE_CODES:
-            return np.asarray(rng.integers(*BYTE_CODES[dtype], shape))
+        if dtype == SCALE:
+            return np.asarray(2.0 ** rng.integers(-8, 9, shape))
+        if dtype == PACKED:
+            return np.asarray(rng.integers(256, size=shape))
         style = self.draws.pick("integers", ["zeros", "ids", "offsets", "any"])
         if dtype == "bool" or style != "offsets" or len(shape) != 1 or self.op.rowwise:
             low, high = {"zeros": (0, 1), "any": (-9, 100)}.get(style, (0, max(rows, 1)))

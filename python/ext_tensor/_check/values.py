@@ -30,15 +30,15 @@ RANGES = {
     **dict.fromkeys(["bfloat16", "float32", "complex64"], (2.0**-126, 2.0**127)),
     **dict.fromkeys(["float64", "complex128"], (2.0**-1022, 2.0**1023)),
 }
-_NOT_IN_NUMPY = {"float8_e5m2": 1, "float8_e4m3fn": 1, "bfloat16": 2}
+_NOT_IN_NUMPY = {"float8_e5m2": 1, "float8_e4m3fn": 1, "float8_e8m0fnu": 1, "bfloat16": 2}
 
-# These are held and compared as their bytes, like uint8. Each has the range of bytes that is drawn:
-# scales from 2^-8 to 2^8, and any pair of 4-bit floats.
-BYTE_CODES = {"float8_e8m0fnu": (119, 136), "float4_e2m1fn_x2": (0, 256)}
+# Neither of these is in EPSILONS: like integers, they are never nudged, and must match exactly.
+SCALE = "float8_e8m0fnu"
+PACKED = "float4_e2m1fn_x2"  # is held as its bytes, since an element is no single number
 
 
 def _in_numpy(dtype: str) -> str:
-    return "uint8" if dtype in BYTE_CODES else dtype
+    return "uint8" if dtype == PACKED else dtype
 
 
 def item_size(dtype: str) -> int:

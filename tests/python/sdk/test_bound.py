@@ -285,7 +285,7 @@ def test_the_dtypes_that_it_names_are_those_that_run(y):
 
     layer = et.bind(ops.elementwise_mul, y=y)
     every = et.bind(ops.cast, dtype="bool").dtypes["x"]
-    assert len(every) == 17
+    assert len(every) == 19
     assert layer.dtypes == {"x": list(filter(runs, every))} != {"x": []}
 
 

@@ -165,10 +165,10 @@ def test_the_checker_draws_them():
 
 @pytest.mark.slow
 def test_the_row_layer_refuses_what_it_cannot_compute_with(tmp_path):
-    source = (EXAMPLES / "ops/rms_norm.c").read_text()
+    source = (EXAMPLES / "rms_norm.c").read_text()
     widened, count = re.subn(r'"T: [^"]*"', '"T: any"', source)
     assert count == 1
-    shutil.copy(EXAMPLES / "ops/rms_norm.h", tmp_path)
+    shutil.copy(EXAMPLES / "rms_norm.h", tmp_path)
     rms_norm = et.build(write(tmp_path / "any_norm.c", widened), cuda=False).rms_norm
     for x in coded([1, 2], SCALE), coded([1, 2], PAIRS), torch.ones(2, dtype=torch.complex64):
         with refused(TypeError, "x is", "the row layer can't compute with"):
