@@ -24,7 +24,7 @@ def main() -> int:
     parser.add_argument("--no-peers", action="store_true", help="time the ops without their peers")
     parser.add_argument("--seed", type=int, default=0, help="draws the sweeps' cases")
     parser.add_argument(
-        "--compile-sweep", action="store_true", help="add torch.compile to the sweeps' peers"
+        "--compile-sweep", action="store_true", help="add torch.compile to the sweep's peers"
     )
     parser.add_argument("--output", type=Path, default=Path("build/bench"), metavar="DIR")
     args = parser.parse_args()

@@ -43,7 +43,9 @@ class Options:
 
     only: re.Pattern[str]  # selects cases by name
     peers: Peers
-    sweep_peers: Peers  # for the random cases, which are too many to compile by default
+    sweep_peers: (
+        Peers  # for the built-in ops' random cases, which are too many to compile by default
+    )
     seed: int  # of the random cases' shapes
     output: Path  # the folder for reports, charts and saved times
 
@@ -251,7 +253,7 @@ class DeviceBenchmark:
                 self.measure_family(name, cases, self.liger_name)
 
     def width_sweep_section(self) -> None:
-        families, peers = width_sweep(self.options.seed), self.options.sweep_peers
+        families, peers = width_sweep(self.options.seed), self.options.peers
         if self.prepare_formulas(families, peers):
             measured = self.measure_to_file(families, peers, "-widths.md", self.liger_name)
             named = {f"formulas, {name}": results for name, results in measured.items()}

@@ -19,8 +19,7 @@
  *  - Every name, but for the internal ones: those that end in `_`, and those that a comment calls
  *    "internal". Only these headers' own macros and inline code may use them.
  *  - All that is compiled into a program or an op library, internal or not. Each struct is either
- *    "frozen" or "may grow at its end". An enum may gain values.
- */
+ *    "frozen" or "may grow at its end". An enum may gain values. */
 #ifndef EXT_TENSOR_H
 #define EXT_TENSOR_H
 
@@ -461,8 +460,8 @@ EXT_API void *ext_scratch(ext_call *call, size_t bytes);
 
 /* State that lasts between calls, such as a cuBLAS handle. `make` is called once for each thread
  * and place, and ops that pass the same `make` share its result. To fail, it calls ext_fail and
- * gives NULL. `destroy` may be NULL. It runs when the thread ends, but not when the process does.
- */
+ * gives NULL. `destroy` may be NULL. It runs when the thread ends, but not when the
+ * process does. */
 EXT_API void *ext_state(ext_call *call, void *(*make)(ext_call *call),
                         void (*destroy)(void *state));
 

@@ -4,8 +4,7 @@
  * read attributes, list lengths, dtypes and ranks as a kernel does. It never reads
  * data, and it reads sizes as *extents*, which may be symbolic. The same rule then also serves a
  * host that compiles for sizes which it does not know yet. A size that it reads as a number, with
- * ext_dim or ext_tensor_shape, makes such a host compile for each value.
- */
+ * ext_dim or ext_tensor_shape, makes such a host compile for each value. */
 #ifndef EXT_TENSOR_SHAPE_H
 #define EXT_TENSOR_SHAPE_H
 

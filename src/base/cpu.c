@@ -57,8 +57,8 @@ ext_status cpu_check_isa(void) {
 }
 
 /* The first write to each 4 KB page is a page fault, which costs more than filling the page. So
- * large blocks ask for huge pages. A block of twice that size holds a whole one wherever it starts.
- */
+ * large blocks ask for huge pages. A block of twice that size holds a whole one wherever
+ * it starts. */
 enum { HUGE_PAGE = 2 << 20, LARGE_BLOCK = 2 * HUGE_PAGE };
 
 void cpu_ask_huge_pages(void *data, size_t bytes) {

@@ -1,6 +1,6 @@
 /* Reporting failures. A function that fails records a message with ext_fail, and returns its
- * status. Its callers may add context in front, so the user reads, for example, "my_op: x is NULL".
- */
+ * status. Its callers may add context in front, so the user reads, for example, "my_op: x
+ * is NULL". */
 #pragma once
 
 #include <ext_tensor.h>
@@ -11,8 +11,8 @@ enum { ERROR_CAPACITY = 1024 };
 /* Keeps a function, and the code that leads to it, out of the way of a call that succeeds. */
 #define COLD __attribute__((cold, noinline))
 
-/* For the less common branch of a small function. Inlined, it would make every call save registers.
- */
+/* For the less common branch of a small function. Inlined, it would make every call
+ * save registers. */
 #define OUT_OF_LINE __attribute__((noinline))
 
 /* NOLINTNEXTLINE(readability-redundant-declaration): it adds the attribute */

@@ -11,8 +11,8 @@
 
 #include "base/error.h"
 
-/* Symbol number i is encoded as FIRST_SYMBOL + i. No size, and no likely attribute, is near that.
- */
+/* Symbol number i is encoded as FIRST_SYMBOL + i. No size, and no likely attribute, is
+ * near that. */
 #define FIRST_SYMBOL (INT64_MIN / 2)
 #define MAX_SIZE_SYMBOLS (UINT64_C(1) << 32)
 

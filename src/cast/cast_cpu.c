@@ -41,8 +41,8 @@ EXT_INLINE float odd_float_of_int32(int32_t value) {
 }
 
 /* Rounds to odd at 13 bits, which is two more than a 16-bit float has. A float holds that exactly,
- * even where bfloat16 is subnormal, so the conversion needs no correction as ext_odd_float_'s does.
- */
+ * even where bfloat16 is subnormal, so the conversion needs no correction as
+ * ext_odd_float_'s does. */
 EXT_INLINE float odd_float_of_double(double value) {
   const uint64_t lost = (UINT64_C(1) << (53 - 13)) - 1;
   uint64_t bits;

@@ -1,5 +1,5 @@
-/* Parses the attributes of a declaration, such as `eps: float = 1e-6` or `pool: sum | max = sum`.
- */
+/* Parses the attributes of a declaration, such as `eps: float = 1e-6` or `pool: sum | max
+ * = sum`. */
 #include <string.h>
 #include <strings.h>
 

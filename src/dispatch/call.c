@@ -121,8 +121,8 @@ static ext_status check_and_run(ext_call *call, int arg_count, const ext_arg *ar
   return run(call);
 }
 
-/* An ext_call is several kilobytes, so it is not zeroed. Each step sets the fields that it needs.
- */
+/* An ext_call is several kilobytes, so it is not zeroed. Each step sets the fields that
+ * it needs. */
 void call_start(ext_call *call, const ext_op *op, ext_host *host) {
   call->op = op;
   call->host = host;

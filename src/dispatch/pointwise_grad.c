@@ -2,8 +2,8 @@
  *
  * The kernel gives each gradient's term at one element. Where an input was broadcast, its gradient
  * is the sum of those terms over the broadcast dims. One pass over the data computes one such sum,
- * and can store any gradients that need none. So `x * w` with w broadcast takes one pass for both.
- */
+ * and can store any gradients that need none. So `x * w` with w broadcast takes one pass
+ * for both. */
 #include <ext_tensor/numeric.h>
 
 #include "dispatch/call.h"

@@ -1,3 +1,4 @@
+# The formula compiler. All but main.c is an object library, so that the fuzzer can link it too.
 file(GLOB sources CONFIGURE_DEPENDS *.c)
 list(FILTER sources EXCLUDE REGEX "/main[.]c$")
 add_library(ext_formula_compiler OBJECT ${sources})

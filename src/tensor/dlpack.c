@@ -19,8 +19,8 @@ static ext_status place_of(DLDevice device, ext_place *place) {
   }
 }
 
-/* DLPack describes a packed element as a short vector: float4_e2m1fn_x2 is two lanes of four bits.
- */
+/* DLPack describes a packed element as a short vector: float4_e2m1fn_x2 is two lanes of
+ * four bits. */
 #define LANES(family) (FAMILY_##family == FAMILY_PACKED ? 2 : 1)
 #define DLPACK_TYPE(constant, name, type, family, code, ...) \
   [constant] = {kDL##code, 8 * sizeof(type) / LANES(family), LANES(family)},

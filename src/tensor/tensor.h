@@ -49,8 +49,8 @@ ext_status tensor_find_offset_range(const ext_tensor *tensor, int64_t *low, int6
 /* Points an initialised tensor at borrowed memory. `strides` may be NULL. */
 ext_status tensor_point_at(ext_tensor *tensor, void *data, const int64_t *strides);
 
-/* Copies a tensor's fields, skipping its unused dims. It does not count as a user of the storage.
- */
+/* Copies a tensor's fields, skipping its unused dims. It does not count as a user of
+ * the storage. */
 static inline void tensor_assign(ext_tensor *to, const ext_tensor *from) {
   memcpy(to, from, offsetof(ext_tensor, shape));
   for (int d = 0; d < from->ndim; d++) {

@@ -16,7 +16,7 @@ from functools import cached_property
 import numpy as np
 
 from .cases import Case
-from .values import EPSILONS, RANGES, Array, Difference, Results, Value, first_difference
+from .values import EPSILONS, RANGES, SCALE, Array, Difference, Results, Value, first_difference
 
 Evaluate = Callable[[Case], Results | None]  # None if it has no answer
 
@@ -177,6 +177,7 @@ class Tolerance:
     def _integer_allowance(self, misses: Array) -> Array:
         """One element in 1,000 may be off by 1: a float near a tie may have rounded either way."""
         takes_floats = bool(self.floats) or any(p.kind == "float" for p in self.case.op.params)
+        takes_floats |= any(value.dtype == SCALE for value in self.case.tensors().values())
         is_rare = np.count_nonzero(misses) <= misses.size // 1000
         return np.asarray(max(self.extra, takes_floats and is_rare))
 

@@ -32,7 +32,7 @@ RANGES = {
 }
 _NOT_IN_NUMPY = {"float8_e5m2": 1, "float8_e4m3fn": 1, "float8_e8m0fnu": 1, "bfloat16": 2}
 
-# Neither of these is in EPSILONS: like integers, they are never nudged, and must match exactly.
+# Neither of these is in EPSILONS: they are compared like integers, and never nudged.
 SCALE = "float8_e8m0fnu"
 PACKED = "float4_e2m1fn_x2"  # is held as its bytes, since an element is no single number
 

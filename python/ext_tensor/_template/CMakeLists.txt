@@ -1,3 +1,4 @@
+# Builds the op library of this package.
 cmake_minimum_required(VERSION 3.25)
 project(my_ops LANGUAGES C)
 

@@ -1,3 +1,4 @@
+# The adapter for ONNX Runtime, as a library that a session can load.
 option(EXT_ONNX "Build the adapter for ONNX Runtime" ON)
 if(NOT EXT_ONNX)
   return()

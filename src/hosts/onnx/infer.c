@@ -117,8 +117,8 @@ static bool widen_scalars(const onnx_node *node, onnx_shapes *shapes) {
   return in_doubt;
 }
 
-/* Marks as unknown the sizes that only the kernel knows, and any that an unknown rank may affect.
- */
+/* Marks as unknown the sizes that only the kernel knows, and any that an unknown rank
+ * may affect. */
 static void forget(const param *output, bool in_doubt, onnx_layout *layout) {
   if (in_doubt && (output->variadic != NONE || output->broadcast)) layout->ndim = ONNX_UNKNOWN;
   for (int r = 0; r < output->rule_count && layout->ndim != ONNX_UNKNOWN; r++) {

@@ -1,3 +1,4 @@
+# A user's project, which the packaging tests build against the installed package.
 cmake_minimum_required(VERSION 3.25)
 project(probe LANGUAGES C)
 find_package(ext_tensor 0.1 REQUIRED)

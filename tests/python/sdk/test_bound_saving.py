@@ -85,6 +85,28 @@ def test_version_1_of_pickled_layers():
     assert pool(rows, torch.tensor([0, 2, 2])).tolist() == [[0.5, 0.5], [1, 1]]
 
 
+def test_the_lookup_layers_that_0_2_0_pickled():
+    bag, pool = pickle.loads((SAVED / "0.2.0-lookups.pickle").read_bytes())
+    ids = torch.tensor([0, 2, 1])  # both have the table [[0, 1], [2, 3], [4, 5]]
+    assert bag(ids, torch.tensor([0, 2])).tolist() == [[2, 3], [2, 3]]
+    assert pool([ids, ids], [torch.tensor([0, 3])] * 2).tolist() == [[6, 9, 4, 5]]
+
+
+@pytest.mark.slow
+def test_the_bound_formula_that_0_2_0_pickled():
+    code = f"""
+import pickle, torch
+library, layer = pickle.load(open({str(SAVED / "0.2.0-formula.pickle")!r}, "rb"))
+print(layer(torch.tensor([1.0, 3.0])).tolist())
+"""
+    assert run_python(code) == "[-2.0, 3.0]"  # (x - mean(x)) * weight, with a weight of [2, 3]
+
+
+def test_the_cast_to_a_scale_that_0_2_0_saved():
+    scales = et.Bound.from_bytes((SAVED / "0.2.0-scale.bound").read_bytes())(torch.tensor([4.0]))
+    assert (scales.dtype, scales.float().tolist()) == (torch.float8_e8m0fnu, [4])
+
+
 def test_version_1_of_each_kind_of_attribute(probes):
     layer = et.Bound.from_bytes((SAVED / "1-attributes.bound").read_bytes())
     assert bytes_of(layer()) == "0 7 0.5 naïve int8 average -inf 1 <a> <> <b]> 1/1 0/0".encode()
