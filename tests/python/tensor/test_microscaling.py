@@ -160,7 +160,7 @@ def test_they_are_saved_as_the_weights_of_a_bound_op(dequantize, weights, device
 
 @pytest.mark.slow
 def test_the_checker_draws_them():
-    assert "dequantize" in command_line("check", SOURCES[0])
+    assert "dequantize" in command_line("check", *SOURCES)
 
 
 @pytest.mark.slow
