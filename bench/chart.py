@@ -1,6 +1,5 @@
 """Draws the two SVG charts: the summary of all families, and time against size."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from random import Random
@@ -12,6 +11,10 @@ from matplotlib.figure import Figure
 from .measure import Result
 
 ResultsByFamily = Mapping[str, Sequence[Result]]
+
+# The summary's axis, in times the limit. A dot beyond either end is drawn at that end, or one very
+# slow peer would squeeze all the rest together.
+TICKS = [0.5, 1, 2, 4, 8, 16, 32, 64]
 
 
 def new_chart(height: float, title: str) -> tuple[Figure, Axes]:
@@ -48,17 +51,24 @@ def draw_summary(families: ResultsByFamily, title: str, path: Path) -> None:
         for line, results in enumerate(families.values())
         for r in results
     ]
-    low, high = 1.0, 2.0
+    low, high = TICKS[0], TICKS[-1]
     for label, time_of, marker, color in series:
         dots = [(time / r.limit, y) for r, y in heights if (time := time_of(r)) is not None]
         if dots:
             xs, ys = zip(*dots, strict=True)
-            axes.scatter(xs, ys, 9, color, marker=marker, label=label, zorder=3)
-            low, high = min(low, *xs), max(high, *xs)
+            clamped = [min(max(x, low), high) for x in xs]
+            axes.scatter(clamped, ys, 9, color, marker=marker, label=label, zorder=3)
 
     axes.set_xscale("log")
-    ticks = [2.0**k for k in range(math.floor(math.log2(low)), math.ceil(math.log2(high)) + 1)]
-    axes.set_xticks(ticks, [f"{tick:g}\N{MULTIPLICATION SIGN}" for tick in ticks])
+    labels = [f"{tick:g}\N{MULTIPLICATION SIGN}" for tick in TICKS]
+    axes.set_xticks(
+        TICKS,
+        [
+            f"\N{LESS-THAN OR EQUAL TO}{labels[0]}",
+            *labels[1:-1],
+            f"\N{GREATER-THAN OR EQUAL TO}{labels[-1]}",
+        ],
+    )
     axes.set_xlim(low / 1.12, high * 1.12)
     axes.set_xlabel("Time over the memory limit (lower is better)")
     axes.set_yticks(range(len(families)), list(families), fontsize=9)
