@@ -6,7 +6,8 @@
 
 enum { DTYPE_END = EXT_DTYPE_END_ };
 
-/* The list of dtypes says what each of these means. */
+/* The list of dtypes says what each of these means. Code relies on their order: the families up to
+ * FAMILY_FLOAT are the real numbers, and the last two are only for storing values. */
 typedef enum dtype_family {
   FAMILY_BOOL,
   FAMILY_INT,

@@ -1,8 +1,9 @@
 /* Turns a call's tensors into rows: one shape, and each tensor's strides along it.
  *
- * Dims are sorted by their strides, and merged where every tensor allows it. So a contiguous `[B,
- * S, H]` becomes `B * S` rows in one segment. Beside a gate `[B, 1, H]` whose gradient is wanted,
- * it stays B segments of S rows, as each segment sums into its own row of that gradient. */
+ * Dims are sorted by their strides, and merged where every tensor allows it. So a contiguous tensor
+ * of shape [B, S, H] becomes B * S rows in one segment. But suppose that the op also has a gate,
+ * of shape [B, 1, H], whose gradient is wanted. Then it stays B segments of S rows, as each segment
+ * sums into its own row of that gradient. */
 #include <ext_tensor/numeric.h>
 #include <stdlib.h>
 

@@ -11,9 +11,11 @@
  *   SCALE                             a power of two, with no sign and no zero
  *   PACKED                            two values in each element, so it is stored but never cast
  *
- * The last four columns are the ends of each host's own name for the dtype: kDL..., at::k...,
- * XLA_FFI_DataType_... and ONNX_TENSOR_ELEMENT_DATA_TYPE_... INVALID and UNDEFINED mean that the
- * host has none. Their 4-bit floats count single values in a shape, where ours counts pairs. */
+ * The last four columns give each host's name for the dtype, without its prefix. For float32 the
+ * full names are kDLFloat, at::kFloat, XLA_FFI_DataType_F32 and
+ * ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT. INVALID and UNDEFINED mean that the dtype does not cross to
+ * that host. XLA and ONNX do have 4-bit floats, but their shapes count single values, where ours
+ * and PyTorch's count pairs. */
 #ifndef EXT_TENSOR_DETAIL_DTYPES_H
 #define EXT_TENSOR_DETAIL_DTYPES_H
 
